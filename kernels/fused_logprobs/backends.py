@@ -1,0 +1,39 @@
+"""The choice between the Triton kernels and the PyTorch path."""
+
+import functools
+import importlib.util
+import warnings
+from typing import Literal
+
+import torch
+
+from fused_logprobs.errors import InputError
+
+BACKENDS = ("auto", "triton", "torch")
+
+
+def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> Literal["triton", "torch"]:
+    """Name the backend that runs for inputs on `device` whose dtypes promote to `dtype`."""
+    if backend not in BACKENDS:
+        raise InputError(f'Unknown backend "{backend}". Choose "auto", "triton" or "torch".')
+    device = torch.device(device)
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    obstacle = _triton_obstacle(device, dtype)
+    if obstacle is None:
+        return "triton"
+    if backend == "triton":
+        raise InputError(f'The Triton backend cannot run: {obstacle}. The "torch" backend runs anywhere.')
+    _warn_once(f"Using the slower PyTorch path: {obstacle}.")
+    return "torch"
+
+
+def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (on Linux, pip install triton)"
+    return "its kernels are not part of this build"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,62 @@
+"""The definition of every result, in float64. It stores all the logits, so it is for tests."""
+
+import torch
+from torch import Tensor
+
+from fused_logprobs.head import Head
+from fused_logprobs.results import TokenDivergence, TokenStats
+
+
+def head_logits(hidden: Tensor, head: Head) -> Tensor:
+    logits = hidden.double() @ head.weight.double().T
+    if head.bias is not None:
+        logits = logits + head.bias.double()
+    logits = head.scale * logits
+    return head.softcap * torch.tanh(logits / head.softcap) if head.softcap else logits
+
+
+def logit_logprobs(logits: Tensor, targets: Tensor, *, ignore_index: int = -100) -> Tensor:
+    logprobs = _at_targets(logits.double().log_softmax(-1), targets, ignore_index)
+    return logprobs.masked_fill(targets == ignore_index, 0)
+
+
+def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, *, ignore_index: int = -100) -> Tensor:
+    return logit_logprobs(head_logits(hidden, head), targets, ignore_index=ignore_index)
+
+
+def token_stats(hidden: Tensor, head: Head, targets: Tensor, *, ignore_index: int = -100) -> TokenStats:
+    logits = head_logits(hidden, head)
+    stats = TokenStats(
+        logprob=logit_logprobs(logits, targets, ignore_index=ignore_index),
+        entropy=torch.special.entr(logits.softmax(-1)).sum(-1),
+        argmax=logits.argmax(-1),
+        rank=(logits > _at_targets(logits, targets, ignore_index).unsqueeze(-1)).sum(-1),
+    )
+    return TokenStats(*(field.masked_fill(targets == ignore_index, 0) for field in stats))
+
+
+def token_divergence(
+    base_hidden: Tensor,
+    base_head: Head,
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    *,
+    ignore_index: int = -100,
+) -> TokenDivergence:
+    base, other = head_logits(base_hidden, base_head), head_logits(hidden, head)
+    shared = min(base_head.vocab_size, head.vocab_size)
+    log_p, log_q = base[..., :shared].log_softmax(-1), other[..., :shared].log_softmax(-1)
+    divergence = TokenDivergence(
+        kl=(log_p.exp() * (log_p - log_q)).masked_fill(log_p.isneginf(), 0).sum(-1),
+        base_logprob=logit_logprobs(base, targets, ignore_index=ignore_index),
+        logprob=logit_logprobs(other, targets, ignore_index=ignore_index),
+        base_argmax=base.argmax(-1),
+        argmax=other.argmax(-1),
+    )
+    return TokenDivergence(*(field.masked_fill(targets == ignore_index, 0) for field in divergence))
+
+
+def _at_targets(values: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
+    columns = targets.long().masked_fill(targets == ignore_index, 0)
+    return values.gather(-1, columns.unsqueeze(-1)).squeeze(-1)

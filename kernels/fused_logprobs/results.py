@@ -1,0 +1,25 @@
+"""What the op returns. Every field has the shape of the targets, and is 0 where the target is ignored."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class TokenStats(NamedTuple):
+    logprob: Tensor
+    """The target's log-probability: float32, in nats."""
+    entropy: Tensor
+    """The entropy of the whole distribution: float32, in nats."""
+    argmax: Tensor
+    """The first choice, and the lowest index among ties: int64."""
+    rank: Tensor
+    """How many logits are strictly above the target's, or -1 where `logprob` is NaN: int64."""
+
+
+class TokenDivergence(NamedTuple):
+    kl: Tensor
+    """KL(base ‖ other), renormalized over the leading columns that both heads have: float32, in nats."""
+    base_logprob: Tensor
+    logprob: Tensor
+    base_argmax: Tensor
+    argmax: Tensor

@@ -1,0 +1,1 @@
+"""Loading a model, finding its head, and running it on batches."""

@@ -1,0 +1,30 @@
+"""Group windows of similar length under a budget of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+GPU_BATCH_TOKENS = 16384
+# Small enough for a layer's activations to stay in cache.
+CPU_BATCH_TOKENS = 2048
+_MOST_PADDING = 0.06
+# A forward pass costs more than this many tokens of padding do.
+_FREE_PADDING = 32
+
+
+@dataclass
+class Batcher:
+    budget: int
+    # No batch holds both an input of at most such a length and a longer one.
+    switches: Sequence[int] = ()
+
+    def take(self, lengths: np.ndarray) -> int:
+        """How many of these inputs, which are sorted longest first, make the next batch. At least one."""
+        width = int(lengths[0])
+        lengths = lengths[: max(1, self.budget // width)]
+        floor = max((switch for switch in self.switches if switch < width), default=0)
+        computed = width * np.arange(1, len(lengths) + 1)
+        padding = computed - lengths.cumsum()
+        fits = (lengths > floor) & (padding <= np.maximum(_MOST_PADDING * computed, _FREE_PADDING))
+        return len(fits) if fits.all() else int(fits.argmin())

@@ -1,0 +1,65 @@
+"""The model's own forward pass, with hooks on its head."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ppl.model import live
+
+
+class Forward:
+    """Every call takes token ids of shape (batch, time), with no mask and no cache."""
+
+    def __init__(self, model: nn.Module, without_adapter: bool) -> None:
+        self.model = model
+        self.head = live.submodule(model, "get_output_embeddings")
+        self.device, self.dtype = live.placement(model)
+        self._without_adapter = without_adapter
+        parameters = inspect.signature(model.forward).parameters
+        takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._by_name = takes_more or "input_ids" in parameters
+        self._arguments = {"use_cache": False} if takes_more or "use_cache" in parameters else {}
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        return live.borrowed(self.model, self.device, self._without_adapter)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """(batch, time, V). Rows that prompt tuning puts in front are left out."""
+        return self._call(inputs)[:, -inputs.shape[1] :]
+
+    def head_inputs(self, inputs: Tensor) -> Tensor:
+        """(batch, time, D). The head gets one row, rather than none, so that wrappers can finish."""
+        seen = []
+
+        def shrink(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+            seen.append(arguments[0])
+            return (arguments[0][:1, -1:], *arguments[1:])
+
+        assert self.head is not None
+        with self.head.register_forward_pre_hook(shrink, prepend=True):
+            self._call(inputs)
+        (hidden,) = seen
+        return hidden[:, -inputs.shape[1] :]
+
+    def after_head(self, inputs: Tensor, replace: Callable[[Tensor], Tensor]) -> Tensor:
+        """What the model returns when its head's output goes through `replace` first."""
+        assert self.head is not None
+        with self.head.register_forward_hook(lambda _, __, output: replace(output)):
+            return self._call(inputs)
+
+    def _call(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.device)
+        with self.borrowed():
+            if self._by_name:
+                output = self.model(input_ids=inputs, **self._arguments)
+            else:
+                output = self.model(inputs, **self._arguments)
+        if isinstance(output, tuple):
+            output = output[0]
+        logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.ndim != 3:
+            raise live.not_causal(f"{type(self.model).__name__} returns no logits for each position")
+        return logits

@@ -1,0 +1,116 @@
+"""Facts about a live model, and how to borrow it without changing it."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppl.errors import PplError
+
+
+def not_causal(what: str) -> PplError:
+    return PplError(
+        f"Perplexity needs a causal language model, which predicts each token from those before it, but {what}. "
+        "Use a decoder-only model with its language-modelling head."
+    )
+
+
+def unwrap(model: Any) -> nn.Module:
+    """The model inside torch.compile and the data-parallel wrappers, whose forward would wait for peers."""
+    if not isinstance(model, nn.Module):
+        raise PplError(f"The model must be a hub name, a folder or a torch module, not {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device, without_adapter: bool) -> Iterator[None]:
+    """Evaluation mode with no gradients, autocast or compilation. All is put back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    with ExitStack() as stack:
+        # Not inference mode: a buffer that the model cached under it could not be used in training.
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if "torch._dynamo" in sys.modules:
+            # Hooks do not fire in code that was traced before they were added.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if without_adapter:
+            # PEFT makes an adapter trainable when it switches it back on.
+            for parameter in model.parameters():
+                stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+            stack.enter_context(model.disable_adapter())  # type: ignore[operator]
+        for module in training:
+            stack.callback(setattr, module, "training", True)
+            module.training = False
+        yield
+
+
+def text_config(model: nn.Module) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def submodule(model: nn.Module, getter: str) -> nn.Module | None:
+    """What `get_input_embeddings` or `get_output_embeddings` gives, if the model has it."""
+    try:
+        module = getattr(model, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
+    return module if isinstance(module, nn.Module) else None
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where the model takes its input, and the dtype in which it computes."""
+    embedding = submodule(model, "get_input_embeddings") or model
+    parameters = [*embedding.parameters(), *model.parameters()]
+    first = next((parameter for parameter in parameters if parameter.is_floating_point()), torch.zeros(0))
+    if not first.is_meta:
+        return first.device, first.dtype
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    device = next((device for device in devices if device is not None), None)
+    if device is None:
+        raise PplError("The model's weights are on the meta device, so it has none. Load them first.")
+    return torch.device(device), first.dtype
+
+
+def input_vocabulary(model: nn.Module) -> int | None:
+    embedding = submodule(model, "get_input_embeddings")
+    return getattr(embedding, "num_embeddings", None) or getattr(text_config(model), "vocab_size", None)
+
+
+def context_length(model: nn.Module, without_adapter: bool) -> int | None:
+    """How many tokens of text the model can read, or None if it has no limit."""
+    config = text_config(model)
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if context is None:
+        return None
+    for name, module in model.named_modules():
+        # RoBERTa and its kin number positions from just past the padding index.
+        if "position" in name and getattr(module, "num_embeddings", None) == context:
+            padding = getattr(module, "padding_idx", None)
+            context -= 0 if padding is None else padding + 1
+            break
+    adapter = None if without_adapter else getattr(model, "active_peft_config", None)
+    return context - (getattr(adapter, "num_virtual_tokens", None) or 0)
+
+
+def rope_switches(model: nn.Module) -> list[int]:
+    """Input lengths past which RoPE may change for a whole batch, so that padding must not cross them."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
+    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    lengths = {kind.get("original_max_position_embeddings") for kind in kinds}
+    return sorted({length - shift for length in lengths if length for shift in (0, virtual)})
+
+
+def special_id(model: nn.Module, name: str) -> int | None:
+    value = getattr(text_config(model), name, None)
+    return value[0] if isinstance(value, list | tuple) and value else value

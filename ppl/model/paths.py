@@ -1,0 +1,163 @@
+"""The ways from token ids to figures for each token, fastest first."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
+from ppl.model import float32
+from ppl.model.forward import Forward
+
+# The most logits that a replay holds at once: 64 MiB in float32.
+_CHUNK_LOGITS = 1 << 24
+_LEAST_CHUNK_ROWS = 16
+
+Figures = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """What a model does after its head, where a `Head` can express it."""
+
+    width: int
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        logits = outputs[..., : self.width].float() * self.scale
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+
+class Path(ABC):
+    name: str
+
+    def __init__(self, forward: Forward, width: int, backend: str) -> None:
+        self.forward = forward
+        self.width = width
+        self.backend = backend
+        # The narrowest dtype that the logits pass through.
+        self.logits_dtype = torch.float32
+
+    def states(self, inputs: Tensor) -> Tensor:
+        """(batch, time, ...): what `logits` and `figures` take rows of."""
+        return self.forward.head_inputs(inputs)
+
+    @abstractmethod
+    def logits(self, rows: Tensor) -> Tensor:
+        """(rows, V) in float32. For a few rows at a time."""
+
+    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
+        def of_chunk(chunk: slice) -> Figures:
+            logits = self.logits(rows[chunk])
+            wanted = targets[chunk].to(logits.device)
+            figures = {"logprob": logit_logprobs(logits, wanted, backend=self.backend)}
+            if statistics:
+                figures["entropy"] = torch.special.entr(logits.softmax(-1)).sum(-1)
+                figures["rank"] = (logits > logits.gather(1, wanted[:, None])).sum(-1)
+                figures["argmax"] = logits.argmax(-1)
+            return figures
+
+        return _in_chunks(of_chunk, len(rows), self.width)
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        if logits.dtype.itemsize < self.logits_dtype.itemsize:
+            self.logits_dtype = logits.dtype
+        return logits.float()
+
+
+class FusedPath(Path):
+    """The op reads the head's weight, and no logits exist."""
+
+    name = "fused"
+
+    def __init__(self, forward: Forward, transform: Transform, backend: str) -> None:
+        super().__init__(forward, transform.width, backend)
+        self.transform = transform
+
+    @property
+    def head(self) -> Head:
+        """Read afresh, since a live model goes on training."""
+        weight, bias = (getattr(self.forward.head, name) for name in ("weight", "bias"))
+        head = Head(weight.detach(), None if bias is None else bias.detach(), self.transform.scale, self.transform.softcap)
+        return head.columns(0, self.width)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        head = self.head
+        return self.transform(float32.linear(rows.to(head.weight.device), head.weight, head.bias))
+
+    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
+        head = self.head
+        rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
+        if not statistics:
+            return {"logprob": token_logprobs(rows, head, targets, backend=self.backend)}
+        stats = token_stats(rows, head, targets, backend=self.backend)
+        return {name: getattr(stats, name) for name in ("logprob", "entropy", "rank", "argmax")}
+
+
+class ReplayPath(Path):
+    """The model's own head runs on a few rows at a time."""
+
+    name = "replay"
+
+    def __init__(
+        self, forward: Forward, width: int, backend: str, after: Callable[[Tensor], Tensor], widen: bool
+    ) -> None:
+        super().__init__(forward, width, backend)
+        self._after = after
+        self._widen = widen
+
+    def logits(self, rows: Tensor) -> Tensor:
+        assert self.forward.head is not None
+        with self.forward.borrowed(), float32.Float32Linears() if self._widen else nullcontext():
+            outputs = self.forward.head(rows[None])
+        return self._widened(self._after(self._widened(outputs)))[0]
+
+
+class LogitsPath(Path):
+    """The model's own logits, one window at a time: right for any model, at the old cost in memory."""
+
+    name = "logits"
+
+    def states(self, inputs: Tensor) -> Tensor:
+        return self.forward.logits(inputs)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._widened(rows)
+
+
+def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> Figures:
+    """Both models' log-probabilities and first choices, and KL(base ‖ other) over the columns they share."""
+    names = ("kl", "base_logprob", "logprob", "base_argmax", "argmax")
+    if isinstance(base, FusedPath) and isinstance(other, FusedPath):
+        base_head, head = base.head, other.head
+        device = head.weight.device
+        if base_head.weight.device == device:
+            divergence = token_divergence(
+                base_rows.to(device), base_head, rows.to(device), head, targets.to(device), backend=other.backend
+            )
+            return {name: getattr(divergence, name) for name in names}
+
+    def of_chunk(chunk: slice) -> Figures:
+        logits = other.logits(rows[chunk])
+        both = (base.logits(base_rows[chunk]).to(logits.device), logits)
+        wanted = targets[chunk].to(logits.device)
+        p, q = (side[:, : min(base.width, other.width)].log_softmax(-1) for side in both)
+        kl = torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)
+        logprobs = (logit_logprobs(side, wanted, backend=other.backend) for side in both)
+        return dict(zip(names, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True))
+
+    return _in_chunks(of_chunk, len(rows), base.width + other.width)
+
+
+def _in_chunks(figures_of: Callable[[slice], Figures], rows: int, width: int) -> Figures:
+    chunks = [figures_of(chunk) for chunk in _chunks(rows, width)]
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def _chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(_LEAST_CHUNK_ROWS, _CHUNK_LOGITS // width)
+    return (slice(start, start + step) for start in range(0, rows, step))

@@ -1,0 +1,133 @@
+"""What scoring returns."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from ppl.errors import PplError
+from ppl.metrics import BLOCK_BYTES, BYTES_PER_ID, BlockSums, Interval, exp
+from ppl.signature import DIGEST_CHARACTERS, Signature
+
+_DERIVED = ("perplexity", "mean_nll", "bits_per_token", "bits_per_byte", "byte_perplexity", "word_perplexity")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The figures of a whole corpus. One that does not apply is None."""
+
+    nll: float
+    tokens: int
+    signature: str
+    interval: Interval | None = None
+    # The UTF-8 bytes of the scored tokens.
+    bytes: int | None = None
+    # Counted only when every token was scored.
+    words: int | None = None
+    unscored_tokens: int = 0
+    documents: int = 1
+    skipped_rows: int = 0
+    llama_cpp_error: float | None = None
+    model: str | None = None
+    # How the head was computed: "fused", "replay" or "logits".
+    path: str | None = None
+    backend: str | None = None
+
+    @property
+    def mean_nll(self) -> float:
+        return self.nll / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return exp(self.mean_nll)
+
+    @property
+    def bits_per_token(self) -> float:
+        return self.mean_nll / math.log(2)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return self.nll / self.bytes / math.log(2) if self.bytes else None
+
+    @property
+    def byte_perplexity(self) -> float | None:
+        return exp(self.nll / self.bytes) if self.bytes else None
+
+    @property
+    def word_perplexity(self) -> float | None:
+        return exp(self.nll / self.words) if self.words else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure, ready for strict JSON."""
+        names = (*_DERIVED, *(field.name for field in fields(self)))
+        return {name: json_ready(getattr(self, name)) for name in names}
+
+    @classmethod
+    def from_dict(cls, figures: Mapping[str, Any]) -> "Result":
+        values = {field.name: figures[field.name] for field in fields(cls) if field.name in figures}
+        values["nll"] = float(values["nll"])
+        if values.get("interval") is not None:
+            values["interval"] = tuple(map(float, values["interval"]))
+        if values.get("llama_cpp_error") is not None:
+            values["llama_cpp_error"] = float(values["llama_cpp_error"])
+        return cls(**values)
+
+    def __repr__(self) -> str:
+        return f"Result(perplexity={self.perplexity:.6g}, tokens={self.tokens}, signature={self.signature!r})"
+
+
+@dataclass(frozen=True)
+class DocumentScore:
+    index: int
+    nll: float
+    tokens: int
+    id: str | None = None
+
+    @property
+    def perplexity(self) -> float | None:
+        return exp(self.nll / self.tokens) if self.tokens else None
+
+
+@dataclass(frozen=True)
+class CompletionScore:
+    logprob: float
+    tokens: int
+    # Whether every token was the model's first choice.
+    is_greedy: bool
+
+
+def json_ready(value: Any) -> Any:
+    """Strict JSON has no infinity, so it is spelled out."""
+    if isinstance(value, Mapping):
+        return {key: json_ready(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [json_ready(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
+
+
+def from_probabilities(probabilities: Iterable[float]) -> Result:
+    """The perplexity of a model that gave these probabilities to the true tokens."""
+    try:
+        listed = probabilities.tolist() if hasattr(probabilities, "tolist") else list(probabilities)
+        values = np.array(listed, dtype=np.float64).ravel()
+    except (TypeError, ValueError) as error:
+        raise PplError(f"Probabilities must be a sequence of numbers: {error}.") from error
+    if not len(values):
+        raise PplError("There is nothing to score: give at least one probability.")
+    outside = np.flatnonzero(~((values >= 0) & (values <= 1)))
+    if len(outside):
+        raise PplError(
+            f"Probability {outside[0]} is {values[outside[0]]}, which is not between 0 and 1. "
+            "Give probabilities, not logits or log-probabilities."
+        )
+    with np.errstate(divide="ignore"):
+        nll = np.abs(np.log(values))
+    blocks = BlockSums()
+    blocks.add(np.arange(len(nll)) * BYTES_PER_ID // BLOCK_BYTES, nll, np.ones_like(nll), np.zeros_like(nll))
+    signature = Signature("probabilities", text=hashlib.sha256(values).hexdigest()[:DIGEST_CHARACTERS])
+    return Result(math.fsum(nll), len(nll), str(signature), blocks.interval())

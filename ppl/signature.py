@@ -1,0 +1,28 @@
+"""All that makes two figures comparable, and its form as one line."""
+
+from dataclasses import asdict, dataclass
+
+DIGEST_CHARACTERS = 12
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A field that does not apply is None, and is left out of the line."""
+
+    protocol: str
+    window: int | None = None
+    stride: int | None = None
+    bos: str | None = None
+    prefix: int | None = None
+    dtype: str | None = None
+    # Set only where the head could not give float32 logits.
+    logits: str | None = None
+    tokenizer: str | None = None
+    text: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in asdict(self).items() if value is not None)
+
+
+def signature_fields(line: str) -> dict[str, str]:
+    return dict(field.split("=", 1) for field in line.split())

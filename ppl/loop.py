@@ -89,7 +89,11 @@ class Loop:
         self._batcher.budget = count * width // 2
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-        warnings.warn(f"Out of memory; going on with batches of {self._batcher.budget} tokens.", PplWarning, stacklevel=2)
+        warnings.warn(
+            f"Out of memory; going on with batches of {self._batcher.budget} tokens.",
+            PplWarning,
+            stacklevel=2,
+        )
 
     def _launch(self, plan: Plan, windows: np.ndarray, is_first: np.ndarray, statistics: bool) -> _Launched:
         inputs = plan.inputs(windows[is_first])
@@ -115,7 +119,11 @@ class Loop:
         for prefix, model in zip(("", "base_"), reversed(self.models), strict=False):
             nll = columns[prefix + "nll"] = 0.0 - columns.pop(prefix + "logprob").astype(np.float64)
             if np.isnan(nll).any():
-                raise _not_a_number(model, plan, Scores(columns | {"nll": nll}).take(np.isnan(nll)).in_text_order())
+                raise _not_a_number(
+                    model, plan, Scores(columns | {"nll": nll}).take(np.isnan(nll)).in_text_order()
+                )
+        if "argmax" in columns:
+            columns["misses"] = columns["argmax"] != columns["token"]
         return Scores(columns | {"squares": np.square(columns["nll"])})
 
 
@@ -135,7 +143,9 @@ def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
 def _not_a_number(model: CausalModel, plan: Plan, bad: Scores) -> PplError:
     document = plan.documents[plan.owner[bad["window"][0]]]
     wider = {"float16": "--dtype bfloat16 or float32", "bfloat16": "--dtype float32"}.get(model.dtype)
-    advice = f"Use a wider dtype: {wider}." if wider else "No dtype is wider than float32, so check its weights."
+    advice = (
+        f"Use a wider dtype: {wider}." if wider else "No dtype is wider than float32, so check its weights."
+    )
     return PplError(
         f"{model.name} gave NaN in {document.name} at position {bad['position'][0]}, in {model.dtype}. {advice}"
     )

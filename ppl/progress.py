@@ -36,7 +36,9 @@ class Progress:
         self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -55,4 +57,6 @@ class Progress:
             self._logged = now
             left = self._bar.tasks[0].time_remaining
             share = f"{done / total:.0%}  " if total else ""
-            self._console.print(share + status + ("" if left is None else f"  {left:,.0f} s left"), markup=False)
+            self._console.print(
+                share + status + ("" if left is None else f"  {left:,.0f} s left"), markup=False
+            )

@@ -29,7 +29,13 @@ class Protocol:
 
 SLIDING = Protocol("sliding", windows.sliding, DEFAULT_WINDOW, "window")
 GPTQ = Protocol(
-    "gptq", windows.gptq, DEFAULT_WINDOW, "document", text="joined", least_chunks=1, parses_special_tokens=True
+    "gptq",
+    windows.gptq,
+    DEFAULT_WINDOW,
+    "document",
+    text="joined",
+    least_chunks=1,
+    parses_special_tokens=True,
 )
 LLAMA_CPP = Protocol(
     "llama.cpp", windows.llama_cpp, 512, "window", text="single", least_window=3, least_chunks=2
@@ -97,4 +103,6 @@ class Rules:
         return self.protocol.windows(count, self.window, self.stride, bos)
 
     def stride_under(self, bos: str) -> int:
-        return windows.sliding_stride(self.window, self.stride, bos) if self.protocol is SLIDING else self.stride
+        return (
+            windows.sliding_stride(self.window, self.stride, bos) if self.protocol is SLIDING else self.stride
+        )

@@ -29,7 +29,7 @@ class Scores:
       offset     where its bytes start in its document
       token      its id
       context    how many tokens the model read before it
-    With statistics: entropy, rank, argmax.
+    With statistics: entropy, rank, argmax, and misses (whether argmax is another token).
     For a pair of models: kl, argmax, and the base model's figures as base_nll, base_argmax and so on.
     """
 
@@ -43,7 +43,9 @@ class Scores:
 
     @classmethod
     def empty(cls) -> "Scores":
-        return cls({name: np.zeros(0, float if name in ("nll", "squares") else int) for name in _KEYS + _SUMS})
+        return cls(
+            {name: np.zeros(0, float if name in ("nll", "squares") else int) for name in _KEYS + _SUMS}
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -70,7 +72,7 @@ class Scores:
         """A pair's rows, as the base model alone would have given them."""
         if not len(self):
             return self
-        own = {name: column for name, column in self.columns.items() if name != "kl"}
+        own = {name: column for name, column in self.columns.items() if name not in ("kl", "misses")}
         for name in [name for name in own if name.startswith("base_")]:
             own[name.removeprefix("base_")] = own.pop(name)
         return Scores(own | {"squares": np.square(own["nll"])})

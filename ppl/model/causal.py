@@ -48,7 +48,9 @@ class CausalModel:
     def encoder(self) -> Encoder:
         options, tokenizer = self._options, self._tokenizer
         if tokenizer is None and not self._source:
-            raise PplError("This model has no tokenizer to read text with. Pass tokenizer=, or give token ids.")
+            raise PplError(
+                "This model has no tokenizer to read text with. Pass tokenizer=, or give token ids."
+            )
         if tokenizer is None:
             tokenizer = load_tokenizer(self._source, options.revision, options.trust_remote_code)
         elif is_name(tokenizer):
@@ -106,7 +108,8 @@ class CausalModel:
         wanted = None if options.device is None else choose_device(options)
         conflicts = {
             "dtype": options.dtype not in (None, dtype_name(dtype)),
-            "device": wanted is not None and (wanted.type != device.type or wanted.index not in (None, device.index or 0)),
+            "device": wanted is not None
+            and (wanted.type != device.type or wanted.index not in (None, device.index or 0)),
             "device_map": options.device_map is not None,
         }
         for name, conflicting in conflicts.items():

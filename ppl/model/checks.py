@@ -36,8 +36,12 @@ class Sample:
         self.inputs[2:, : self._shared] = self.inputs[0, : self._shared]
 
         dtypes = [forward.dtype]
-        watching = nullcontext() if forward.head is None else forward.head.register_forward_hook(
-            lambda _, __, output: dtypes.append(getattr(output, "dtype", forward.dtype))
+        watching = (
+            nullcontext()
+            if forward.head is None
+            else forward.head.register_forward_hook(
+                lambda _, __, output: dtypes.append(getattr(output, "dtype", forward.dtype))
+            )
         )
         try:
             with watching:
@@ -64,7 +68,9 @@ class Sample:
         first, twin, *variants = self.logits[:, : self._shared]
         leak = min(_distance(variant, first) for variant in variants)
         if leak > max(4 * _distance(twin, first), self._eps, 2e-5):
-            raise live.not_causal(f"in {type(self._forward.model).__name__}, as configured, each token sees later ones")
+            raise live.not_causal(
+                f"in {type(self._forward.model).__name__}, as configured, each token sees later ones"
+            )
 
     def survives_batching(self) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""

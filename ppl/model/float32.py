@@ -35,6 +35,10 @@ class Float32Linears(TorchFunctionMode):
     """Reaches every linear layer inside a head, an adapter's and an offloaded one's too."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return (linear if func is functional.linear else func)(*args, **(kwargs or {}))

@@ -49,7 +49,9 @@ def _weights_digest(model: nn.Module) -> str:
 def _update(digest: Any, module: nn.Module) -> None:
     # Buffers that are not saved are caches, which change as the model runs.
     tensors = module._parameters | {
-        name: buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set
+        name: buffer
+        for name, buffer in module._buffers.items()
+        if name not in module._non_persistent_buffers_set
     }
     for tensor in tensors.values():
         for part in () if tensor is None else _plain_parts(tensor):
@@ -67,7 +69,9 @@ def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 def _settings(config: Any) -> dict[str, Any]:
     def kept(settings: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in settings.items() if name not in _INCIDENTAL and name[:1] != "_"}
+        return {
+            name: value for name, value in settings.items() if name not in _INCIDENTAL and name[:1] != "_"
+        }
 
     settings = config.to_dict() if hasattr(config, "to_dict") else {}
     text = json.dumps(settings, default=lambda value: sorted(value) if isinstance(value, set) else str(value))

@@ -21,7 +21,9 @@ def not_causal(what: str) -> PplError:
 def unwrap(model: Any) -> nn.Module:
     """The model inside torch.compile and the data-parallel wrappers, whose forward would wait for peers."""
     if not isinstance(model, nn.Module):
-        raise PplError(f"The model must be a hub name, a folder or a torch module, not {type(model).__name__}.")
+        raise PplError(
+            f"The model must be a hub name, a folder or a torch module, not {type(model).__name__}."
+        )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     compiled = model._modules.get("_orig_mod")
@@ -88,7 +90,10 @@ def input_vocabulary(model: nn.Module) -> int | None:
 def context_length(model: nn.Module, without_adapter: bool) -> int | None:
     """How many tokens of text the model can read, or None if it has no limit."""
     config = text_config(model)
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    limits = (
+        getattr(config, name, None)
+        for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
     context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     if context is None:
         return None

@@ -86,7 +86,9 @@ def _load_checkpoint(name: str, revision: str | None, options: Options) -> torch
     source, arguments = _locate(name, revision, options.trust_remote_code)
     with _explained(name, "model"):
         config = AutoConfig.from_pretrained(source, **arguments)
-    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", {}
+    )
     if getattr(config, "is_encoder_decoder", False) or not is_known:
         raise not_causal(f'"{name}" is a {config.model_type} model')
     with _explained(name, "model"):

@@ -82,7 +82,12 @@ class FusedPath(Path):
     def head(self) -> Head:
         """Read afresh, since a live model goes on training."""
         weight, bias = (getattr(self.forward.head, name) for name in ("weight", "bias"))
-        head = Head(weight.detach(), None if bias is None else bias.detach(), self.transform.scale, self.transform.softcap)
+        head = Head(
+            weight.detach(),
+            None if bias is None else bias.detach(),
+            self.transform.scale,
+            self.transform.softcap,
+        )
         return head.columns(0, self.width)
 
     def logits(self, rows: Tensor) -> Tensor:
@@ -137,7 +142,12 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
         device = head.weight.device
         if base_head.weight.device == device:
             divergence = token_divergence(
-                base_rows.to(device), base_head, rows.to(device), head, targets.to(device), backend=other.backend
+                base_rows.to(device),
+                base_head,
+                rows.to(device),
+                head,
+                targets.to(device),
+                backend=other.backend,
             )
             return {name: getattr(divergence, name) for name in names}
 

@@ -61,7 +61,9 @@ def _transform(forward: Forward, sample: Sample) -> Transform | None:
         # Both signs and every magnitude in every column, to expose a clamp or a masked token.
         # Powers of two survive a cast to bfloat16.
         generator = torch.Generator().manual_seed(0)
-        powers, signs = (torch.randint(*ends, outputs.shape, generator=generator) for ends in ((-4, 14), (0, 2)))
+        powers, signs = (
+            torch.randint(*ends, outputs.shape, generator=generator) for ends in ((-4, 14), (0, 2))
+        )
         fed = (2.0**powers * (2 * signs - 1)).float()
         fed[0, -1, 0], fed[0, -2, 0] = _TINY, _HUGE
         return fed.to(outputs.device, copy=True)
@@ -71,7 +73,9 @@ def _transform(forward: Forward, sample: Sample) -> Transform | None:
     if not 0 < scale < _HUGE:
         return None
     transform = Transform(answers.shape[-1], scale, top if top < scale * _HUGE / 2 else None)
-    fits = torch.allclose(transform(fed), answers.float(), rtol=8 * torch.finfo(answers.dtype).eps + 1e-6, atol=0)
+    fits = torch.allclose(
+        transform(fed), answers.float(), rtol=8 * torch.finfo(answers.dtype).eps + 1e-6, atol=0
+    )
     return transform if fits else None
 
 

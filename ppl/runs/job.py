@@ -43,7 +43,12 @@ class UnitSums:
 
 class Job:
     def __init__(
-        self, corpus: Corpus, tracks: Sequence[Track], team: Team, progress: Progress, parts: "Parts | None" = None
+        self,
+        corpus: Corpus,
+        tracks: Sequence[Track],
+        team: Team,
+        progress: Progress,
+        parts: "Parts | None" = None,
     ) -> None:
         self._corpus = corpus
         self._tracks = tracks
@@ -60,7 +65,9 @@ class Job:
                 continue
             gathered = self._team.gather(sums)
             for unit in units:
-                yield UnitSums(unit, np.sum([each[unit.number] for each in gathered if unit.number in each], axis=0))
+                yield UnitSums(
+                    unit, np.sum([each[unit.number] for each in gathered if unit.number in each], axis=0)
+                )
         everyones = self._team.gather([track.totals for track in self._tracks])
         for track, (first, *others) in zip(self._tracks, zip(*everyones, strict=True), strict=True):
             for totals in others:
@@ -75,7 +82,9 @@ class Job:
         try:
             try:
                 for units_of_round, shares in rounds(units, self._team.rank, self._team.size):
-                    ahead.append((units_of_round, [(share, pool.submit(self._prepare, share)) for share in shares]))
+                    ahead.append(
+                        (units_of_round, [(share, pool.submit(self._prepare, share)) for share in shares])
+                    )
                     if len(ahead) > 1:
                         yield ahead.pop(0)
             except PplError:
@@ -89,7 +98,9 @@ class Job:
     def _prepare(self, share: Share) -> list[_Work]:
         works = []
         for number, track in enumerate(self._tracks):
-            facts, saved = (None, Scores.empty()) if self._parts is None else self._parts.load(share.unit, number)
+            facts, saved = (
+                (None, Scores.empty()) if self._parts is None else self._parts.load(share.unit, number)
+            )
             done = np.unique(saved["window"])
             saved = saved.take(share.owns(saved["window"]))
             if facts is not None and len(done) == facts.windows:

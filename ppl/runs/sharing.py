@@ -44,6 +44,10 @@ def rounds(units: Iterator[Unit], rank: int, processes: int) -> Iterator[tuple[l
             yield taken, [Share(taken[rank], 0, 1, taken[0].start, size)]
         else:
             # Turning by the unit's number keeps the odd windows from all falling to the first process.
-            yield taken, [
-                Share(unit, (rank + unit.number) % processes, processes, unit.start, unit.size) for unit in taken
-            ]
+            yield (
+                taken,
+                [
+                    Share(unit, (rank + unit.number) % processes, processes, unit.start, unit.size)
+                    for unit in taken
+                ],
+            )

@@ -108,7 +108,9 @@ def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
 
 def _start_process_group(device: torch.device) -> None:
     if "WORLD_SIZE" not in os.environ:
-        raise PplError("A distributed run needs its processes. Start it with torchrun, or leave distributed off.")
+        raise PplError(
+            "A distributed run needs its processes. Start it with torchrun, or leave distributed off."
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -1,6 +1,5 @@
 """One way of scoring a corpus, with the totals that it gathers. A comparison may run two."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -31,7 +30,7 @@ class Totals:
     tally: Tally = field(default_factory=Tally)
     # The base model's, where a pair is scored together.
     base_tally: Tally = field(default_factory=Tally)
-    watchers: Sequence[Watcher] = ()
+    watchers: list[Watcher] = field(default_factory=list)
 
     def add(self, unit: Unit, scores: Scores) -> None:
         if not len(scores):
@@ -126,4 +125,6 @@ def _why_nothing(corpus: Corpus, facts: Facts) -> str:
             "There is nothing to score: a document's first token has no context, and no document has a second. "
             "Give a longer text, or use --bos document."
         )
-    return "There is nothing to score: no document has a completion, an assistant's turn or a label after its first token."
+    return (
+        "There is nothing to score: no document has a completion, an assistant's turn or a label to predict."
+    )

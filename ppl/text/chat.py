@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
 from ppl.errors import BadRowError, PplError, first_line
-from ppl.text.documents import Document, Span, is_sequence, utf8
+from ppl.text.documents import Document, Span, is_sequence, shared_length, utf8
 
 Messages = list[dict[str, Any]]
 _PLACEHOLDER = "\ue000turn\ue000"
@@ -37,7 +36,9 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, prompting: bool = False) -> bytes:
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting)
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompting
+            )
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRowError(f"the chat template refuses these messages: {first_line(error)}") from error
         return utf8(text)
@@ -54,7 +55,7 @@ class ChatTemplate:
         if not (found and text.endswith(after)):
             raise BadRowError(f"the chat template leaves no way to tell where message {turn} is written.")
         ending = self._render(marked).partition(_PLACEHOLDER.encode())[2]
-        return len(commonprefix([before, text])), len(text) - len(after) + len(commonprefix([after, ending]))
+        return shared_length(before, text), len(text) - len(after) + shared_length(after, ending)
 
     def _literals(self, messages: Messages, text: bytes) -> tuple[int, ...]:
         def disguised(message: dict[str, Any]) -> dict[str, Any]:
@@ -74,4 +75,8 @@ class ChatTemplate:
 
 
 def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)
+    return (
+        isinstance(message, Mapping)
+        and "role" in message
+        and ("content" in message or "tool_calls" in message)
+    )

@@ -107,3 +107,9 @@ def is_sequence(value: object) -> bool:
     if isinstance(value, str | bytes | bytearray):
         return False
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the longest start that two sequences have in common."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))

@@ -14,6 +14,7 @@ from tokenizers import Encoding, Tokenizer
 from ppl.errors import PplError
 from ppl.signature import DIGEST_CHARACTERS
 from ppl.text.chat import ChatTemplate
+from ppl.text.documents import shared_length
 from ppl.text.pieces import PIECE_CHARACTERS, Piece, pieces
 
 
@@ -45,7 +46,9 @@ class Encoder(ABC):
 
     @cached_property
     def adds_bos(self) -> bool:
-        return self._with_special_tokens("a")[:1] == [self.bos] and self.encode([b"a"])[0].ids[:1].tolist() != [self.bos]
+        return self._with_special_tokens("a")[:1] == [self.bos] and self.encode([b"a"])[0].ids[
+            :1
+        ].tolist() != [self.bos]
 
     @cached_property
     def digest(self) -> str:
@@ -67,7 +70,8 @@ class Encoder(ABC):
         anchor = self._anchor
         try:
             before, both = (
-                self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (anchor, [*anchor, id])
+                self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                for ids in (anchor, [*anchor, id])
             )
         except (IndexError, KeyError, ValueError):
             before = both = ""
@@ -158,7 +162,9 @@ class RustEncoder(Encoder):
 
     def _description(self) -> object:
         definition = json.loads(self._definition)
-        added = [(token["id"], token["content"]) for token in definition["added_tokens"] if not token["special"]]
+        added = [
+            (token["id"], token["content"]) for token in definition["added_tokens"] if not token["special"]
+        ]
         # Versions of the file format differ in which unset fields they write.
         model = {name: value for name, value in definition["model"].items() if value}
         return [definition["normalizer"], definition["pre_tokenizer"], model, added]
@@ -188,7 +194,7 @@ class PythonEncoder(Encoder):
         if at >= len(text):
             return len(encoded.ids)
         candidates = (self._ids(text[:at], parse_special) for parse_special in (False, True))
-        shared = max(_shared_length(ids, encoded.ids) for ids in candidates)
+        shared = max(shared_length(ids, encoded.ids.tolist()) for ids in candidates)
         return min(shared, max(len(encoded.ids) - 1, 0))
 
     @cached_property
@@ -205,11 +211,6 @@ class PythonEncoder(Encoder):
 
     def _description(self) -> object:
         return [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
-
-
-def _shared_length(first: Sequence[int], second: np.ndarray) -> int:
-    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
 
 
 def _byte_ends(text: bytes, ends: np.ndarray) -> np.ndarray:

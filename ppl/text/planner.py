@@ -43,7 +43,9 @@ class Planner:
                 tokenized.append(Tokenized(document, np.zeros(0, np.int32), ()))
                 continue
             if document.ids is not None:
-                item, rule = self._own_bos(Tokenized(document, document.ids, (), mask=document.mask), self.bos)
+                item, rule = self._own_bos(
+                    Tokenized(document, document.ids, (), mask=document.mask), self.bos
+                )
             elif document.kind == "chat":
                 item = self._with_text(document, self._encode_chat(document))
                 item, rule = self._own_bos(item, self.encoder().bos)
@@ -90,7 +92,8 @@ class Planner:
             mask = np.zeros(len(encoded.ids), bool)
             for span in document.spans:
                 start, stop = (
-                    self.encoder().tokens_before(document.text[skip:], encoded, max(at - skip, 0)) for at in span
+                    self.encoder().tokens_before(document.text[skip:], encoded, max(at - skip, 0))
+                    for at in span
                 )
                 mask[start:stop] = True
         edges = np.concatenate([[0], encoded.ends])
@@ -110,7 +113,9 @@ class Planner:
         rules, count = self.rules, len(item.ids)
         if item.document.kind == "completion" and item.mask is not None:
             if rules.protocol is not SLIDING:
-                raise PplError(f"The {rules.protocol.name} protocol has no prompts. Use the sliding protocol.")
+                raise PplError(
+                    f"The {rules.protocol.name} protocol has no prompts. Use the sliding protocol."
+                )
             prompt = count - int(item.mask.sum())
             if not prompt and rule == "never":
                 rule = "document"

@@ -59,7 +59,9 @@ def _documents_in(texts: Any) -> Iterable[Any]:
             raise PplError(f"{' and '.join(columns)} must have the same number of rows.")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     if isinstance(texts, Mapping) or hasattr(texts, "columns"):
-        raise PplError(f'texts is a whole {type(texts).__name__}. Pass one column of it, such as data["text"].')
+        raise PplError(
+            f'texts is a whole {type(texts).__name__}. Pass one column of it, such as data["text"].'
+        )
     if isinstance(texts, bytes) or not (isinstance(texts, Iterable) or hasattr(texts, "__getitem__")):
         raise PplError(f"texts must be a string or an iterable of documents, not {type(texts).__name__}.")
     return [texts] if _is_flat(texts) else texts

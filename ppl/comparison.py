@@ -1,0 +1,122 @@
+"""What comparing two models returns."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from ppl.metrics import Interval, exp
+from ppl.results import Result, json_ready
+
+
+@dataclass(frozen=True)
+class TokenGap:
+    """One place in the text, and what each model gave its token."""
+
+    document: int
+    position: int
+    # The text just before the token. Empty for token ids.
+    context: str
+    text: str
+    base_logprob: float
+    logprob: float
+    # What the other model loses here against the base, in nats.
+    gap: float
+
+
+@dataclass(frozen=True)
+class DocumentGap:
+    index: int
+    id: str | None
+    base_nll: float
+    nll: float
+    gap: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`other` against `base`. A figure that does not apply is None."""
+
+    base: Result
+    other: Result
+    ratio_interval: Interval | None
+    # Models with different tokenizers are compared by the byte.
+    per: Literal["token", "byte"] = "token"
+    # KL(base ‖ other) in nats: its mean over the scored tokens, and its percentiles by name ("50", "99.9").
+    kl: float | None = None
+    kl_percentiles: Mapping[str, float] | None = None
+    top1_agreement: float | None = None
+    # Those that added most to the gap between the totals, largest first.
+    top_tokens: tuple[TokenGap, ...] = ()
+    top_documents: tuple[DocumentGap, ...] = ()
+
+    @property
+    def ratio(self) -> float:
+        """The other model's perplexity over the base's: below 1, the other is better."""
+        base, other = (
+            side.nll / (side.bytes if self.per == "byte" and side.bytes else side.tokens)
+            for side in (self.base, self.other)
+        )
+        return exp(other - base)
+
+    @property
+    def winner(self) -> Literal["base", "other"] | None:
+        if self.ratio_interval is None:
+            return None
+        low, high = self.ratio_interval
+        return "base" if low > 1 else "other" if high < 1 else None
+
+    @property
+    def verdict(self) -> str:
+        measure = "perplexity" if self.per == "token" else "byte perplexity"
+        if self.winner is not None:
+            side, loser = ("base", "other") if self.winner == "base" else ("other", "base")
+            lower = 1 - min(self.ratio, 1 / self.ratio) if self.ratio else 1
+            words = f"The {side} model wins: its {measure} is {100 * lower:.3g}% lower than the {loser}'s."
+        elif self.ratio_interval is not None:
+            words = "No winner: the 95% interval of the ratio holds 1."
+        elif float("inf") in (self.base.nll, self.other.nll):
+            words = "No winner: a token of probability 0 leaves the ratio without an interval."
+        else:
+            words = "No winner: the text is too short to give an interval, which needs about 5 KB."
+        if self.per == "byte":
+            words += " The tokenizers differ, so token perplexities cannot be compared."
+        return words
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure, ready for strict JSON."""
+        names = (
+            "ratio",
+            "ratio_interval",
+            "winner",
+            "verdict",
+            "per",
+            "kl",
+            "kl_percentiles",
+            "top1_agreement",
+        )
+        return json_ready(
+            {"base": self.base.to_dict(), "other": self.other.to_dict()}
+            | {name: getattr(self, name) for name in names}
+            | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
+        )
+
+    @classmethod
+    def from_dict(cls, figures: Mapping[str, Any]) -> "Comparison":
+        def floats(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+            return dict(values) | {name: float(values[name] or 0) for name in names}
+
+        interval, kl, percentiles = (figures[name] for name in ("ratio_interval", "kl", "kl_percentiles"))
+        return cls(
+            Result.from_dict(figures["base"]),
+            Result.from_dict(figures["other"]),
+            interval and (float(interval[0]), float(interval[1])),
+            figures["per"],
+            None if kl is None else float(kl),
+            percentiles and floats(percentiles, *percentiles),
+            figures["top1_agreement"],
+            tuple(TokenGap(**floats(gap, "base_logprob", "logprob", "gap")) for gap in figures["top_tokens"]),
+            tuple(DocumentGap(**floats(gap, "base_nll", "nll", "gap")) for gap in figures["top_documents"]),
+        )
+
+    def __repr__(self) -> str:
+        return f"Comparison(ratio={self.ratio:.6g}, ratio_interval={self.ratio_interval}, winner={self.winner!r})"

@@ -1,0 +1,90 @@
+"""A text's figures, token by token."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import overload
+
+import numpy as np
+
+from ppl.metrics import exp
+from ppl.results import Result
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """The figures are None for a token that is not scored, such as a document's first."""
+
+    # A character that several tokens share stands whole in the last of them.
+    text: str
+    id: int
+    logprob: float | None = None
+    entropy: float | None = None
+    rank: int | None = None
+    first_choice: str | None = None
+
+    @property
+    def probability(self) -> float | None:
+        return None if self.logprob is None else exp(self.logprob)
+
+    @property
+    def bits(self) -> float | None:
+        return None if self.logprob is None else abs(self.logprob) / math.log(2)
+
+
+@dataclass(frozen=True)
+class TokenScores(Sequence[TokenScore]):
+    """A sequence of a text's tokens, whose texts join to the text. Each field is also there as a list."""
+
+    tokens: tuple[TokenScore, ...]
+    result: Result
+
+    @overload
+    def __getitem__(self, at: int) -> TokenScore: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[TokenScore]: ...
+    def __getitem__(self, at: int | slice) -> TokenScore | Sequence[TokenScore]:
+        return self.tokens[at]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[TokenScore]:
+        return iter(self.tokens)
+
+    @property
+    def text(self) -> list[str]:
+        return [token.text for token in self]
+
+    @property
+    def logprob(self) -> list[float | None]:
+        return [token.logprob for token in self]
+
+    @property
+    def entropy(self) -> list[float | None]:
+        return [token.entropy for token in self]
+
+    @property
+    def rank(self) -> list[int | None]:
+        return [token.rank for token in self]
+
+    @property
+    def first_choice(self) -> list[str | None]:
+        return [token.first_choice for token in self]
+
+
+def character_start(text: bytes, at: int) -> int:
+    """The first byte of the UTF-8 character that byte `at` is in."""
+    while 0 < at < len(text) and text[at] & 0xC0 == 0x80:
+        at -= 1
+    return at
+
+
+def text_between(text: bytes, start: int, stop: int) -> str:
+    """The characters that end within these bytes, so that neighbouring ranges join to the text."""
+    return text[character_start(text, max(start, 0)) : character_start(text, stop)].decode()
+
+
+def token_texts(text: bytes, edges: np.ndarray) -> list[str]:
+    return [text_between(text, start, stop) for start, stop in pairwise(edges.tolist())]

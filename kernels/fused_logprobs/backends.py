@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 
 from fused_logprobs.errors import InputError
+from fused_logprobs.gpu.cards import card_of
+from fused_logprobs.gpu.tiles import has_tiles
 
 BACKENDS = ("auto", "triton", "torch")
 
@@ -31,7 +33,15 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> L
 def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (on Linux, pip install triton)"
-    return "its kernels are not part of this build"
+    card = card_of(device)
+    if card is None:
+        return (
+            f"the tensors are on {device}, and Triton needs an NVIDIA or AMD GPU "
+            "(on a CPU, start Python with TRITON_INTERPRET=1 to run the kernels slowly)"
+        )
+    if not has_tiles(card, dtype):
+        return f"no tile for {dtype} fits this GPU ({card.arch}, {card.shared_memory} bytes of shared memory)"
+    return None
 
 
 @functools.cache

@@ -78,7 +78,7 @@ def logit_logprobs(logits: Tensor, targets: Tensor, ignore_index: int, backend: 
 
 def _implementation(backend: str, *operands: Tensor) -> ModuleType:
     dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
-    if resolve_backend(backend, operands[0].device, dtype) == "torch":
+    if resolve_backend(backend, operands[0].device, dtype) == "torch" or operands[0].numel() == 0:
         return chunked
     return importlib.import_module("fused_logprobs.gpu.launch")
 

@@ -74,4 +74,4 @@ def _operands(hidden: Tensor, head: Head) -> tuple[Tensor, Tensor, Tensor | None
 
 
 def _flat(targets: Tensor) -> Tensor:
-    return targets.reshape(-1).long()
+    return targets.reshape(-1).long().contiguous()

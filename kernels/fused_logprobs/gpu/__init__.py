@@ -1,0 +1,1 @@
+"""The Triton backend. Only `cards`, `tiles` and `grid` can be imported without Triton."""

@@ -1,0 +1,73 @@
+"""Kernel steps that make a tile of logits. `head` is a `HeadArguments`, and TILE a `tiles.Tile`."""
+
+import triton
+import triton.language as tl
+
+from fused_logprobs.gpu.softmax import LOG2_E
+
+
+@triton.jit
+def logit_tile(hidden, weight, head, first_row, row_count, first_column, TILE: tl.constexpr):
+    """The (rows, columns) logits that start at `first_row` and `first_column`, with -inf past the end."""
+    rows = first_row + tl.arange(0, TILE.rows)
+    columns = first_column + tl.arange(0, TILE.columns)
+    products = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    for first_feature in range(0, head.hidden_size, TILE.depth):
+        if TILE.tma:
+            states = hidden.load([first_row, first_feature])
+            weights = weight.load([first_column, first_feature])
+        else:
+            states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, TILE)
+            weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, TILE)
+        products = multiply(states, weights, products, head, TILE)
+
+    logits = finish_logits(products, columns[None, :], head)
+    if head.ragged:  # noqa: SIM102 (decided when compiling; the next one at run time)
+        # Mask after the softcap, which would turn -inf into -cap.
+        if first_column + TILE.columns > head.width:
+            logits = tl.where(columns[None, :] < head.width, logits, float("-inf"))
+    return logits
+
+
+@triton.jit
+def load_rows(matrix, strides, rows, row_count, first_feature, head, TILE: tl.constexpr):
+    """The next TILE.depth features of `rows`, with zeros outside the matrix."""
+    features = tl.arange(0, TILE.depth)
+    inside = rows[:, None] < row_count
+    if head.hidden_size % TILE.depth != 0:
+        inside = inside & (first_feature + features[None, :] < head.hidden_size)
+    starts = matrix + rows.to(tl.int64)[:, None] * strides[0] + features.to(tl.int64)[None, :] * strides[1]
+    return tl.load(starts + tl.cast(first_feature, tl.int64) * strides[1], inside, other=0.0)
+
+
+@triton.jit
+def multiply(states, weights, products, head, TILE: tl.constexpr):
+    if head.upcast:
+        states, weights = states.to(tl.float32), weights.to(tl.float32)
+    return tl.dot(states, weights.T, products, input_precision=TILE.precision)
+
+
+@triton.jit
+def finish_logits(products, columns, head):
+    """Apply bias, scale and softcap. `columns` broadcasts to the shape of `products`."""
+    logits = products
+    if head.bias is not None:
+        offsets = columns.to(tl.int64) * head.bias_stride
+        logits += tl.load(head.bias + offsets, columns < head.width, other=0.0).to(tl.float32)
+    if head.softcap is not None:
+        logits = head.softcap * tanh(logits * (head.scale / head.softcap))
+    elif head.scale is not None:
+        logits *= head.scale
+    return logits
+
+
+@triton.jit
+def tanh(x):
+    """Good to a few parts in a million. The hardware's own tanh is a hundred times coarser."""
+    # Squaring rsqrt spares the range checks of a division.
+    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)
+    far = 1 - 2 * root * root
+    # Near 0 that difference cancels, and the Taylor series takes over.
+    square = x * x
+    near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 1 / 16, near, far)

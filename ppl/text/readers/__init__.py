@@ -1,0 +1,1 @@
+"""From paths to rows: finding files, opening them, and one reader for each format."""

@@ -1,0 +1,127 @@
+"""A .json file: an array of rows, read an item at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ppl.errors import PplError
+from ppl.text.readers import limits
+from ppl.text.readers.decoding import (
+    BYTE_ORDER_MARK,
+    PIECE_CHARACTERS,
+    bounded_lines,
+    decoded,
+    undecodable,
+)
+from ppl.text.readers.fields import Fields
+from ppl.text.readers.files import OpenFile
+from ppl.text.readers.json_lines import rows_of_lines
+from ppl.text.readers.records import Records
+from ppl.text.rows import Row
+
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+# The parser may stumble this close to a cut that splits a number, a literal or an escape.
+_LONGEST_TOKEN = 16
+
+
+def json_rows(file: OpenFile, encoding: str, fields: Fields) -> Iterator[Row]:
+    with decoded(file, encoding) as text:
+        line, start = 1, text.readline(PIECE_CHARACTERS).removeprefix(BYTE_ORDER_MARK)
+        while start.isspace():
+            line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
+        if start.lstrip().startswith("[") or start.strip() == "{":
+            yield from _Items(text, start, line, file.name, encoding).rows(Records(fields))
+        else:
+            # Many tools save JSON Lines under this suffix.
+            yield from rows_of_lines(enumerate(bounded_lines(text, start), line), file.name, encoding, fields)
+
+
+class _Items:
+    """A cursor that steps over an array's brackets and commas, and leaves each item to `json`."""
+
+    def __init__(self, text: IO[str], start: str, line: int, name: str, encoding: str) -> None:
+        self._text, self._name, self._encoding = text, name, encoding
+        self._buffer, self._at, self._line = start, 0, line
+        self._items = 0
+        self._decoder = json.JSONDecoder()
+
+    def rows(self, records: Records) -> Iterator[Row]:
+        while self._peek():
+            if self._take("["):
+                yield from self._array(records)
+            else:
+                yield self._row(records)
+
+    def _array(self, records: Records) -> Iterator[Row]:
+        if self._take("]"):
+            return
+        yield self._row(records)
+        while self._take(","):
+            yield self._row(records)
+        if not self._take("]"):
+            raise self._broken("Expecting ',' or ']'" if self._peek() else "the array is never closed")
+
+    def _row(self, records: Records) -> Row:
+        self._peek()
+        self._items += 1
+        where = f"{self._name}, line {self._line}, item {self._items}"
+        value, end = self._parse(where)
+        error = undecodable(self._buffer[self._at : end], self._encoding)
+        self._move(end)
+        return Row(error, where) if error else records.row(value, where)
+
+    def _parse(self, where: str) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated string") or self._near_end(error.pos)
+                if cut and len(self._buffer) - self._at > limits.ROW_CHARACTERS + _LONGEST_TOKEN:
+                    break
+                if not (cut and self._read_more()):
+                    self._move(error.pos)
+                    raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
+            except (ValueError, RecursionError):
+                raise self._broken("nested too deeply, or too long a number") from None
+            else:
+                if end - self._at > limits.ROW_CHARACTERS:
+                    break
+                if not (self._near_end(end) and self._read_more()):
+                    return value, end
+        raise PplError(f"{where}: {limits.row_too_large()}")
+
+    def _near_end(self, position: int) -> bool:
+        return position > len(self._buffer) - _LONGEST_TOKEN
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the work on a long item linear.
+        held = len(self._buffer) - self._at
+        more = self._text.read(max(PIECE_CHARACTERS, min(held, limits.ROW_CHARACTERS - held)))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _peek(self) -> str:
+        """The next character that is no space, or none at the end."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+            self._move(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _move(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._at, position)
+        self._at = position
+
+    def _broken(self, cause: str) -> PplError:
+        """Unlike a line, a broken item has no known end, so it cannot be skipped."""
+        error = undecodable(self._buffer[self._at : self._at + 1], self._encoding)
+        message = error or f"this is not JSON ({cause}). Mend it; the rows after it cannot be told apart."
+        return PplError(f"{self._name}, line {self._line}: {message}")

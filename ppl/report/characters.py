@@ -1,0 +1,46 @@
+"""A user's text, made safe to show, and cut only between whole characters."""
+
+import re
+from collections.abc import Sequence
+
+import regex
+
+# Controls, surrogates, and the invisible characters that reorder or hide text. Joiners are left, for emoji.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff\ufff9-\ufffb]"
+)
+_GRAPHEME = regex.compile(r"\X")
+# Combining marks can pile up without end.
+_MOST_IN_CLUSTER = 32
+
+
+def printable(text: str, keep: str = "") -> str:
+    r"""The text with its control characters spelled out (\n, \x1b, \u202e), but for those in `keep`."""
+
+    def spelled(match: re.Match[str]) -> str:
+        return match[0] if match[0] in keep else match[0].encode("unicode_escape").decode()
+
+    return _UNPRINTABLE.sub(spelled, text)
+
+
+def shortened(text: str, most: int) -> str:
+    """Printable, and of at most `most` characters."""
+    text = printable(text[: most + 1])
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def shortened_from_left(text: str, most: int) -> str:
+    text = printable(text[-most - 1 :])
+    return text if len(text) <= most else "…" + text[1 - most :]
+
+
+def clusters(texts: Sequence[str]) -> list[slice]:
+    """Runs of tokens that show as whole characters. A token with no text is the start of the next one's."""
+    edges = {match.end() for match in _GRAPHEME.finditer("".join(texts))}
+    runs, first, length = [], 0, 0
+    for stop, text in enumerate(texts, 1):
+        length += len(text)
+        if (text and length in edges) or stop - first == _MOST_IN_CLUSTER or stop == len(texts):
+            runs.append(slice(first, stop))
+            first = stop
+    return runs

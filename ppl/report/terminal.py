@@ -1,0 +1,86 @@
+"""A text coloured by surprise, for a terminal. Where there is no colour, a line for each token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.text import Text
+
+from ppl.report import numbers
+from ppl.report.characters import clusters, printable, shortened
+from ppl.report.colours import SURPRISE, SURPRISE_EDGES, SURPRISE_LABELS, surprise_level
+from ppl.tokens import TokenScore, TokenScores
+
+__all__ = ["coloured_tokens", "printable"]
+
+_STYLES = tuple(f"{shade.ink} on {shade.background}" for shade in SURPRISE)
+# Rounded to sixteen colours, neighbouring shades would be the same.
+_SIXTEEN_STYLES = (
+    "black on bright_white",
+    "black on white",
+    "black on bright_yellow",
+    "black on yellow",
+    "bright_white on red",
+    "bold underline bright_white on red",
+)
+_UNSCORED = "dim"
+_MOST_SURPRISING = 5
+_TOKEN_COLUMN = 18
+_BAR_COLUMN = 10
+
+
+def coloured_tokens(tokens: TokenScores) -> RenderableType:
+    return _ColouredTokens(tokens)
+
+
+@dataclass(frozen=True)
+class _ColouredTokens:
+    tokens: TokenScores
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if console.color_system is None or console.no_color:
+            yield from _lines(self.tokens)
+            return
+        styles = _STYLES if console.color_system in ("256", "truecolor") else _SIXTEEN_STYLES
+        yield _text(self.tokens, styles)
+        yield Text()
+        yield _legend(styles)
+        yield Text()
+        yield Text("Most surprising", "bold")
+        scored = [token for token in self.tokens if token.bits is not None]
+        yield from _lines(sorted(scored, key=lambda token: -(token.bits or 0))[:_MOST_SURPRISING])
+
+
+def _text(tokens: TokenScores, styles: Sequence[str]) -> Text:
+    text, texts = Text(), tokens.text
+    for cluster in clusters(texts):
+        bits = [token.bits for token in tokens[cluster] if token.bits is not None]
+        style = styles[surprise_level(sum(bits))] if bits else _UNSCORED
+        # A line break has no width to colour.
+        text.append(printable("".join(texts[cluster]), keep="\n").replace("\n", "↵\n"), style)
+    text.remove_suffix("\n")
+    return text
+
+
+def _legend(styles: Sequence[str]) -> Text:
+    swatches = [(f" {label} ", style) for label, style in zip(SURPRISE_LABELS, styles, strict=True)]
+    return Text.assemble("Bits of surprise  ", *swatches, "  ", ("not scored", _UNSCORED))
+
+
+def _lines(tokens: Sequence[TokenScore]) -> Iterator[Text]:
+    yield _line("token", "bits", "", "probability", "rank", "first choice")
+    for token in tokens:
+        name = f'"{printable(token.text)}"' if token.text else "(part of the next)"
+        if token.logprob is None or token.bits is None or token.rank is None:
+            yield _line(name, "", "not scored")
+            continue
+        nll = abs(token.logprob)
+        bar = "#" * round(_BAR_COLUMN * min(token.bits / SURPRISE_EDGES[-1], 1))
+        choice = f'"{shortened(token.first_choice or "", _TOKEN_COLUMN)}"'
+        yield _line(name, numbers.bits(nll), bar, numbers.probability(nll), numbers.place(token.rank), choice)
+
+
+def _line(name: str, bits: str, bar: str, probability: str = "", rank: str = "", choice: str = "") -> Text:
+    name += " " * (_TOKEN_COLUMN - cell_len(name))
+    return Text(f"{name} {bits:>6} {bar:<{_BAR_COLUMN}} {probability:>11} {rank:>9}  {choice}".rstrip())

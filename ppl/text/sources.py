@@ -140,7 +140,8 @@ class _FirstRows:
 
     def rows(self) -> Generator[Row, None, None]:
         self.taken = 0
-        for self.taken, row in enumerate(islice(self.all_rows(), self.limit), 1):
+        for row in islice(self.all_rows(), self.limit):
+            self.taken += 1
             yield row
 
     def fraction(self) -> float:

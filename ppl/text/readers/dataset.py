@@ -16,7 +16,9 @@ _INSTALL = "--dataset needs the datasets package, version 4 or later: pip instal
 class DatasetRows:
     def __init__(self, name: str, subset: str | None, split: str | None, fields: Fields) -> None:
         splits = _load(name, subset)
-        split, self._data = _choose(splits, split, name)
+        split, data = _choose(splits, split, name)
+        # A saved data set remembers that it gave tensors or arrays.
+        self._data = data.with_format(None)
         self._name = name if split is None else f"{name} ({split})"
         self._fields = fields
         self._taken, self._total = 0, _size(self._data, split)
@@ -30,8 +32,9 @@ class DatasetRows:
     def rows(self) -> Iterator[Row]:
         records = Records(self._fields)
         with _explained(self._name):
-            for self._taken, record in enumerate(self._data, 1):
-                yield records.row(record, f"{self._name}, row {self._taken}")
+            for number, record in enumerate(self._data, 1):
+                self._taken = number
+                yield records.row(record, f"{self._name}, row {number}")
 
     def fraction(self) -> float | None:
         return self._taken / self._total if self._total else None

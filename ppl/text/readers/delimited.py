@@ -2,16 +2,17 @@
 
 import csv
 import json
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from ppl.errors import BadRowError, PplError
+from ppl.errors import BadRowError, PplError, PplWarning
 from ppl.text.readers import limits
 from ppl.text.readers.decoding import BYTE_ORDER_MARK, PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.text.readers.fields import Columns, Fields, quoted
 from ppl.text.readers.files import OpenFile
-from ppl.text.readers.header import Header, find_header
+from ppl.text.readers.header import Header, find_header, is_filled
 from ppl.text.rows import Row
 
 _HEADER_LINES = 50
@@ -22,39 +23,36 @@ def delimited_rows(file: OpenFile, encoding: str, fields: Fields, usual_separato
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.ROW_CHARACTERS))
     with decoded(file, encoding, keep_line_ends=True) as text:
         lines = bounded_lines(text)
-        first_lines = _first_lines(lines)
-        sample = [line for line in first_lines if line is not None]
-        try:
-            found = find_header(sample, usual_separator, fields, file.name)
-        except PplError:
-            _check_readable(first_lines, encoding, file.name)
-            raise
-        if found is None:
-            _check_readable(first_lines, encoding, file.name)
+        first_lines = _first_lines(lines, file.name)
+        if not any(map(is_filled, first_lines)):
             return
-        header, columns = found
+        try:
+            header, columns = find_header(first_lines, usual_separator, fields, file.name)
+        except PplError:
+            _check_decodable(first_lines, encoding, file.name)
+            raise
         below = chain(first_lines[header.last_line :], lines)
         yield from _Table(header, columns, file.name, encoding).rows(below)
 
 
-def _first_lines(lines: Iterator[str | None]) -> list[str | None]:
-    first: list[str | None] = []
+def _first_lines(lines: Iterator[str | None], name: str) -> list[str]:
+    first: list[str] = []
     filled = size = 0
     for line in lines:
-        first.append(line)
         if line is None:
-            break
-        filled += bool(line.strip(",;|\t\r\n "))
+            raise PplError(f"{name}, line {len(first) + 1}: {limits.row_too_large()}")
+        first.append(line)
+        filled += is_filled(line)
         size += len(line)
         if filled == _HEADER_LINES or (filled and size > PIECE_CHARACTERS):
             break
     return first
 
 
-def _check_readable(lines: list[str | None], encoding: str, name: str) -> None:
-    """Where no header is found, this is the likelier cause."""
+def _check_decodable(lines: list[str], encoding: str, name: str) -> None:
+    """Where no header is found, the encoding is the likelier cause."""
     for number, line in enumerate(lines, 1):
-        if error := limits.row_too_large() if line is None else undecodable(line, encoding):
+        if error := undecodable(line, encoding):
             raise PplError(f"{name}, line {number}: {error}") from None
 
 
@@ -68,6 +66,7 @@ class _Table:
         self._named_cells = max(place for place, column in enumerate(header.names, 1) if column.strip())
         self._first_line = self._last_line = header.last_line
         self._row_size = 0
+        self._blank = False
 
     @property
     def _where(self) -> str:
@@ -75,7 +74,6 @@ class _Table:
 
     def rows(self, lines: Iterator[str | None]) -> Iterator[Row]:
         header = self._header
-        # `map`, unlike a generator, goes on after it has raised.
         measured = map(self._measured, lines)
         reader = csv.reader(measured, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
         while True:
@@ -84,8 +82,8 @@ class _Table:
                 cells = next(reader)
             except StopIteration:
                 return
-            except (csv.Error, BadRowError) as error:
-                yield self._broken(error)
+            except csv.Error:
+                yield self._misquoted()
             else:
                 if self._is_row(cells):
                     yield self._row(cells)
@@ -93,17 +91,17 @@ class _Table:
     def _measured(self, line: str | None) -> str:
         self._last_line += 1
         if line is None or (self._row_size and self._row_size + len(line) > limits.ROW_CHARACTERS):
-            raise limits.row_too_large()
+            # The row's end is not known, so it cannot be skipped.
+            raise PplError(f"{self._where}: {limits.row_too_large()} Or close the quote that it leaves open.")
         self._row_size += len(line)
+        self._blank = line.isspace()
         return line
 
-    def _broken(self, error: Exception) -> Row:
-        cause = str(error)
-        if isinstance(error, csv.Error):
-            cause = (
-                "a quote opens a cell and does not close it at its end. "
-                'Put a cell that holds quotes inside quotes, and double those in it ("").'
-            )
+    def _misquoted(self) -> Row:
+        cause = (
+            "a quote opens a cell and does not close it at its end. "
+            'Put a cell that holds quotes inside quotes, and double those in it ("").'
+        )
         if self._last_line > self._first_line:
             # Skipping would drop every row that an open quote has swallowed, and count them as one.
             raise PplError(
@@ -117,10 +115,13 @@ class _Table:
         if len(cells) != len(names):
             return any(cell.strip() for cell in cells)
         if len(names) == 1:
+            if self._blank:
+                message = f"{self._name}: lines of spaces alone are no rows. Quote any that is a document."
+                warnings.warn(message, PplWarning, stacklevel=1)
             # A lone "" is how a table of one column keeps an empty text.
-            return True
+            return not self._blank
         # Files joined end to end repeat their header.
-        repeated = cells[1:] == names[1:] and cells[0].removeprefix(BYTE_ORDER_MARK) == names[0]
+        repeated = cells[1:] == names[1:] and cells[0].strip(BYTE_ORDER_MARK + '"') == names[0]
         return any(cells) and not repeated
 
     def _row(self, cells: list[str]) -> Row:

@@ -11,6 +11,8 @@ from ppl.text.rows import Row
 
 TOKEN_IDS = "input_ids"
 _BESIDE_TOKEN_IDS = ("labels", "attention_mask")
+# Alone in a file, these mean a missing column or a missing flag.
+_NEVER_TEXT = ("id", "messages")
 _NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
 
 
@@ -86,7 +88,7 @@ class Fields:
         document = next(filter(None, (_find(name, others) for name in self.wanted)), None)
         if document is None:
             others = [name for name in others if name != id]
-            if self.field is not None or len(others) != 1:
+            if self.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
                 raise _no_field(self.wanted[0], names, "--field")
             return Columns(others[0], prompt, id, self.chat, only=True)
         keys = _BESIDE_TOKEN_IDS if folded(document) == TOKEN_IDS else ()

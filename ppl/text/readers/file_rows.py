@@ -6,8 +6,7 @@ from ppl.errors import PplError
 from ppl.text.readers.delimited import delimited_rows
 from ppl.text.readers.fields import Fields
 from ppl.text.readers.files import InputFile, OpenFile
-from ppl.text.readers.json_array import json_rows
-from ppl.text.readers.json_lines import json_lines_rows
+from ppl.text.readers.json_file import json_rows
 from ppl.text.readers.plain import line_rows, text_rows
 from ppl.text.rows import Row
 
@@ -44,14 +43,12 @@ class FileRows:
         match format:
             case "text":
                 return line_rows(file, encoding) if self._lines else text_rows(file, encoding)
-            case "jsonl":
-                return json_lines_rows(file, encoding, fields)
-            case "json":
-                return json_rows(file, encoding, fields)
+            case "jsonl" | "json":
+                return json_rows(file, encoding, fields, format)
             case "csv" | "tsv":
                 return delimited_rows(file, encoding, fields, "," if format == "csv" else "\t")
             case _:
                 # pyarrow is slow to import, and the other formats do without it.
                 from ppl.text.readers.parquet import parquet_rows
 
-                return parquet_rows(file, encoding, fields)
+                return parquet_rows(file, fields)

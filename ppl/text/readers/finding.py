@@ -1,23 +1,20 @@
-"""The files that a path, folder or pattern stands for."""
+"""The files that a path, folder, pattern or URL stands for."""
 
 import glob
 import os
 import re
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import fsspec
+from pathlib import Path, PurePath
 
 from ppl.errors import PplError, first_line
 from ppl.text.readers.files import InputFile, format_of, standard_input
 
 # Hidden files, markers such as _SUCCESS, and what Windows and editors leave behind.
-_HIDDEN = re.compile(r"(^|/)([._]|~\$|(thumbs\.db|desktop\.ini)$)|~$", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[sc]e)(\.(md|rst|txt))?$", re.IGNORECASE)
-Listing = dict[str, dict[str, Any]]
+_HIDDEN = re.compile(r"[._].*|~\$.*|.*~|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|rst|txt))?", re.IGNORECASE)
 
 
 def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
@@ -26,79 +23,98 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
     if not path:
         raise PplError("An input's path is empty. Name a file, a folder or a pattern.")
     try:
-        filesystem, found = _search(path, exclude)
+        files = _remote_files(path, format) if "://" in path else _local_files(path, format, exclude)
     except (OSError, ImportError, ValueError) as error:
-        raise PplError(f"{path} cannot be read: {first_line(error)}") from error
+        name = getattr(error, "filename", None) or path
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise PplError(f"{_printable(str(name))} cannot be read: {cause.rstrip('.')}.") from error
+    if not files:
+        cause = (
+            "no file matches this pattern" if glob.has_magic(path) else "this folder holds no file to read"
+        )
+        raise PplError(f"{path}: {cause}. Hidden files, names that start with _ and --out are left out.")
+    if all(file.format == "text" for file in files):
+        return files
+    # Beside tables, a README describes the corpus. Among texts, it is one of them.
+    return [file for file in files if not _ABOUT_THE_DATA.fullmatch(PurePath(file.name).name)] or files
+
+
+def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
+    """Not through fsspec, which cannot open a pipe and passes over linked folders."""
+    given = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    if given.exists() and not given.is_dir():
+        return [_local_file(given, format)]
+    if given.is_dir():
+        root, matches = given, [given]
+    elif glob.has_magic(path):
+        root = Path(*takewhile(lambda part: not glob.has_magic(part), given.parts))
+        pattern = given.relative_to(root)
+        matches = [match for match in root.glob(str(pattern)) if _is_shown(match.relative_to(root), pattern)]
+    else:
+        raise _missing(path)
+    # With `--out .`, the output folder holds the input, which is still to be read.
+    excluded = [each for each in exclude if each not in root.resolve().parents]
+    found = {file for match in matches for file in _walk(match, excluded)}
+    return [_local_file(file, format) for file in sorted(found, key=Path.as_posix)]
+
+
+def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    real = Path(os.path.realpath(path))
+    # A link may lead back to a folder that it lies in.
+    if real in above or any(real.is_relative_to(each) for each in excluded):
+        return
+    if not path.is_dir():
+        yield path
+        return
+    for child in path.iterdir():
+        if not _HIDDEN.fullmatch(child.name):
+            yield from _walk(child, excluded, (*above, real))
+
+
+def _local_file(path: Path, format: str | None) -> InputFile:
+    name, status = _printable(str(path)), path.stat()
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    return InputFile(name, format or format_of(name), size, partial(path.open, "rb"))
+
+
+def _remote_files(url: str, format: str | None) -> list[InputFile]:
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(url)
+    if filesystem.isfile(path):
+        entries = {path: filesystem.info(path)}
+    else:
+        if not glob.has_magic(path) and not filesystem.isdir(path):
+            raise _missing(url)
+        pattern = PurePath(path if glob.has_magic(path) else f"{path}/**")
+        matches = filesystem.glob(pattern.as_posix(), detail=True)
+        entries = {
+            name: entry
+            for name, entry in sorted(matches.items())
+            if entry["type"] == "file" and _is_shown(PurePath(name), pattern)
+        }
     return [
         InputFile(
-            name,
+            filesystem.unstrip_protocol(name),
             format or format_of(name),
-            entry["size"] if entry["type"] == "file" else None,
-            partial(filesystem.open, entry["name"], "rb"),
+            entry["size"],
+            partial(filesystem.open, name, "rb"),
         )
-        for name, entry in found.items()
+        for name, entry in entries.items()
     ]
 
 
-def _search(path: str, exclude: Sequence[Path]) -> tuple[Any, Listing]:
-    """Each file's entry in the file system, under the name that the user would give it."""
-    local = "://" not in path
-    filesystem = fsspec.filesystem("file") if local else fsspec.url_to_fs(path)[0]
-    if filesystem.exists(path) and not filesystem.isdir(path):
-        return filesystem, {_printable(path): filesystem.info(path)}
-    if filesystem.isdir(path):
-        folder, pattern = path, ""
-    elif glob.has_magic(path):
-        folder, pattern = _split_pattern(path)
-    else:
-        raise PplError(f"{path}: no such file or folder. Check the path; to score words, use --text.")
-
-    root = filesystem._strip_protocol(folder or ".").rstrip("/")
-    entries = _matches(filesystem, root, pattern)
-    if local:
-        entries = _without(entries, Path(root or "/"), exclude)
-    inside = _data_files({name[len(root) + 1 :]: entry for name, entry in entries.items()}, pattern)
-    if not inside:
-        cause = "no file matches this pattern" if pattern else "this folder holds no file to read"
-        raise PplError(f"{path}: {cause}. Hidden files, names that start with _ and --out are left out.")
-    prefix = folder.removesuffix("/") + "/" if folder else ""
-    return filesystem, {_printable(prefix + name): inside[name] for name in sorted(inside)}
+def _is_shown(match: PurePath, pattern: PurePath) -> bool:
+    """A hidden name matches only a part of the pattern that asks for one."""
+    asked = [part for part in pattern.parts if _HIDDEN.fullmatch(part)]
+    hidden = [PurePath(part) for part in match.parts if _HIDDEN.fullmatch(part)]
+    return all(any(map(name.match, asked)) for name in hidden)
 
 
-def _split_pattern(path: str) -> tuple[str, str]:
-    parts = path.replace(os.sep, "/").split("/")
-    folder = "".join(f"{part}/" for part in takewhile(lambda part: not glob.has_magic(part), parts))
-    return folder, path[len(folder) :].replace(os.sep, "/")
-
-
-def _matches(filesystem: Any, root: str, pattern: str) -> Listing:
-    if not pattern:
-        return filesystem.find(root or "/", detail=True, on_error="raise")
-    entries: Listing = {}
-    for name, entry in filesystem.glob(f"{glob.escape(root)}/{pattern}", detail=True).items():
-        entries |= _matches(filesystem, name, "") if entry["type"] == "directory" else {name: entry}
-    return entries
-
-
-def _without(entries: Listing, root: Path, exclude: Sequence[Path]) -> Listing:
-    # With `--out .`, the output folder holds the input, which is still to be read.
-    excluded = [path for path in exclude if path not in root.resolve().parents]
-    return {
-        name: entry
-        for name, entry in entries.items()
-        if not any(Path(name).resolve().is_relative_to(path) for path in excluded)
-    }
-
-
-def _data_files(entries: Listing, pattern: str) -> Listing:
-    if not _HIDDEN.search(pattern):
-        entries = {name: entry for name, entry in entries.items() if not _HIDDEN.search(name)}
-    data = {name: entry for name, entry in entries.items() if not _ABOUT_THE_DATA.search(name)}
-    # Beside tables, a README describes the corpus. Among texts, it is one of them.
-    beside_tables = {".jsonl", ".json", ".csv", ".tsv", ".parquet"}.intersection(
-        suffix for name in data for suffix in PurePosixPath(name.lower()).suffixes
+def _missing(path: str) -> PplError:
+    return PplError(
+        f"{_printable(path)}: no such file or folder. Check the path; to score words, use --text."
     )
-    return data if beside_tables else entries
 
 
 def _printable(name: str) -> str:

@@ -4,13 +4,14 @@ import csv
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ppl.errors import BadRowError, PplError, PplWarning
 from ppl.text.readers.fields import Columns, Fields, folded, quoted
 
 _SEPARATORS = ",;\t|"
+_CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
+_EXCEL_HINT = re.compile(r'"?sep=."?\s*')
 # Up to three words, and no sentence's punctuation.
 _COLUMN_NAME = re.compile(r"[\w./-]+( [\w./-]+){0,2}(?<!\.)")
 
@@ -21,6 +22,8 @@ class Header:
 
     names: list[str]
     separator: str
+    # Whether a space follows each separator, as in "id, text".
+    padded: bool
     first_line: int
     last_line: int
 
@@ -28,80 +31,87 @@ class Header:
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
-    @property
-    def padded(self) -> bool:
-        """Whether a space follows each separator, as in "id, text"."""
-        return self.width > 1 and all(name.startswith(" ") for name in self.names[1:] if name)
-
 
 def find_header(
     lines: Sequence[str], usual_separator: str, fields: Fields, name: str
-) -> tuple[Header, Columns] | None:
-    """None for a file with nothing in it."""
+) -> tuple[Header, Columns]:
+    """From a file's first lines, of which one at least is filled."""
     readings = [_split(lines, separator) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
-    if not any(readings) or not all(readings):
-        return None
-    header = _named(readings, fields, name) or _widest(readings)
+    named = _named(readings, fields)
+    header = named or _widest(readings)
     try:
+        if named:
+            _check_is_no_row(header, readings, fields)
         columns = fields.columns(header.names)
         if columns.only:
             _check_is_a_name(header, readings[0])
     except BadRowError as error:
         raise PplError(f"{name}, line {header.first_line}: {error}") from None
+    if any(row.last_line < header.first_line for row in readings[0]):
+        message = f"{name}: the header is on line {header.first_line}; what stands above it is not scored."
+        warnings.warn(message, PplWarning, stacklevel=1)
     return header, columns
 
 
+def is_filled(line: str) -> bool:
+    return bool(_CONTENT.search(line)) and not _EXCEL_HINT.fullmatch(line)
+
+
 def _split(lines: Sequence[str], separator: str) -> list[Header]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=False)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, line = [], 0
-    with suppress(csv.Error):
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append(Header(cells, separator, line + 1, reader.line_num))
-            line = reader.line_num
+    for cells in reader:
+        if any(map(is_filled, lines[line : reader.line_num])):
+            padded = lines[line].count(separator + " ") >= len(cells) - 1 > 0
+            rows.append(Header(cells, separator, padded, line + 1, reader.line_num))
+        line = reader.line_num
     return rows
 
 
-def _named(readings: list[list[Header]], fields: Fields, name: str) -> Header | None:
+def _named(readings: list[list[Header]], fields: Fields) -> Header | None:
     """The first row that names the field. What stands above it is a title."""
     wanted = set(map(folded, fields.wanted))
-    found = [
-        (row, rows[:index])
-        for rows in readings
-        for index, row in enumerate(rows)
-        if wanted.intersection(map(folded, row.names))
-    ]
-    if not found:
-        return None
-    header, above = min(found, key=lambda pair: (pair[0].first_line, -pair[0].width))
-    if not above:
-        return header
-    previous = above[-1]
-    if previous.last_line + 1 == header.first_line and previous.width >= header.width > 1:
-        raise PplError(
-            f"{name}, line {header.first_line}: this may be the header, or a row that happens to hold "
-            f"{quoted(fields.wanted[0])}, since the line above is as wide. "
+    found = [row for rows in readings for row in rows if wanted.intersection(map(folded, row.names))]
+    return min(found, key=lambda row: (row.first_line, -row.width), default=None)
+
+
+def _check_is_no_row(header: Header, readings: list[list[Header]], fields: Fields) -> None:
+    """A row of data can hold the word "text" too. Then what stands above it looks like a table."""
+    above_one_column = readings[0][0].names if header.width == 1 and fields.field is None else []
+    below_a_name = readings[0][0].last_line < header.first_line and "".join(above_one_column).isidentifier()
+    if below_a_name or any(_continues_table(rows, header.first_line) for rows in readings):
+        raise BadRowError(
+            f"this may be the header, or a row that happens to hold {quoted(fields.wanted[0])}. "
             "Remove what stands above the header, or choose a field with --field."
         )
-    message = f"{name}: the header is on line {header.first_line}; what stands above it is not scored."
-    warnings.warn(message, PplWarning, stacklevel=1)
-    return header
+
+
+def _continues_table(rows: list[Header], line: int) -> bool:
+    """Whether the row on this line has one as wide above it, with no blank line between."""
+    *above, row = (row for row in rows if row.first_line <= line)
+    top = row.first_line
+    while above and above[-1].last_line + 1 == top:
+        previous = above.pop()
+        if previous.width >= row.width and len(previous.names) == len(row.names) and previous.width > 1:
+            return True
+        top = previous.first_line
+    return False
 
 
 def _widest(readings: list[list[Header]]) -> Header:
     """With no name to go by: the first row, unless it is a title above a wider table."""
-    first = max((rows[0] for rows in readings), key=lambda row: row.width)
+    first = max((rows[0] for rows in readings), key=lambda row: (row.width, len(row.names)))
     for rows in readings:
         table = [row for row in rows if row.width > 1]
         regular = len({len(row.names) for row in table}) == 1 and table == rows[-len(table) :]
-        if first.width == 1 and len(table) > 1 and regular:
+        if first.width == 1 and first.names[0] and len(table) > 1 and regular:
             return table[0]
     return first
 
 
 def _check_is_a_name(header: Header, rows: list[Header]) -> None:
     """Nothing but its looks tells an only column's name from a title or the first document."""
-    if header.width > 1:
+    if header.width > 1 or not header.names[0]:
         return
     name = "".join(header.names).strip()
     below = next((row for row in rows if row.first_line > header.last_line), None)

@@ -1,4 +1,4 @@
-"""A .json file: an array of rows, read an item at a time."""
+"""JSON that is not one row to a line: an array, or indented objects, read an item at a time."""
 
 import json
 import re
@@ -7,16 +7,7 @@ from typing import IO, Any
 
 from ppl.errors import PplError
 from ppl.text.readers import limits
-from ppl.text.readers.decoding import (
-    BYTE_ORDER_MARK,
-    PIECE_CHARACTERS,
-    bounded_lines,
-    decoded,
-    undecodable,
-)
-from ppl.text.readers.fields import Fields
-from ppl.text.readers.files import OpenFile
-from ppl.text.readers.json_lines import rows_of_lines
+from ppl.text.readers.decoding import PIECE_CHARACTERS, undecodable
 from ppl.text.readers.records import Records
 from ppl.text.rows import Row
 
@@ -25,19 +16,7 @@ _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
 _LONGEST_TOKEN = 16
 
 
-def json_rows(file: OpenFile, encoding: str, fields: Fields) -> Iterator[Row]:
-    with decoded(file, encoding) as text:
-        line, start = 1, text.readline(PIECE_CHARACTERS).removeprefix(BYTE_ORDER_MARK)
-        while start.isspace():
-            line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
-        if start.lstrip().startswith("[") or start.strip() == "{":
-            yield from _Items(text, start, line, file.name, encoding).rows(Records(fields))
-        else:
-            # Many tools save JSON Lines under this suffix.
-            yield from rows_of_lines(enumerate(bounded_lines(text, start), line), file.name, encoding, fields)
-
-
-class _Items:
+class JsonItems:
     """A cursor that steps over an array's brackets and commas, and leaves each item to `json`."""
 
     def __init__(self, text: IO[str], start: str, line: int, name: str, encoding: str) -> None:
@@ -58,6 +37,8 @@ class _Items:
             return
         yield self._row(records)
         while self._take(","):
+            if self._peek() == "]":
+                raise self._broken("a comma follows the last item")
             yield self._row(records)
         if not self._take("]"):
             raise self._broken("Expecting ',' or ']'" if self._peek() else "the array is never closed")

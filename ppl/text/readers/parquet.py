@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.errors import BadRowError, PplError, first_line
-from ppl.text.readers.decoding import MARK_ERRORS, undecodable
-from ppl.text.readers.fields import Fields
+from ppl.text.readers.fields import Fields, quoted
 from ppl.text.readers.files import OpenFile
 from ppl.text.rows import Row
 
@@ -20,7 +19,7 @@ _BATCH_BYTES = 4 << 20
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def parquet_rows(file: OpenFile, encoding: str, fields: Fields) -> Iterator[Row]:
+def parquet_rows(file: OpenFile, fields: Fields) -> Iterator[Row]:
     with ExitStack() as stack:
         stream = file.stream
         if not file.random_access:
@@ -28,7 +27,7 @@ def parquet_rows(file: OpenFile, encoding: str, fields: Fields) -> Iterator[Row]
             stream = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file.stream, stream)
         try:
-            yield from _rows(file, stream, encoding, fields)
+            yield from _rows(file, stream, fields)
         except (pa.ArrowException, UnicodeError) as error:
             raise PplError(
                 f"{file.name} cannot be read as Parquet: {first_line(error).rstrip('.')}. "
@@ -36,7 +35,7 @@ def parquet_rows(file: OpenFile, encoding: str, fields: Fields) -> Iterator[Row]
             ) from error
 
 
-def _rows(file: OpenFile, stream: IO[bytes], encoding: str, fields: Fields) -> Iterator[Row]:
+def _rows(file: OpenFile, stream: IO[bytes], fields: Fields) -> Iterator[Row]:
     # Unbuffered, pyarrow holds a whole row group, and many files have only one.
     table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     try:
@@ -50,7 +49,7 @@ def _rows(file: OpenFile, stream: IO[bytes], encoding: str, fields: Fields) -> I
             number += 1
             where = f"{file.name}, row {number}"
             try:
-                record = {name: _decoded(value, encoding) for name, value in zip(names, values, strict=True)}
+                record = {name: _decoded(value, name) for name, value in zip(names, values, strict=True)}
             except BadRowError as error:
                 yield Row(error, where)
             else:
@@ -69,10 +68,8 @@ def _values(column: pa.Array) -> list[Any]:
     return (column.cast(pa.large_binary()) if column.type in _STRINGS else column).to_pylist()
 
 
-def _decoded(value: Any, encoding: str) -> Any:
-    if not isinstance(value, bytes):
-        return value
-    text = value.decode(encoding, MARK_ERRORS)
-    if error := undecodable(text, encoding):
-        raise error
-    return text
+def _decoded(value: Any, name: str) -> Any:
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise BadRowError(f"the field {quoted(name)} is not UTF-8, as text in Parquet must be.") from None

@@ -1,0 +1,162 @@
+"""The model `fused` for lm-eval. Importing this module registers it."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from ppl import windows
+from ppl.compat.optional import importing
+from ppl.compat.requests import Answer, Request, Requests
+from ppl.errors import PplError, PplWarning
+from ppl.model.batching import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
+from ppl.model.causal import CausalModel
+from ppl.options import Options, dtype_name
+from ppl.text.documents import utf8
+from ppl.text.encoder import Encoder
+
+with importing("lm_eval", "lm-eval"):
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.registry import model_registry
+    from lm_eval.models.huggingface import HFLM
+    from tqdm import tqdm
+
+NAME = "fused"
+Ids = list[int]
+# A request's context and continuation as text, if it has them, and as token ids.
+Pair = tuple[tuple[str, str] | None, Ids, Ids]
+
+
+class FusedLM(HFLM):
+    """Takes the arguments of `hf`, which still does the loading, tokenizing, chat templates and generation."""
+
+    def __init__(self, pretrained: Any, *arguments: Any, **options: Any) -> None:
+        _refuse_unsupported(options)
+        super().__init__(pretrained, *arguments, **options)
+        self._checked = self.model, CausalModel(self.model, None, Options())
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        for request in requests:
+            if not any(request.args):
+                raise PplError(
+                    f"A request of the task {request.task_name} has neither context nor continuation. "
+                    "Check the task's doc_to_text and doc_to_choice."
+                )
+        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        logprobs = [0.0] * len(requests)
+        planned = (self._rolling(*request.args) for request in requests)
+        for answer in self._answers(planned, len(requests), "loglikelihood_rolling", disable_tqdm):
+            logprobs[answer.index] = answer.logprob
+            self.cache_hook.add_partial("loglikelihood_rolling", requests[answer.index].args, answer.logprob)
+        return logprobs
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Pair], disable_tqdm: bool = False, override_bs: int | None = None
+    ) -> list[tuple[float, bool]]:
+        results = [(0.0, True)] * len(requests)
+        planned = (self._continuation(*request) for request in requests)
+        for answer in self._answers(planned, len(requests), "loglikelihood", disable_tqdm):
+            results[answer.index] = answer.logprob, bool(answer.is_greedy)
+            if (texts := requests[answer.index][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, results[answer.index])
+        return results
+
+    def get_model_info(self) -> dict[str, Any]:
+        model = self._causal_model()
+        return super().get_model_info() | {"fused_path": model.path.name, "fused_backend": model.backend}
+
+    def _get_backend(self, *arguments: Any, **options: Any) -> None:
+        # This runs before the weights are loaded.
+        super()._get_backend(*arguments, **options)
+        if self.backend != "causal":
+            raise PplError(f"{NAME} scores decoder-only models, and this is a seq2seq one. Use --model hf.")
+
+    def _rolling(self, text: str) -> Request:
+        ids, length = self.tok_encode(text), self.max_length
+        return Request(ids, windows.lm_eval(len(ids), length, length, "document"), self._prefix())
+
+    def _continuation(self, texts: tuple[str, str] | None, context: Ids, continuation: Ids) -> Request:
+        if not continuation and texts is not None and texts[1]:
+            context, continuation = self._own_split(*texts)
+        if not continuation:
+            warnings.warn(
+                "A request has an empty continuation. Its log-probability is 0, which beats any other choice.",
+                PplWarning,
+                stacklevel=2,
+            )
+        # A context of white space has moved to the continuation whole.
+        context = context or [self._prefix()]
+        # The last token is predicted and never read. Where the continuation fits, this is lm-eval's truncation.
+        ids, window = context + continuation, self.max_length + 1
+        return Request(ids, windows.completion(len(ids), len(context), window, window // 2, "never"))
+
+    def _own_split(self, context: str, continuation: str) -> tuple[Ids, Ids]:
+        """A token that straddles the join belongs to the continuation."""
+        text = utf8(context + continuation)
+        (encoded,) = self._encoder.encode([text], parse_special=True)
+        ids, cut = encoded.ids.tolist(), self._encoder.tokens_before(text, encoded, len(utf8(context)))
+        # Keep whatever lm-eval puts in front, such as a BOS.
+        whole = self.tok_encode(context + continuation)
+        added = next((at for at in range(len(whole)) if whole[at : at + len(ids)] == ids), 0)
+        return whole[:added] + ids[:cut], ids[cut:]
+
+    def _prefix(self) -> int:
+        if self.prefix_token_id is None:
+            raise PplError("The tokenizer has neither a BOS nor an EOS token. Set prefix_token_id.")
+        return self.prefix_token_id
+
+    def _answers(self, planned: Iterable[Request], count: int, kind: str, quiet: bool) -> Iterator[Answer]:
+        if not count:
+            return
+        model, requests = self._causal_model(), Requests(planned, share=self.logits_cache)
+        budget = self._batch_tokens(model, requests.longest_input)
+        answers = requests.answers(model, budget, first_choices=kind == "loglikelihood")
+        yield from tqdm(answers, f"Running {kind} requests", count, disable=quiet or self.rank != 0)
+
+    def _batch_tokens(self, model: CausalModel, longest_input: int) -> int:
+        """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
+        if self.batch_size != "auto":
+            return self.batch_size * longest_input
+        default = CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS
+        return min(default, (self.max_batch_size or default) * longest_input)
+
+    def _causal_model(self) -> CausalModel:
+        # Quantizers and training loops swap the model under a live HFLM.
+        if self._checked[0] is not self.model:
+            self._checked = self.model, CausalModel(self.model, None, Options())
+        return self._checked[1]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder.of(self.tokenizer)
+
+
+def _refuse_unsupported(options: dict[str, Any]) -> None:
+    """Ignoring one of these would put a figure under settings that it does not have."""
+    reasons = {
+        "mixed_precision_dtype": "runs a model in its own dtype. Set dtype instead",
+        "softmax_dtype": "always takes the softmax in float32. Leave it out",
+        "tp_plan": "needs the whole head on one device. Use parallelize=True instead",
+    }
+    for name, reason in reasons.items():
+        value = options.get(name)
+        if value is not None and (name, dtype_name(value)) != ("softmax_dtype", "float32"):
+            raise PplError(f"{name}={value} cannot apply: {NAME} {reason}, or use --model hf.")
+
+
+def main(arguments: list[str]) -> None:
+    """lm-eval's own command line, which reads nothing but `sys.argv`."""
+    original, sys.argv = sys.argv, ["lm-eval", *arguments]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = original
+
+
+# A version of lm-eval that reads entry points has the name already, and refuses it a second time.
+if NAME not in model_registry:
+    model_registry.register(NAME)(FusedLM)

@@ -1,0 +1,135 @@
+"""Held-out perplexity while a transformers `Trainer` trains."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from ppl.errors import PplError, PplWarning
+from ppl.options import Options
+from ppl.scorer import Scorer
+
+
+class PerplexityCallback(TrainerCallback):
+    """Logs the perplexity of `texts` as `eval_<name>`: at the start, at the end and at each evaluation.
+
+    It also does so every `steps` steps. Without `steps`, in a run that never evaluates, it does so whenever
+    the loss is logged. `options` are those of `Scorer`, and the tokenizer defaults to the Trainer's.
+    """
+
+    def __init__(
+        self,
+        texts: Any,
+        tokenizer: Any = None,
+        *,
+        steps: int | None = None,
+        name: str = "perplexity",
+        **options: Any,
+    ) -> None:
+        if steps is not None and (not isinstance(steps, int) or steps < 1):
+            raise PplError(f"steps must be a whole number of at least 1, not {steps!r}.")
+        Options.parse(options)
+        # An iterator would be empty the second time.
+        self._texts = list(texts) if isinstance(texts, Iterator) else texts
+        self._tokenizer, self._steps, self._options = tokenizer, steps, options
+        self._key = f"eval_{name}"
+        self._scoring: tuple[Any, Scorer] | None = None
+        self._training = False
+        # The step that was scored last in this run of training, and its figure.
+        self._latest: tuple[int, float] | None = None
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        if args.greater_is_better and self._key in (
+            args.metric_for_best_model,
+            f"eval_{args.metric_for_best_model}",
+        ):
+            raise PplError(
+                "The Trainer would keep the model with the highest perplexity. Set greater_is_better=False."
+            )
+        self._training, self._latest = True, None
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        # Now every reporter has started, and bad input shows before any training is spent.
+        if self._latest is None:
+            self._log()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._follows_log(args, control) or (self._steps and state.global_step % self._steps == 0):
+            self._log()
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # By on_train_end, reporters have closed and the best checkpoint may have replaced the last.
+        if self._follows_log(args, control) or control.should_training_stop:
+            self._log()
+
+    def on_evaluate(self, *_: Any, metrics: dict[str, float], **__: Any) -> None:
+        # The Trainer picks its best model from this very dictionary.
+        metrics[self._key] = self._log()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._training, self._latest = False, None
+
+    def _follows_log(self, args: TrainingArguments, control: TrainerControl) -> bool:
+        return self._steps is None and args.eval_strategy == "no" and control.should_log
+
+    def _log(self) -> float:
+        """The figure of the present weights, scored and logged once a step."""
+        trainer = _calling_trainer()
+        step = trainer.state.global_step
+        if self._latest is not None and self._latest[0] == step:
+            return self._latest[1]
+        perplexity = self._score(trainer)
+        if self._training:
+            self._latest = step, perplexity
+        # Logging clears this flag, which would cost the Trainer its own line of this step.
+        should_log = trainer.control.should_log
+        trainer.log({self._key: perplexity})
+        trainer.control.should_log = should_log
+        return perplexity
+
+    def _score(self, trainer: Trainer) -> float:
+        try:
+            return self._scorer(trainer).score(self._texts).perplexity
+        except PplError as error:
+            if self._latest is None:
+                raise
+            # These texts were scored before, so the model has changed. That is no reason to end its training.
+            warnings.warn(f"{self._key} is NaN at this step: {error}", PplWarning, stacklevel=2)
+            return math.nan
+
+    def _scorer(self, trainer: Trainer) -> Scorer:
+        if self._scoring is None or self._scoring[0] is not trainer.model:
+            _refuse_sharded(trainer)
+            tokenizer = trainer.processing_class if self._tokenizer is None else self._tokenizer
+            options = {"distributed": dist.is_available() and dist.is_initialized()} | self._options
+            self._scoring = trainer.model, Scorer(trainer.model, tokenizer, **options)
+        return self._scoring[1]
+
+
+def _calling_trainer() -> Trainer:
+    """A callback is handed no Trainer, and runs after the reporters, so only `Trainer.log` can reach them."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            return caller
+        frame = frame.f_back
+    raise PplError("PerplexityCallback works only inside a Trainer. Elsewhere, use ppl.Scorer.")
+
+
+def _refuse_sharded(trainer: Trainer) -> None:
+    """A sharded forward pass waits for every process, and ours each score their own windows."""
+    split = any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
+    if split or trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled():
+        raise PplError(
+            "PerplexityCallback needs the whole model on each process, and FSDP, ZeRO-3 and tensor "
+            "parallelism split it. Score the saved checkpoints with `ppl score` instead."
+        )

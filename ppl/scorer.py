@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 from ppl.errors import PplError
@@ -11,15 +10,13 @@ from ppl.model.causal import CausalModel
 from ppl.options import Options
 from ppl.protocols import Rules
 from ppl.results import CompletionScore, DocumentScore, Result
-from ppl.runs.run import Run
+from ppl.runs.run import Location, OneResult, Run
 from ppl.runs.track import Track
 from ppl.runs.transcript import Transcript
 from ppl.text.documents import is_sequence
 from ppl.text.planner import Planner
 from ppl.text.rows import Source
 from ppl.tokens import TokenScores
-
-Location = str | PathLike[str]
 
 
 class Scorer:
@@ -40,16 +37,14 @@ class Scorer:
         html: Location | None = None,
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
-        if save_tokens and out is None:
-            raise PplError("Saving tokens needs a folder to save them in. Give one with --out.")
-        track = Track(self.planner, self.loop, statistics=save_tokens)
+        track = Track(self.planner, self.loop)
         run = Run(texts, [track], self.options)
         if html is None:
-            return run.complete(out, save_tokens)[0]
+            return run.complete(OneResult(), out, save_tokens)
         from ppl.report.page import Page
 
         page = Page(html, [track])
-        (result,) = run.complete(out, save_tokens)
+        result = run.complete(OneResult(), out, save_tokens)
         if run.leads:
             page.write_score(result)
         return result
@@ -72,7 +67,7 @@ class Scorer:
         transcript = Transcript()
         track = Track(self.planner, self.loop, statistics=True)
         track.totals.watchers.append(transcript)
-        (result,) = Run(text, [track], replace(self.options, distributed=False)).complete()
+        result = Run(text, [track], replace(self.options, distributed=False)).complete(OneResult())
         return TokenScores(transcript.tokens(self.planner, self.model.encoder_if_any()), result)
 
 

@@ -73,10 +73,8 @@ def completion(count: int, prompt: int, window: int, stride: int, bos: str) -> I
     length = sequence_length(count, bos)
     first_target = sequence_length(prompt, bos)
     stride = min(stride, window - 1)
-    if length - first_target < window:
-        start = max(0, length - window)
-    else:
-        start = max(0, first_target - (window - stride))
+    fits = length - first_target < window
+    start = max(0, length - window if fits else first_target - (window - stride))
     while first_target < length:
         stop = min(start + window, length)
         yield _place(start, first_target, stop, bos)

@@ -17,7 +17,7 @@ from ppl.text.corpus import Corpus, Unit
 from ppl.text.plan import Facts, Plan
 
 if TYPE_CHECKING:
-    from ppl.runs.parts import Parts
+    from ppl.saving.parts import Parts
 
 # How many rounds a process may be ahead of the slowest. It bounds the gaps that a killed run leaves.
 _MOST_LEAD = 8
@@ -63,12 +63,13 @@ class Job:
             if not columns:
                 self._team.advance(_MOST_LEAD)
                 continue
-            gathered = self._team.gather(sums)
+            gathered = self._team.gather(sums, about=units[-1].digest)
             for unit in units:
                 yield UnitSums(
                     unit, np.sum([each[unit.number] for each in gathered if unit.number in each], axis=0)
                 )
-        everyones = self._team.gather([track.totals for track in self._tracks])
+        about = self._corpus.digest, [track.planner.rules for track in self._tracks]
+        everyones = self._team.gather([track.totals for track in self._tracks], about)
         for track, (first, *others) in zip(self._tracks, zip(*everyones, strict=True), strict=True):
             for totals in others:
                 first.merge(totals)
@@ -99,7 +100,7 @@ class Job:
         works = []
         for number, track in enumerate(self._tracks):
             facts, saved = (
-                (None, Scores.empty()) if self._parts is None else self._parts.load(share.unit, number)
+                (None, Scores.empty()) if self._parts is None else self._parts.load(share.unit.number, number)
             )
             done = np.unique(saved["window"])
             saved = saved.take(share.owns(saved["window"]))
@@ -139,7 +140,9 @@ class Job:
         for fetch in track.loop.score(work.plan, work.windows, track.statistics):
             if self._parts is not None and (fetch or not len(work.plan)):
                 rows = Scores.concatenate(fetch)
-                self._parts.save(unit, number, work.facts, rows if track.keeps_tokens else rows.compacted())
+                self._parts.save(
+                    unit.number, number, work.facts, rows if track.keeps_tokens else rows.compacted()
+                )
             self._team.check()
             for scores in fetch:
                 done += 1 + np.count_nonzero(np.diff(scores["window"]))

@@ -3,7 +3,6 @@
 import atexit
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +14,9 @@ import torch.distributed as dist
 from ppl.errors import PplError
 
 _BEAT_SECONDS = 0.1
+_POLL_SECONDS = 0.005
+_STEPS_PER_GATHER = 1 << 32
+_PEER_STOPPED = "Another process of this run has stopped, so this one stops too."
 # A machine that vanishes closes no connection, so only silence reveals it.
 _SILENCE = timedelta(minutes=5)
 
@@ -37,8 +39,8 @@ class Team:
     def advance(self, lead: int) -> None:
         """Count a step, and wait until no process is more than `lead` steps behind."""
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+    def gather(self, value: T, about: object = None) -> list[T]:
+        """Every process's value, by rank. All must agree on what it is `about`."""
         return [value]
 
 
@@ -50,30 +52,46 @@ class DistributedTeam(Team):
         self._heartbeats = heartbeats
         self._step = self._slowest = 0
         self._leaving = False
+        self._hurry = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
     def check(self) -> None:
         if not self._thread.is_alive():
-            raise PeerStoppedError("Another process of this run has stopped, so this one stops too.")
+            raise PeerStoppedError(_PEER_STOPPED)
 
     def advance(self, lead: int) -> None:
         self._step += 1
-        while self._slowest < self._step - lead:
-            self._thread.join(_BEAT_SECONDS / 10)
-            if self._slowest < self._step - lead:
-                self.check()
+        self._wait_for(self._step - lead)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, about: object = None) -> list[T]:
+        # A step so long that no process waits for this one, even if it has more steps to take.
+        self._step += _STEPS_PER_GATHER - self._step % _STEPS_PER_GATHER
         # Only once all are here: NCCL would wait for a dead process until it timed out.
-        self.advance(lead=0)
-        values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        self._wait_for(self._step)
+        gathered = [(about, value)] * self.size
+        try:
+            dist.all_gather_object(gathered, gathered[0])
+        except RuntimeError as error:
+            raise PeerStoppedError(_PEER_STOPPED) from error
+        if any(subject != about for subject, _ in gathered):
+            raise PplError(
+                "The processes were given different texts or protocols. "
+                "Give each the whole text, and the work is shared out among them."
+            )
+        return [value for _, value in gathered]
 
     def leave(self) -> None:
         self._leaving = True
+        self._hurry.set()
         self._thread.join()
+
+    def _wait_for(self, step: int) -> None:
+        while self._slowest < step:
+            self._hurry.set()
+            self._thread.join(_POLL_SECONDS)
+            if self._slowest < step:
+                self.check()
 
     def _beat(self) -> None:
         while True:
@@ -85,7 +103,8 @@ class DistributedTeam(Team):
             self._slowest, all_staying = state.tolist()
             if not all_staying:
                 return
-            time.sleep(_BEAT_SECONDS)
+            self._hurry.wait(_BEAT_SECONDS)
+            self._hurry.clear()
 
 
 @contextmanager

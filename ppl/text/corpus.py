@@ -17,9 +17,9 @@ from ppl.text.rows import Row, as_source
 
 # Saved runs number their work by these, so they are part of the folder's format.
 # Units start small, for an early first result, and double to a size that sorts well into batches.
-_FIRST_UNIT_BYTES = 1 << 16
-_UNIT_DOUBLINGS = 4
-_UNIT_DOCUMENTS = 4096
+_FIRST_UNIT_BYTES = 1 << 14
+_FIRST_UNIT_DOCUMENTS = 64
+_UNIT_DOUBLINGS = 6
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Corpus:
         self._exhausted = False
         self.size = 0
         self.documents = 0
+        self.unit_count = 0
         self.skipped_rows = 0
         self.kinds: set[str] = set()
 
@@ -55,6 +56,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
+        """Of all that a saved run holds: the texts, their rows and their ids."""
         return hashlib.sha256(self._scored_hash.digest() + self._layout_hash.digest()).hexdigest()
 
     def estimated_size(self) -> float | None:
@@ -62,22 +64,33 @@ class Corpus:
         return self.size / fraction if fraction else None
 
     def units(self) -> Iterator[Unit]:
-        number, start = 0, 0
+        start = 0
         documents: list[Document] = []
         for document in self._prepared():
             documents.append(document)
             self._count(document)
-            full = _FIRST_UNIT_BYTES << min(number, _UNIT_DOUBLINGS)
-            if self.size - start >= full or len(documents) == _UNIT_DOCUMENTS:
-                yield Unit(number, documents, start, self.size - start, self.digest)
-                number, start, documents = number + 1, self.size, []
+            doublings = min(self.unit_count, _UNIT_DOUBLINGS)
+            if (
+                self.size - start >= _FIRST_UNIT_BYTES << doublings
+                or len(documents) == _FIRST_UNIT_DOCUMENTS << doublings
+            ):
+                yield self._unit(documents, start)
+                start, documents = self.size, []
         self._exhausted = True
         if documents:
-            yield Unit(number, documents, start, self.size - start, self.digest)
+            yield self._unit(documents, start)
+
+    def read_through(self) -> None:
+        for _ in self.units():
+            pass
+
+    def _unit(self, documents: list[Document], start: int) -> Unit:
+        self.unit_count += 1
+        return Unit(self.unit_count - 1, documents, start, self.size - start, self.digest)
 
     def _count(self, document: Document) -> None:
         self.documents += 1
-        self._layout_hash.update(b"%d " % document.size)
+        self._layout_hash.update(f"{document.index} {document.size} {document.id!a} ".encode())
         if document.size:
             self.size += document.size
             self.kinds.add(document.kind)

@@ -1,0 +1,55 @@
+"""From the command's arguments to a source of rows."""
+
+import io
+import sys
+from dataclasses import asdict, replace
+from itertools import islice
+
+from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
+from ppl.errors import PplError
+from ppl.text.rows import Row, Source, as_source
+from ppl.text.sources import read
+
+_SHOWN_CHARACTERS = 50_000
+_SHOWN_ROWS = 200
+
+
+def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distributed: bool) -> Source:
+    if flags.text:
+        return _typed(files, flags)
+    if not files and flags.dataset is None and not distributed and not sys.stdin.isatty():
+        files = ["-"]
+    if "-" in files and distributed:
+        raise PplError(
+            "Processes cannot share standard input, since each reads all of the text. Give a file."
+        )
+    settings = {name: value for name, value in asdict(flags).items() if name != "text"}
+    return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
+
+
+def short(source: Source) -> tuple[Source, list[Source]]:
+    """A text that is short enough to print, so that it can be read twice: whole, and by document."""
+    rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
+    if len(rows) > _SHOWN_ROWS or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:
+        raise PplError(
+            f"--show-tokens prints at most {_SHOWN_CHARACTERS:,} characters in {_SHOWN_ROWS} rows. "
+            "Use --limit, or --html for a longer text."
+        )
+
+    def holding(held: list[Row]) -> Source:
+        return replace(source, rows=held.__iter__)
+
+    return holding(rows), [holding(rows)] if source.join else [holding([row]) for row in rows]
+
+
+def _typed(files: list[str], flags: InputFlags) -> Source:
+    if files or flags.dataset is not None:
+        raise PplError("--text is an input of its own. Leave out the files and --dataset, or --text.")
+    for name in given(flags).keys() - {"text", "lines", "join", "limit"}:
+        raise PplError(f"{spelled(name)} is for files and data sets, not for --text. Leave it out.")
+    if flags.limit is not None and flags.limit < 1:
+        raise PplError(f"--limit must be a whole number of rows, 1 or more, not {flags.limit}.")
+    texts = flags.text or []
+    if flags.lines:
+        texts = [line.removesuffix("\n") for text in texts for line in io.StringIO(text, newline=None)]
+    return replace(as_source(texts[: flags.limit]), join=flags.join)

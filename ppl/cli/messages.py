@@ -1,0 +1,80 @@
+"""Errors and warnings, as one message each on standard error."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from typer import Exit
+
+from ppl.errors import PplError, PplWarning
+from ppl.report.terminal import printable
+
+_STATUS_OF_ERROR = 2
+_STATUS_OF_INTERRUPT = 130
+
+
+def is_one_of_many() -> bool:
+    """Whether torchrun, or a launcher like it, started this process among others."""
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def reported(out: Path | None = None) -> Iterator[None]:
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, PplWarning):
+            _say(f"Warning: {message}")
+        else:
+            show_others(message, category, *rest, **named)
+
+    with warnings.catch_warnings():
+        show_others, warnings.showwarning = warnings.showwarning, show
+        try:
+            yield
+        except PplError as error:
+            _say(f"Error: {error}")
+            raise Exit(_STATUS_OF_ERROR) from None
+        except KeyboardInterrupt:
+            if out is None:
+                _say("Interrupted. With --out DIR, a run saves its work and can resume.")
+            else:
+                _say(
+                    f'Interrupted. The work so far is saved in "{out}": run the same command again to resume.'
+                )
+            raise Exit(_STATUS_OF_INTERRUPT) from None
+
+
+def quieten_libraries(progress: bool) -> None:
+    """Call before they are imported. The user's own settings stand."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not (progress and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # transformers imports torchao wherever it is installed, which then lists the extensions that it lacks.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
+
+
+def _say(message: str) -> None:
+    if _is_first_to_say(message):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def _is_first_to_say(message: str) -> bool:
+    """Under torchrun every process meets most errors, and its store lets one of them speak."""
+    if not is_one_of_many() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return True
+    from torch.distributed import TCPStore
+
+    key = f"ppl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{message!a}"
+    try:
+        store = TCPStore(
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=2)
+        )
+        return store.add(key, 1) == 1
+    except RuntimeError:
+        return True

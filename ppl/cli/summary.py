@@ -1,0 +1,101 @@
+"""Results as a person reads them."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from ppl.comparison import Comparison
+from ppl.metrics import Interval, exp
+from ppl.report.terminal import printable
+from ppl.results import Result
+
+_LABEL_WIDTH = 18
+_LISTED = 5
+_PATHS = {"fused": "fused", "replay": "replayed in chunks", "logits": "the model's own logits"}
+
+Line = tuple[str, str]
+
+
+def show(outcome: Result | Comparison, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False))
+    else:
+        _print(_of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome))
+
+
+def _print(lines: Iterable[Line]) -> None:
+    # Never wrapped, so that a signature can be copied and searched for.
+    console = Console(soft_wrap=True)
+    for label, value in lines:
+        style = "bold" if label in ("Perplexity", "Verdict") else ""
+        console.print(
+            Text.assemble((label.ljust(_LABEL_WIDTH * bool(value)), "dim"), (printable(value), style))
+        )
+
+
+def _of_result(result: Result) -> Iterator[Line]:
+    error = "" if result.llama_cpp_error is None else f" ± {_figure(result.llama_cpp_error)}"
+    yield "Perplexity", _figure(result.perplexity) + error
+    yield "95% interval", _interval(result.interval)
+    documents = "1 document" if result.documents == 1 else f"{result.documents:,} documents"
+    yield "Tokens scored", f"{result.tokens:,} of {result.tokens + result.unscored_tokens:,}, in {documents}"
+    if result.skipped_rows:
+        yield "Bad rows skipped", f"{result.skipped_rows:,}"
+    figures = {
+        "Bits per token": result.bits_per_token,
+        "Bits per byte": result.bits_per_byte,
+        "Byte perplexity": result.byte_perplexity,
+        "Word perplexity": result.word_perplexity,
+    }
+    yield from ((label, _figure(value)) for label, value in figures.items() if value is not None)
+    yield "Model", str(result.model)
+    yield "Head", f"{_PATHS.get(str(result.path), result.path)}, {result.backend} backend"
+    yield "Signature", result.signature
+
+
+def _of_comparison(comparison: Comparison) -> Iterator[Line]:
+    yield "Verdict", comparison.verdict
+    yield "Ratio", f"{_figure(comparison.ratio)} (other over base, per {comparison.per})"
+    yield "95% interval", _interval(comparison.ratio_interval)
+    if comparison.kl is not None:
+        yield "Mean KL", f"{comparison.kl:.4g} nats"
+    if comparison.kl_percentiles is not None:
+        yield (
+            "KL percentiles",
+            "   ".join(f"{name}%: {kl:.3g}" for name, kl in comparison.kl_percentiles.items()),
+        )
+    if comparison.top1_agreement is not None:
+        yield "Top-1 agreement", f"{comparison.top1_agreement:.2%}"
+    for side, result in (("Base", comparison.base), ("Other", comparison.other)):
+        yield "", ""
+        yield side, str(result.model)
+        yield from ((f"  {label}", value) for label, value in _of_result(result) if label != "Model")
+    if comparison.top_tokens:
+        yield "", ""
+        yield "Tokens that made most of the gap (nats; each model's probability)", ""
+        for token in comparison.top_tokens[:_LISTED]:
+            probabilities = f"base {exp(token.base_logprob):<9.2g} other {exp(token.logprob):<9.2g}"
+            yield (
+                f"  {token.gap:+.2f}",
+                f"{probabilities} {_quoted(token.context[-30:])} → {_quoted(token.text)}",
+            )
+    if comparison.top_documents and comparison.base.documents > 1:
+        yield "", ""
+        yield "Documents that made most of the gap (nats)", ""
+        for document in comparison.top_documents[:_LISTED]:
+            name = "" if document.id is None else f" {_quoted(document.id)}"
+            yield f"  {document.gap:+.2f}", f"document {document.index}{name}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
+
+
+def _interval(interval: Interval | None) -> str:
+    return "none; it needs about 5 KB of text" if interval is None else " to ".join(map(_figure, interval))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,71 @@
+"""Files that appear whole or not at all."""
+
+import errno
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ppl.errors import PplError
+
+RESULT = "result.json"
+MANIFEST = "run.json"
+DOCUMENTS = "documents.parquet"
+BLOCKS = "blocks.parquet"
+TOKENS = "tokens.parquet"
+PARTS = "parts"
+# Where a comparison keeps each model's own run.
+SIDES = ("base", "other")
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = (
+                "The disk is full or at its limit. Free some space, and run the same command again to resume."
+            )
+        else:
+            advice = "Give --out a folder that you can write in."
+        raise PplError(f'Cannot write in "{folder}": {error.strerror or error}. {advice}') from error
+
+
+@contextmanager
+def atomic(path: Path, scratch: Path) -> Iterator[BinaryIO]:
+    """What a kill leaves half written stays in `scratch`, which goes when the run is merged."""
+    draft = scratch / f"{uuid.uuid4().hex}.draft"
+    with writing_in(path.parent):
+        path.parent.mkdir(exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, scratch: Path) -> None:
+    with atomic(path, scratch) as file:
+        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise PplError(
+            f'"{path}" is missing or damaged ({error}). Restore it, or score again into another folder.'
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))

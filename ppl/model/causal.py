@@ -13,7 +13,7 @@ from ppl.model.checks import Sample
 from ppl.model.forward import Forward
 from ppl.model.loading import choose_device, is_name, load_model, load_tokenizer
 from ppl.model.paths import LogitsPath
-from ppl.model.probe import find_path, is_plain_linear
+from ppl.model.probe import find_path, find_transform, is_plain_linear
 from ppl.options import Options, dtype_name
 from ppl.text.encoder import Encoder
 
@@ -24,6 +24,10 @@ class CausalModel:
         self._options = options
         self._tokenizer = tokenizer
         self.without_adapter = without_adapter
+        self._is_live = not is_name(model)
+        if tokenizer is not None:
+            # Before the model, which may take minutes to load.
+            _ = self.encoder
         if is_name(model):
             self.name = self._source = str(model)
             self.module = load_model(self.name, options)
@@ -35,11 +39,10 @@ class CausalModel:
         if getattr(getattr(self.module, "config", None), "is_encoder_decoder", False):
             raise live.not_causal(f"{type(self.module).__name__} is an encoder-decoder model")
         self.context = live.context_length(self.module, without_adapter)
-        self._checked_as: tuple[object, ...] = ()
-        self.refresh()
+        self._check(Forward(self.module, without_adapter))
 
         # Token ids need no tokenizer, but one that is at hand knows the special tokens best.
-        encoder = self.encoder if tokenizer is not None else self.encoder_if_any() if is_name(model) else None
+        encoder = None if self._is_live and tokenizer is None else self.encoder_if_any()
         bos, eos = (live.special_id(self.module, name) for name in ("bos_token_id", "eos_token_id"))
         self.bos = bos if encoder is None else encoder.bos
         self.prefix = (eos if bos is None else bos) if encoder is None else encoder.prefix
@@ -66,22 +69,26 @@ class CausalModel:
             return None
 
     def refresh(self) -> None:
-        """Check the model, unless it is as it was. Its owner may have moved it, or adapted its head."""
+        """Check the model again if its owner has moved it, adapted its head or changed what follows that."""
         forward = Forward(self.module, self.without_adapter)
-        shape = getattr(getattr(forward.head, "weight", None), "shape", None)
-        state = (forward.head, is_plain_linear(forward.head), shape, forward.device, forward.dtype)
-        if state == self._checked_as:
-            return
+        # A scale or a bias after the head may be learned, and only a probe shows that it has moved.
+        if _layout(forward) != self._layout or (
+            self._is_live and find_transform(forward, self._probe_inputs) != self._transform
+        ):
+            self._check(forward)
+
+    def _check(self, forward: Forward) -> None:
         self.device = forward.device
         self.backend = self._backend(forward)
         sample = Sample(forward, self.context)
-        sample.check_causal()
-        self.path = find_path(forward, sample, self._options.backend)
+        sample.check_language_model()
+        transform = find_transform(forward, sample.inputs)
+        self.path = find_path(forward, sample, transform, self._options.backend)
         self.batches = not isinstance(self.path, LogitsPath) and sample.survives_batching()
-        self.dtype = dtype_name(max(forward.dtype, sample.coarsest_dtype, key=lambda dtype: -dtype.itemsize))
+        self.dtype = dtype_name(min(forward.dtype, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize))
         self.readable = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
-        self._checked_as = state
+        self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         if self.rounded_logits:
             warnings.warn(
                 f"This head gives only {self.rounded_logits} logits, whose rounding can raise the perplexity. "
@@ -118,3 +125,10 @@ class CausalModel:
                     f"A live model keeps its own device and dtype ({device}, {dtype_name(dtype)}), so {name} "
                     "cannot apply. Convert a copy of the model yourself, or pass its name."
                 )
+
+
+def _layout(forward: Forward) -> tuple[object, ...]:
+    """All that the choice of a path rests on and that can be read without running the model."""
+    weight = getattr(forward.head, "weight", None)
+    facts = (type(weight), getattr(weight, "shape", None), is_plain_linear(forward.head))
+    return (forward.head, *facts, vars(forward.model).get("forward"), forward.device, forward.dtype)

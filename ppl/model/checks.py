@@ -1,9 +1,11 @@
 """A few of the model's own logits, against which everything is checked at load."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppl.errors import PplError, first_line
 from ppl.model import live
@@ -11,9 +13,10 @@ from ppl.model.forward import Forward
 from ppl.model.paths import Path
 
 _LENGTH = 10
-_VARIANTS = 2
 # Below this, a logit stands for a forbidden token and says nothing of the others' rounding.
 _MASKED = -1e4
+# What reordered sums explain in float32, relative to the logits.
+_FLOAT32_NOISE = 2e-5
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -25,92 +28,134 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Sample:
-    """A row of random tokens, its twin, and variants that share only its first half."""
+    """One batch: a row of random tokens, two variants that share only its first half, and its twin."""
 
     def __init__(self, forward: Forward, context: int | None) -> None:
         self._forward = forward
-        length = min(_LENGTH, context or _LENGTH)
-        self._shared = length // 2
-        self.inputs = _ordinary_tokens(forward, (2 + _VARIANTS, length))
-        self.inputs[1] = self.inputs[0]
-        self.inputs[2:, : self._shared] = self.inputs[0, : self._shared]
-
-        dtypes = [forward.dtype]
-        watching = (
-            nullcontext()
-            if forward.head is None
-            else forward.head.register_forward_hook(
-                lambda _, __, output: dtypes.append(getattr(output, "dtype", forward.dtype))
-            )
-        )
-        try:
-            with watching:
-                logits = forward.logits(self.inputs)
-        except Exception as error:
-            if isinstance(error, PplError) or is_out_of_memory(error):
-                raise
-            raise PplError(
-                f"{type(forward.model).__name__} does not run on token ids alone, as a causal language model "
-                f"must: {first_line(error)}"
-            ) from error
-        if logits.shape[:2] != self.inputs.shape:
-            raise live.not_causal(f"{type(forward.model).__name__} returns no logits for each position")
+        self._name = type(forward.model).__name__
+        self.inputs = _rows_of_tokens(forward.model, max(2, min(_LENGTH, context or _LENGTH)))
+        self._shared = self.inputs.shape[1] // 2
+        self._head_inputs: list[Tensor] = []
+        # The model may have autocast inside it, and round its logits before it widens them.
+        self.coarsest_dtype = forward.dtype
+        with self._watching_head():
+            logits = self._run()
+        self._note_dtype(logits)
         self.logits = logits.float().cpu()
         self.width = logits.shape[-1]
-        # The model may have autocast inside it, and round its logits before it widens them.
-        self.coarsest_dtype = max([*dtypes, logits.dtype], key=lambda dtype: torch.finfo(dtype).eps)
-        self._eps = torch.finfo(self.coarsest_dtype).eps
-        if forward.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            self._eps = max(self._eps, torch.finfo(torch.float16).eps)
+        self._eps = max(torch.finfo(self.coarsest_dtype).eps, _matmul_eps(forward.device))
 
-    def check_causal(self) -> None:
-        """Later tokens must move earlier logits no more than running the same row twice does."""
-        first, twin, *variants = self.logits[:, : self._shared]
-        leak = min(_distance(variant, first) for variant in variants)
-        if leak > max(4 * _distance(twin, first), self._eps, 2e-5):
-            raise live.not_causal(
-                f"in {type(self._forward.model).__name__}, as configured, each token sees later ones"
-            )
+    def check_language_model(self) -> None:
+        labels = getattr(getattr(self._forward.model, "config", None), "num_labels", None)
+        if labels == self.width and self.width < (live.input_vocabulary(self._forward.model) or 0):
+            raise live.not_causal(f"{self._name} gives scores for {labels} labels, not for tokens")
+        # Later tokens must move earlier logits no more than another place in the batch does.
+        first, *variants, twin = self.logits[:, : self._shared]
+        leak = min(_distance(variant, original) for variant in variants for original in (first, twin))
+        if leak > max(4 * _distance(twin, first), self._eps, _FLOAT32_NOISE):
+            raise live.not_causal(f"in {self._name}, as configured, each token sees later ones")
 
     def survives_batching(self) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         alone = self._forward.logits(self.inputs[:1, : self._shared])[0].float().cpu()
-        return _distance(alone, self.logits[0, : self._shared]) <= max(32 * self._eps, 2e-5)
+        return _distance(alone, self.logits[0, : self._shared]) <= max(32 * self._eps, _FLOAT32_NOISE)
+
+    @property
+    def rows(self) -> Tensor:
+        """What the head was given, reversed, since scoring does not keep a row in its place.
+
+        They come from the same pass as the logits: on a GPU, a second pass may round differently.
+        """
+        (hidden,) = self._head_inputs
+        return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
 
     def is_given_by(self, path: Path) -> bool:
-        """Rows are reversed, since scoring does not keep a row in its place."""
-        states = path.states(self.inputs)
-        self._rows = states.flatten(0, 1).flip(0)
-        self._expected = self.logits.flatten(0, 1).flip(0)
-        actual = path.logits(self._rows).cpu()
-        return states.shape[:2] == self.inputs.shape and self._close(actual, self._expected)
+        has_states = path.states(self.inputs).shape[:2] == self.inputs.shape
+        return has_states and self._close(path.logits(self.rows).cpu(), self._expected)
 
     def is_scored_by(self, path: Path) -> bool:
-        """Whether the backend gives the right log-probabilities, on the path that `is_given_by` took last."""
+        """Whether the backend gives the right log-probabilities, on a path that gives the right logits."""
         # Half are first choices, so that an error in the sum shows as well as one in the target.
         targets = self.inputs.flatten() % self.width
         targets[::2] = self._expected[::2].argmax(-1)
-        expected = self._expected.log_softmax(-1).gather(1, targets[:, None])
-        actual = path.figures(self._rows, targets, statistics=False)["logprob"].cpu()
-        return self._close(actual[:, None], expected, slack=2)
+        # The path's logits rather than the model's, whose rounding would hide a small error.
+        expected = path.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
+        actual = path.figures(self.rows, targets, statistics=False)["logprob"].cpu()
+        return self._close(actual[:, None], expected, max(1e-4, _matmul_eps(self._forward.device)))
 
-    def _close(self, actual: Tensor, expected: Tensor, slack: int = 1) -> bool:
+    def narrowest_dtype(self, *stages: Tensor) -> torch.dtype:
+        """float32, unless a stage holds rounded values. Its dtype does not tell: it may have been widened."""
+        narrow = self.coarsest_dtype
+        is_rounded = narrow.itemsize < 4 and any(torch.equal(it.to(narrow).to(it.dtype), it) for it in stages)
+        return narrow if is_rounded else torch.float32
+
+    @property
+    def _expected(self) -> Tensor:
+        return self.logits.flatten(0, 1).flip(0)
+
+    def _close(self, actual: Tensor, expected: Tensor, eps: float | None = None) -> bool:
         """Within what rounding each row's largest logit explains."""
+        if actual.shape != expected.shape:
+            return False
+        eps = eps or self._eps
         largest = self._expected.where(self._expected > _MASKED, 0).abs().amax(-1, keepdim=True)
-        allowed = slack * (2e-5 + max(4 * self._eps, 1e-5) * largest)
-        near = (actual - expected).abs() <= allowed + 4 * self._eps * expected.abs()
-        masked = (actual <= _MASKED) & (expected <= _MASKED)
-        return actual.shape == expected.shape and bool((near | masked).all())
+        allowed = _FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
+        near = ((actual - expected).abs() <= allowed) & expected.isfinite()
+        return bool((near | (actual == expected) | (torch.maximum(actual, expected) <= _MASKED)).all())
+
+    def _run(self) -> Tensor:
+        try:
+            logits = self._forward.logits(self.inputs)
+        except Exception as error:
+            if isinstance(error, PplError) or is_out_of_memory(error):
+                raise
+            raise PplError(
+                f"Perplexity needs a causal language model that runs on token ids alone, but {self._name} "
+                f"fails on them: {first_line(error)}"
+            ) from error
+        if logits.shape[:2] != self.inputs.shape:
+            raise live.not_causal(f"{self._name} returns no logits for each position")
+        return logits
+
+    @contextmanager
+    def _watching_head(self) -> Iterator[None]:
+        def keep(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+            self._head_inputs += arguments[:1]
+
+        with ExitStack() as hooks:
+            if (head := self._forward.head) is not None:
+                hooks.enter_context(head.register_forward_pre_hook(keep, prepend=True))
+                hooks.enter_context(head.register_forward_hook(lambda *call: self._note_dtype(call[-1])))
+            yield
+
+    def _note_dtype(self, output: object) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            self.coarsest_dtype = max(self.coarsest_dtype, output.dtype, key=lambda it: torch.finfo(it).eps)
 
 
-def _ordinary_tokens(forward: Forward, shape: tuple[int, int]) -> Tensor:
+def _rows_of_tokens(model: nn.Module, length: int) -> Tensor:
+    choices = _ordinary_tokens(model)
+    generator = torch.Generator().manual_seed(0)
+    picks = torch.randint(len(choices), (length,), generator=generator).repeat(4, 1)
+    # A step of at least 1 changes every token of a variant's second half.
+    later = picks[1:3, length // 2 :]
+    later += torch.randint(1, max(2, len(choices)), later.shape, generator=generator)
+    return choices[picks % len(choices)]
+
+
+def _ordinary_tokens(model: nn.Module) -> Tensor:
     """Away from both ends of the vocabulary and from every special token that the config names."""
-    size = live.input_vocabulary(forward.model) or 2
-    settings = getattr(getattr(forward.model, "config", None), "__dict__", {})
+    size = live.input_vocabulary(model) or 2
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
     special = {value for name, value in settings.items() if "token_" in name and isinstance(value, int)}
     ordinary = [id for id in range(size // 8, min(size // 8 + 1000, size - size // 8)) if id not in special]
-    choices = torch.tensor(ordinary if len(ordinary) > 1 else range(size))
-    return choices[torch.randint(len(choices), shape, generator=torch.Generator().manual_seed(0))]
+    return torch.tensor(ordinary if len(ordinary) > 1 else range(size))
+
+
+def _matmul_eps(device: torch.device) -> float:
+    """A user may have let float32 products round their operands."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0.0)
 
 
 def _distance(logits: Tensor, reference: Tensor) -> float:

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 # The weight is widened this many elements at a time, never whole.
 _BLOCK_ELEMENTS = 1 << 22
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 def is_dense(tensor: object) -> bool:
@@ -19,16 +18,19 @@ def is_dense(tensor: object) -> bool:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not is_dense(weight) or weight.dtype not in (*_NARROW, torch.float32):
+    if weight.dtype is torch.float64:
         return functional.linear(input, weight, bias)
-    output = input.new_empty((*input.shape[:-1], len(weight)), dtype=torch.float32)
-    rows, step = input.float(), max(1, _BLOCK_ELEMENTS // weight.shape[1])
-    for start in range(0, len(weight), step):
-        block = slice(start, start + step)
-        output[..., block] = functional.linear(
-            rows, weight[block].float(), None if bias is None else bias[block].float()
-        )
-    return output
+    rows, bias = input.float(), None if bias is None else bias.float()
+    with torch.autocast(rows.device.type, enabled=False):
+        if not is_dense(weight) or weight.dtype is torch.float32:
+            # A quantized weight is unpacked by its library, most often to the dtype of the input.
+            return functional.linear(rows, weight, bias)
+        output = rows.new_empty((*rows.shape[:-1], len(weight)))
+        step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
+        for start in range(0, len(weight), step):
+            block = slice(start, start + step)
+            output[..., block] = functional.linear(rows, weight[block].float())
+    return output if bias is None else output.add_(bias)
 
 
 class Float32Linears(TorchFunctionMode):

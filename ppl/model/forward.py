@@ -15,7 +15,7 @@ class Forward:
 
     def __init__(self, model: nn.Module, without_adapter: bool) -> None:
         self.model = model
-        self.head = live.submodule(model, "get_output_embeddings")
+        self.head = live.head(model)
         self.device, self.dtype = live.placement(model)
         self._without_adapter = without_adapter
         parameters = inspect.signature(model.forward).parameters

@@ -31,7 +31,14 @@ def identity(model: CausalModel) -> dict[str, Any]:
         "without adapter": model.without_adapter,
         "config": _settings(getattr(model.module, "config", None)),
         "adapter": _settings(getattr(model.module, "active_peft_config", None)),
+        "adapters in use": _adapters_in_use(model.module),
     }
+
+
+def _adapters_in_use(model: nn.Module) -> list[str]:
+    """The weights do not tell: a model holds those of its idle adapters too."""
+    layers = (module for module in model.modules() if vars(module).get("_disable_adapters") is False)
+    return sorted({name for layer in layers for name in getattr(layer, "active_adapters", ())})
 
 
 def _weights_digest(model: nn.Module) -> str:

@@ -3,12 +3,22 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from ppl.errors import PplError
+
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_target_positions",
+    "n_positions",
+    "max_sequence_length",
+    "seq_length",
+)
 
 
 def not_causal(what: str) -> PplError:
@@ -58,8 +68,15 @@ def text_config(model: nn.Module) -> Any:
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
-def submodule(model: nn.Module, getter: str) -> nn.Module | None:
-    """What `get_input_embeddings` or `get_output_embeddings` gives, if the model has it."""
+def head(model: nn.Module) -> nn.Module | None:
+    """The layer that the model names as its head, or else its last linear one. A guess, until it is probed."""
+    if (named := _named_layer(model, "get_output_embeddings")) is not None:
+        return named
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return linears[-1] if linears else None
+
+
+def _named_layer(model: nn.Module, getter: str) -> nn.Module | None:
     try:
         module = getattr(model, getter)()
     except (AttributeError, NotImplementedError):
@@ -69,8 +86,8 @@ def submodule(model: nn.Module, getter: str) -> nn.Module | None:
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the model takes its input, and the dtype in which it computes."""
-    embedding = submodule(model, "get_input_embeddings") or model
-    parameters = [*embedding.parameters(), *model.parameters()]
+    embedding = _named_layer(model, "get_input_embeddings")
+    parameters = chain(() if embedding is None else embedding.parameters(), model.parameters())
     first = next((parameter for parameter in parameters if parameter.is_floating_point()), torch.zeros(0))
     if not first.is_meta:
         return first.device, first.dtype
@@ -83,17 +100,15 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 def input_vocabulary(model: nn.Module) -> int | None:
-    embedding = submodule(model, "get_input_embeddings")
+    """How many token ids the model can read, if it says."""
+    embedding = _named_layer(model, "get_input_embeddings")
     return getattr(embedding, "num_embeddings", None) or getattr(text_config(model), "vocab_size", None)
 
 
 def context_length(model: nn.Module, without_adapter: bool) -> int | None:
     """How many tokens of text the model can read, or None if it has no limit."""
     config = text_config(model)
-    limits = (
-        getattr(config, name, None)
-        for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    )
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     if context is None:
         return None
@@ -103,17 +118,24 @@ def context_length(model: nn.Module, without_adapter: bool) -> int | None:
             padding = getattr(module, "padding_idx", None)
             context -= 0 if padding is None else padding + 1
             break
-    adapter = None if without_adapter else getattr(model, "active_peft_config", None)
-    return context - (getattr(adapter, "num_virtual_tokens", None) or 0)
+    return context if without_adapter else context - _virtual_tokens(model)
 
 
 def rope_switches(model: nn.Module) -> list[int]:
     """Input lengths past which RoPE may change for a whole batch, so that padding must not cross them."""
-    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
     kinds = [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
-    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
-    lengths = {kind.get("original_max_position_embeddings") for kind in kinds}
-    return sorted({length - shift for length in lengths if length for shift in (0, virtual)})
+    name = "original_max_position_embeddings"
+    lengths = {getattr(config, name, None), *(kind.get(name) for kind in kinds)}
+    if any(kind.get("rope_type") == "dynamic" for kind in kinds):
+        lengths.add(config.max_position_embeddings)
+    return sorted({length - shift for length in lengths if length for shift in (0, _virtual_tokens(model))})
+
+
+def _virtual_tokens(model: nn.Module) -> int:
+    """How many positions prompt or prefix tuning takes up."""
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
 
 
 def special_id(model: nn.Module, name: str) -> int | None:

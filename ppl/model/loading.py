@@ -1,7 +1,7 @@
 """Models and tokenizers from a hub name, a folder, a PEFT adapter or a GGUF file."""
 
-import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -9,11 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+)
+from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
 
-from ppl.errors import PplError, first_line
+from ppl.errors import PplError, PplWarning, first_line
+from ppl.model.adapters import Adapter
+from ppl.model.checks import is_out_of_memory
 from ppl.model.live import not_causal
 from ppl.options import Options
 
@@ -39,102 +45,156 @@ def choose_device(options: Options) -> torch.device:
 
 def adapter_base(name: str, revision: str | None) -> tuple[str, str | None] | None:
     """The name and revision of the model under an adapter, or None if `name` is no adapter."""
-    if name.lower().endswith(".gguf"):
-        return None
-    with _explained(name, "model"):
-        path = find_adapter_config_file(name, revision=revision)
-        if path is None:
-            return None
-        config = json.loads(Path(path).read_text())
-    if not config.get("base_model_name_or_path"):
-        raise PplError(f'The adapter "{name}" names no base model. Set it in its adapter_config.json.')
-    return config["base_model_name_or_path"], config.get("revision")
+    adapter = _adapter(name, revision, "model")
+    return None if adapter is None else (adapter.base, adapter.base_revision)
 
 
 def load_model(name: str, options: Options) -> torch.nn.Module:
-    base = adapter_base(name, options.revision)
-    if base is None:
+    adapter = _adapter(name, options.revision, "model")
+    if adapter is None:
         return _load_checkpoint(name, options.revision, options)
-    if not find_spec("peft"):
-        raise PplError(f'"{name}" is a PEFT adapter. Install peft to load it: pip install peft')
-    from peft import PeftModel
-
-    model = _load_checkpoint(*base, options)
+    model = _load_checkpoint(adapter.base, adapter.base_revision, options, "adapter's base model")
     with _explained(name, "adapter"):
-        return PeftModel.from_pretrained(model, name, revision=options.revision).eval()
+        return adapter.applied_to(model)
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """The tokenizer saved with a model, or with the base of an adapter that has none."""
-    try:
-        with _explained(name, "tokenizer"):
-            source, arguments = _locate(name, revision, trust_remote_code)
-            tokenizer = AutoTokenizer.from_pretrained(source, **arguments)
-        # A folder with a config and no tokenizer files yields a tokenizer of special tokens alone.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise PplError(f'"{name}" holds no tokenizer. Name one with --tokenizer, or give token ids.')
-    except PplError:
-        base = adapter_base(name, revision)
-        if base is None:
-            raise
-        return load_tokenizer(*base, trust_remote_code)
+    adapter = _adapter(name, revision, "tokenizer")
+    with _explained(name, "tokenizer"):
+        if adapter is not None and not _has_tokenizer(name, revision):
+            return load_tokenizer(adapter.base, adapter.base_revision, trust_remote_code)
+        source, arguments = _locate(name, revision, trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(source, **arguments)
+    # A folder with a config and no tokenizer files yields a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise PplError(f'"{name}" holds no tokenizer. Name one with --tokenizer, or give token ids.')
     return tokenizer
 
 
-def _load_checkpoint(name: str, revision: str | None, options: Options) -> torch.nn.Module:
-    device = choose_device(options)
-    source, arguments = _locate(name, revision, options.trust_remote_code)
-    with _explained(name, "model"):
-        config = AutoConfig.from_pretrained(source, **arguments)
-    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", {}
+def _adapter(name: str, revision: str | None, what: str) -> Adapter | None:
+    with _explained(name, what):
+        return None if _is_gguf(name) else Adapter.find(name, revision)
+
+
+def _has_tokenizer(name: str, revision: str | None) -> bool:
+    return any(
+        cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        for file in ("tokenizer_config.json", "tokenizer.json")
     )
-    if getattr(config, "is_encoder_decoder", False) or not is_known:
-        raise not_causal(f'"{name}" is a {config.model_type} model')
-    with _explained(name, "model"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+
+
+def _load_checkpoint(
+    name: str, revision: str | None, options: Options, what: str = "model"
+) -> torch.nn.Module:
+    device = choose_device(options)
+    on_cpu = device.type == "cpu" or options.device_map == "cpu"
+    source, arguments = _locate(name, revision, options.trust_remote_code)
+    with _explained(name, what):
+        config = AutoConfig.from_pretrained(source, **arguments)
+        _check_quantization(name, config)
+        model, report = _auto_class(name, config).from_pretrained(
             source,
-            dtype=options.dtype or ("float32" if device.type == "cpu" else "auto"),
-            device_map=options.device_map or (None if device.type == "cpu" else device),
+            dtype=options.dtype or ("float32" if on_cpu else "auto"),
+            device_map=options.device_map or (None if on_cpu else device),
             output_loading_info=True,
             **arguments,
         )
-    missing = sorted(report["missing_keys"])
+    _check_weights(name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    return model
+
+
+def _auto_class(name: str, config: Any) -> Any:
+    if not getattr(config, "is_encoder_decoder", False):
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+            config, "auto_map", {}
+        ):
+            return AutoModelForCausalLM
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise not_causal(f'"{name}" is a {config.model_type} model')
+
+
+def _check_quantization(name: str, config: Any) -> None:
+    """transformers skips a method that it does not know, and reads the weights without their scales."""
+    settings = getattr(config, "quantization_config", None)
+    if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
+        raise PplError(
+            f'"{name}" is quantized with {settings.get("quant_method")}, which this transformers cannot read. '
+            "Upgrade transformers, or load the model with its own library and pass it live."
+        )
+
+
+def _check_weights(name: str, missing: list[str], unused: list[str]) -> None:
     if missing:
         raise PplError(
-            f'The checkpoint "{name}" lacks {len(missing)} of the weights that a causal language model needs, '
+            f'Perplexity needs a causal language model with all its weights, but "{name}" lacks {len(missing)}, '
             f"such as {missing[0]}, and random ones would give a meaningless figure. "
             "Use a checkpoint that was saved with its head."
         )
-    return model
+    if unused:
+        warnings.warn(
+            f'"{name}" holds {len(unused)} weights that its language model does not use, such as {unused[0]}. '
+            "The figures are those of the model without them.",
+            PplWarning,
+            stacklevel=2,
+        )
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not Path(name).is_dir()
 
 
 def _locate(name: str, revision: str | None, trust_remote_code: bool) -> tuple[str, dict[str, Any]]:
     # An explicit False keeps transformers from asking at the terminal.
     arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": bool(trust_remote_code)}
-    if not name.lower().endswith(".gguf"):
+    if not _is_gguf(name):
         return name, arguments
     if not find_spec("gguf"):
         raise PplError(f'"{name}" is a GGUF file. Install gguf to load it: pip install gguf')
     path = Path(name)
-    if path.is_file() or name.count("/") < 2 or path.is_absolute():
+    if path.is_file():
         return str(path.parent.absolute()), arguments | {"gguf_file": path.name}
+    if name.count("/") < 2 or _is_path(name):
+        raise PplError(f'There is no file "{name}". Name one on the hub as owner/repository/file.gguf.')
     owner, repository, file = name.split("/", 2)
     return f"{owner}/{repository}", arguments | {"gguf_file": file}
+
+
+def _is_path(name: str) -> bool:
+    """Whether it cannot be a name on the hub."""
+    return Path(name).is_absolute() or name.startswith((".", "~"))
 
 
 @contextmanager
 def _explained(name: str, what: str) -> Iterator[None]:
     try:
         yield
+    except PplError:
+        raise
     # The hub client and each file format have exception types of their own.
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            advice = "It needs to run code of its own. If you trust that code, pass --trust-remote-code."
-        elif isinstance(error, torch.OutOfMemoryError):
-            advice = "It does not fit in memory. Use --dtype bfloat16, or --device-map auto."
-        else:
-            advice = (
-                f"Check the name or folder, and that you can reach it; the cause was: {first_line(error)}"
-            )
-        raise PplError(f'Cannot load the {what} "{name}". {advice}') from error
+        raise PplError(f'Cannot load the {what} "{name}". {_advice(name, what, error)}') from error
+
+
+def _advice(name: str, what: str, error: Exception) -> str:
+    path = Path(name)
+    if "trust_remote_code" in str(error):
+        return "It needs to run code of its own. If you trust that code, pass --trust-remote-code."
+    if is_out_of_memory(error):
+        return "It does not fit in memory. Use --dtype bfloat16, or --device-map auto."
+    if "ignore_mismatched_sizes" in str(error) or "size mismatch" in str(error):
+        return "Some of its weights do not have the shapes that its config calls for."
+    if _is_path(name) and not path.exists():
+        return "There is no such folder."
+    if path.is_file() and not _is_gguf(name):
+        return "That is a file. Name the folder that holds it."
+    if what == "tokenizer":
+        return f"Name another with --tokenizer, or give token ids. The cause was: {first_line(error)}"
+    if path.is_dir() and what != "adapter" and not (path / "config.json").exists():
+        return "The folder has no config.json. Name one that save_pretrained wrote."
+    if path.exists() or not isinstance(error, OSError):
+        return f"The cause was: {first_line(error)}"
+    return (
+        f"Check the name and the revision, and that you can reach the hub. The cause was: {first_line(error)}"
+    )

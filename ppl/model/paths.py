@@ -63,11 +63,6 @@ class Path(ABC):
 
         return _in_chunks(of_chunk, len(rows), self.width)
 
-    def _widened(self, logits: Tensor) -> Tensor:
-        if logits.dtype.itemsize < self.logits_dtype.itemsize:
-            self.logits_dtype = logits.dtype
-        return logits.float()
-
 
 class FusedPath(Path):
     """The op reads the head's weight, and no logits exist."""
@@ -115,11 +110,15 @@ class ReplayPath(Path):
         self._after = after
         self._widen = widen
 
-    def logits(self, rows: Tensor) -> Tensor:
+    def head_outputs(self, rows: Tensor) -> Tensor:
+        """(1, rows, V), before whatever the model does after its head."""
         assert self.forward.head is not None
         with self.forward.borrowed(), float32.Float32Linears() if self._widen else nullcontext():
             outputs = self.forward.head(rows[None])
-        return self._widened(self._after(self._widened(outputs)))[0]
+        return outputs.float() if self._widen else outputs
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._after(self.head_outputs(rows))[0].float()
 
 
 class LogitsPath(Path):
@@ -131,7 +130,7 @@ class LogitsPath(Path):
         return self.forward.logits(inputs)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._widened(rows)
+        return rows.float()
 
 
 def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> Figures:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,67 +17,114 @@ from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
 _TINY, _HUGE = 2.0**-20, 2.0**40
 _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_Answer = TypeVar("_Answer")
 
-def find_path(forward: Forward, sample: Sample, backend: str) -> Path:
+
+def find_path(forward: Forward, sample: Sample, transform: Transform | None, backend: str) -> Path:
     # With a NaN nothing can be checked. The last path will report where it arises in the user's text.
     if forward.head is not None and not sample.logits.isnan().any():
-        for path in _candidates(forward, sample, backend):
+        for path in _candidates(forward, sample, transform, backend):
             if _attempt(partial(sample.is_given_by, path)):
                 _check_kernel(path, sample)
+                if isinstance(path, ReplayPath):
+                    stages = path.head_outputs(sample.rows), path.logits(sample.rows)
+                    path.logits_dtype = sample.narrowest_dtype(*stages)
                 return path
     path = LogitsPath(forward, sample.width, backend)
-    path.logits_dtype = min(sample.coarsest_dtype, torch.float32, key=lambda dtype: dtype.itemsize)
+    path.logits_dtype = min(torch.float32, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize)
     return path
+
+
+def find_transform(forward: Forward, inputs: Tensor) -> Transform | None:
+    """The scale, softcap and width that follow the head, or None if they are not all that does."""
+    return None if forward.head is None else _attempt(partial(_read_transform, forward, inputs[:1]))
 
 
 def is_plain_linear(head: nn.Module | None) -> bool:
     """Whether its weight and bias are all there is to it: no adapter, quantizer, offloading or hook."""
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+    if not isinstance(head, nn.Linear) or head._forward_hooks or head._forward_pre_hooks:
         return False
-    # accelerate replaces forward only to move inputs, unless it has offloaded the weight.
-    replaced = "forward" in vars(head) and not hasattr(head, "_hf_hook")
-    hooked = head._forward_hooks or head._forward_pre_hooks
-    present = is_dense(head.weight) and not head.weight.is_meta and head.weight.dtype in _OP_DTYPES
-    return present and not replaced and not hooked
+    # This hook of accelerate's wraps forward only to move tensors. An offloaded weight shows below.
+    only_moves = type(getattr(head, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+    forward = head._old_forward if only_moves else head.forward
+    weight = head._parameters.get("weight")
+    present = weight is not None and is_dense(weight) and not weight.is_meta and weight.dtype in _OP_DTYPES
+    return present and getattr(forward, "__func__", None) is nn.Linear.forward
 
 
-def _candidates(forward: Forward, sample: Sample, backend: str) -> Iterator[Path]:
-    def models_own(outputs: Tensor) -> Tensor:
-        return forward.after_head(sample.inputs[:1, :2], lambda _: outputs)
-
-    transform = _attempt(partial(_transform, forward, sample))
-    if isinstance(transform, Transform) and is_plain_linear(forward.head):
+def _candidates(
+    forward: Forward, sample: Sample, transform: Transform | None, backend: str
+) -> Iterator[Path]:
+    if transform is not None and is_plain_linear(forward.head):
         yield FusedPath(forward, transform, backend)
-    after = transform if isinstance(transform, Transform) else models_own
+    models_own = partial(_rest_of_model, forward, sample.inputs[-1:, -1:])
     for widen in (True, False):
-        yield ReplayPath(forward, sample.width, backend, after, widen)
+        dtype = torch.float32 if widen else None
+        if transform or _attempt(partial(_goes_row_by_row, forward, sample, models_own, dtype)):
+            yield ReplayPath(forward, sample.width, backend, transform or models_own, widen)
 
 
-def _transform(forward: Forward, sample: Sample) -> Transform | None:
-    """Feed the rest of the model chosen head outputs, and read a scale and a softcap off its answers."""
-    fed = torch.zeros(0)
+def _rest_of_model(forward: Forward, any_token: Tensor, outputs: Tensor) -> Tensor:
+    """The model's own code after its head, which only a forward pass can reach."""
+    return forward.after_head(any_token, lambda own: outputs.to(own.device, copy=True))
 
+
+def _read_transform(forward: Forward, inputs: Tensor) -> Transform | None:
     def chosen(outputs: Tensor) -> Tensor:
-        nonlocal fed
-        # Both signs and every magnitude in every column, to expose a clamp or a masked token.
-        # Powers of two survive a cast to bfloat16.
-        generator = torch.Generator().manual_seed(0)
-        powers, signs = (
-            torch.randint(*ends, outputs.shape, generator=generator) for ends in ((-4, 14), (0, 2))
-        )
-        fed = (2.0**powers * (2 * signs - 1)).float()
-        fed[0, -1, 0], fed[0, -2, 0] = _TINY, _HUGE
-        return fed.to(outputs.device, copy=True)
+        values = _spread(outputs.shape, powers=(-6, 14))
+        values[0, -1, 0], values[0, -2, 0] = _TINY, _HUGE
+        return values
 
-    answers = forward.after_head(sample.inputs[:1], chosen).cpu()
+    fed, answers = _feed(forward, inputs, chosen)
+    fed, answers = fed.cpu(), answers.cpu()
     scale, top = float(answers[0, -1, 0]) / _TINY, float(answers[0, -2, 0])
     if not 0 < scale < _HUGE:
         return None
     transform = Transform(answers.shape[-1], scale, top if top < scale * _HUGE / 2 else None)
-    fits = torch.allclose(
-        transform(fed), answers.float(), rtol=8 * torch.finfo(answers.dtype).eps + 1e-6, atol=0
+    return transform if _same(transform(fed).to(answers.dtype), answers) else None
+
+
+def _goes_row_by_row(
+    forward: Forward, sample: Sample, after: Callable[[Tensor], Tensor], dtype: torch.dtype | None
+) -> bool:
+    """Whether a row's logits follow from its head outputs alone, whatever its place, tokens and neighbours.
+
+    In 16 bits the sample's own logits are too coarse to show a weak dependence.
+    """
+    fed, answers = _feed(
+        forward, sample.inputs[:1], lambda own: _spread(own.shape, powers=(-6, 5)).to(dtype or own.dtype)
     )
-    return transform if fits else None
+    # Not the same number of rows, in case they are pooled.
+    return _same(after(fed[:, 1:].flip(1)).flip(1), answers[:, 1:], floor=1e-5)
+
+
+def _feed(forward: Forward, inputs: Tensor, choose: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The head outputs that were chosen in place of the real ones, and the logits that the model made of them."""
+    fed = []
+
+    def replace(outputs: Tensor) -> Tensor:
+        fed.append(choose(outputs).to(outputs.device))
+        return fed[-1].clone()
+
+    answers = forward.after_head(inputs, replace)
+    (only,) = fed
+    return only, answers
+
+
+def _spread(shape: torch.Size, powers: tuple[int, int]) -> Tensor:
+    """Both signs and many magnitudes, to expose a clamp or a masked token. A cast to bfloat16 keeps them."""
+    generator = torch.Generator().manual_seed(0)
+    power, digits, sign = (
+        torch.randint(*ends, shape, generator=generator, dtype=torch.float32)
+        for ends in (powers, (128, 256), (0, 2))
+    )
+    return 2**power * digits / 128 * (2 * sign - 1)
+
+
+def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:
+    return values.shape == reference.shape and torch.allclose(
+        values.float(), reference.float(), rtol=2e-6, atol=floor
+    )
 
 
 def _check_kernel(path: Path, sample: Sample) -> None:
@@ -88,7 +136,7 @@ def _check_kernel(path: Path, sample: Sample) -> None:
         )
 
 
-def _attempt(step: Callable[[], object]) -> object:
+def _attempt(step: Callable[[], _Answer]) -> _Answer | None:
     """A model may fail in any way on what a hook hands it. That only rules out the path."""
     try:
         return step()

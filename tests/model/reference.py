@@ -1,0 +1,54 @@
+"""Our figures for each token, beside those of the model's own logits."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import torch
+
+from ppl.scores import Scores
+
+# Close enough in length for the batcher to pad them into one batch.
+LENGTHS = (24, 21, 17, 12)
+
+
+def documents(lengths=LENGTHS, vocabulary=256, seed=0):
+    """Ids under 16 are left out: tiny configs keep their special tokens there."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(16, vocabulary, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def own_logits(model, ids):
+    """(len(ids) - 1, V) in float64, from one document alone. Rows that an adapter puts in front are dropped."""
+    inputs = torch.tensor([ids[:-1]], device=next(model.parameters()).device)
+    inputs = torch.tensor([ids[:-1]]) if inputs.is_meta else inputs
+    return model(input_ids=inputs, use_cache=False).logits[0, 1 - len(ids) :].double().cpu()
+
+
+def own_nll(model, texts):
+    """The NLL of every token after each document's first."""
+    rows = [own_logits(model, ids).log_softmax(-1)[torch.arange(len(ids) - 1), ids[1:]] for ids in texts]
+    return -torch.cat(rows).numpy()
+
+
+def our_nll(scorer, texts):
+    """The same from `score`, read off its loop. The public `tokens` would not batch documents."""
+    tables, score = [], scorer.loop.score
+
+    def recording(*arguments):
+        for fetch in score(*arguments):
+            tables.extend(fetch)
+            yield fetch
+
+    with mock.patch.object(scorer.loop, "score", recording):
+        result = scorer.score(texts)
+    scores = Scores.concatenate(tables)
+    assert math.isclose(result.nll, scores["nll"].sum())
+    return scores["nll"][np.lexsort((scores["position"], scores["document"]))]
+
+
+def largest_error(scorer, model, texts=None):
+    """In nats, over all tokens. NaN if either side has one."""
+    texts = texts or documents()
+    return float(np.abs(our_nll(scorer, texts) - own_nll(model, texts)).max())

@@ -1,0 +1,159 @@
+"""Score a tiny random model of every causal-LM class in transformers, against its own logits.
+
+    python -m tests.model.sweep [--from-disk] [--multimodal] [MODEL_TYPE...]
+
+Each class runs in a process of its own, with limits on time and memory. Linux only.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import ppl
+from tests.model import architectures, reference
+
+TOLERANCE = 1e-4
+LEAST_SCORED = 170
+_LONGEST = 128
+PATHS = ("fused", "replay", "logits")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`verdict` is the path that scored the model, or "refused", "unbuilt", "WRONG" or "FAILED"."""
+
+    verdict: str
+    detail: str = ""
+    error: float = 0.0
+
+
+def judge(model, from_disk=False):
+    """Short documents of unequal length in one batch, then two that fill the window."""
+    try:
+        scorer = _reloaded(model) if from_disk else ppl.Scorer(model, bos="never")
+        window = min(scorer.planner.rules.window, _LONGEST)
+        texts = reference.documents((window, window - 5, *reference.LENGTHS))
+        error = reference.largest_error(scorer, model, texts)
+    except ppl.PplError as error:
+        return Outcome("refused", str(error))
+    if not error <= TOLERANCE:
+        return Outcome("WRONG", f"off by {error:.3g} on the {scorer.model.path.name} path", error)
+    if (leak := _leak(model)) > 10 * TOLERANCE:
+        return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
+    return Outcome(scorer.model.path.name, "" if scorer.model.batches else "one window at a time", error)
+
+
+def _reloaded(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return ppl.Scorer(folder, device="cpu", bos="never")
+
+
+def _leak(model):
+    """Agreeing with a model's own logits is not enough if those have seen their targets."""
+    ids, other = reference.documents((24, 24))
+    first, second = (reference.own_logits(model, ids[:13] + rest[13:])[:13] for rest in (ids, other))
+    return float((first - second).nan_to_num().abs().max())
+
+
+def isolated(build, from_disk=False, seconds=120, spare_bytes=4 << 30):
+    """The outcome of judging what `build` returns, even if that hangs, runs out of memory or crashes."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(build, from_disk, sender, spare_bytes))
+    process.start()
+    sender.close()
+    verdict = "unbuilt"
+    try:
+        while receiver.poll(seconds):
+            if (outcome := receiver.recv()) is not None:
+                return outcome
+            verdict = "FAILED"
+        return Outcome(verdict, f"no answer in {seconds} s")
+    except EOFError:
+        return Outcome(verdict, "its process died")
+    finally:
+        process.kill()
+        process.join()
+
+
+def _child(build, from_disk, sender, spare_bytes):
+    torch.set_num_threads(1)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + spare_bytes,) * 2)
+    verdict = "unbuilt"
+    try:
+        model = build()
+        # From here on, a failure is the driver's.
+        sender.send(None)
+        verdict = "FAILED"
+        sender.send(judge(model, from_disk))
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        sender.send(Outcome(verdict, f"{cause} ({Path(place.filename).name}:{place.lineno})"))
+
+
+def summary(outcomes):
+    """The counts and exceptions, and whether the sweep has passed."""
+    groups = defaultdict(dict)
+    for name, outcome in outcomes.items():
+        groups[outcome.verdict][name] = outcome
+    scored = [outcome for path in PATHS for outcome in groups[path].values()]
+    worst = max((outcome.error for outcome in scored), default=0.0)
+    lines = [
+        f"transformers {transformers.__version__}, torch {torch.__version__}: {len(outcomes)} model types",
+        f"scored: {len(scored)}, with a largest error of {worst:.1e} nats",
+    ]
+    for verdict in (*PATHS, "refused", "unbuilt", "WRONG", "FAILED"):
+        lines.append(f"{verdict}: {len(groups[verdict])}")
+        exceptions = {name: it for name, it in groups[verdict].items() if it.detail or verdict != "fused"}
+        lines += [f"    {name} {outcome.detail}".rstrip() for name, outcome in exceptions.items()]
+    return "\n".join(lines), len(scored), len(groups["WRONG"]) + len(groups["FAILED"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model_types", nargs="*", help="such as llama; all of them by default")
+    parser.add_argument(
+        "--multimodal", action="store_true", help="sweep the image-text-to-text classes instead"
+    )
+    parser.add_argument("--from-disk", action="store_true", help="save each model, and score its folder")
+    arguments = parser.parse_args()
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    multimodal = [
+        name for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if name not in causal
+    ]
+    names = arguments.model_types or (multimodal if arguments.multimodal else causal)
+    if unknown := [name for name in names if not architectures.exists(name)]:
+        parser.error(f"transformers {transformers.__version__} has no model type {', '.join(unknown)}")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    # Once, so that each process starts with everything imported.
+    judge(architectures.build("llama"), arguments.from_disk)
+
+    outcomes = {}
+    for name in names:
+        outcomes[name] = isolated(partial(architectures.build, name), arguments.from_disk)
+        print(f"{name}: {outcomes[name].verdict}", file=sys.stderr, flush=True)
+    text, scored, faults = summary(outcomes)
+    print(text)
+    return int(faults > 0 or (names is causal and scored < LEAST_SCORED))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

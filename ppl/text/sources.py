@@ -1,7 +1,8 @@
 """`read`: files, folders, standard input or a data set, as a stream of rows."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -88,7 +89,7 @@ def _file_rows(
     return FileRows(files, fields, lines, encoding)
 
 
-def _refuse(flags: dict[str, object], reason: str) -> None:
+def _refuse(flags: Mapping[str, object], reason: str) -> None:
     for flag, value in flags.items():
         if value is not None and value is not False:
             raise PplError(f"{flag} {reason}")
@@ -98,7 +99,7 @@ def _check_fields(fields: Fields, join: bool) -> None:
     if fields.chat:
         _refuse({"--prompt-field": fields.prompt_field}, "and --chat are two kinds of row. Give one of them.")
     if join:
-        flags: dict[str, object] = {"--prompt-field": fields.prompt_field, "--chat": fields.chat}
+        flags = {"--prompt-field": fields.prompt_field, "--chat": fields.chat}
         _refuse(flags, "scores part of each row, so rows cannot be joined. Leave out --join.")
     if fields.field is not None and fields.field == fields.prompt_field:
         raise PplError("--field and --prompt-field name the same field. Give --field the completion's.")
@@ -110,7 +111,7 @@ def _check_formats(files: list[InputFile], fields: Fields, lines: bool) -> None:
         reason = f"is for text files, and {files[0].name} is read as {files[0].format}."
         _refuse({"--lines": lines}, f"{reason} Leave it out, or add --format text.")
         return
-    flags: dict[str, object] = {"--prompt-field": fields.prompt_field, "--chat": fields.chat}
+    flags = {"--prompt-field": fields.prompt_field, "--chat": fields.chat}
     if len(texts) == len(files):
         flags |= {"--field": fields.field, "--id-field": fields.id_field}
     reason = f"needs rows with fields, and {texts[0].name} is read as plain text."
@@ -125,7 +126,9 @@ def _check_start(files: list[InputFile], fields: Fields, lines: bool, encoding: 
             raise PplError(f"{file.name}: {limits.text_file_too_large()}")
     if files[0].size is None or (files[0].format == "text" and not lines):
         return
-    with closing(FileRows(files[:1], fields, lines, encoding).rows()) as rows:
+    rows = FileRows(files[:1], fields, lines, encoding).rows()
+    # The real pass gives the warnings.
+    with warnings.catch_warnings(action="ignore"), closing(rows):
         row = next(rows, None)
     if row and isinstance(row.content, BadRowError):
         raise BadRowError(f"{row.where}: {row.content}")

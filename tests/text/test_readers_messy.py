@@ -91,6 +91,10 @@ def test_a_title_above_the_header_is_left_out_with_a_warning(rows_of, title, tab
     assert rows[0].where == f"a.csv, line {header_line + 1}"
 
 
+def test_a_text_keeps_its_leading_space_unless_the_header_is_padded_too(rows_of):
+    assert contents(rows_of("a.csv", '"name, first",text\nAnn, Hello\n')) == [" Hello"]
+
+
 def test_a_line_of_spaces_in_a_lone_column_is_a_row_only_in_quotes(rows_of):
     with pytest.warns(PplWarning, match="lines of spaces"):
         assert contents(rows_of("a.csv", 'text\na\n  \n" "\n')) == ["a", " "]

@@ -24,7 +24,10 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
         raise PplError("An input's path is empty. Name a file, a folder or a pattern.")
     try:
         files = _remote_files(path, format) if "://" in path else _local_files(path, format, exclude)
-    except (OSError, ImportError, ValueError) as error:
+    except PplError:
+        raise
+    # Each remote file system has errors of its own.
+    except Exception as error:
         name = getattr(error, "filename", None) or path
         cause = getattr(error, "strerror", None) or first_line(error)
         raise PplError(f"{_printable(str(name))} cannot be read: {cause.rstrip('.')}.") from error
@@ -74,7 +77,7 @@ def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) ->
 def _local_file(path: Path, format: str | None) -> InputFile:
     name, status = _printable(str(path)), path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return InputFile(name, format or format_of(name), size, partial(path.open, "rb"))
+    return InputFile(name, format or format_of(name), size, lambda: path.open("rb"))
 
 
 def _remote_files(url: str, format: str | None) -> list[InputFile]:

@@ -5,11 +5,13 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ppl.errors import BadRowError, PplError, PplWarning
 from ppl.text.readers.fields import Columns, Fields, folded, quoted
 
 _SEPARATORS = ",;\t|"
+_LONGEST_HEADER = 1 << 20
 _CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*')
 # Up to three words, and no sentence's punctuation.
@@ -36,6 +38,7 @@ def find_header(
     lines: Sequence[str], usual_separator: str, fields: Fields, name: str
 ) -> tuple[Header, Columns]:
     """From a file's first lines, of which one at least is filled."""
+    lines = [line[:_LONGEST_HEADER] for line in lines]
     readings = [_split(lines, separator) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
     named = _named(readings, fields)
     header = named or _widest(readings)
@@ -62,7 +65,8 @@ def _split(lines: Sequence[str], separator: str) -> list[Header]:
     rows, line = [], 0
     for cells in reader:
         if any(map(is_filled, lines[line : reader.line_num])):
-            padded = lines[line].count(separator + " ") >= len(cells) - 1 > 0
+            _, *later = next(csv.reader([lines[line]], delimiter=separator)) or [""]
+            padded = any(later) and all(cell.startswith(" ") for cell in later if cell)
             rows.append(Header(cells, separator, padded, line + 1, reader.line_num))
         line = reader.line_num
     return rows
@@ -88,13 +92,13 @@ def _check_is_no_row(header: Header, readings: list[list[Header]], fields: Field
 
 def _continues_table(rows: list[Header], line: int) -> bool:
     """Whether the row on this line has one as wide above it, with no blank line between."""
-    *above, row = (row for row in rows if row.first_line <= line)
-    top = row.first_line
-    while above and above[-1].last_line + 1 == top:
-        previous = above.pop()
+    upwards = [row for row in reversed(rows) if row.first_line <= line]
+    for below, previous in pairwise(upwards):
+        if previous.last_line + 1 != below.first_line:
+            break
+        row = upwards[0]
         if previous.width >= row.width and len(previous.names) == len(row.names) and previous.width > 1:
             return True
-        top = previous.first_line
     return False
 
 

@@ -12,6 +12,9 @@ _UNPRINTABLE = re.compile(
 _GRAPHEME = regex.compile(r"\X")
 # Combining marks can pile up without end.
 _MOST_IN_CLUSTER = 32
+_MOST_IN_NAME = 24
+# What a tokenizer decodes part of a character to.
+BROKEN = "\ufffd"
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -32,6 +35,13 @@ def shortened(text: str, most: int) -> str:
 def shortened_from_left(text: str, most: int) -> str:
     text = printable(text[-most - 1 :])
     return text if len(text) <= most else "…" + text[1 - most :]
+
+
+def token_name(text: str) -> str:
+    """In quotes, so that its spaces show."""
+    if not text or BROKEN in text:
+        return "(part of a character)"
+    return f'"{shortened(text, _MOST_IN_NAME)}"'
 
 
 def clusters(texts: Sequence[str]) -> list[slice]:

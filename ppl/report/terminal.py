@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
-from ppl.report import numbers
-from ppl.report.characters import clusters, printable, shortened
+from ppl.report import notation
+from ppl.report.characters import clusters, printable, token_name
 from ppl.report.colours import SURPRISE, SURPRISE_EDGES, SURPRISE_LABELS, surprise_level
 from ppl.tokens import TokenScore, TokenScores
 
@@ -77,8 +77,10 @@ def _lines(tokens: Sequence[TokenScore]) -> Iterator[Text]:
             continue
         nll = abs(token.logprob)
         bar = "#" * round(_BAR_COLUMN * min(token.bits / SURPRISE_EDGES[-1], 1))
-        choice = f'"{shortened(token.first_choice or "", _TOKEN_COLUMN)}"'
-        yield _line(name, numbers.bits(nll), bar, numbers.probability(nll), numbers.place(token.rank), choice)
+        choice = token_name(token.first_choice or "")
+        yield _line(
+            name, notation.bits(nll), bar, notation.probability(nll), notation.place(token.rank), choice
+        )
 
 
 def _line(name: str, bits: str, bar: str, probability: str = "", rank: str = "", choice: str = "") -> Text:

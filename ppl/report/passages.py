@@ -1,0 +1,184 @@
+"""From excerpts to the text that the page shows: cells of whole characters, each with its tokens' figures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from ppl.report.characters import clusters, printable, shortened, shortened_from_left, token_name
+from ppl.report.excerpts import Excerpt
+from ppl.report.notation import LN2
+from ppl.report.spelling import Speller
+from ppl.scores import Scores
+from ppl.tokens import character_start, text_between
+
+_BEFORE, _AFTER = 60, 24
+MOST_IN_TOKEN = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    name: str
+    position: int
+    nll: float
+    rank: int
+    first_choice: str
+    kl: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """Whole characters, with each model's tokens for them. There are none where the text is not scored."""
+
+    text: str
+    tokens: tuple[Sequence[Token], ...] = ()
+
+    @property
+    def is_scored(self) -> bool:
+        return any(self.tokens)
+
+    @property
+    def nll(self) -> float:
+        """Of the only model, or else what the other loses against the base."""
+        losses = [sum(token.nll for token in tokens) for tokens in self.tokens]
+        if len(losses) == 1:
+            return losses[0]
+        return 0.0 if losses[0] == losses[1] else losses[1] - losses[0]
+
+    @property
+    def bits(self) -> float:
+        return self.nll / LN2
+
+
+@dataclass(frozen=True)
+class Passage:
+    name: str
+    cells: list[Cell]
+
+    @property
+    def nll(self) -> float:
+        return sum(cell.nll for cell in self.cells if cell.is_scored)
+
+    @property
+    def tokens(self) -> list[Token]:
+        """The first model's."""
+        return [token for cell in self.cells if cell.is_scored for token in cell.tokens[0]]
+
+
+@dataclass(frozen=True)
+class Surprise:
+    document: str
+    before: str
+    text: str
+    after: str
+    token: Token
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An excerpt of text, as one model read it."""
+
+    excerpt: Excerpt
+    speller: Speller
+
+    @classmethod
+    def of(cls, excerpt: Excerpt, prefix: str, speller: Speller) -> "Reading":
+        rows = excerpt.rows
+        own = {name: rows[prefix + name] for name in ("nll", "rank", "argmax")}
+        return cls(speller.as_text(replace(excerpt, rows=Scores(rows.columns | own))), speller)
+
+    def tokens(self) -> list[Token]:
+        rows = self.excerpt.rows
+        kls = rows["kl"].tolist() if "kl" in rows.columns else [None] * len(rows)
+        columns = (rows[name].tolist() for name in ("start", "stop", "position", "nll", "rank", "argmax"))
+        return [
+            Token(self._name(start, stop), position, nll, rank, self.speller.name(argmax), kl)
+            for start, stop, position, nll, rank, argmax, kl in zip(*columns, kls, strict=True)
+        ]
+
+    def surprise(self) -> Surprise:
+        """Of an excerpt with one row."""
+        text, rows = self.excerpt.text, self.excerpt.rows
+        start, stop = _widened(text, int(rows["start"][0]), int(rows["stop"][0]))
+        return Surprise(
+            self.excerpt.name,
+            shortened_from_left("…" * self.excerpt.is_cut[0] + text[:start].decode(), _BEFORE),
+            shortened(text[start:stop].decode(), MOST_IN_TOKEN),
+            shortened(text[stop:].decode() + "…" * self.excerpt.is_cut[1], _AFTER),
+            self.tokens()[0],
+        )
+
+    def _name(self, start: int, stop: int) -> str:
+        whole = _widened(self.excerpt.text, start, stop)
+        name = token_name(self.excerpt.text[slice(*whole)].decode())
+        return name if whole == (start, stop) or not name.startswith('"') else f"part of {name}"
+
+
+def passage(readings: Sequence[Reading], with_margins: bool = True) -> Passage:
+    """One or two readings of the same excerpt. Without margins, only a little of the text around its rows."""
+    excerpt = readings[0].excerpt
+    text, all_rows = excerpt.text, [reading.excerpt.rows for reading in readings]
+    edges = _common_edges(all_rows, len(text))
+    texts = [text_between(text, start, stop) for start, stop in pairwise(edges.tolist())]
+    tokens = [reading.tokens() for reading in readings]
+    # Each model's first row in each stretch. A token of no bytes at the very end joins the last.
+    firsts = [[*np.searchsorted(rows["start"], edges[:-1]).tolist(), len(rows)] for rows in all_rows]
+    cells = [
+        Cell(
+            "".join(texts[run]),
+            tuple(own[first[run.start] : first[run.stop]] for own, first in zip(tokens, firsts, strict=True)),
+        )
+        for run in clusters(texts)
+    ]
+    if not with_margins:
+        cells = _with_short_margins(cells, excerpt.is_cut)
+    return Passage(excerpt.name, [replace(cell, text=printable(cell.text, keep="\n\t")) for cell in cells])
+
+
+def aligned(base: Excerpt, other: Excerpt) -> tuple[Excerpt, Excerpt] | None:
+    """Two tokenizations of a passage, trimmed to the same bytes. None if they have no two edges in common."""
+    starts, stops = (np.intersect1d(base.rows[name], other.rows[name]) for name in ("start", "stop"))
+    if not len(starts) or not len(stops) or starts[0] >= stops[-1]:
+        return None
+    base, other = (
+        replace(
+            side, rows=side.rows.take((side.rows["start"] >= starts[0]) & (side.rows["stop"] <= stops[-1]))
+        )
+        for side in (base, other)
+    )
+    return base, other
+
+
+def total_gap(base: Excerpt, other: Excerpt) -> float:
+    gap = float(other.rows["nll"].sum()) - float(base.rows["nll"].sum())
+    return 0.0 if math.isnan(gap) else gap
+
+
+def _common_edges(all_rows: Sequence[Scores], size: int) -> np.ndarray:
+    """The bytes at which a token starts or stops, and that lie inside no token of either model."""
+    edges = np.unique(
+        np.concatenate([[0, size], *(rows[end] for rows in all_rows for end in ("start", "stop"))])
+    )
+    for rows in all_rows:
+        before = np.searchsorted(rows["start"], edges) - 1
+        edges = edges[(before < 0) | (rows["stop"][before] <= edges)]
+    return edges
+
+
+def _with_short_margins(cells: list[Cell], is_cut: tuple[bool, bool]) -> list[Cell]:
+    scored = [at for at, cell in enumerate(cells) if cell.is_scored]
+    before, after = (
+        "".join(cell.text for cell in part) for part in (cells[: scored[0]], cells[scored[-1] + 1 :])
+    )
+    before = "…" * (is_cut[0] or len(before) > _BEFORE) + before[-_BEFORE:]
+    after = after[:_AFTER] + "…" * (is_cut[1] or len(after) > _AFTER)
+    return [Cell(before), *cells[scored[0] : scored[-1] + 1], Cell(after)]
+
+
+def _widened(text: bytes, start: int, stop: int) -> tuple[int, int]:
+    """The bytes of all the characters that these bytes touch."""
+    while character_start(text, stop) != stop:
+        stop += 1
+    return character_start(text, start), stop

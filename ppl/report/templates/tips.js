@@ -1,0 +1,86 @@
+"use strict";
+// Shows a token's figures on hover and on focus. The text reaches the page only through textContent.
+const tip = document.getElementById("tip");
+const MARGIN = 8;
+let shown = null;
+
+function show(token) {
+  shown?.removeAttribute("aria-describedby");
+  shown = token;
+  tip.hidden = !token;
+  if (!token) return;
+  const [heading, ...lines] = token.dataset.tip.split("\n");
+  tip.querySelector("strong").textContent = heading;
+  const body = tip.querySelector("tbody");
+  body.replaceChildren();
+  for (const line of lines) {
+    const row = body.insertRow();
+    for (const field of line.split("\t")) row.insertCell().textContent = field;
+  }
+  token.setAttribute("aria-describedby", tip.id);
+  place();
+}
+
+function place() {
+  if (!shown) return;
+  const { clientWidth, clientHeight } = document.documentElement;
+  const token = shown.getClientRects()[0];
+  const panel = shown.closest(".reading").getBoundingClientRect();
+  tip.hidden = token.bottom < Math.max(panel.top, 0) || token.top > Math.min(panel.bottom, clientHeight);
+  const { width, height } = tip.getBoundingClientRect();
+  const fitsBelow = token.bottom + height + 2 * MARGIN <= clientHeight;
+  tip.style.top = `${Math.max(fitsBelow ? token.bottom + MARGIN : token.top - height - MARGIN, MARGIN)}px`;
+  tip.style.left = `${Math.max(Math.min(token.left, clientWidth - width - MARGIN), MARGIN)}px`;
+}
+
+const tokenOf = (element) => element?.closest?.("[data-tip]") ?? null;
+
+// Each panel is one stop for Tab, and the arrow keys move within it.
+for (const panel of document.querySelectorAll(".reading")) {
+  const tokens = [...panel.querySelectorAll("[data-tip]")];
+  let current = tokens[0];
+  if (!current) continue;
+  current.tabIndex = 0;
+  panel.addEventListener("focusin", (event) => {
+    if (!tokenOf(event.target)) return;
+    current.tabIndex = -1;
+    current = event.target;
+    current.tabIndex = 0;
+    show(current);
+  });
+  panel.addEventListener("keydown", (event) => {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const at = tokens.indexOf(current);
+    const next = {
+      ArrowRight: () => tokens[at + 1],
+      ArrowLeft: () => tokens[at - 1],
+      ArrowDown: () => onAnotherLine(current, tokens.slice(at + 1), 1),
+      ArrowUp: () => onAnotherLine(current, tokens.slice(0, at).reverse(), -1),
+      Home: () => tokens[0],
+      End: () => tokens.at(-1),
+    }[event.key]?.();
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+  });
+}
+
+// The token nearest to `from` on the first line that `tokens` reach in this direction.
+function onAnotherLine(from, tokens, direction) {
+  const origin = from.getClientRects()[0];
+  let best, bestBox;
+  for (const token of tokens) {
+    const box = token.getClientRects()[0];
+    const isBeyond = (other) => direction * (box.top - other.top) > origin.height / 2;
+    if (bestBox && isBeyond(bestBox)) break;
+    const isNearer = !bestBox || Math.abs(box.left - origin.left) < Math.abs(bestBox.left - origin.left);
+    if (isBeyond(origin) && isNearer) [best, bestBox] = [token, box];
+  }
+  return best;
+}
+
+document.addEventListener("pointerover", (event) => show(tokenOf(event.target) ?? tokenOf(document.activeElement)));
+document.addEventListener("focusout", () => show(null));
+document.addEventListener("keydown", (event) => event.key === "Escape" && show(null));
+document.addEventListener("scroll", place, true);
+window.addEventListener("resize", place);

@@ -129,5 +129,5 @@ def from_probabilities(probabilities: Iterable[float]) -> Result:
         nll = np.abs(np.log(values))
     blocks = BlockSums()
     blocks.add(np.arange(len(nll)) * BYTES_PER_ID // BLOCK_BYTES, nll, np.ones_like(nll), np.zeros_like(nll))
-    signature = Signature("probabilities", text=hashlib.sha256(values).hexdigest()[:DIGEST_CHARACTERS])
+    signature = Signature("probabilities", text=hashlib.sha256(values.data).hexdigest()[:DIGEST_CHARACTERS])
     return Result(math.fsum(nll), len(nll), str(signature), blocks.interval())

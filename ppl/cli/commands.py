@@ -80,7 +80,7 @@ def compare(
     other_dtype: Annotated[str | None, Option(help="The other model's dtype. Default: --dtype.")] = None,
 ) -> None:
     """Compare two models on the same text, or two saved runs."""
-    others = {
+    others: dict[str, Any] = {
         "other_tokenizer": other_tokenizer,
         "other_revision": other_revision,
         "other_dtype": other_dtype,
@@ -101,7 +101,7 @@ def compare(
             comparison = ppl.compare_runs(base, other, html=outputs.html)
         else:
             source = source_of(files or [], inputs, outputs, options["distributed"])
-            written = {"out": outputs.out, "save_tokens": outputs.save_tokens, "html": outputs.html}
+            written: dict[str, Any] = {"out": outputs.out, "save_tokens": outputs.save_tokens, "html": outputs.html}
             comparison = ppl.compare(
                 base, other, source, tokenizer=scoring.tokenizer, **(others | written | options)
             )

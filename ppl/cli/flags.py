@@ -80,7 +80,7 @@ def spelled(name: str) -> str:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer a flag for each field of the command's dataclass parameters."""
     own = inspect.signature(command).parameters
-    groups = {
+    groups: dict[str, Any] = {
         name: parameter.annotation for name, parameter in own.items() if is_dataclass(parameter.annotation)
     }
     parameters = [

@@ -145,6 +145,6 @@ class Job:
                 )
             self._team.check()
             for scores in fetch:
-                done += 1 + np.count_nonzero(np.diff(scores["window"]))
+                done += 1 + int(np.count_nonzero(np.diff(scores["window"])))
                 self._progress.count(len(scores) * self._team.size)
                 yield done / len(work.windows), scores

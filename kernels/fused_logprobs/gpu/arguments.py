@@ -1,5 +1,6 @@
 """The kernels' compound arguments. Triton compiles a field that is None or a constexpr into the kernel."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class HeadArguments(NamedTuple):
     weight_strides: tuple[int, ...]
     bias: Tensor | None
     bias_stride: int
-    scale: float | None
+    scale: float
     softcap: float | None
     first_column: int
     width: int
@@ -26,6 +27,17 @@ class HeadArguments(NamedTuple):
     """Whether the last tile passes the end of the vocabulary."""
     upcast: tl.constexpr
     """Whether the operands are multiplied as float32."""
+
+
+class TileArguments(NamedTuple):
+    """The fields of a `Tile` that kernels read."""
+
+    rows: tl.constexpr
+    columns: tl.constexpr
+    depth: tl.constexpr
+    tma: tl.constexpr
+    flatten: tl.constexpr
+    tf32x3: tl.constexpr
 
 
 class Partials(NamedTuple):
@@ -46,6 +58,11 @@ class Partials(NamedTuple):
     """How many logits are above the threshold."""
 
 
+@functools.cache
+def tile_arguments(tile: Tile) -> TileArguments:
+    return TileArguments(*(tl.constexpr(getattr(tile, field)) for field in TileArguments._fields))
+
+
 def head_operands(
     hidden: Tensor, head: Head, tile: Tile, upcast: bool, first_column: int = 0
 ) -> tuple[Any, Any, HeadArguments]:
@@ -55,7 +72,7 @@ def head_operands(
         weight_strides=head.weight.stride(),
         bias=head.bias,
         bias_stride=0 if head.bias is None else head.bias.stride(0),
-        scale=None if head.scale == 1 and not head.softcap else float(head.scale),
+        scale=float(head.scale),
         softcap=float(head.softcap) if head.softcap else None,
         first_column=first_column,
         width=head.vocab_size,

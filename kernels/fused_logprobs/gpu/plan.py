@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.gpu import merge, scan, stored
-from fused_logprobs.gpu.arguments import Partials, empty_partials, head_operands, tma_aligned
+from fused_logprobs.gpu.arguments import Partials, empty_partials, head_operands, tile_arguments, tma_aligned
 from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.grid import MAX_SPLITS, Grid, ceil_div, plan_grid
 from fused_logprobs.gpu.tiles import Job, Kernel, Tile, choose_tile
@@ -32,7 +32,15 @@ class Launch:
     kernel: Any
     programs: int
     arguments: tuple[Any, ...]
-    options: dict[str, int]
+    warps: int
+    stages: int = 3
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        cap = {"maxnreg": self.registers} if self.registers else {}
+        # A fused multiply-add would round a scaled logit one way for the maximum and another for the sum.
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False, **cap}
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ def plan_stats(
     layout = _layout("stats", [hidden], [head], card, choose)
     partials = empty_partials(targets, layout.grid.splits, stats=True)
     results = _empty_results(targets, floats=2, integers=2)
-    square = Tile(64, 64, min(64, layout.tile.depth), warps=4, stages=3, precision=layout.tile.precision)
+    square = Tile(64, 64, min(64, layout.tile.depth), warps=4, stages=3, tf32x3=layout.tile.tf32x3)
     arguments = (*head_operands(hidden, head, square, layout.upcast), targets, partials.threshold, len(targets))
     launches = [
         _tiled(scan.find_thresholds, ceil_div(len(targets), square.rows), arguments, square),
@@ -120,7 +128,7 @@ def plan_logits(logits: Tensor, targets: Tensor, ignore_index: int) -> Plan:
     """`logits` is (batch, time, V). One tile serves every card."""
     logprob = torch.empty_like(targets, dtype=torch.float32)
     arguments = (logits, logits.stride(), targets, logprob, ignore_index, *logits.shape[1:], STORED_COLUMNS)
-    return Plan([Launch(stored.score_logits, len(targets), arguments, {"num_warps": 4})], [logprob])
+    return Plan([Launch(stored.score_logits, len(targets), arguments, warps=4)], [logprob])
 
 
 def _layout(kernel: Kernel, states: list[Tensor], heads: list[Head], card: Card, choose: TileChoice) -> Layout:
@@ -170,14 +178,11 @@ def _merge_head(
 def _merge(kernel: Any, arguments: tuple[Any, ...], targets: Tensor, splits: int) -> Launch:
     assert splits <= MAX_SPLITS
     programs = ceil_div(len(targets), merge.ROWS.value)
-    return Launch(kernel, programs, (*arguments, len(targets), splits), {"num_warps": 8})
+    return Launch(kernel, programs, (*arguments, len(targets), splits), warps=8)
 
 
 def _tiled(kernel: Any, programs: int, arguments: tuple[Any, ...], tile: Tile) -> Launch:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if tile.registers:
-        options["maxnreg"] = tile.registers
-    return Launch(kernel, programs, (*arguments, tile), options)
+    return Launch(kernel, programs, (*arguments, tile_arguments(tile)), tile.warps, tile.stages, tile.registers)
 
 
 def _grid_arguments(targets: Tensor, grid: Grid) -> tuple[int, int, int, int]:

@@ -1,62 +1,65 @@
-"""Kernel steps that make a tile of logits. `head` is a `HeadArguments`, and TILE a `tiles.Tile`."""
+"""Kernel steps that make a tile of logits. `head` is a `HeadArguments`, and `tile` a `TileArguments`."""
 
 import triton
 import triton.language as tl
 
-from fused_logprobs.gpu.softmax import LOG2_E
+from fused_logprobs.gpu.softmax import LOG2_E, column_parts
 
 
 @triton.jit
-def logit_tile(hidden, weight, head, first_row, row_count, first_column, TILE: tl.constexpr):
+def logit_tile(hidden, weight, head, first_row, row_count, first_column, tile):
     """The (rows, columns) logits that start at `first_row` and `first_column`, with -inf past the end."""
-    rows = first_row + tl.arange(0, TILE.rows)
-    columns = first_column + tl.arange(0, TILE.columns)
-    products = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    for first_feature in range(0, head.hidden_size, TILE.depth):
-        if TILE.tma:
+    rows = first_row + tl.arange(0, tile.rows)
+    columns = first_column + tl.arange(0, tile.columns)
+    products = tl.zeros((tile.rows, tile.columns), tl.float32)
+    for first_feature in range(0, head.hidden_size, tile.depth):
+        if tile.tma:
             states = hidden.load([first_row, first_feature])
             weights = weight.load([first_column, first_feature])
         else:
-            states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, TILE)
-            weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, TILE)
-        products = multiply(states, weights, products, head, TILE)
+            states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, tile)
+            weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, tile)
+        products = multiply(states, weights, products, head, tile)
 
-    logits = finish_logits(products, columns[None, :], head)
+    logits = finish_logits(products, columns, head)
     if head.ragged:  # noqa: SIM102 (decided when compiling; the next one at run time)
         # Mask after the softcap, which would turn -inf into -cap.
-        if first_column + TILE.columns > head.width:
-            logits = tl.where(columns[None, :] < head.width, logits, float("-inf"))
+        if first_column + tile.columns > head.width:
+            group, lane = column_parts(tile.columns)
+            logits = tl.where(group < head.width - first_column - lane, logits, float("-inf"))
     return logits
 
 
 @triton.jit
-def load_rows(matrix, strides, rows, row_count, first_feature, head, TILE: tl.constexpr):
-    """The next TILE.depth features of `rows`, with zeros outside the matrix."""
-    features = tl.arange(0, TILE.depth)
+def load_rows(matrix, strides, rows, row_count, first_feature, head, tile):
+    """The next tile.depth features of `rows`, with zeros outside the matrix."""
+    features = tl.arange(0, tile.depth)
     inside = rows[:, None] < row_count
-    if head.hidden_size % TILE.depth != 0:
+    if head.hidden_size % tile.depth != 0:
         inside = inside & (first_feature + features[None, :] < head.hidden_size)
     starts = matrix + rows.to(tl.int64)[:, None] * strides[0] + features.to(tl.int64)[None, :] * strides[1]
     return tl.load(starts + tl.cast(first_feature, tl.int64) * strides[1], inside, other=0.0)
 
 
 @triton.jit
-def multiply(states, weights, products, head, TILE: tl.constexpr):
+def multiply(states, weights, products, head, tile):
     if head.upcast:
         states, weights = states.to(tl.float32), weights.to(tl.float32)
-    return tl.dot(states, weights.T, products, input_precision=TILE.precision)
+    return tl.dot(states, weights.T, products, input_precision="tf32x3" if tile.tf32x3 else "ieee")
 
 
 @triton.jit
 def finish_logits(products, columns, head):
-    """Apply bias, scale and softcap. `columns` broadcasts to the shape of `products`."""
+    """Apply bias, scale and softcap. `columns` names the last axis of `products`."""
     logits = products
     if head.bias is not None:
         offsets = columns.to(tl.int64) * head.bias_stride
         logits += tl.load(head.bias + offsets, columns < head.width, other=0.0).to(tl.float32)
     if head.softcap is not None:
         logits = head.softcap * tanh(logits * (head.scale / head.softcap))
-    elif head.scale is not None:
+    else:
+        # Even by 1, so that no branch reads the products themselves. In a flattened loop Triton would put
+        # its wait for the tensor cores inside that branch, where it can be skipped.
         logits *= head.scale
     return logits
 
@@ -66,8 +69,8 @@ def tanh(x):
     """Good to a few parts in a million. The hardware's own tanh is a hundred times coarser."""
     # Squaring rsqrt spares the range checks of a division.
     root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)
-    far = 1 - 2 * root * root
+    far = tl.fma(-2 * root, root, 1.0)
     # Near 0 that difference cancels, and the Taylor series takes over.
     square = x * x
-    near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    near = x * tl.fma(square, tl.fma(square, tl.fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
     return tl.where(square < 1 / 16, near, far)

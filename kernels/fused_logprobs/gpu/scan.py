@@ -21,39 +21,46 @@ from fused_logprobs.gpu.softmax import (
 
 # These follow the number of rows, which must not cause a recompilation.
 GRID_ARGUMENTS = ["row_count", "splits", "split_columns", "group_blocks"]
+# Enough for a vocabulary of 67 million in one split.
+MAX_TILES = tl.constexpr(2**20)
 
 
 @triton.jit(do_not_specialize=GRID_ARGUMENTS)
 def scan_head(
-    hidden, weight, head, targets, partials, row_count, splits, split_columns, group_blocks, TILE: tl.constexpr
+    hidden, weight, head, targets, partials, row_count, splits, split_columns, group_blocks, tile
 ):
     """Scan one head's logits. Entropy, argmax and rank are compiled in if `partials` has room for them."""
-    first_row, split = locate_program(row_count, splits, group_blocks, TILE)
-    rows = first_row + tl.arange(0, TILE.rows)
+    first_row, split = locate_program(row_count, splits, group_blocks, tile)
+    rows = first_row + tl.arange(0, tile.rows)
     start = head.first_column + split * split_columns
     stop = tl.minimum(start + split_columns, head.width)
     row_targets = load_targets(targets, rows, row_count, head.width)
     pending = next_target(row_targets, start)
 
-    maximum, total = empty_softmax(TILE.rows)
+    maximum, total = empty_softmax(tile.rows)
     moment = tl.zeros_like(total)
-    argmax = tl.zeros((TILE.rows,), tl.int32)
+    argmax = tl.zeros((tile.rows,), tl.int32)
     above = tl.zeros_like(argmax)
     if partials.above is not None:
         threshold = tl.load(partials.threshold + rows, rows < row_count, other=0.0)
 
-    for column in tl.range(start, stop, TILE.columns, flatten=TILE.flatten):
-        logits = logit_tile(hidden, weight, head, first_row, row_count, column, TILE)
-        if pending < column + TILE.columns:
+    # The bounds prove that the flattened loop runs at least once, and that its count cannot overflow.
+    # With a path around that loop, ptxas makes each tensor-core instruction wait for the one before.
+    tiles = tl.minimum(tl.maximum(tl.cdiv(stop - start, tile.columns), 1), MAX_TILES)
+    for index in tl.range(tiles, flatten=tile.flatten):
+        column = start + index * tile.columns
+        logits = logit_tile(hidden, weight, head, first_row, row_count, column, tile)
+        if pending < column + tile.columns:
             store_target_logits(partials.target_logit + rows, row_targets, logits, column)
-            pending = next_target(row_targets, column + TILE.columns)
+            pending = next_target(row_targets, column + tile.columns)
+        if partials.above is not None:
+            # Summed as floats, which takes one instruction fewer for each logit.
+            above += tl.sum(tl.where(logits > threshold[:, None], 1.0, 0.0), 1).to(tl.int32)
         new_maximum, new_total = fold_tile(maximum, total, logits)
-        if partials.moment is not None:
-            moment = fold_moment(moment, maximum, total, new_maximum, logits)
         if partials.argmax is not None:
             argmax = fold_argmax(argmax, maximum, new_maximum, logits, column)
-        if partials.above is not None:
-            above += tl.sum(tl.where(logits > threshold[:, None], 1.0, 0.0), 1).to(tl.int32)
+        if partials.moment is not None:
+            moment = fold_moment(moment, maximum, total, new_maximum, logits)
         maximum, total = new_maximum, new_total
 
     slots = split * partials.stride + rows
@@ -80,28 +87,28 @@ def scan_two_heads(
     splits,
     split_columns,
     group_blocks,
-    TILE: tl.constexpr,
+    tile,
 ):
     """Scan two heads of one width side by side. `gaps` gets the sum of base weight · (base - other logit)."""
-    first_row, split = locate_program(row_count, splits, group_blocks, TILE)
-    rows = first_row + tl.arange(0, TILE.rows)
+    first_row, split = locate_program(row_count, splits, group_blocks, tile)
+    rows = first_row + tl.arange(0, tile.rows)
     start = split * split_columns
     row_targets = load_targets(targets, rows, row_count, head.width)
     pending = next_target(row_targets, start)
 
-    base_maximum, base_total = empty_softmax(TILE.rows)
-    maximum, total = empty_softmax(TILE.rows)
+    base_maximum, base_total = empty_softmax(tile.rows)
+    maximum, total = empty_softmax(tile.rows)
     gap = tl.zeros_like(total)
-    base_argmax = tl.zeros((TILE.rows,), tl.int32)
+    base_argmax = tl.zeros((tile.rows,), tl.int32)
     argmax = tl.zeros_like(base_argmax)
 
-    for column in range(start, tl.minimum(start + split_columns, head.width), TILE.columns):
-        base_logits = logit_tile(base_hidden, base_weight, base_head, first_row, row_count, column, TILE)
-        logits = logit_tile(hidden, weight, head, first_row, row_count, column, TILE)
-        if pending < column + TILE.columns:
+    for column in range(start, tl.minimum(start + split_columns, head.width), tile.columns):
+        base_logits = logit_tile(base_hidden, base_weight, base_head, first_row, row_count, column, tile)
+        logits = logit_tile(hidden, weight, head, first_row, row_count, column, tile)
+        if pending < column + tile.columns:
             store_target_logits(base_partials.target_logit + rows, row_targets, base_logits, column)
             store_target_logits(partials.target_logit + rows, row_targets, logits, column)
-            pending = next_target(row_targets, column + TILE.columns)
+            pending = next_target(row_targets, column + tile.columns)
 
         new_maximum, total = fold_tile(maximum, total, logits)
         argmax = fold_argmax(argmax, maximum, new_maximum, logits, column)
@@ -121,30 +128,30 @@ def scan_two_heads(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def find_thresholds(hidden, weight, head, targets, thresholds, row_count, TILE: tl.constexpr):
+def find_thresholds(hidden, weight, head, targets, thresholds, row_count, tile):
     """Each target's logit, which the rank needs before the scan.
 
     It is the diagonal of a product with the targets' rows of the weight, so that it is summed as the scan is.
     """
-    offsets = tl.arange(0, TILE.rows)
-    rows = tl.program_id(0) * TILE.rows + offsets
+    offsets = tl.arange(0, tile.rows)
+    rows = tl.program_id(0) * tile.rows + offsets
     columns = tl.maximum(load_targets(targets, rows, row_count, head.width), 0)
-    products = tl.zeros((TILE.rows, TILE.rows), tl.float32)
-    for first_feature in range(0, head.hidden_size, TILE.depth):
-        states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, TILE)
-        weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, TILE)
-        products = multiply(states, weights, products, head, TILE)
+    products = tl.zeros((tile.rows, tile.rows), tl.float32)
+    for first_feature in range(0, head.hidden_size, tile.depth):
+        states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, tile)
+        weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, tile)
+        products = multiply(states, weights, products, head, tile)
     diagonal = tl.sum(tl.where(offsets[:, None] == offsets[None, :], products, 0.0), 1)
     tl.store(thresholds + rows, finish_logits(diagonal, columns, head), rows < row_count)
 
 
 @triton.jit
-def locate_program(row_count, splits, group_blocks, TILE: tl.constexpr):
+def locate_program(row_count, splits, group_blocks, tile):
     """This program's first row and split. Neighbours share a split, so they read the same weights from L2."""
     group = tl.program_id(0) // (group_blocks * splits)
     place = tl.program_id(0) % (group_blocks * splits)
-    blocks = tl.minimum(group_blocks, tl.cdiv(row_count, TILE.rows) - group * group_blocks)
-    return (group * group_blocks + place % blocks) * TILE.rows, place // blocks
+    blocks = tl.minimum(group_blocks, tl.cdiv(row_count, tile.rows) - group * group_blocks)
+    return (group * group_blocks + place % blocks) * tile.rows, place // blocks
 
 
 @triton.jit

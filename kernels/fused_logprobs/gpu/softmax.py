@@ -12,6 +12,17 @@ NO_COLUMN = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
+def column_parts(COLUMNS: tl.constexpr):
+    """Two (1, columns) terms whose sum is each column's offset in the tile.
+
+    Tensor cores spread every 8 columns over threads. So the first term compiles to constants and the second
+    to two registers, where the offsets themselves would take a register for each of a thread's columns.
+    """
+    offsets = tl.arange(0, COLUMNS)[None, :]
+    return offsets & -8, offsets & 7
+
+
+@triton.jit
 def empty_softmax(ROWS: tl.constexpr):
     """The maximum and the sum of exponentials before any logit."""
     return tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -67,9 +78,10 @@ def move_moment(moment, maximum, total, new_maximum):
 @triton.jit
 def fold_argmax(argmax, maximum, new_maximum, logits, first_column):
     """The lowest column that holds the maximum."""
-    offsets = tl.arange(0, logits.shape[1])[None, :]
-    offset = tl.min(tl.where(logits == new_maximum[:, None], offsets, logits.shape[1]), 1)
-    return tl.where(new_maximum > maximum, first_column + offset, argmax)
+    group, lane = column_parts(logits.shape[1])
+    # Minus the offset at the maximum, and far lower elsewhere. Arithmetic runs at twice the rate of selects.
+    keys = tl.fma(logits - new_maximum[:, None], -LOWEST, -group.to(tl.float32)) - lane.to(tl.float32)
+    return tl.where(new_maximum > maximum, first_column - tl.max(keys, 1).to(tl.int32), argmax)
 
 
 @triton.jit
@@ -89,8 +101,8 @@ def next_target(targets, column):
 def store_target_logits(destination, targets, logits, first_column):
     """Take targets' logits from the tile that is summed. Rounded any other way they could top the maximum."""
     offsets = targets - first_column
-    is_target = tl.arange(0, logits.shape[1])[None, :] == offsets[:, None]
-    picked = tl.sum(tl.where(is_target, logits, 0.0), 1)
+    group, lane = column_parts(logits.shape[1])
+    picked = tl.sum(tl.where(group == offsets[:, None] - lane, logits, 0.0), 1)
     tl.store(destination, picked, (offsets >= 0) & (offsets < logits.shape[1]))
 
 

@@ -15,9 +15,8 @@ def score_logits(logits, strides, targets, result, ignore_index, time, width, CO
     for first_column in range(0, width, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(start[:, None] + columns.to(tl.int64) * strides[2], columns < width, other=0.0)
-        maximum, total = fold_tile(
-            maximum, total, tl.where(columns < width, tile.to(tl.float32), float("-inf"))
-        )
+        tile = tl.where(columns < width, tile.to(tl.float32), float("-inf"))
+        maximum, total = fold_tile(maximum, total, tile)
 
     target = tl.load(targets + row)
     known = (target >= 0) & (target < width)

@@ -4,9 +4,9 @@ import fnmatch
 import functools
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -33,8 +33,8 @@ class Tile:
     """Load the next tile's operands during this tile's softmax."""
     registers: int | None = None
     """A cap for each thread, so that two programs can share a processor."""
-    precision: Literal["ieee", "tf32x3"] = "ieee"
-    """How float32 operands are multiplied."""
+    tf32x3: bool = False
+    """Multiply float32 as three TF32 products on tensor cores, which keeps its accuracy."""
 
     def operand_bytes(self, itemsize: int) -> int:
         """The shared memory that the pipeline's buffers take. Without TMA one stage is often in registers."""
@@ -103,6 +103,16 @@ def rules_for(card: Card) -> list[Rule]:
     own_table = os.environ.get(TABLE_VARIABLE)
     rules = (read_rules(Path(own_table)) if own_table else []) + read_rules(SHIPPED_TABLE)
     return [rule for rule in rules if rule.serves(card)]
+
+
+def write_rules(path: Path, rules: list[Rule]) -> None:
+    """One rule a line, without the fields that are unset."""
+
+    def set_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if value}
+
+    lines = [json.dumps(asdict(rule, dict_factory=set_fields)) for rule in rules]
+    path.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 def read_rules(path: Path) -> list[Rule]:

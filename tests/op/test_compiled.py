@@ -1,0 +1,75 @@
+"""The machine code of every shipped tile, compiled ahead of time from the launcher's own plans."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from fused_logprobs.gpu.cards import KNOWN_CARDS
+from fused_logprobs.gpu.tiles import SHIPPED_TABLE, read_rules
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+CARDS = {card.arch: card for card in KNOWN_CARDS.values()}
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Compiled in another process, since this one interprets."""
+    command = [sys.executable, "-m", "benchmarks.compile_report", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "kernels")}
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+
+
+def select(kernels, **wanted):
+    found = [each for each in kernels if all(each[key] in values for key, values in wanted.items())]
+    assert found
+    return found
+
+
+def scans(kernels, arch, dtypes=("float16", "bfloat16")):
+    return select(kernels, arch=[arch], kernel=["scan_head", "scan_two_heads"], dtype=dtypes)
+
+
+def test_every_shipped_tile_is_compiled(kernels):
+    for rule in read_rules(SHIPPED_TABLE):
+        assert {each["op"] for each in select(kernels, tile=[asdict(rule.tile)])} >= set(rule.kernels)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_every_kernel_fits_the_cards_shared_memory(kernels, arch):
+    compiled = select(kernels, arch=[arch])
+    assert len({each["kernel"] for each in compiled}) == 6
+    assert [each for each in compiled if each["shared_memory"] > CARDS[arch].shared_memory] == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_nothing_spills(kernels, arch):
+    assert [each for each in select(kernels, arch=[arch]) if each["spilled_bytes"]] == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "expected"),
+    [("sm_80", {("mma", "cp.async")}), ("sm_90", {("wgmma", "tma"), ("wgmma", "cp.async")})],
+)
+def test_16_bit_loops_are_pipelined_on_tensor_cores(kernels, arch, expected):
+    assert {(each["tensor_cores"], each["prefetch"]) for each in scans(kernels, arch)} == expected
+    assert all((each["prefetch"] == "tma") == each["tile"]["tma"] for each in scans(kernels, arch))
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_100", "sm_120", "gfx942"])
+def test_other_cards_use_their_tensor_cores(kernels, arch):
+    assert all(each["tensor_cores"] for each in scans(kernels, arch))
+
+
+def test_hopper_overlaps_its_products_and_always_waits_for_them(kernels):
+    assert [each for each in select(kernels, arch=["sm_90"]) if each["skippable_wait"]] == []
+    assert [each for each in scans(kernels, "sm_90") if each["serialized"]] == []
+
+
+def test_float32_never_uses_plain_tf32(kernels):
+    assert [each for each in select(kernels, dtype=["float32"]) if each["plain_tf32"]] == []

@@ -1,7 +1,9 @@
 """A user's text, made safe to show, and cut only between whole characters."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 import regex
 
@@ -28,13 +30,18 @@ def printable(text: str, keep: str = "") -> str:
 
 def shortened(text: str, most: int) -> str:
     """Printable, and of at most `most` characters."""
-    text = printable(text[: most + 1])
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return "".join(_fitting(_GRAPHEME.findall(text[: most + 1]), most))
 
 
 def shortened_from_left(text: str, most: int) -> str:
-    text = printable(text[-most - 1 :])
-    return text if len(text) <= most else "…" + text[1 - most :]
+    return "".join(_fitting(_GRAPHEME.findall(text[-most - 1 :])[::-1], most)[::-1])
+
+
+def _fitting(characters: list[str], most: int) -> list[str]:
+    """The first that fit once they are spelled out, so that no cut falls within an escape or an emoji."""
+    spelled = [printable(character) for character in characters]
+    lengths = list(accumulate(map(len, spelled), initial=0))
+    return spelled if lengths[-1] <= most else [*spelled[: bisect_left(lengths, most) - 1], "…"]
 
 
 def token_name(text: str) -> str:

@@ -16,15 +16,25 @@ def figure(value: float | None, digits: int = 4) -> str:
         return "0"
     if not 1e-4 <= abs(value) < 1e9:
         return f"{value:.{digits - 1}e}"
-    return f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+    return f"{value:,.{max(digits - 1 - _exponent(value, digits), 0)}f}"
 
 
-def bits(nats: float, places: int = 2) -> str:
-    return f"{nats / LN2:,.{places}f}" if abs(nats) < 1e6 else figure(nats / LN2, 3)
+def ratio(value: float) -> str:
+    """With enough digits to show how far it is from 1."""
+    return figure(value, 4 + _nines(value))
+
+
+def bits(nats: float) -> str:
+    return f"{nats / LN2:,.2f}" if abs(nats) < 1e6 else gap(nats)
+
+
+def gap(nats: float) -> str:
+    """In bits. Between a model and its quantized copy it can be very small."""
+    return figure(nats / LN2, 3)
 
 
 def percent(share: float | None) -> str:
-    return NO_FIGURE if share is None else figure(100 * share, 3) + "%"
+    return NO_FIGURE if share is None else figure(100 * share, max(_nines(share) + 1, 3)) + "%"
 
 
 def probability(nll: float) -> str:
@@ -40,3 +50,14 @@ def place(rank: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _exponent(value: float, digits: int) -> int:
+    """The power of ten of the first digit, after rounding."""
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
+
+
+def _nines(value: float) -> int:
+    """In how many decimal places a value agrees with 1, up to the five that float32 can vouch for."""
+    distance = abs(value - 1)
+    return min(math.floor(-math.log10(distance)), 5) if 0 < distance < 1 else 0

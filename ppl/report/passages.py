@@ -14,7 +14,7 @@ from ppl.report.spelling import Speller
 from ppl.scores import Scores
 from ppl.tokens import character_start, text_between
 
-_BEFORE, _AFTER = 60, 24
+BEFORE, _AFTER = 44, 16
 MOST_IN_TOKEN = 40
 
 
@@ -104,7 +104,7 @@ class Reading:
         start, stop = _widened(text, int(rows["start"][0]), int(rows["stop"][0]))
         return Surprise(
             self.excerpt.name,
-            shortened_from_left("…" * self.excerpt.is_cut[0] + text[:start].decode(), _BEFORE),
+            shortened_from_left("…" * self.excerpt.is_cut[0] + text[:start].decode(), BEFORE),
             shortened(text[start:stop].decode(), MOST_IN_TOKEN),
             shortened(text[stop:].decode() + "…" * self.excerpt.is_cut[1], _AFTER),
             self.tokens()[0],
@@ -172,7 +172,7 @@ def _with_short_margins(cells: list[Cell], is_cut: tuple[bool, bool]) -> list[Ce
     before, after = (
         "".join(cell.text for cell in part) for part in (cells[: scored[0]], cells[scored[-1] + 1 :])
     )
-    before = "…" * (is_cut[0] or len(before) > _BEFORE) + before[-_BEFORE:]
+    before = "…" * (is_cut[0] or len(before) > BEFORE) + before[-BEFORE:]
     after = after[:_AFTER] + "…" * (is_cut[1] or len(after) > _AFTER)
     return [Cell(before), *cells[scored[0] : scored[-1] + 1], Cell(after)]
 

@@ -17,7 +17,7 @@ from ppl.report.characters import shortened, shortened_from_left
 from ppl.report.colours import GapScale, Shade
 from ppl.report.excerpts import MOST_IN_ID
 from ppl.report.findings import Findings
-from ppl.report.passages import MOST_IN_TOKEN, Cell
+from ppl.report.passages import BEFORE, MOST_IN_TOKEN, Cell
 from ppl.report.watcher import PASSAGE_BYTES, SAMPLED_PASSAGES
 from ppl.results import Result
 
@@ -72,7 +72,7 @@ def _tip(cell: Cell) -> str:
     is_pair = len(cell.tokens) == 2
     heading = f"{notation.bits(cell.nll)} bits"
     if is_pair:
-        lead = f"{_SIDES[cell.nll < 0]} better by {notation.figure(abs(cell.bits), 3)} bits"
+        lead = f"{_SIDES[cell.nll < 0]} better by {notation.gap(abs(cell.nll))} bits"
         heading = lead if cell.nll else "no difference"
         if kls := [token.kl for token in cell.tokens[0] if token.kl is not None]:
             heading += f" · KL {notation.figure(sum(kls), 3)} nats"
@@ -104,6 +104,7 @@ def _environment() -> Environment:
     environment.filters |= {
         "figure": notation.figure,
         "bits": notation.bits,
+        "gap": notation.gap,
         "percent": notation.percent,
         "probability": notation.probability,
         "place": notation.place,
@@ -113,10 +114,12 @@ def _environment() -> Environment:
         "tip": _tip,
         "as_id": lambda text: shortened(text, MOST_IN_ID),
         "as_token": lambda text: shortened(text, MOST_IN_TOKEN),
-        "as_context": lambda text: shortened_from_left(text, MOST_IN_ID),
+        "as_context": lambda text: shortened_from_left(text, BEFORE),
     }
     environment.globals |= {
         "colours": colours,
+        "figure": notation.figure,
+        "ratio": notation.ratio,
         "sides": _SIDES,
         "sample_kb": PASSAGE_BYTES * SAMPLED_PASSAGES // 1024,
         "script": Markup(script),

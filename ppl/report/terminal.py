@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
@@ -40,7 +41,7 @@ class _ColouredTokens:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if console.color_system is None or console.no_color:
-            yield from _lines(self.tokens)
+            yield from _lines(_named(self.tokens))
             return
         styles = _STYLES if console.color_system in ("256", "truecolor") else _SIXTEEN_STYLES
         yield _text(self.tokens, styles)
@@ -48,8 +49,8 @@ class _ColouredTokens:
         yield _legend(styles)
         yield Text()
         yield Text("Most surprising", "bold")
-        scored = [token for token in self.tokens if token.bits is not None]
-        yield from _lines(sorted(scored, key=lambda token: -(token.bits or 0))[:_MOST_SURPRISING])
+        scored = [(name, token) for name, token in _named(self.tokens) if token.bits is not None]
+        yield from _lines(nlargest(_MOST_SURPRISING, scored, key=lambda named: named[1].bits or 0))
 
 
 def _text(tokens: TokenScores, styles: Sequence[str]) -> Text:
@@ -68,10 +69,20 @@ def _legend(styles: Sequence[str]) -> Text:
     return Text.assemble("Bits of surprise  ", *swatches, "  ", ("not scored", _UNSCORED))
 
 
-def _lines(tokens: Sequence[TokenScore]) -> Iterator[Text]:
+def _named(tokens: TokenScores) -> list[tuple[str, TokenScore]]:
+    """A token with no text of its own is named for the character that it begins."""
+    named, following = [], ""
+    for token in reversed(tokens):
+        following = token.text or following
+        named.append(
+            (f'"{printable(token.text)}"' if token.text else f'part of "{printable(following)}"', token)
+        )
+    return named[::-1]
+
+
+def _lines(named: Sequence[tuple[str, TokenScore]]) -> Iterator[Text]:
     yield _line("token", "bits", "", "probability", "rank", "first choice")
-    for token in tokens:
-        name = f'"{printable(token.text)}"' if token.text else "(part of the next)"
+    for name, token in named:
         if token.logprob is None or token.bits is None or token.rank is None:
             yield _line(name, "", "not scored")
             continue

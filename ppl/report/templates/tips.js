@@ -79,7 +79,13 @@ function onAnotherLine(from, tokens, direction) {
   return best;
 }
 
-document.addEventListener("pointerover", (event) => show(tokenOf(event.target) ?? tokenOf(document.activeElement)));
+// Not on pointerover, which also fires when the arrow keys scroll the text under a resting pointer.
+let hovered = null;
+document.addEventListener("pointermove", (event) => {
+  if (tokenOf(event.target) === hovered) return;
+  hovered = tokenOf(event.target);
+  show(hovered ?? tokenOf(document.activeElement));
+});
 document.addEventListener("focusout", () => show(null));
 document.addEventListener("keydown", (event) => event.key === "Escape" && show(null));
 document.addEventListener("scroll", place, true);

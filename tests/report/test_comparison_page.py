@@ -1,0 +1,180 @@
+"""The page of two models, in a browser."""
+
+import math
+
+import pytest
+import torch
+
+import ppl
+from tests import tiny
+from tests.report.reading import (
+    HOSTILE,
+    HOSTILE_SHOWN,
+    LN2,
+    Plain,
+    bits,
+    card,
+    cells,
+    close,
+    number,
+    numbers,
+    passages,
+    rows,
+)
+
+TEXTS = [tiny.prose(30, seed) for seed in range(3)]
+LARGE = [tiny.prose(25, seed) for seed in range(520)]
+
+
+@pytest.fixture(scope="module")
+def base():
+    return tiny.model(0, context=256)
+
+
+@pytest.fixture(scope="module")
+def other():
+    return tiny.model(1, context=256)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "page.html"
+
+
+def plain(model, texts, tokenizer, prefix=()):
+    return [Plain.of(model, [*prefix, *ids]) for ids in tokenizer(texts)["input_ids"]]
+
+
+def joined(plains, name):
+    return torch.cat([getattr(each, name) for each in plains])
+
+
+def shown_nll(cell, side):
+    return sum(number(token[2]) for token in cell["tokens"] if token[0] == side) * LN2
+
+
+def assert_coloured_for_the_better_model(shown):
+    gaps = [(cell["shade"], shown_nll(cell, "other") - shown_nll(cell, "base")) for cell in shown]
+    clear = [(shade[0], gap) for shade, gap in gaps if abs(gap) > 1]
+    assert len(clear) > 10
+    assert [shade for shade, _ in clear] == ["b" if gap > 0 else "o" for _, gap in clear]
+
+
+def test_a_pair_shows_the_figures_of_plain_logits(visit, path, base, other):
+    tokenizer = tiny.tokenizer()
+    comparison = ppl.compare(base, other, TEXTS, tokenizer=tokenizer, html=path)
+    page, sides = (
+        visit(path),
+        {"base": plain(base, TEXTS, tokenizer), "other": plain(other, TEXTS, tokenizer)},
+    )
+    assert passages(page) == TEXTS
+    assert page.text_content("#verdict") == comparison.verdict
+    shown = cells(page)
+    assert_coloured_for_the_better_model(shown)
+    for side, plains in sides.items():
+        nll = joined(plains, "nll")
+        tokens = [token for cell in shown for token in cell["tokens"] if token[0] == side]
+        assert [number(token[2]) for token in tokens] == [bits(each) for each in nll]
+        assert [number(token[4]) for token in tokens] == (joined(plains, "rank") + 1).tolist()
+        assert card(page, side) == close(nll.mean().exp())
+        assert number(rows(page, f"#surprises-{side}")[0][1]) == bits(nll.max())
+
+    p, q = (joined(plains, "logprobs") for plains in sides.values())
+    kl, gaps = (p.exp() * (p - q)).sum(-1), joined(sides["other"], "nll") - joined(sides["base"], "nll")
+    assert card(page, "ratio") == close(gaps.mean().exp())
+    assert card(page, "kl") == close(kl.mean())
+    assert numbers(page, "#kl-percentiles dd")[-1] == close(kl.max())
+    assert card(page, "agreement") == close(100 * (p.argmax(-1) == q.argmax(-1)).double().mean())
+    sign = gaps.sum().sign()
+    worst_first = gaps[(sign * gaps).argsort(descending=True)]
+    assert numbers(page, "#top-tokens dd") == [close(worst_first[k:].mean().exp()) for k in (0, 1, 10, 100)]
+    assert [number(row[3]) for row in rows(page, "#top-tokens")] == [
+        close(gap / LN2) for gap in worst_first[:10]
+    ]
+    by_document = torch.stack(
+        [two.nll.sum() - one.nll.sum() for one, two in zip(*sides.values(), strict=True)]
+    )
+    index, *_, gap = rows(page, "#top-documents")[0]
+    worst = int((sign * by_document).argmax())
+    assert (int(index), number(gap)) == (worst, close(by_document[worst] / LN2))
+
+
+def test_different_tokenizers_are_coloured_where_their_edges_meet(visit, path, base, other):
+    tokenizers = tiny.tokenizer(320), tiny.tokenizer(280)
+    ppl.compare(base, other, TEXTS, tokenizer=tokenizers[0], other_tokenizer=tokenizers[1], html=path)
+    page, size = visit(path), len("".join(TEXTS).encode())
+    assert passages(page) == TEXTS
+    assert "token perplexities cannot be compared" in page.text_content("#verdict")
+    assert page.locator("#kl").count() == 0
+    shown = cells(page)
+    assert_coloured_for_the_better_model(shown)
+    for side, model, tokenizer in zip(("base", "other"), (base, other), tokenizers, strict=True):
+        nll = joined(plain(model, TEXTS, tokenizer, prefix=[0]), "nll")
+        assert card(page, side) == close((nll.sum() / size).exp())
+        own = [[token for token in cell["tokens"] if token[0] == side] for cell in shown]
+        assert [number(token[2]) for tokens in own for token in tokens] == [bits(each) for each in nll]
+        for cell, tokens in zip(shown, own, strict=True):
+            if cell["text"].isascii() and cell["text"].isalpha():
+                assert "".join(token[1].strip('" ') for token in tokens) == cell["text"]
+
+
+@pytest.mark.parametrize("size", [320, 280], ids=["one tokenizer", "two"])
+def test_a_large_corpus_shows_where_each_model_gains_most(visit, path, base, other, size):
+    tokenizers = tiny.tokenizer(320), tiny.tokenizer(size)
+    comparison = ppl.compare(
+        base, other, LARGE, tokenizer=tokenizers[0], other_tokenizer=tokenizers[1], bos="document", html=path
+    )
+    sides = (plain(*side, prefix=[0]) for side in zip((base, other), [LARGE] * 2, tokenizers, strict=True))
+    gaps = torch.stack([two.nll.sum() - one.nll.sum() for one, two in zip(*sides, strict=True)])
+    chosen = [at for lead in (gaps, -gaps) for at in lead.argsort(descending=True)[:4] if lead[at] > 0]
+    page = visit(path)
+    assert passages(page) == [LARGE[at] for at in chosen]
+    assert numbers(page, ".where b") == [close(gaps[at].abs() / LN2) for at in chosen]
+    low, high = page.text_content("#ratio .note").removeprefix("95%: ").split(" to ")
+    assert [number(low), number(high)] == [close(bound) for bound in comparison.ratio_interval]
+
+
+def test_a_model_against_itself_is_even(visit, path, base):
+    ppl.compare(base, base, TEXTS, tokenizer=tiny.tokenizer(), html=path)
+    page = visit(path)
+    assert {cell["shade"] for cell in cells(page)} == {"even"}
+    assert (card(page, "ratio"), card(page, "agreement")) == (1, 100)
+
+
+def test_hostile_text_stays_text_at_a_phones_width(visit, path, base, other):
+    ppl.compare(base, other, [HOSTILE, "<img src=x>" * 9], tokenizer=tiny.tokenizer(), html=path)
+    page = visit(path, width=340)
+    assert passages(page)[0] == HOSTILE_SHOWN
+    assert len(rows(page, "#top-tokens")) == 10
+    assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
+    assert not set("\x00\x07\x1b\x9b\u202e") & set(page.content())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_tokens_that_either_model_rules_out(visit, path):
+    models = tiny.model(0), tiny.model(1)
+    for model, never in zip(models, ([5, 7], [6, 7]), strict=True):
+        model.lm_head.bias = torch.nn.Parameter(
+            torch.zeros(320).index_fill(0, torch.tensor(never), -math.inf)
+        )
+    ppl.compare(*models, [[9, 5, 6, 7]], html=path)
+    page = visit(path)
+    assert [cell["shade"] for cell in cells(page)] == ["o3", "b3", "even"]
+    assert (card(page, "base"), card(page, "other"), page.text_content("#ratio .value")) == (
+        math.inf,
+        math.inf,
+        "–",
+    )
+
+
+def test_saved_runs_show_their_sums_and_say_why_no_more(visit, path, tmp_path, base, other):
+    tokenizer, folders = tiny.tokenizer(), (tmp_path / "base", tmp_path / "other")
+    for model, folder in zip((base, other), folders, strict=True):
+        ppl.perplexity(model, TEXTS, tokenizer=tokenizer, out=folder)
+    ppl.compare_runs(*folders, html=path)
+    page = visit(path)
+    base_nll, nll = (joined(plain(model, TEXTS, tokenizer), "nll") for model in (base, other))
+    assert card(page, "ratio") == close((nll - base_nll).mean().exp())
+    assert "two saved runs" in page.text_content("#saved-runs")
+    assert rows(page, "#top-documents")
+    assert passages(page) == []

@@ -1,0 +1,130 @@
+"""What holds of the file, with no browser: its path, its size, and that it does not depend on how a run is split."""
+
+import pickle
+import re
+
+import numpy as np
+import pytest
+
+import ppl
+from ppl.loop import Loop
+from ppl.report.page import Page
+from ppl.report.watcher import PageWatcher
+from ppl.runs.run import OneResult, Run
+from ppl.runs.track import Track
+from ppl.scores import Scores
+from ppl.text.corpus import Unit
+from ppl.text.documents import Document
+from tests import tiny
+
+
+def never_read():
+    raise AssertionError("the run began")
+    yield
+
+
+@pytest.mark.parametrize("name", ["missing/page.html", "", "file/page.html", "x" * 300, "nul\0"])
+def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(ppl.PplError, match="The page cannot be written"):
+        ppl.perplexity(tiny.model(), never_read(), html=tmp_path / name)
+
+
+def test_a_run_that_fails_leaves_the_path_as_it_was(tmp_path):
+    (tmp_path / "old.html").write_text("old")
+    for name in ("old.html", "new.html"):
+        with pytest.raises(ppl.PplError, match="nothing to score"):
+            ppl.perplexity(tiny.model(), [], html=tmp_path / name)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "old")]
+
+
+def test_huge_tokens_and_ids_are_cut_short(tmp_path):
+    tokenizer, huge = tiny.tokenizer(300), "<&>" * 10_000
+    tokenizer.add_tokens([huge])
+    (tmp_path / "rows.jsonl").write_text(f'{{"text": "a{huge * 5}", "id": "{huge * 40}"}}\n' * 10)
+    rows, path = ppl.read(tmp_path / "rows.jsonl"), tmp_path / "page.html"
+    ppl.compare(tiny.model(0), tiny.model(1), rows, tokenizer=tokenizer, html=path)
+    assert "&lt;&amp;&gt;" in path.read_text()
+    assert path.stat().st_size < 500_000
+
+
+def test_a_short_text_of_very_many_tokens_stays_under_5_mb(tmp_path):
+    path = tmp_path / "page.html"
+    ppl.compare(tiny.model(0), tiny.model(1), "🦊" * 10_000, tokenizer=tiny.tokenizer(), stride=64, html=path)
+    assert "The most telling passages" in path.read_text()
+    assert path.stat().st_size < 5_000_000
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_the_watchers_memory_does_not_grow_with_the_corpus(models):
+    watcher, random, count = PageWatcher(models, False, None), np.random.default_rng(0), 20_000
+    at, sizes = np.arange(count), []
+    for number in range(30):
+        unit = Unit(number, [Document(number, "text", b"word" * count)], 4 * count * number, 4 * count, "")
+        columns = {"window": at // 500, "document": at * 0 + number, "position": at, "offset": 4 * at}
+        columns |= {"bytes": at * 0 + 4, "context": at % 500 + 1, "token": at % 7}
+        for prefix in ("", "base_")[:models]:
+            columns |= {
+                prefix + "nll": random.exponential(3, count),
+                prefix + "rank": at,
+                prefix + "argmax": at,
+            }
+        watcher.watch(unit, Scores(columns))
+        sizes.append(len(pickle.dumps(watcher)))
+    assert max(sizes) < min(1.1 * sizes[0], 300_000)
+
+
+class Recorder:
+    def __init__(self):
+        self.batches = []
+
+    def watch(self, unit, scores):
+        self.batches.append((unit, scores))
+
+
+def replayed(batches, watcher, processes, random):
+    """The windows are dealt at random to processes, whose watchers are then pickled and merged."""
+    first, *others = watchers = [pickle.loads(pickle.dumps(watcher)) for _ in range(processes)]
+    for at in random.permutation(len(batches)):
+        unit, scores = batches[at]
+        owners = random.integers(processes, size=scores["window"].max() + 1)[scores["window"]]
+        for owner in np.unique(owners):
+            watchers[owner].watch(unit, scores.take(owners == owner))
+    for other in others:
+        first.merge(pickle.loads(pickle.dumps(other)))
+    return first
+
+
+@pytest.mark.parametrize("words", [200, 13_000], ids=["whole", "passages"])
+@pytest.mark.parametrize("kind", ["alone", "pair", "two tokenizers"])
+def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypatch, kind, words):
+    monkeypatch.setattr("ppl.report.watcher.SAMPLED_PASSAGES", 20)
+    base = ppl.Scorer(tiny.model(0), tiny.tokenizer(), bos="window", stride=64)
+    other = ppl.Scorer(tiny.model(1), tiny.tokenizer(280), bos="window", stride=64)
+    tracks = {
+        "alone": [Track(base.planner, base.loop)],
+        "pair": [Track(base.planner, Loop(other.model, None, base.model))],
+        "two tokenizers": [Track(base.planner, base.loop), Track(other.planner, other.loop)],
+    }[kind]
+    path, random = tmp_path / "page.html", np.random.default_rng(0)
+    page, results = Page(path, tracks), []
+    fresh = [track.totals.watchers.pop() for track in tracks]
+    recorders = [Recorder() for _ in tracks]
+    for track, recorder in zip(tracks, recorders, strict=True):
+        track.totals.watchers.append(recorder)
+    conclusion = OneResult()
+    conclusion.draw = results.extend
+    Run([tiny.prose(words), tiny.prose(40, 1)], tracks, base.options).complete(conclusion)
+
+    pages = []
+    for processes in (1, 3):
+        for track, recorder, watcher in zip(tracks, recorders, fresh, strict=True):
+            track.totals.watchers = [replayed(recorder.batches, watcher, processes, random)]
+        if kind == "alone":
+            page.write_score(*results)
+        else:
+            page.write_comparison(ppl.Comparison(*results, None, "token" if kind == "pair" else "byte"))
+        pages.append(path.read_text())
+    assert pages[0].splitlines() == pages[1].splitlines()
+    assert len(re.findall('data-tip="', pages[0])) > 100
+    assert ("random sample" in pages[0]) == (kind == "two tokenizers" and words > 200)

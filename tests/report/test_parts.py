@@ -1,0 +1,105 @@
+"""Properties of the pure parts, against their definitions."""
+
+import math
+import unicodedata
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppl.report import notation
+from ppl.report.characters import printable, shortened, shortened_from_left
+from ppl.report.excerpts import Excerpt, Shortlist
+from ppl.report.passages import Reading, passage
+from ppl.report.spelling import Speller
+from ppl.report.summaries import Heaviest
+from ppl.scores import Scores
+
+BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def test_no_control_character_of_unicode_is_left():
+    shown = set(printable("".join(map(chr, range(0x10000)))))
+    assert not {unicodedata.category(character) for character in shown} & {"Cc", "Cs", "Zl", "Zp"}
+    assert not set(map(unicodedata.bidirectional, shown)) & BIDI_CONTROLS
+
+
+@given(st.text(st.characters(categories=["L", "M", "N", "P", "S", "Zs"]) | st.just("\u200d")))
+def test_ordinary_text_is_left_as_it_is(text):
+    assert printable(text) == text
+
+
+@given(st.lists(st.sampled_from(["a", "世", "\n", "\x1b", "\u202e", "👨\u200d👩"])), st.integers(1, 20))
+def test_a_text_is_shortened_between_whole_characters(characters, most):
+    spelled = [printable(character) for character in characters]
+    whole, cuts = "".join(spelled), range(len(spelled))
+    starts, ends = (
+        ["".join(spelled[:at]) + "…" for at in cuts],
+        ["…" + "".join(spelled[at + 1 :]) for at in cuts],
+    )
+    for shorten, choices in ((shortened, starts), (shortened_from_left, ends)):
+        expected = max((choice for choice in [whole, *choices] if len(choice) <= most), key=len)
+        assert shorten("".join(characters), most) == expected
+
+
+@pytest.mark.parametrize(
+    ("write", "value", "text"),
+    [
+        (notation.figure, 12345.6, "12,346"),
+        (notation.figure, 99.9999, "100.0"),
+        (notation.figure, 3e38, "3.000e+38"),
+        (notation.percent, 0.99973, "99.97%"),
+        (notation.percent, 1.0, "100%"),
+        (notation.ratio, 1.000321, "1.000321"),
+        (notation.probability, math.inf, "0%"),
+        (notation.place, 0, "1st"),
+        (notation.place, 111, "112th"),
+        (notation.place, 1021, "1,022nd"),
+    ],
+)
+def test_notation(write, value, text):
+    assert write(value) == text
+
+
+@given(st.integers(0, 2**32), st.integers(1, 4000), st.sampled_from([50.0, 3e38, math.inf]))
+def test_the_mean_without_the_largest_survives_huge_values(seed, count, huge):
+    random = np.random.default_rng(seed)
+    values = np.append(random.exponential(3, count), [huge] * 3)
+    halves = Heaviest(), Heaviest()
+    for at, part in enumerate(np.array_split(random.permutation(values), 5)):
+        halves[at % 2].add(part)
+    halves[0].merge(halves[1])
+    descending = np.sort(values)[::-1]
+    expected = {k: descending[k:].mean() for k in (1, 10, 100, 1000) if k <= len(values) / 2}
+    assert halves[0].means_without() == pytest.approx(expected)
+
+
+@given(st.lists(st.sampled_from([0.0, 1.0, 2.0, math.inf, math.nan])), st.randoms(use_true_random=False))
+def test_a_shortlist_keeps_the_best_and_of_equals_the_earliest(merits, random):
+    order, shortlist = np.array(random.sample(range(len(merits)), len(merits)), int), Shortlist(3)
+    for places in np.array_split(order, 4):
+        shortlist.offer(np.array(merits)[places], 0 * places, places, places.item)
+    ranked = sorted(
+        (at for at, merit in enumerate(merits) if not math.isnan(merit)), key=lambda at: -merits[at]
+    )
+    assert list(shortlist.best_first().values()) == ranked[:3]
+
+
+@given(st.text("a é世🦊", min_size=1, max_size=20), st.data())
+def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
+    encoded, readings, all_edges = text.encode(), [], []
+    for _ in range(2):
+        edges = np.array(sorted({0, len(encoded), *data.draw(st.sets(st.integers(0, len(encoded))))}))
+        at = np.arange(len(edges) - 1)
+        # Each token's loss is its size, so a cell's tokens should cost both models alike.
+        columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
+        rows = Scores(columns | {"position": at, "rank": at, "argmax": at})
+        readings.append(Reading.of(Excerpt("", encoded, None, rows, (False, False)), "", Speller(None)))
+        all_edges.append(set(edges.tolist()))
+    cells = passage(readings).cells
+    assert "".join(cell.text for cell in cells) == text
+    assert all(cell.text and cell.nll == 0 for cell in cells)
+    assert sum(token.nll for cell in cells for token in cell.tokens[0]) == len(encoded)
+    whole_characters = {len(encoded[:edge].decode(errors="ignore")) for edge in set.intersection(*all_edges)}
+    assert len(cells) == len(whole_characters) - 1

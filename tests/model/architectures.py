@@ -71,10 +71,6 @@ def _randomize(model):
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2 and parameter.is_floating_point():
             parameter.normal_(std=0.05)
-        elif name in AFTER_HEAD and name in vars(default) and value in (None, 1):
-            shrunk[name] = AFTER_HEAD[name]
-        elif name in _NEEDED and name in vars(default) and value is None:
-            shrunk[name] = SIZES[name]
         elif name.endswith("bias") and not parameter.any():
             parameter.normal_(std=0.1)
 

@@ -36,7 +36,8 @@ AFTER_HEAD = {
 
 _HYBRID = {"layer_types": ["conv", "full_attention"]}
 _QWEN4_EXP = {f"indexer_{name}": 16 for name in ("head_dim", "budget")} | {
-    "indexer_n_heads": 2,
+    # With few heads, many scores tie at 0, and the model's own choice among ties changes with its input's length.
+    "indexer_n_heads": 32,
     "indexer_kv_heads": 1,
     "indexer_compress_ratio": 2,
 }
@@ -55,7 +56,6 @@ EXCEPTIONS = {
         "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64},
     },
     "gemma3n_text": {"num_kv_shared_layers": 0},
-    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1},
@@ -68,6 +68,11 @@ EXCEPTIONS = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }

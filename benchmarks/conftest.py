@@ -1,0 +1,61 @@
+"""Options and fixtures of the benchmark suites.
+
+    pytest benchmarks/test_op.py [--size=tiny|cpu|gpu] [--results=FOLDER]
+
+A suite has one test for each contender on each case. `sized` gives the cases for each size, and a
+yardstick must come first among the contenders:
+
+    @pytest.mark.parametrize("contender", CONTENDERS)
+    @pytest.mark.sized("case", tiny=[...], cpu=[...], gpu=[...])
+    def test_speed(bench, device, case, contender):
+        bench(Entry("suite", str(case), contender, yardstick="..."), function, check)
+
+All the contenders of a case run before the next case, so a cache of one case's inputs is enough.
+"""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import pytest
+import torch
+
+from benchmarks.harness import Bench, Run, Size
+from benchmarks.machine import default_device, describe_machine
+
+RUN = pytest.StashKey[Run]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--size", choices=get_args(Size), help="which cases run (default: the device's own)")
+    parser.addoption("--results", type=Path, help="a folder that gets each row as soon as it is measured")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "sized(name, tiny, cpu, gpu): the values of an argument at each size")
+    device = default_device()
+    size = config.getoption("size") or ("gpu" if device.type == "cuda" else "cpu")
+    config.stash[RUN] = Run(size, device, describe_machine(device), config.getoption("results"))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    # Before pytest's own parametrization, so that cases are the outer loop.
+    for marker in metafunc.definition.iter_markers("sized"):
+        metafunc.parametrize(marker.args[0], marker.kwargs[metafunc.config.stash[RUN].size], ids=str)
+
+
+@pytest.fixture(scope="session")
+def size(pytestconfig: pytest.Config) -> Size:
+    return pytestconfig.stash[RUN].size
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> torch.device:
+    return pytestconfig.stash[RUN].device
+
+
+@pytest.fixture
+def bench(request: pytest.FixtureRequest) -> Bench:
+    run = request.config.stash[RUN]
+    request.node.add_marker(pytest.mark.benchmark(timer=run.stopwatch))
+    benchmark: Any = request.getfixturevalue("benchmark")
+    return Bench(run, benchmark)

@@ -13,10 +13,15 @@ from tests import tiny
 DOCUMENTS = np.random.default_rng(0).integers(8, 320, (12, 40)).tolist()
 
 
-def watching_inputs(scorer, watch):
-    """Hooks the model after its self-check."""
-    scorer.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: watch(inputs[0]))
+def checked(scorer):
+    """A live model is probed before each run, which is not what these tests watch."""
+    scorer.loop.refresh = lambda: None
     return scorer
+
+
+def watching_inputs(scorer, watch):
+    scorer.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: watch(inputs[0]))
+    return checked(scorer)
 
 
 def with_room_for(tokens):
@@ -50,7 +55,7 @@ def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
 
 
 def test_the_head_never_computes_more_than_one_row_of_logits():
-    scorer, rows = ppl.Scorer(tiny.model()), []
+    scorer, rows = checked(ppl.Scorer(tiny.model())), []
     scorer.model.module.register_forward_hook(lambda _, __, output: rows.append(output.logits[..., 0].numel()))
     assert scorer.score(DOCUMENTS).path == "fused"
     assert set(rows) == {1}

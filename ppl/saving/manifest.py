@@ -66,6 +66,8 @@ def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterato
         yield f"another dtype ({stored['dtype']}, not {model['dtype']})"
     elif any(stored[name] != model[name] for name in ("weights", "without adapter")):
         yield "another model (its weights differ)"
+    elif stored["adapters in use"] != model["adapters in use"]:
+        yield "another model (other adapters are in use)"
     else:
         for part in ("config", "adapter"):
             for name in _changed(stored[part], model[part]):

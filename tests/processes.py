@@ -1,0 +1,39 @@
+"""Child processes that start at once, because the server that forks them has imported torch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+from contextlib import contextmanager
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["ppl.scorer", "ppl.saving.folder", "ppl.cli", "scipy.special", "tests.tiny"])
+# Only a hang takes this long.
+PATIENCE = 240
+
+
+@contextmanager
+def child(function, *arguments):
+    process = CONTEXT.Process(target=function, args=arguments)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def exit_code(process):
+    process.join(PATIENCE)
+    return process.exitcode
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def environment():
+    """For a command that must find this checkout, and stay on a CPU."""
+    path = os.pathsep.join(sys.path)
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

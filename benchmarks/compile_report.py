@@ -1,6 +1,6 @@
 """Compile every shipped tile for every known card, from the launcher's own plans. No GPU is needed.
 
-    python -m benchmarks.compile_report [--json]
+python -m benchmarks.compile_report [--json]
 """
 
 import argparse

@@ -38,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    # Before pytest's own parametrization, so that cases are the outer loop.
+    # This runs before pytest's own parametrization, and the marker nearest the test gives the outer loop.
     for marker in metafunc.definition.iter_markers("sized"):
         metafunc.parametrize(marker.args[0], marker.kwargs[metafunc.config.stash[RUN].size], ids=str)
 

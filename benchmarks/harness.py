@@ -84,6 +84,7 @@ class Bench:
             function: does the work once. Import a peer inside it: an ImportError or a `MissingError` gives a
                 "missing" row, and lack of GPU memory an "out of memory" one. Both skip the test.
             check: asserts that the first call's answer is right. If not, the row says so and the test fails.
+                It may return the largest error, for the row.
             whole_job: time by the wall clock, host and all, and not the device alone. Such a call is long,
                 so the checked one also gives the peak memory: do any set-up beforehand.
             fewest_rounds: timed calls. A quick function gets more, and tiny sizes get one.
@@ -129,7 +130,7 @@ class Bench:
             function()
         peak = peak_extra_bytes(checked_call, device)
         try:
-            check(answers.pop())
+            largest_error = check(answers.pop())
         except AssertionError as error:
             raise _WrongAnswerError(str(error)) from error
 
@@ -148,6 +149,7 @@ class Bench:
             ratio=self.run.ratio(entry, stats.median),
             tflops=entry.flops / stats.median / 1e12 if entry.flops else None,
             tokens_per_second=entry.tokens / stats.median if entry.tokens else None,
+            error=largest_error if isinstance(largest_error, float) else None,
         )
 
 

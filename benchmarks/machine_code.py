@@ -69,7 +69,8 @@ def read_machine_code(kernel: Any) -> MachineCode:
         spilled_bytes=spilled,
         tensor_cores=next((name for name, opcode in families.items() if opcode in assembly), None),
         prefetch=_prefetch(kernel.asm["ttgir"], assembly),
-        plain_tf32=bool(re.search(r"mma.*[tx]f32|mfma.*xf32", assembly)) and "= tf32x3" not in kernel.asm["ttir"],
+        plain_tf32=bool(re.search(r"mma.*[tx]f32|mfma.*xf32", assembly))
+        and "= tf32x3" not in kernel.asm["ttir"],
         serialized=0 < listing.count("HGMMA") <= listing.count("WARPGROUP.ARRIVE"),
         skippable_wait=_has_skippable_wait(kernel.asm["ttgir"]),
     )

@@ -43,6 +43,8 @@ class Figures:
     """`seconds` over the yardstick's, in the same run."""
     tflops: float | None
     tokens_per_second: float | None
+    error: float | None = None
+    """The largest that the check found, in nats."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,9 @@ def test_a_users_table_comes_before_the_shipped_one(monkeypatch, tmp_path):
     tiles.write_rules(tmp_path / "tiles.json", [Rule(["sm_90"], ["stats"], 16, own, max_rows=32)])
     monkeypatch.setenv(tiles.TABLE_VARIABLE, str(tmp_path / "tiles.json"))
     monkeypatch.setattr(tiles, "rules_for", tiles.rules_for.__wrapped__)
-    chosen = [tiles.choose_tile(KNOWN_CARDS["H100"], Job("stats", torch.half, rows, 8, True)) for rows in (32, 33)]
+    chosen = [
+        tiles.choose_tile(KNOWN_CARDS["H100"], Job("stats", torch.half, rows, 8, True)) for rows in (32, 33)
+    ]
     assert [tile == own for tile in chosen] == [True, False]
 
 

@@ -3,7 +3,15 @@ import math
 import pytest
 import torch
 
-from fused_logprobs import Head, InputError, chunked, logit_logprobs, token_divergence, token_logprobs, token_stats
+from fused_logprobs import (
+    Head,
+    InputError,
+    chunked,
+    logit_logprobs,
+    token_divergence,
+    token_logprobs,
+    token_stats,
+)
 from tests.op.support import draw
 
 HIDDEN, HEAD, TARGETS = draw(4, 10, 8)

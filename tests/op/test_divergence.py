@@ -77,7 +77,9 @@ def test_a_nan_on_either_side_comes_out_as_nan(backend, side):
 
 def test_no_rows_give_empty_results(backend):
     hidden, head, targets = draw(0)
-    assert [field.shape for field in backend(token_divergence, hidden, head, hidden, head, targets)] == 5 * [(0,)]
+    assert [field.shape for field in backend(token_divergence, hidden, head, hidden, head, targets)] == 5 * [
+        (0,)
+    ]
 
 
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])

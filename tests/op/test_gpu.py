@@ -74,7 +74,10 @@ def test_hidden_states_and_logits_of_over_2_to_the_31_elements():
     hidden, head, targets = draw_on_gpu(530000, 300, 4096)
     last = slice(-200, None)
     logits = reference.head_logits(hidden[last], head)
-    for found, given in (token_logprobs(hidden, head, targets), logits), (logit_logprobs(hidden, targets), hidden):
+    for found, given in (
+        (token_logprobs(hidden, head, targets), logits),
+        (logit_logprobs(hidden, targets), hidden),
+    ):
         assert_within(found[last], reference.logit_logprobs(given[last], targets[last]), bound(given[last]))
 
 

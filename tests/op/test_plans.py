@@ -15,7 +15,9 @@ H100 = KNOWN_CARDS["H100"]
 
 
 def operands(rows, size, width):
-    hidden, weight = (torch.empty(count, size, dtype=torch.bfloat16, device="meta") for count in (rows, width))
+    hidden, weight = (
+        torch.empty(count, size, dtype=torch.bfloat16, device="meta") for count in (rows, width)
+    )
     return hidden, Head(weight), torch.empty(rows, dtype=torch.int64, device="meta")
 
 
@@ -32,7 +34,9 @@ def tensors_in(value):
     processors=st.integers(1, 304),
     hidden_bytes=st.integers(2, 2**16),
 )
-def test_the_grid_covers_every_logit_with_no_empty_split(rows, columns, tile_columns, processors, hidden_bytes):
+def test_the_grid_covers_every_logit_with_no_empty_split(
+    rows, columns, tile_columns, processors, hidden_bytes
+):
     grid = plan_grid(rows, columns, Tile(128, tile_columns, 64, 8, 3), processors, hidden_bytes, 20)
     assert (grid.row_blocks - 1) * 128 < rows <= grid.row_blocks * 128
     assert (grid.splits - 1) * grid.split_columns < columns <= grid.splits * grid.split_columns
@@ -61,7 +65,9 @@ def test_a_plan_allocates_under_32_mib(kernel, rows):
     assert 4 * rows < sum(made.values()) <= 32 * 2**20
 
 
-@pytest.mark.parametrize(("card", "size", "tma"), [("H100", 768, True), ("H100", 770, False), ("A100", 768, False)])
+@pytest.mark.parametrize(
+    ("card", "size", "tma"), [("H100", 768, True), ("H100", 770, False), ("A100", 768, False)]
+)
 def test_tma_serves_aligned_rows_on_hopper_and_the_weight_is_never_copied(card, size, tma):
     hidden, head, targets = operands(1024, size, 50257)
     weight = plan.plan_logprobs(hidden, head, targets, -100, KNOWN_CARDS[card]).launches[0].arguments[1]

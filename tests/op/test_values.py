@@ -100,7 +100,9 @@ def test_views_are_read_where_they_lie(backend, layout):
     check_stats(backend, LAYOUTS[layout](hidden), head, targets.repeat_interleave(2)[::2])
 
 
-@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.float16, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.float16, torch.bfloat16)], ids=str
+)
 def test_mixed_dtypes_promote(backend, dtypes):
     hidden, head, targets = draw(bias=True)
     check_logprobs(backend, hidden.to(dtypes[0]), replace(head, weight=head.weight.to(dtypes[1])), targets)
@@ -196,4 +198,6 @@ def test_one_broken_logit_spoils_every_row(backend, value):
     seed=st.integers(0, 2**31),
 )
 def test_any_head_is_within_the_bound(backend, rows, width, size, dtype, bias, softcap, spread, seed):
-    check_stats(backend, *draw(rows, width, size, dtype, bias=bias, softcap=softcap, spread=spread, seed=seed))
+    check_stats(
+        backend, *draw(rows, width, size, dtype, bias=bias, softcap=softcap, spread=spread, seed=seed)
+    )

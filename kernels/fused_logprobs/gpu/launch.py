@@ -23,7 +23,9 @@ def token_stats(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) 
 def token_divergence(
     base_hidden: Tensor, base_head: Head, hidden: Tensor, head: Head, targets: Tensor, ignore_index: int
 ) -> TokenDivergence:
-    planned = plan.plan_divergence(base_hidden, base_head, hidden, head, targets, ignore_index, _card(targets))
+    planned = plan.plan_divergence(
+        base_hidden, base_head, hidden, head, targets, ignore_index, _card(targets)
+    )
     return TokenDivergence(*run(planned))
 
 

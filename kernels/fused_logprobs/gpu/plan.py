@@ -60,7 +60,12 @@ class Layout:
 
 
 def plan_logprobs(
-    hidden: Tensor, head: Head, targets: Tensor, ignore_index: int, card: Card, choose: TileChoice = choose_tile
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    ignore_index: int,
+    card: Card,
+    choose: TileChoice = choose_tile,
 ) -> Plan:
     layout = _layout("logprobs", [hidden], [head], card, choose)
     partials = empty_partials(targets, layout.grid.splits)
@@ -73,13 +78,23 @@ def plan_logprobs(
 
 
 def plan_stats(
-    hidden: Tensor, head: Head, targets: Tensor, ignore_index: int, card: Card, choose: TileChoice = choose_tile
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    ignore_index: int,
+    card: Card,
+    choose: TileChoice = choose_tile,
 ) -> Plan:
     layout = _layout("stats", [hidden], [head], card, choose)
     partials = empty_partials(targets, layout.grid.splits, stats=True)
     results = _empty_results(targets, floats=2, integers=2)
     square = Tile(64, 64, min(64, layout.tile.depth), warps=4, stages=3, tf32x3=layout.tile.tf32x3)
-    arguments = (*head_operands(hidden, head, square, layout.upcast), targets, partials.threshold, len(targets))
+    arguments = (
+        *head_operands(hidden, head, square, layout.upcast),
+        targets,
+        partials.threshold,
+        len(targets),
+    )
     launches = [
         _tiled(scan.find_thresholds, ceil_div(len(targets), square.rows), arguments, square),
         _scan_head(hidden, head, targets, partials, layout),
@@ -131,7 +146,9 @@ def plan_logits(logits: Tensor, targets: Tensor, ignore_index: int) -> Plan:
     return Plan([Launch(stored.score_logits, len(targets), arguments, warps=4)], [logprob])
 
 
-def _layout(kernel: Kernel, states: list[Tensor], heads: list[Head], card: Card, choose: TileChoice) -> Layout:
+def _layout(
+    kernel: Kernel, states: list[Tensor], heads: list[Head], card: Card, choose: TileChoice
+) -> Layout:
     matrices = states + [head.weight for head in heads]
     dtype = functools.reduce(torch.promote_types, (matrix.dtype for matrix in matrices))
     rows, hidden_size = len(states[0]), max(head.hidden_size for head in heads)
@@ -156,7 +173,9 @@ def _scan_padding(
 ) -> Launch:
     """Scan the columns that only the wider of two heads has, as its last split."""
     assert partials.argmax is not None
-    last = partials._replace(maximum=partials.maximum[-1], total=partials.total[-1], argmax=partials.argmax[-1])
+    last = partials._replace(
+        maximum=partials.maximum[-1], total=partials.total[-1], argmax=partials.argmax[-1]
+    )
     grid = replace(layout.grid, splits=1, split_columns=head.vocab_size - first_column)
     return _scan_head(hidden, head, targets, last, replace(layout, grid=grid), first_column)
 
@@ -182,7 +201,9 @@ def _merge(kernel: Any, arguments: tuple[Any, ...], targets: Tensor, splits: int
 
 
 def _tiled(kernel: Any, programs: int, arguments: tuple[Any, ...], tile: Tile) -> Launch:
-    return Launch(kernel, programs, (*arguments, tile_arguments(tile)), tile.warps, tile.stages, tile.registers)
+    return Launch(
+        kernel, programs, (*arguments, tile_arguments(tile)), tile.warps, tile.stages, tile.registers
+    )
 
 
 def _grid_arguments(targets: Tensor, grid: Grid) -> tuple[int, int, int, int]:

@@ -26,9 +26,7 @@ MAX_TILES = tl.constexpr(2**20)
 
 
 @triton.jit(do_not_specialize=GRID_ARGUMENTS)
-def scan_head(
-    hidden, weight, head, targets, partials, row_count, splits, split_columns, group_blocks, tile
-):
+def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_columns, group_blocks, tile):
     """Scan one head's logits. Entropy, argmax and rank are compiled in if `partials` has room for them."""
     first_row, split = locate_program(row_count, splits, group_blocks, tile)
     rows = first_row + tl.arange(0, tile.rows)

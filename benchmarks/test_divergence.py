@@ -1,0 +1,71 @@
+"""`token_divergence` beside its two products and the plain formula."""
+
+import functools
+
+import pytest
+import torch
+from torch import Tensor
+
+from benchmarks import floors, names
+from benchmarks.harness import Bench
+from benchmarks.heads import GEMMA_3, SHAPES, SMALL_SHAPES, TINY, Case, Inputs, benchmark_dtype, draw_inputs
+from benchmarks.peers import compiled, plain_kl
+from benchmarks.rows import Entry
+from fused_logprobs import token_divergence
+
+FLOORS = {names.BARE_PRODUCTS: floors.bare_product, names.BLOCKED_PRODUCTS: floors.blocked_products}
+PEERS = {"eager PyTorch": functools.partial, "torch.compile": compiled}
+
+
+@pytest.mark.sized(
+    "contender",
+    tiny=[*FLOORS, names.DIVERGENCE, "eager PyTorch"],
+    cpu=[*FLOORS, names.DIVERGENCE, *PEERS],
+    gpu=[names.BARE_PRODUCTS, names.DIVERGENCE, *PEERS],
+)
+@pytest.mark.sized(
+    "case",
+    tiny=[Case(TINY, 16)],
+    cpu=[Case(shape, 1024) for shape in SMALL_SHAPES],
+    gpu=[Case(shape, 8192) for shape in SHAPES],
+)
+def test_divergence(bench: Bench, device: torch.device, case: Case, contender: str) -> None:
+    base = draw_inputs(case, device, benchmark_dtype(device))
+    other, entry = base.perturbed, describe(case, contender, base)
+    if contender in FLOORS:
+        first, second = FLOORS[contender](base), FLOORS[contender](other)
+        bench(
+            entry,
+            lambda: (first.call(), second.call()),
+            lambda both: (first.check(both[0]), second.check(both[1])),
+        )
+    elif contender in PEERS:
+        call = PEERS[contender](plain_kl, base.hidden, base.head, other.hidden, other.head)
+        bench(entry, call, lambda found: base.check_kl(found, exact=False))
+    else:
+        bench(entry, lambda: own_kl(base, other), lambda found: base.check_kl(found, exact=True))
+
+
+@pytest.mark.sized("case", tiny=[], cpu=[Case(GEMMA_3, 8192)], gpu=[])
+def test_memory_on_many_rows(bench: Bench, device: torch.device, case: Case) -> None:
+    """The GPU's cases have this size. On a CPU the peers would need tens of GiB for it."""
+    base = draw_inputs(case, device, benchmark_dtype(device))
+    other, entry = base.perturbed, describe(case, names.DIVERGENCE, base)
+    bench(
+        entry,
+        lambda: own_kl(base, other),
+        lambda kl: base.check_kl(kl, exact=True),
+        whole_job=True,
+        fewest_rounds=1,
+    )
+
+
+def describe(case: Case, contender: str, inputs: Inputs) -> Entry:
+    facts = case.facts(inputs.hidden.dtype)
+    return Entry(
+        names.DIVERGENCE_SUITE, str(case), contender, names.BARE_PRODUCTS, 2 * case.flops, facts=facts
+    )
+
+
+def own_kl(base: Inputs, other: Inputs) -> Tensor:
+    return token_divergence(base.hidden, base.head, other.hidden, other.head, base.targets).kl

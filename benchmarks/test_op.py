@@ -1,0 +1,53 @@
+"""`token_logprobs` and `token_stats` beside their floors and their peers."""
+
+import functools
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch import Tensor
+
+from benchmarks import floors, names
+from benchmarks.harness import Bench
+from benchmarks.heads import SHAPES, SMALL_SHAPES, TINY, Case, Inputs, benchmark_dtype, draw_inputs
+from benchmarks.peers import LOSS_PEERS
+from benchmarks.rows import Entry
+from fused_logprobs import token_logprobs, token_stats
+
+FLOORS = {
+    names.BARE_PRODUCT: floors.bare_product,
+    names.BLOCKED_PRODUCTS: floors.blocked_products,
+    names.WEIGHT_READ: floors.weight_read,
+}
+OWN: dict[str, Callable[[Inputs], Tensor]] = {
+    names.LOGPROBS: lambda inputs: token_logprobs(inputs.hidden, inputs.head, inputs.targets),
+    names.STATS: lambda inputs: token_stats(inputs.hidden, inputs.head, inputs.targets).logprob,
+}
+
+
+@pytest.mark.sized(
+    "contender",
+    tiny=[*FLOORS, *OWN, *LOSS_PEERS],
+    cpu=[names.BARE_PRODUCT, names.BLOCKED_PRODUCTS, *OWN, *LOSS_PEERS],
+    gpu=[names.BARE_PRODUCT, names.WEIGHT_READ, *OWN, *LOSS_PEERS],
+)
+@pytest.mark.sized(
+    "case",
+    tiny=[Case(TINY, 16)],
+    cpu=[Case(shape, 1024) for shape in SMALL_SHAPES],
+    # The most telling first, should time run out.
+    gpu=[Case(shape, rows) for rows in (8192, 64, 1024, 65536) for shape in SHAPES],
+)
+def test_op(bench: Bench, device: torch.device, case: Case, contender: str) -> None:
+    dtype = benchmark_dtype(device)
+    inputs = draw_inputs(case, device, dtype)
+    flops = None if contender == names.WEIGHT_READ else case.flops
+    entry = Entry(names.OP, str(case), contender, names.BARE_PRODUCT, flops, facts=case.facts(dtype))
+    if contender in FLOORS:
+        floor = FLOORS[contender](inputs)
+        bench(entry, floor.call, floor.check)
+    elif contender in OWN:
+        bench(entry, lambda: OWN[contender](inputs), lambda found: inputs.check_logprobs(found, exact=True))
+    else:
+        prepared = functools.cache(lambda: LOSS_PEERS[contender](inputs))
+        bench(entry, lambda: prepared()(), lambda losses: inputs.check_logprobs(-losses, exact=False))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppl.errors import PplError, PplWarning
-from ppl.model.batching import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, Batcher
+from ppl.model.batching import Batcher, default_batch_tokens
 from ppl.model.causal import CausalModel
 from ppl.model.checks import is_out_of_memory
 from ppl.model.paths import Figures, paired_figures
@@ -33,8 +33,7 @@ class Loop:
     def __init__(self, model: CausalModel, batch_tokens: int | None, base: CausalModel | None = None) -> None:
         self._model, self._base = model, base
         self.models = [model] if base is None else [base, model]
-        default = CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS
-        self._batcher = Batcher(batch_tokens or default)
+        self._batcher = Batcher(batch_tokens or default_batch_tokens(model.device))
 
     def refresh(self) -> None:
         for model in self.models:

@@ -10,7 +10,7 @@ from ppl import windows
 from ppl.compat.optional import importing
 from ppl.compat.requests import Answer, Request, Requests
 from ppl.errors import PplError, PplWarning
-from ppl.model.batching import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
+from ppl.model.batching import default_batch_tokens
 from ppl.model.causal import CausalModel
 from ppl.options import Options, dtype_name
 from ppl.text.documents import utf8
@@ -121,7 +121,7 @@ class FusedLM(HFLM):
         """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
         if self.batch_size != "auto":
             return self.batch_size * longest_input
-        default = CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS
+        default = default_batch_tokens(model.device)
         return min(default, (self.max_batch_size or default) * longest_input)
 
     def _causal_model(self) -> CausalModel:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 GPU_BATCH_TOKENS = 16384
 # Small enough for a layer's activations to stay in cache.
@@ -11,6 +12,10 @@ CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
 # A forward pass costs more than this many tokens of padding do.
 _FREE_PADDING = 32
+
+
+def default_batch_tokens(device: torch.device) -> int:
+    return CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS
 
 
 @dataclass

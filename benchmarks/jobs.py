@@ -1,0 +1,84 @@
+"""A model with texts to score, the answer that they should give, and their names in rows."""
+
+import functools
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks import texts
+from benchmarks.loops import Total, reference_loop
+from benchmarks.models import Loaded, Model, load
+
+END_TO_END = "end to end"
+SCALING = "scaling"
+LM_EVAL = "lm-eval"
+
+GUIDE_LOOP = "guide's loop"
+BATCHED_LOOP = "guide's loop, batched"
+SCORER = "ppl"
+ONE_TEXT = "the text"
+TEN_TEXTS = "ten times the text"
+HF = "hf"
+FUSED = "fused"
+
+FEWEST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    lengths: tuple[int, ...]
+    """Of each document, in tokens."""
+    window: int
+    stride: int
+
+    def __str__(self) -> str:
+        if len(self.lengths) > 1:
+            return f"{self.model.name}, {len(self.lengths)} short documents"
+        return f"{self.model.name}, one text, window {self.window}, stride {self.stride}"
+
+
+def short_documents(model: Model, count: int, longest: int) -> Job:
+    lengths = random.Random(0).choices(range(longest // 16, longest + 1), k=count)
+    return Job(model, tuple(lengths), longest, longest // 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    job: Job
+    loaded: Loaded
+    texts: list[str]
+
+    @functools.cached_property
+    def expected(self) -> Total:
+        return reference_loop(self.loaded, self.texts, self.job.window, self.job.stride)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {
+            "model": self.job.model.name,
+            "documents": len(self.texts),
+            "text_tokens": sum(self.job.lengths),
+            "window": self.job.window,
+            "stride": self.job.stride,
+            "dtype": str(self.loaded.model.dtype).removeprefix("torch."),
+        }
+
+    def check(self, found: Total) -> float:
+        return check_total(found, self.expected, self.loaded.model.dtype)
+
+
+def check_total(found: Total, expected: Total, dtype: torch.dtype) -> float:
+    """Return the error of the mean NLL. In 16 bits, the model's own rounding changes with the batch's shape."""
+    assert found.tokens == expected.tokens, f"scored {found.tokens} tokens of {expected.tokens}"
+    error = abs(found.nll - expected.nll) / expected.tokens
+    assert error <= (1e-4 if dtype is torch.float32 else 5e-3), f"off by {error:.3g} nats a token"
+    return error
+
+
+@functools.lru_cache(maxsize=1)
+def prepare(job: Job, device: torch.device) -> Prepared:
+    loaded = load(job.model, device)
+    return Prepared(job, loaded, texts.documents(loaded.tokenizer, job.lengths))

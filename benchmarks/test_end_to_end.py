@@ -1,0 +1,76 @@
+"""From text to perplexity, beside the loop of Hugging Face's guide.
+
+Every contender's time includes tokenizing. None includes loading the model, or `Scorer`'s check of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import ppl
+from benchmarks import jobs
+from benchmarks.harness import Bench
+from benchmarks.jobs import Job, Prepared, prepare, short_documents
+from benchmarks.loops import Total, batched_loop, guide_loop
+from benchmarks.models import DISTILGPT2, GEMMA_3, LLAMA_3, QWEN_3, TINY
+from benchmarks.rows import Entry
+from ppl.model.batching import default_batch_tokens
+
+
+@pytest.mark.parametrize("contender", [jobs.ONE_TEXT, jobs.TEN_TEXTS])
+# Windows do not overlap here, so ten times the text is ten times the windows. Under the tiny model, nearly all
+# the time is the driver's own.
+@pytest.mark.sized(
+    "job",
+    tiny=[Job(TINY, (128,), 64, 64)],
+    cpu=[Job(DISTILGPT2, (2048,), 1024, 1024), Job(TINY, (131072,), 256, 256)],
+    gpu=[Job(GEMMA_3, (32768,), 2048, 2048)],
+)
+def test_scaling(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
+    times = 10 if contender == jobs.TEN_TEXTS else 1
+    prepared = prepare(replace(job, lengths=(times * job.lengths[0],)), device)
+    _measure(bench, Entry(jobs.SCALING, str(job), contender, jobs.ONE_TEXT), prepared, _scorer(prepared))
+
+
+@pytest.mark.parametrize("contender", [jobs.GUIDE_LOOP, jobs.BATCHED_LOOP, jobs.SCORER])
+@pytest.mark.sized(
+    "job",
+    tiny=[Job(TINY, (300,), 64, 32), short_documents(TINY, 12, 64)],
+    cpu=[Job(DISTILGPT2, (6144,), 1024, 512), short_documents(DISTILGPT2, 64, 128)],
+    # The most telling first, should time run out.
+    gpu=[
+        Job(GEMMA_3, (65536,), 2048, 1024),
+        short_documents(GEMMA_3, 192, 256),
+        Job(QWEN_3, (49152,), 2048, 1024),
+        Job(LLAMA_3, (17408,), 2048, 1024),
+    ],
+)
+def test_end_to_end(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
+    prepared = prepare(job, device)
+    arguments = prepared.loaded, prepared.texts, job.window, job.stride
+    if contender == jobs.GUIDE_LOOP:
+        score = partial(guide_loop, *arguments)
+    elif contender == jobs.BATCHED_LOOP:
+        score = partial(batched_loop, *arguments, default_batch_tokens(device))
+    else:
+        score = _scorer(prepared)
+    _measure(bench, Entry(jobs.END_TO_END, str(job), contender, jobs.GUIDE_LOOP), prepared, score)
+
+
+def _scorer(prepared: Prepared) -> Callable[[], Total]:
+    job, loaded = prepared.job, prepared.loaded
+    scorer = ppl.Scorer(loaded.model, loaded.tokenizer, window=job.window, stride=job.stride, bos="never")
+
+    def score() -> Total:
+        result = scorer.score(prepared.texts)
+        return Total(result.nll, result.tokens)
+
+    return score
+
+
+def _measure(bench: Bench, entry: Entry, prepared: Prepared, score: Callable[[], Total]) -> None:
+    entry = replace(entry, tokens=prepared.expected.tokens, facts=prepared.facts)
+    bench(entry, score, prepared.check, whole_job=True, fewest_rounds=jobs.FEWEST_ROUNDS)

@@ -18,7 +18,9 @@ MODELS = {
 
 results = {name: ppl.from_probabilities(probabilities) for name, probabilities in MODELS.items()}
 
-print(f"{'Model':<18} {'Mean probability':>16} {'Last token, bits':>17} {'Bits a token':>13} {'Perplexity':>11}")
+print(
+    f"{'Model':<18} {'Mean probability':>16} {'Last token, bits':>17} {'Bits a token':>13} {'Perplexity':>11}"
+)
 for name, probabilities in MODELS.items():
     last, result = -math.log2(probabilities[-1]), results[name]
     print(

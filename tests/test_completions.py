@@ -77,7 +77,13 @@ def test_shifted_labels_are_refused():
 def test_a_chat_scores_the_assistants_turns_with_their_endings(aside):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = TEMPLATE
-    turns = [("system", "a"), ("user", f"the{aside}a"), ("assistant", "a stone"), ("user", "a"), ("assistant", "cold")]
+    turns = [
+        ("system", "a"),
+        ("user", f"the{aside}a"),
+        ("assistant", "a stone"),
+        ("user", "a"),
+        ("assistant", "cold"),
+    ]
     ids, scored = [], []
     for role, content in turns:
         cue, said = ids_of(f"{role[0]}:\n"), [*ids_of(content), 0]

@@ -48,7 +48,9 @@ def test_a_window_that_does_not_fit_gets_advice():
 def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
     generator, sizes = np.random.default_rng(1), []
     documents = [[5] * length for length in generator.lognormal(2.7, 0.7, 3000).clip(2, 64).astype(int)]
-    scorer = watching_inputs(ppl.Scorer(tiny.model(), batch_tokens=1000), lambda inputs: sizes.append(inputs.numel()))
+    scorer = watching_inputs(
+        ppl.Scorer(tiny.model(), batch_tokens=1000), lambda inputs: sizes.append(inputs.numel())
+    )
     result = scorer.score(documents)
     assert max(sizes) <= 1000
     assert result.tokens == sum(map(len, documents)) - len(documents) > 0.9 * sum(sizes)
@@ -56,7 +58,9 @@ def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
 
 def test_the_head_never_computes_more_than_one_row_of_logits():
     scorer, rows = checked(ppl.Scorer(tiny.model())), []
-    scorer.model.module.register_forward_hook(lambda _, __, output: rows.append(output.logits[..., 0].numel()))
+    scorer.model.module.register_forward_hook(
+        lambda _, __, output: rows.append(output.logits[..., 0].numel())
+    )
     assert scorer.score(DOCUMENTS).path == "fused"
     assert set(rows) == {1}
 
@@ -65,7 +69,9 @@ def test_figures_are_not_fetched_after_each_window(monkeypatch):
     events, fetch = [], loop.Loop._fetch
     monkeypatch.setattr(loop, "_FETCH_SECONDS", math.inf)
     monkeypatch.setattr(loop.Loop, "_fetch", lambda *arguments: events.append("fetch") or fetch(*arguments))
-    watching_inputs(ppl.Scorer(tiny.model(), batch_tokens=1), lambda _: events.append("launch")).score(DOCUMENTS)
+    watching_inputs(ppl.Scorer(tiny.model(), batch_tokens=1), lambda _: events.append("launch")).score(
+        DOCUMENTS
+    )
     assert events == ["launch"] * 12 + ["fetch"] * 12
 
 
@@ -109,7 +115,9 @@ def test_a_nan_names_its_document_and_position_and_a_wider_dtype():
     # After the attention, which would spread it to earlier positions.
     poisoned = []
     watching_inputs(scorer, lambda inputs: poisoned.append(inputs == 7))
-    model.transformer.ln_f.register_forward_hook(lambda *call: call[2].masked_fill(poisoned[-1][..., None], math.nan))
+    model.transformer.ln_f.register_forward_hook(
+        lambda *call: call[2].masked_fill(poisoned[-1][..., None], math.nan)
+    )
     with pytest.raises(ppl.PplError, match=r"NaN in document 2 at position 4.*bfloat16 or float32"):
         scorer.score([*DOCUMENTS[:2], [9, 9, 9, 7, 9, 9]])
 
@@ -118,5 +126,7 @@ def test_a_huge_loss_gives_an_infinite_perplexity_beside_a_finite_nll():
     model = tiny.model()
     model.transformer.ln_f.weight.data *= 1e4
     result = ppl.perplexity(model, DOCUMENTS)
-    assert result.nll == pytest.approx(sum(float(tiny.plain_nll(model, ids).sum()) for ids in DOCUMENTS), rel=1e-5)
+    assert result.nll == pytest.approx(
+        sum(float(tiny.plain_nll(model, ids).sum()) for ids in DOCUMENTS), rel=1e-5
+    )
     assert (result.perplexity, result.to_dict()["perplexity"]) == (math.inf, "Infinity")

@@ -24,7 +24,9 @@ def tokenizer(request):
 
 def test_gptq_joins_the_documents_and_drops_the_tail(tokenizer):
     texts = [*TEXTS, "", f"a{tiny.BOS}model " * 6]
-    nll = torch.cat([tiny.plain_nll(MODEL, chunk) for chunk in chunks(tokenizer("\n\n".join(texts)).input_ids)])
+    nll = torch.cat(
+        [tiny.plain_nll(MODEL, chunk) for chunk in chunks(tokenizer("\n\n".join(texts)).input_ids)]
+    )
     result = ppl.perplexity(MODEL, texts, tokenizer=tokenizer, protocol="gptq", window=WINDOW)
     assert (result.nll, result.tokens) == (pytest.approx(float(nll.sum()), rel=1e-5), len(nll))
 
@@ -37,7 +39,9 @@ def test_llama_cpp_gives_its_figure_and_its_error(tokenizer):
     perplexity = math.exp(nll.mean())
     result = ppl.perplexity(MODEL, text, tokenizer=tokenizer, protocol="llama.cpp", window=WINDOW)
     assert (result.perplexity, result.tokens) == (pytest.approx(perplexity, rel=1e-5), len(nll))
-    assert result.llama_cpp_error == pytest.approx(perplexity * float(nll.std()) / math.sqrt(len(nll)), rel=1e-4)
+    assert result.llama_cpp_error == pytest.approx(
+        perplexity * float(nll.std()) / math.sqrt(len(nll)), rel=1e-4
+    )
 
 
 def test_lm_eval_predicts_a_whole_window_at_a_time(tokenizer):
@@ -54,7 +58,13 @@ def test_lm_eval_predicts_a_whole_window_at_a_time(tokenizer):
 
 @pytest.mark.parametrize(
     ("protocol", "context", "window"),
-    [("sliding", 4096, 2048), ("sliding", 64, 64), ("gptq", 4096, 2048), ("llama.cpp", 4096, 512), ("lm-eval", 4096, 4096)],
+    [
+        ("sliding", 4096, 2048),
+        ("sliding", 64, 64),
+        ("gptq", 4096, 2048),
+        ("llama.cpp", 4096, 512),
+        ("lm-eval", 4096, 4096),
+    ],
 )
 def test_default_windows(protocol, context, window):
     assert ppl.Scorer(tiny.model(context=context), protocol=protocol).planner.rules.window == window

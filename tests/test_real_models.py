@@ -41,7 +41,11 @@ def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2)
         ("He was unbeliev", "able"): (-float(tiny.plain_nll(distilgpt2.model.module, ids)[-1]), 1),
     }
     for score, (logprob, tokens) in zip(distilgpt2.completions(expected), expected.values(), strict=True):
-        assert (score.logprob, score.tokens, score.is_greedy) == (pytest.approx(logprob, rel=1e-4), tokens, False)
+        assert (score.logprob, score.tokens, score.is_greedy) == (
+            pytest.approx(logprob, rel=1e-4),
+            tokens,
+            False,
+        )
 
 
 def test_a_real_chat_template_scores_the_answer_and_its_ending():

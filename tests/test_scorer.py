@@ -33,7 +33,9 @@ def figures(result):
 @pytest.mark.parametrize(("window", "stride"), [(64, 32), (64, 64), (17, 5), (2, 1), (2, 2), (9, 8)])
 def test_sliding_gives_the_guides_loop(window, stride):
     ids = ids_of(TEXT)
-    assert figures(score(TEXT, window=window, stride=stride)) == tiny.plain_sliding(MODEL, ids, window, stride)
+    assert figures(score(TEXT, window=window, stride=stride)) == tiny.plain_sliding(
+        MODEL, ids, window, stride
+    )
     with_prefix = score(TEXT, window=window, stride=stride, bos="document")
     assert figures(with_prefix) == tiny.plain_sliding(MODEL, [0, *ids], window, stride)
 
@@ -117,7 +119,13 @@ def test_ids_come_in_any_container_and_padding_is_dropped():
     padded = copy.deepcopy(TOKENIZER)
     padded.pad_token, padded.padding_side = tiny.BOS, "left"
     batch = padded(TEXTS[:2], padding=True, return_tensors="pt")
-    for texts in (rows, map(np.array, rows), map(torch.tensor, rows), [{"input_ids": row} for row in rows], batch):
+    for texts in (
+        rows,
+        map(np.array, rows),
+        map(torch.tensor, rows),
+        [{"input_ids": row} for row in rows],
+        batch,
+    ):
         assert figures(score(texts, tokenizer=None)) == expected
 
 

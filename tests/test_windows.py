@@ -29,7 +29,9 @@ def slide(sequence, window, stride, lead=()):
     for start in range(0, len(sequence), stride):
         chunk = sequence[start : start + window]
         scored += [
-            (token, [*lead, *chunk[:at]]) for at, token in enumerate(chunk) if start + at >= reached and (at or lead)
+            (token, [*lead, *chunk[:at]])
+            for at, token in enumerate(chunk)
+            if start + at >= reached and (at or lead)
         ]
         reached = start + len(chunk)
         if reached == len(sequence):

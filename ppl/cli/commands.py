@@ -101,7 +101,11 @@ def compare(
             comparison = ppl.compare_runs(base, other, html=outputs.html)
         else:
             source = source_of(files or [], inputs, outputs, options["distributed"])
-            written: dict[str, Any] = {"out": outputs.out, "save_tokens": outputs.save_tokens, "html": outputs.html}
+            written: dict[str, Any] = {
+                "out": outputs.out,
+                "save_tokens": outputs.save_tokens,
+                "html": outputs.html,
+            }
             comparison = ppl.compare(
                 base, other, source, tokenizer=scoring.tokenizer, **(others | written | options)
             )
@@ -144,4 +148,4 @@ def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) ->
     for document in documents:
         # The whole has been scored, so this document can only have nothing to score.
         with suppress(PplError):
-            console.print(coloured_tokens(scorer.tokens(document)), "")
+            console.print(coloured_tokens(scorer.tokens(document)), "", soft_wrap=not console.is_terminal)

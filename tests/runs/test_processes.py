@@ -11,7 +11,15 @@ import torch
 
 import ppl
 from tests import processes, tiny
-from tests.saving.corpus import TEXTS, after_each_batch, assert_whole, expected, interrupted, scorer, tokens_in
+from tests.saving.corpus import (
+    TEXTS,
+    after_each_batch,
+    assert_whole,
+    expected,
+    interrupted,
+    scorer,
+    tokens_in,
+)
 
 LONG = tiny.prose(2000)
 # Of one size, so that whole units go to a process.
@@ -37,7 +45,10 @@ def team(size, work, folder, killed=()):
     """What each process that was not killed made of its work."""
     port = processes.free_port()
     with ExitStack() as stack:
-        members = [stack.enter_context(processes.child(member, work, rank, size, port, folder)) for rank in range(size)]
+        members = [
+            stack.enter_context(processes.child(member, work, rank, size, port, folder))
+            for rank in range(size)
+        ]
         codes = [processes.exit_code(process) for process in members]
     assert codes == [-signal.SIGKILL * (rank in killed) for rank in range(size)]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size) if rank not in killed]
@@ -157,5 +168,7 @@ def test_a_shared_comparison_gives_the_figures_of_one_process(tmp_path):
     for result in team(2, a_comparison, tmp_path):
         for name in ("ratio", "ratio_interval", "kl", "top1_agreement"):
             assert result[name] == pytest.approx(alone[name], rel=1e-5)
-        assert [gap["index"] for gap in result["top_documents"]] == [gap["index"] for gap in alone["top_documents"]]
+        assert [gap["index"] for gap in result["top_documents"]] == [
+            gap["index"] for gap in alone["top_documents"]
+        ]
     assert alone["verdict"] in (tmp_path / "page.html").read_text().replace("&#39;", "'")

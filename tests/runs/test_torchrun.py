@@ -25,8 +25,20 @@ def torchrun(nodes, each, command, environment=None):
     with ExitStack() as stack:
         started = []
         for node in range(nodes):
-            line = [sys.executable, "-m", "torch.distributed.run", *shape, *place, f"--node-rank={node}", *command]
-            started.append(stack.enter_context(subprocess.Popen(line, env=environment or processes.environment(), **pipes)))
+            line = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *shape,
+                *place,
+                f"--node-rank={node}",
+                *command,
+            ]
+            started.append(
+                stack.enter_context(
+                    subprocess.Popen(line, env=environment or processes.environment(), **pipes)
+                )
+            )
             stack.callback(started[-1].terminate)
         outputs = [process.communicate(timeout=processes.PATIENCE) for process in started]
     return [(process.returncode, *output) for process, output in zip(started, outputs, strict=True)]

@@ -18,7 +18,9 @@ from tests.saving.corpus import TEXTS, after_each_batch, assert_whole, interrupt
 
 @pytest.mark.parametrize("save_tokens", [False, True])
 def test_resuming_with_another_batch_size_scores_only_what_is_missing(tmp_path, monkeypatch, save_tokens):
-    before = interrupted(partial(scorer(batch_tokens=500).score, TEXTS, out=tmp_path, save_tokens=save_tokens), 14)
+    before = interrupted(
+        partial(scorer(batch_tokens=500).score, TEXTS, out=tmp_path, save_tokens=save_tokens), 14
+    )
     launched = after_each_batch(monkeypatch, lambda _: None)
     result = scorer(batch_tokens=1300).score(TEXTS, out=tmp_path, save_tokens=save_tokens)
     assert 0 < before == result.tokens - tokens_in(launched)
@@ -70,7 +72,10 @@ def test_twenty_kills_change_no_row(tmp_path):
     assert len(list(killed.glob("parts/*/0-*.parquet"))) >= 20
     assert_whole(killed, scorer().score(TEXTS, out=killed, save_tokens=True).to_dict())
     scorer().score(TEXTS, out=unbroken, save_tokens=True)
-    for name, columns in [("blocks", ["block", "tokens", "bytes"]), ("tokens", ["index", "position", "token"])]:
+    for name, columns in [
+        ("blocks", ["block", "tokens", "bytes"]),
+        ("tokens", ["index", "position", "token"]),
+    ]:
         assert pq.read_table(killed / f"{name}.parquet", columns=columns) == pq.read_table(
             unbroken / f"{name}.parquet", columns=columns
         )

@@ -22,9 +22,11 @@ def test_documents_stand_in_input_order_with_their_figures(saved):
     folder, result = saved
     assert json.loads((folder / "result.json").read_text()) == result.to_dict()
     assert_whole(folder, result.to_dict())
-    perplexities = [math.exp(nll / tokens) if tokens else None for nll, tokens in expected()]
+    perplexities = [
+        pytest.approx(math.exp(nll / tokens), rel=1e-4) if tokens else None for nll, tokens in expected()
+    ]
     rows = pq.read_table(folder / "documents.parquet")
-    assert rows["perplexity"].to_pylist() == pytest.approx(perplexities, rel=1e-4)
+    assert rows["perplexity"].to_pylist() == perplexities
     assert rows.column_names == ["index", "id", "nll", "tokens", "perplexity"]
 
 
@@ -34,7 +36,9 @@ def test_only_the_final_files_are_left(saved):
 
 
 def test_each_block_stands_once_and_holds_the_tokens_that_start_in_its_kilobyte(saved):
-    blocks, tokens = (pq.read_table(saved[0] / f"{name}.parquet").to_pandas() for name in ("blocks", "tokens"))
+    blocks, tokens = (
+        pq.read_table(saved[0] / f"{name}.parquet").to_pandas() for name in ("blocks", "tokens")
+    )
     starts = np.cumsum([0, *(len(text.encode()) for text in TEXTS)])
     by_block = tokens.groupby((starts[tokens["index"]] + tokens["offset"]) // 1024)
     assert blocks["block"].tolist() == list(by_block.groups)
@@ -43,7 +47,7 @@ def test_each_block_stands_once_and_holds_the_tokens_that_start_in_its_kilobyte(
 
 
 def test_tokens_have_the_figures_of_plain_logits(saved):
-    tokenizer, index = tiny.tokenizer(), 3
+    tokenizer, index = tiny.tokenizer(), 1
     ids = tokenizer(TEXTS[index]).input_ids
     logprobs = tiny.plain_logprobs(tiny.model(), ids)
     targets = logprobs[range(len(ids) - 1), ids[1:]]
@@ -58,7 +62,9 @@ def test_tokens_have_the_figures_of_plain_logits(saved):
 
 def test_null_texts_keep_their_rows_and_skipped_rows_leave_a_gap(tmp_path):
     path = tmp_path / "rows.jsonl"
-    path.write_text('{"text": "a penguin", "n": 7}\n{"text": null, "n": 8}\n{oops\n{"text": "a fridge", "n": 9}\n')
+    path.write_text(
+        '{"text": "a penguin", "n": 7}\n{"text": null, "n": 8}\n{oops\n{"text": "a fridge", "n": 9}\n'
+    )
     result = scorer().score(ppl.read(path, id_field="n", skip_bad_rows=True), out=tmp_path / "run")
     rows = pq.read_table(tmp_path / "run" / "documents.parquet").to_pydict()
     assert (rows["index"], rows["id"], result.skipped_rows) == ([0, 1, 3], ["7", "8", "9"], 1)

@@ -39,7 +39,9 @@ def digits_in_threes():
 
 
 def real(name):
-    return pytest.param(lambda: AutoTokenizer.from_pretrained(name).backend_tokenizer, id=name, marks=pytest.mark.hub)
+    return pytest.param(
+        lambda: AutoTokenizer.from_pretrained(name).backend_tokenizer, id=name, marks=pytest.mark.hub
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,9 @@ ENCODERS = [
 @given(st.sampled_from(ENCODERS), st.text(min_size=1))
 def test_the_tokens_share_out_all_of_the_bytes(encoder, text):
     (encoded,) = encoder.encode([text.encode()])
-    assert encoded.ids.tolist() == encoder.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    assert encoded.ids.tolist() == encoder.tokenizer.encode(
+        text, add_special_tokens=False, split_special_tokens=True
+    )
     assert encoded.ends[-1] == len(text.encode())
     assert (np.diff(encoded.ends, prepend=0) >= 0).all()
 

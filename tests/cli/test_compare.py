@@ -1,0 +1,56 @@
+"""`ppl compare`, as a user types it."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.comparing.reference import TEXTS, blunt, plain
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other")
+    blunt().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return plain(tiny.model(), blunt(), tiny.tokenizer()(TEXTS).input_ids)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    path = tmp_path / "rows.json"
+    path.write_text(json.dumps([{"text": text, "name": f"[b]\x1b[2J{at}"} for at, text in enumerate(TEXTS)]))
+    return path
+
+
+def test_two_models_and_their_saved_runs_give_the_plain_ratio(ppl_command, model, other, rows, expected):
+    live = json.loads(ppl_command("compare", model, other, rows, "--json", "--out", "both").stdout)
+    saved = json.loads(
+        ppl_command("compare", "both/base", "both/other", "--json", "--html", "page.html").stdout
+    )
+    for figures in (live, saved):
+        assert figures["ratio"] == pytest.approx(
+            math.exp((expected.nll - expected.base_nll).mean()), rel=1e-5
+        )
+        assert figures["winner"] == "other"
+    assert (live["kl"], saved["kl"]) == (pytest.approx(float(expected.kl.mean()), rel=1e-5), None)
+    assert "The other model wins" in Path("page.html").read_text()
+
+    refused = ppl_command("compare", "both/base", "both/other", "--window", 8)
+    assert refused.exit_code == 2
+    assert "--window does not apply to saved runs" in refused.stderr
+
+
+def test_the_summary_gives_a_verdict_and_keeps_ids_as_text(ppl_command, model, other, rows, expected):
+    printed = ppl_command("compare", model, other, rows, "--id-field", "name").stdout
+    assert "The other model wins" in printed.splitlines()[0]
+    assert f"{expected.kl.mean():.4g} nats" in printed
+    assert r'"[b]\u001b[2J' in printed
+    assert "\x1b" not in printed

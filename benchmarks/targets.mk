@@ -12,3 +12,17 @@ $(OLDEST)/.development: pyproject.toml
 	python3 -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]' $(OLDEST_VERSIONS)
 	touch $@
+
+.PHONY: bench wheels performance-page
+
+bench: setup ## Run the benchmarks on this machine's CPU, into benchmarks/results/cpu
+	$(INSTALL) --editable '.[bench]'
+	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest benchmarks --results=benchmarks/results/cpu
+
+wheels: | $(PYTHON) ## Fill .wheels for `python -m benchmarks` on a machine with no network
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: --platform any \
+		--requirement benchmarks/wheels.txt --dest .wheels
+
+performance-page: setup ## Make the tables and the plot of docs/performance.md from benchmarks/results
+	$(PYTHON) -m benchmarks.report

@@ -1,0 +1,1 @@
+"""Tables and a plot, made from measured rows."""

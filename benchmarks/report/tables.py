@@ -1,0 +1,96 @@
+"""Markdown tables."""
+
+from collections.abc import Callable, Iterable
+
+from benchmarks import names
+from benchmarks.report.devices import Case, Device, facts
+from benchmarks.report.targets import END_TO_END, LM_EVAL, MIB, TARGETS
+from benchmarks.rows import Figures, Row
+
+KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
+
+
+def targets_tables(devices: list[Device]) -> str:
+    """A table for each kind of device, with a column for each device."""
+    tables = []
+    for kind, title in KINDS.items():
+        if own := [device for device in devices if device.kind == kind]:
+            lines = [[each.what, str(each), *map(each.verdict, own)] for each in TARGETS[kind]]
+            tables.append(_table([title, "Target", *(device.name for device in own)], lines))
+    return "\n\n".join(tables)
+
+
+def device_section(device: Device) -> str:
+    parts = [f"### {device.name}", _conditions(device)]
+    for suite, title in (names.OP, "One head"), (names.DIVERGENCE_SUITE, "Two heads"):
+        by_rows: dict[int, dict[str, Case]] = {}
+        for case in device.cases(suite).values():
+            by_rows.setdefault(facts(case)["rows"], {})[facts(case)["model"]] = case
+        parts += [_by_contender(f"{title}, N={rows}", cases) for rows, cases in sorted(by_rows.items())]
+    for suite, title in (END_TO_END, "End to end"), (LM_EVAL, "lm-eval"):
+        parts += [_by_case(title, cases)] if (cases := device.cases(suite)) else []
+    return "\n\n".join(parts)
+
+
+def _conditions(device: Device) -> str:
+    machines = [row.machine for row in device.rows]
+    versions = _distinct(f"{name} {version}" for each in machines for name, version in each.versions.items())
+    threads = f"{_distinct(str(each.threads) for each in machines)} threads; " if device.kind == "cpu" else ""
+    return f"{_distinct(each.date[:10] for each in machines)}; {threads}{versions}."
+
+
+def _by_contender(title: str, cases: dict[str, Case]) -> str:
+    lines = [
+        [name, *(_cell(case.get(name), _call) for case in cases.values())] for name in _contenders(cases)
+    ]
+    return _table([title, *cases], lines)
+
+
+def _by_case(title: str, cases: dict[str, Case]) -> str:
+    contenders = _contenders(cases)
+    lines = [[name, *(_cell(case.get(each), _job) for each in contenders)] for name, case in cases.items()]
+    return _table([title, *contenders], lines)
+
+
+def _contenders(cases: dict[str, Case]) -> list[str]:
+    return list(dict.fromkeys(name for case in cases.values() for name in case))
+
+
+def _cell(row: Row | None, describe: Callable[[Figures], str]) -> str:
+    if row is None:
+        return "not run"
+    if row.figures:
+        return describe(row.figures)
+    return f"{row.status}: {row.note}" if row.status == "missing" else row.status
+
+
+def _call(figures: Figures) -> str:
+    ratio = f", **{figures.ratio:.2f}×**" if figures.ratio else ""
+    rate = f"{_digits(figures.tflops)} TFLOP/s, " if figures.tflops else ""
+    return f"{_digits(1000 * figures.seconds)} ms{_spread(figures)}{ratio}<br>{rate}{_memory(figures)}"
+
+
+def _job(figures: Figures) -> str:
+    speed = f"**{1 / figures.ratio:.2f}×**, " if figures.ratio else ""
+    return f"{figures.tokens_per_second:,.0f} tokens/s{_spread(figures)}<br>{speed}{_memory(figures)}"
+
+
+def _spread(figures: Figures) -> str:
+    return f" ({figures.spread:.0%})" if figures.rounds > 1 else ""
+
+
+def _memory(figures: Figures) -> str:
+    return f"{figures.peak_extra_bytes / MIB:,.{0 if figures.peak_extra_bytes >= 100 * MIB else 1}f} MiB"
+
+
+def _digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _distinct(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words))
+
+
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    rows = [header, ["---"] * len(header), *lines]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)

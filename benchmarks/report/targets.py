@@ -1,0 +1,145 @@
+"""What the project aims for, and how a device's rows compare."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchmarks import names
+from benchmarks.report.devices import Case, Device, facts, time_ratio
+
+MIB = 2**20
+NOT_MEASURED = "not measured"
+# As in jobs.py, which would import transformers.
+END_TO_END, SCALING, LM_EVAL = "end to end", "scaling", "lm-eval"
+GUIDE_LOOP, SCORER, ONE_TEXT, TEN_TEXTS = "guide's loop", "ppl", "the text", "ten times the text"
+EAGER = "eager PyTorch"
+FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
+OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE}
+
+Figure = Callable[[Case, str], float | None]
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    suite: str
+    contender: str
+    figure: Figure
+    side: Literal["at most", "at least", "above"]
+    bound: float
+    unit: str = "×"
+    applies: Callable[[dict[str, Any]], bool] = lambda facts: True
+
+    def __str__(self) -> str:
+        return f"{self.side} {self.bound:g}{self.unit}"
+
+    def is_met(self, figure: float) -> bool:
+        verdicts = {
+            "at most": figure <= self.bound,
+            "at least": figure >= self.bound,
+            "above": figure > self.bound,
+        }
+        return verdicts[self.side]
+
+    def verdict(self, device: Device) -> str:
+        """The range over the cases that it applies to. A case on which our own contender broke is a miss."""
+        cases = [case for case in device.cases(self.suite).values() if self.applies(facts(case))]
+        cases = [case for case in cases if self.contender in case]
+        broken = sum(case[self.contender].status != "ok" for case in cases)
+        figures = [figure for case in cases if (figure := self.figure(case, self.contender)) is not None]
+        if not figures:
+            return f"**failed** on {broken} of {broken}" if broken else NOT_MEASURED
+        digits = 2 if self.unit == "×" else 1
+        ends = dict.fromkeys(f"{end(figures):.{digits}f}" for end in (min, max))
+        missed, count = broken + sum(not self.is_met(figure) for figure in figures), broken + len(figures)
+        outcome = f"**missed** on {missed} of {count}" if missed else f"met on {count} of {count}"
+        return f"{' to '.join(ends)}{self.unit}, {outcome}"
+
+
+def time_over(yardstick: str) -> Figure:
+    return lambda case, contender: time_ratio(case, contender, yardstick)
+
+
+def speed_over(peer: str) -> Figure:
+    return lambda case, contender: time_ratio(case, peer, contender)
+
+
+def speed_over_fastest_peer(case: Case, contender: str) -> float | None:
+    ratios = [time_ratio(case, peer, contender) for peer in case.keys() - FLOORS - OWN]
+    return min(filter(None, ratios), default=None)
+
+
+def extra_mib(case: Case, contender: str) -> float | None:
+    figures = case[contender].figures
+    return figures.peak_extra_bytes / MIB if figures else None
+
+
+def _many_rows(facts: dict[str, Any]) -> bool:
+    return facts["rows"] == 8192
+
+
+def _deep(facts: dict[str, Any]) -> bool:
+    return _many_rows(facts) and facts["hidden_size"] >= 2048
+
+
+def _one_text(model: str) -> Callable[[dict[str, Any]], bool]:
+    return lambda facts: facts["model"].startswith(model) and facts["documents"] == 1
+
+
+_OP = names.OP, names.LOGPROBS
+_KL = names.DIVERGENCE_SUITE, names.DIVERGENCE
+_ANYWHERE = [
+    Target(
+        "`token_divergence`: extra memory, N=8192, V=262144", *_KL, extra_mib, "at most", 64, " MiB",
+        lambda facts: _many_rows(facts) and facts["vocab_size"] == 262144,
+    ),
+    Target("Ten times the text: time", SCALING, TEN_TEXTS, time_over(ONE_TEXT), "at most", 10.5),
+]  # fmt: skip
+TARGETS = {
+    "cpu": [
+        Target("`token_logprobs`: speed over eager PyTorch", *_OP, speed_over(EAGER), "at least", 1.8),
+        Target(
+            "`token_logprobs`: time over the products in blocks", *_OP, time_over(names.BLOCKED_PRODUCTS),
+            "at most", 1.15,
+        ),
+        Target(
+            "`token_divergence`: time over two bare products", *_KL, time_over(names.BARE_PRODUCTS),
+            "at most", 1.25,
+        ),
+        Target(
+            "End to end: speed over the guide's loop, distilgpt2, one text", END_TO_END, SCORER,
+            speed_over(GUIDE_LOOP), "at least", 1.6, applies=_one_text("distilgpt2"),
+        ),
+        *_ANYWHERE,
+    ],
+    "cuda": [
+        Target(
+            "`token_logprobs`: time over the bare product, N=8192, D ≥ 2048", *_OP,
+            time_over(names.BARE_PRODUCT), "at most", 1.05, applies=_deep,
+        ),
+        Target(
+            "`token_logprobs`: time over the bare product, N=8192, D < 2048", *_OP,
+            time_over(names.BARE_PRODUCT), "at most", 1.25,
+            applies=lambda facts: _many_rows(facts) and not _deep(facts),
+        ),
+        Target("`token_logprobs`: speed over the fastest peer that ran", *_OP, speed_over_fastest_peer, "above", 1),
+        Target(
+            "`token_logprobs`: time over reading the weight, N=64", *_OP, time_over(names.WEIGHT_READ),
+            "at most", 1.3, applies=lambda facts: facts["rows"] == 64,
+        ),
+        Target("`token_logprobs`: extra memory, N=8192", *_OP, extra_mib, "at most", 32, " MiB", _many_rows),
+        Target(
+            "`token_stats`: time over `token_logprobs`, D ≥ 2048", names.OP, names.STATS,
+            time_over(names.LOGPROBS), "at most", 1.15, applies=lambda facts: facts["hidden_size"] >= 2048,
+        ),
+        Target(
+            "`token_divergence`: time over two bare products, D ≥ 2048", *_KL, time_over(names.BARE_PRODUCTS),
+            "at most", 1.25, applies=_deep,
+        ),
+        Target(
+            "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", END_TO_END, SCORER,
+            speed_over(GUIDE_LOOP), "at least", 4, applies=_one_text("Gemma 3"),
+        ),
+        *_ANYWHERE,
+    ],
+}  # fmt: skip

@@ -1,0 +1,127 @@
+"""Which tiles compete, on which inputs, and for which rule of the table."""
+
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.heads import GEMMA_2, GEMMA_3, GPT2, LLAMA_3, TINY, Case, Shape
+from fused_logprobs.gpu.cards import Card
+from fused_logprobs.gpu.tiles import Job, Kernel, Rule, Tile, choose_tile
+
+FEW_ROWS, MANY_ROWS = 64, 8192
+# Up to here the softmax is a large part of the work, and another tile may win.
+SMALL_HIDDEN_SIZE = 1024
+
+# A cap on registers also tells the grid that two programs share a processor, so 255 is not idle.
+TMA_TILES = {
+    "many rows": [
+        Tile(128, 256, 64, 8, 4, tma=True, flatten=True),
+        Tile(128, 256, 64, 8, 4, tma=True),
+        Tile(128, 128, 64, 4, 3, tma=True, registers=255),
+        Tile(128, 128, 64, 8, 3, tma=True, registers=128),
+        Tile(128, 128, 64, 4, 3, tma=True, flatten=True, registers=255),
+        Tile(128, 128, 64, 8, 3, tma=True, flatten=True, registers=128),
+        Tile(256, 128, 64, 8, 4, tma=True, flatten=True),
+        Tile(128, 256, 64, 8, 3, tma=True, flatten=True),
+        Tile(128, 128, 64, 8, 6, tma=True, flatten=True),
+    ],
+    "few rows": [
+        Tile(64, 128, 128, 4, 4, tma=True, flatten=True),
+        Tile(64, 128, 64, 4, 4, tma=True, flatten=True, registers=255),
+        Tile(64, 256, 64, 4, 5, tma=True, flatten=True),
+        Tile(64, 128, 64, 4, 8, tma=True, flatten=True),
+        Tile(64, 64, 128, 4, 3, tma=True, flatten=True, registers=255),
+    ],
+    "two heads": [
+        Tile(128, 128, 64, 8, 4, tma=True),
+        Tile(64, 128, 64, 4, 4, tma=True, registers=255),
+        Tile(128, 128, 64, 8, 6, tma=True),
+        Tile(128, 128, 128, 8, 3, tma=True),
+        Tile(128, 64, 64, 4, 4, tma=True, registers=255),
+        Tile(256, 64, 64, 8, 4, tma=True),
+    ],
+}
+POINTER_TILES = {
+    "many rows": [
+        Tile(128, 128, 64, 8, 3, flatten=True),
+        Tile(128, 128, 64, 8, 3),
+        Tile(128, 256, 64, 8, 3),
+        Tile(256, 128, 64, 8, 3),
+        Tile(128, 128, 64, 4, 3),
+        Tile(128, 128, 32, 4, 4),
+        Tile(128, 256, 32, 8, 4),
+        Tile(128, 128, 32, 8, 2),
+    ],
+    "few rows": [
+        Tile(64, 128, 64, 4, 4, flatten=True),
+        Tile(64, 128, 64, 4, 3),
+        Tile(64, 64, 128, 4, 3),
+        Tile(64, 128, 128, 8, 3),
+        Tile(64, 64, 32, 4, 2),
+    ],
+    "two heads": [
+        Tile(64, 128, 64, 8, 3),
+        Tile(128, 64, 64, 8, 3),
+        Tile(128, 128, 32, 8, 4),
+        Tile(64, 64, 64, 4, 4),
+        Tile(128, 64, 32, 8, 2),
+    ],
+}
+REHEARSAL_TILES = [Tile(64, 64, 32, 4, 2, tma=True)]
+
+
+@dataclass(frozen=True)
+class Contest:
+    kernel: Kernel
+    rows: int
+    shapes: tuple[Shape, ...]
+    max_rows: int | None = None
+    max_hidden_size: int | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}, N={self.rows}, D={' and '.join(str(shape.hidden_size) for shape in self.shapes)}"
+        )
+
+    @property
+    def cases(self) -> list[Case]:
+        return [Case(shape, self.rows) for shape in self.shapes]
+
+    def tiles(self, card: Card) -> list[Tile]:
+        """The table's present choice first, then the challengers that may fit the card."""
+        job = Job(self.kernel, torch.float16, self.rows, self.shapes[0].hidden_size, tma_aligned=True)
+        fitting = [tile for tile in self._challengers(card) if tile.operand_bytes(2) <= card.shared_memory]
+        return list(dict.fromkeys([choose_tile(card, job), *fitting]))
+
+    def rule(self, card: Card, winner: Tile, measured: str) -> Rule:
+        return Rule([card.arch], [self.kernel], 16, winner, self.max_rows, self.max_hidden_size, measured)
+
+    def _challengers(self, card: Card) -> list[Tile]:
+        if card.interpreted:
+            return REHEARSAL_TILES
+        kind = "two heads" if self.kernel == "divergence" else "few rows" if self.max_rows else "many rows"
+        if card.arch == "sm_90":
+            return TMA_TILES[kind]
+        has_tma = card.arch.startswith("sm_1")
+        return POINTER_TILES[kind] + (TMA_TILES[kind] if has_tma else [])
+
+
+def contests(kernel: Kernel, tiny: bool) -> list[Contest]:
+    """In the order of their rules, narrowest first. Qwen3's shape is left for the benchmarks to judge by."""
+    if tiny:
+        return [Contest(kernel, 16, (TINY,))]
+    few = [] if kernel == "divergence" else [Contest(kernel, FEW_ROWS, (GEMMA_3, LLAMA_3), max_rows=FEW_ROWS)]
+    return [
+        *few,
+        Contest(kernel, MANY_ROWS, (GPT2, GEMMA_3), max_hidden_size=SMALL_HIDDEN_SIZE),
+        Contest(kernel, MANY_ROWS, (GEMMA_2, LLAMA_3)),
+    ]
+
+
+def tile_name(tile: Tile) -> str:
+    options = (
+        ["TMA"] * tile.tma + ["flat"] * tile.flatten + [f"{tile.registers} registers"] * bool(tile.registers)
+    )
+    return ", ".join(
+        [f"{tile.rows}×{tile.columns}×{tile.depth}", f"{tile.warps} warps", f"{tile.stages} stages", *options]
+    )

@@ -98,6 +98,8 @@ def _load_checkpoint(
             dtype=options.dtype or ("float32" if on_cpu else "auto"),
             device_map=options.device_map or (None if on_cpu else device),
             output_loading_info=True,
+            # A model saved for tracing has this off, and its own forward then fails.
+            return_dict=True,
             **arguments,
         )
     _check_weights(name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
@@ -146,8 +148,10 @@ def _is_gguf(name: str) -> bool:
 
 
 def _locate(name: str, revision: str | None, trust_remote_code: bool) -> tuple[str, dict[str, Any]]:
-    # An explicit False keeps transformers from asking at the terminal.
-    arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": bool(trust_remote_code)}
+    # transformers takes any true value for consent, "no" too, and asks at the terminal when given None.
+    if not isinstance(trust_remote_code, bool):
+        raise PplError(f"trust_remote_code must be True or False, not {trust_remote_code!r}.")
+    arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     if not _is_gguf(name):
         return name, arguments
     if not find_spec("gguf"):

@@ -15,8 +15,10 @@ def snapshot(model):
             )
             for name, module in model.named_modules()
         ],
+        # accelerate makes a new placeholder for an offloaded weight after every forward pass.
+        "objects": [id(it) for it in model.parameters() if not it.is_meta],
         "parameters": [
-            (name, id(it), it.requires_grad, it.dtype, it.device, it.grad is None or it.grad.tolist())
+            (name, it.requires_grad, it.dtype, it.device, it.grad is None or it.grad.tolist())
             for name, it in model.named_parameters()
         ],
         "values": {name: it.tolist() for name, it in model.state_dict().items() if not it.is_meta},

@@ -132,7 +132,7 @@ def test_a_model_in_ddp_is_scored_without_its_peers(tmp_path):
 
 def test_a_model_that_returns_tuples_is_scored():
     model = tiny.model()
-    model.config.return_dict = False
+    model.register_forward_hook(lambda _, __, output: output.to_tuple())
     assert reference.largest_error(ppl.Scorer(model), tiny.model()) < 1e-4
 
 

@@ -60,6 +60,11 @@ def test_the_dtype_on_a_cpu_is_float32_unless_chosen(dtype, expected, tmp_path):
     assert f"dtype={expected} " in ppl.perplexity(tmp_path, TEXT, device="cpu", dtype=dtype).signature
 
 
+def test_a_config_that_asks_for_tuples_is_scored(folder):
+    edit(folder / "config.json", return_dict=False)
+    assert_scores_as(architectures.build("llama"), folder)
+
+
 def test_a_device_map_can_leave_the_head_on_disk(folder):
     scorer = ppl.Scorer(folder, device_map={"model": "cpu", "lm_head": "disk"}, dtype="float32")
     assert scorer.model.module.lm_head.weight.is_meta
@@ -81,8 +86,8 @@ def test_a_revision_chooses_the_weights_and_the_tokenizer(tmp_path, monkeypatch)
     (repository / "refs").mkdir(parents=True)
     for seed, (revision, size) in enumerate({"main": 280, "early": 320}.items()):
         (repository / "refs" / revision).write_text(str(seed) * 40)
-        tiny.save(repository / "snapshots" / (str(seed) * 40), seed, size)
-    assert_scores_as(tiny.model(seed=1), "someone/tiny", revision="early")
+        tiny.save(repository / "snapshots" / (str(seed) * 40), seed, size, context=256)
+    assert_scores_as(tiny.model(seed=1, context=256), "someone/tiny", revision="early")
     with pytest.raises(ppl.PplError, match="Check the name and the revision"):
         ppl.Scorer("someone/tiny", revision="late")
 
@@ -145,25 +150,39 @@ def test_a_device_that_is_not_there_is_refused(device, message, folder):
         ppl.Scorer(folder, device=device)
 
 
-def save_adapter(base, folder, prompt=False, vocabulary=None):
+def save_adapter(base, folder, prompt=False, vocabulary=None, targets=("v_proj", "lm_head")):
     peft = pytest.importorskip("peft")
     model = architectures.build("llama")
     model.name_or_path = model.config._name_or_path = str(base)
     torch.manual_seed(0)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    lora = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules=["v_proj", "lm_head"], init_lora_weights=False
-    )
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False)
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3) if prompt else lora
     model = peft.get_peft_model(model, config).eval()
     model.save_pretrained(folder, save_embedding_layers=bool(vocabulary))
     return model
 
 
-@pytest.mark.parametrize("settings", [{}, {"prompt": True}, {"vocabulary": 330}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"prompt": True},
+        {"vocabulary": 330, "targets": ["v_proj"]},
+        {"vocabulary": 330, "targets": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
 def test_an_adapters_folder_brings_its_base_and_tokenizer(settings, folder, tmp_path):
     assert_scores_as(save_adapter(folder, tmp_path / "adapter", **settings), tmp_path / "adapter")
+
+
+def test_an_adapter_that_lacks_the_embeddings_of_its_added_tokens_is_refused(folder, tmp_path):
+    save_adapter(folder, tmp_path / "adapter", vocabulary=330)
+    drop_weights(tmp_path / "adapter" / "adapter_model.safetensors", "embed_tokens")
+    with pytest.raises(ppl.PplError, match="shapes"):
+        ppl.Scorer(tmp_path / "adapter")
 
 
 def test_an_adapters_own_tokenizer_comes_first(folder, tmp_path):
@@ -240,6 +259,8 @@ def test_a_models_own_code_runs_only_when_asked_and_never_prompts(folder, tmp_pa
     for word in ("no", "False"):
         with pytest.raises(ppl.PplError, match="trust.remote.code"):
             ppl.Scorer(folder, trust_remote_code=word)
+        with pytest.raises(ppl.PplError, match="trust.remote.code"):
+            ppl.Scorer(tiny.model(), folder, trust_remote_code=word)
     assert ppl.perplexity(tiny.model(), TEXT, tokenizer=folder).tokens
     assert not witness.exists()
 

@@ -13,7 +13,9 @@ def unpack_missing(wheels: Path, target: Path) -> list[str]:
     for wheel in sorted(wheels.glob("*-none-any.whl")):
         try:
             with zipfile.ZipFile(wheel) as archive:
-                if not any(find_spec(package) or (target / package).exists() for package in _packages(archive)):
+                if not any(
+                    find_spec(package) or (target / package).exists() for package in _packages(archive)
+                ):
                     archive.extractall(target)
                     unpacked.append(wheel.name.partition("-")[0])
         except zipfile.BadZipFile:

@@ -1,0 +1,26 @@
+"""Invented rows and wheels."""
+
+import zipfile
+
+from benchmarks.machine import Machine
+from benchmarks.rows import Entry, Figures, Row
+
+
+def machine(device="NVIDIA H100 80GB HBM3", kind="cuda", date="2030-01-02T03:04:05+00:00"):
+    return Machine(device, kind, 2, {"torch": "2.11.0"}, date)
+
+
+def op_row(contender, seconds, *, size=4096, rows=8192, mib=1, status="ok", note="", **where):
+    facts = {"model": f"D={size}", "rows": rows, "hidden_size": size, "vocab_size": 1000}
+    entry = Entry("op", f"D={size}, N={rows}", contender, facts=facts)
+    figures = Figures(seconds, 0.03, 5, mib * 2**20, None, None, None) if status == "ok" else None
+    return Row(entry, status, figures, note, machine(**where))
+
+
+def write_wheel(folder, package, source="", entry_points="", version="1.0"):
+    folder.mkdir(exist_ok=True)
+    about = f"{package}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{package}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{package}/__init__.py", source)
+        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
+        wheel.writestr(f"{about}/entry_points.txt", entry_points)

@@ -1,0 +1,98 @@
+"""The tables of docs/performance.md."""
+
+import shutil
+
+import pytest
+
+from benchmarks.report.page import PAGE, RESULTS, update_page, write_report
+from benchmarks.rows import write_row
+from tests.benchmarks.support import op_row
+
+DEEP = "time over the bare product, N=8192, D ≥ 2048"
+LATER = "2030-02-02T03:04:05+00:00"
+
+
+def line(text, words):
+    [found] = [each for each in text.splitlines() if words in each]
+    return [cell.strip() for cell in found.strip("|").split("|")]
+
+
+def report(folder, *rows):
+    for row in rows:
+        write_row(folder, row)
+    write_report(folder)
+    return (folder / "report.md").read_text()
+
+
+@pytest.fixture
+def page(tmp_path):
+    return shutil.copy(PAGE, tmp_path / PAGE.name)
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    """The rehearsal's tests draw it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+def test_the_page_shows_the_committed_results(page):
+    update_page(RESULTS, page)
+    assert page.read_text() == PAGE.read_text(), "run `make performance-page`"
+
+
+def test_a_target_gives_its_range_and_counts_its_misses(tmp_path):
+    times = {4096: 0.0102, 2304: 0.011, 768: 0.012}
+    rows = [op_row("bare product", 0.01, size=size) for size in times]
+    text = report(
+        tmp_path, *rows, *(op_row("token_logprobs", each, size=size) for size, each in times.items())
+    )
+    assert line(text, DEEP)[1:] == ["at most 1.05×", "1.02 to 1.10×, **missed** on 1 of 2"]
+    assert line(text, "N=8192, D < 2048")[2] == "1.20×, met on 1 of 1"
+    assert line(text, "reading the weight, N=64")[2] == "not measured"
+
+
+def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path):
+    text = report(
+        tmp_path,
+        op_row("bare product", 0.001),
+        op_row("token_logprobs", 0.010, mib=3),
+        op_row("eager PyTorch", None, status="out of memory"),
+        op_row("torch.compile", 0.030),
+        op_row("Cut Cross-Entropy", 0.008),
+        op_row("Liger-Kernel", None, status="missing", note="No module named 'liger_kernel'"),
+    )
+    assert line(text, "fastest peer")[2] == "0.80×, **missed** on 1 of 1"
+    assert line(text, "| token_logprobs |")[1] == "10 ms (3%)<br>3.0 MiB"
+    assert line(text, "| eager PyTorch |")[1] == "out of memory"
+    assert line(text, "| Liger-Kernel |")[1] == "missing: No module named 'liger_kernel'"
+
+
+def test_a_wrong_answer_is_a_miss(tmp_path):
+    sound = [op_row("bare product", 0.01), op_row("token_logprobs", 0.01)]
+    wrong = op_row("token_logprobs", None, size=2304, status="wrong answer")
+    assert line(report(tmp_path, wrong), DEEP)[2] == "**failed** on 1 of 1"
+    assert line(report(tmp_path, *sound), DEEP)[2] == "1.00×, **missed** on 1 of 2"
+
+
+def test_times_of_different_runs_are_never_divided(tmp_path):
+    text = report(tmp_path, op_row("bare product", 0.01), op_row("token_logprobs", 0.01, date=LATER))
+    assert line(text, DEEP)[2] == "not measured"
+
+
+def test_another_card_never_stands_in_for_the_h100_and_its_latest_run_counts(tmp_path, page):
+    for folder, seconds, when in ("a", 0.0101, {"date": LATER}), ("b", 0.02, {}):
+        for row in (
+            op_row("bare product", 0.01, device="L4", **when),
+            op_row("token_logprobs", seconds, device="L4", **when),
+        ):
+            write_row(tmp_path / "results" / folder, row)
+    update_page(tmp_path / "results", page)
+    assert line(page.read_text(), "| GPU, 16 bits |")[2:] == ["L4", "H100"]
+    assert line(page.read_text(), DEEP)[2:] == ["1.01×, met on 1 of 1", "not measured"]
+
+
+def test_a_page_without_its_marks_is_left_alone(tmp_path, page):
+    page.write_text("# Performance\n")
+    with pytest.raises(SystemExit, match="generated: targets"):
+        update_page(tmp_path, page)
+    assert page.read_text() == "# Performance\n"

@@ -83,7 +83,10 @@ CASES: dict[str, tuple[Callable[[Path], Path], Callable[[Path], str]]] = {
     "100k-documents": (lambda folder: write_rows(folder / "a.jsonl", short_texts(100_000, 4)), score),
     "1M-documents": (lambda folder: write_rows(folder / "a.jsonl", short_texts(1_000_000, 4)), score),
     "50MB-document": (lambda folder: one_document(folder / "a.txt", 50_000_000), score),
-    "tokenizing": (lambda folder: write_rows(folder / "a.jsonl", short_texts(100_000, 20)), read_and_tokenize),
+    "tokenizing": (
+        lambda folder: write_rows(folder / "a.jsonl", short_texts(100_000, 20)),
+        read_and_tokenize,
+    ),
 }
 
 

@@ -133,10 +133,12 @@ class Job:
 
     def _scores(self, unit: Unit, number: int, work: _Work) -> Iterator[tuple[float, Scores]]:
         """Saved rows and then new ones, each with the share of this process's windows that is done."""
-        yield float(work.plan is None), work.saved
         if work.plan is None or work.windows is None:
+            yield 1.0, work.saved
             return
-        track, done = self._tracks[number], 0
+        track, done = self._tracks[number], len(np.unique(work.saved["window"]))
+        windows = max(done + len(work.windows), 1)
+        yield done / windows, work.saved
         for fetch in track.loop.score(work.plan, work.windows, track.statistics):
             if self._parts is not None and (fetch or not len(work.plan)):
                 rows = Scores.concatenate(fetch)
@@ -147,4 +149,4 @@ class Job:
             for scores in fetch:
                 done += 1 + int(np.count_nonzero(np.diff(scores["window"])))
                 self._progress.count(len(scores) * self._team.size)
-                yield done / len(work.windows), scores
+                yield done / windows, scores

@@ -133,4 +133,4 @@ class Planner:
 
 def _words(text: bytes) -> int:
     """The pieces of a split on white space, empty ends included, without building them."""
-    return 1 + sum(1 for _ in _WHITE_SPACE.finditer(text.decode()))
+    return 1 + len(_WHITE_SPACE.findall(text.decode()))

@@ -219,7 +219,8 @@ def test_the_page_and_its_tips_fit_a_phone(visit, write):
         """cells => cells.map(cell => {
             cell.focus();
             const [tip, table] = ["#tip", "#tip table"].map(s => document.querySelector(s).getBoundingClientRect());
-            return Math.max(-tip.left, -tip.top, tip.right - innerWidth, tip.bottom - innerHeight, table.right - tip.right);
+            const overhangs = [tip.right - innerWidth, tip.bottom - innerHeight, table.right - tip.right];
+            return Math.max(-tip.left, -tip.top, ...overhangs);
         })"""
     )
     assert max(overhangs) < 0

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ppl
+from ppl.progress import Progress
 from tests import processes, tiny
 from tests.saving.corpus import TEXTS, after_each_batch, assert_whole, interrupted, scorer, tokens_in
 
@@ -38,6 +39,14 @@ def test_work_inside_one_long_document_is_kept(tmp_path, monkeypatch):
     nll, tokens = tiny.plain_sliding(tiny.model(), tiny.tokenizer()(text).input_ids, 64, 32)
     assert (result.nll, result.tokens) == (pytest.approx(nll, rel=1e-6), tokens)
     assert 0 < before == tokens - tokens_in(launched)
+
+
+def test_progress_goes_on_from_the_work_that_is_saved(tmp_path, monkeypatch):
+    text, shown = tiny.prose(2000), []
+    before = interrupted(partial(scorer(batch_tokens=1000).score, text, out=tmp_path), 4)
+    monkeypatch.setattr(Progress, "show", lambda _, done, total, tally: shown.append(done / total))
+    result = scorer().score(text, out=tmp_path)
+    assert (shown[0], shown[-1]) == (pytest.approx(before / result.tokens, abs=0.02), 1)
 
 
 def test_a_complete_run_is_read_back_and_not_scored_again(tmp_path, monkeypatch):

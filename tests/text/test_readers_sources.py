@@ -213,5 +213,5 @@ def test_a_data_sets_own_code_is_not_run(datasets):
 
 def test_without_the_datasets_package_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(PplError, match=r"pip install 'fused-ppl\[datasets\]'"):
+    with pytest.raises(PplError, match="pip install 'datasets>=4'"):
         read(dataset="set")

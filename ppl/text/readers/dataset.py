@@ -10,7 +10,7 @@ from ppl.text.readers.fields import Fields, listed
 from ppl.text.readers.records import Records
 from ppl.text.rows import Row
 
-_INSTALL = "--dataset needs the datasets package, version 4 or later: pip install 'fused-ppl[datasets]'"
+_INSTALL = "--dataset needs the datasets package. Install it with: pip install 'datasets>=4'"
 
 
 class DatasetRows:

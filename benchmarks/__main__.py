@@ -31,8 +31,8 @@ def main() -> int:
     if arguments.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="fused-ppl-wheels-") as unpacked:
-        carried = wheels.unpack_missing(arguments.wheels, Path(unpacked))
-        sys.path.append(unpacked)
+        carried = wheels.unpack(arguments.wheels, Path(unpacked))
+        sys.path.insert(0, unpacked)
         setting, run = prepare(arguments, Path(unpacked))
         print(f"{run.machine['device']}, {run.machine['versions']}")
         print(f"From wheels: {', '.join(carried) or 'nothing'}", flush=True)
@@ -41,6 +41,8 @@ def main() -> int:
         for step in steps:
             run.add(run_step(step, setting, min(step.seconds, deadline - time.monotonic())))
         print_report(setting.folder)
+        if setting.rehearsal:
+            print("This was a rehearsal: figures at these sizes mean nothing.")
     print(f"{time.monotonic() - began:.0f} s in all. The results and {record.LOG} are in {setting.folder}")
     return int(any(outcome.status != "passed" for outcome in run.outcomes[-len(steps) :]))
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+BENCHMARK = [*PYTEST, "-p", "pytest_benchmark.plugin", "--benchmark-quiet"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
@@ -30,7 +31,9 @@ class Setting:
 
     @property
     def in_parallel(self) -> list[str]:
-        return [f"-n{self.workers}", "--dist=worksteal"] if self.workers > 1 and find_spec("xdist") else []
+        if self.workers == 1 or not find_spec("xdist"):
+            return []
+        return ["-p", "xdist.plugin", f"-n{self.workers}", "--dist=worksteal"]
 
 
 Arguments = Callable[[Setting, float], list[str]]
@@ -50,12 +53,14 @@ class Step:
         return [sys.executable, *self.arguments(setting, seconds)]
 
     def environment(self, setting: Setting) -> dict[str, str]:
-        paths = [ROOT, ROOT / "kernels", os.environ.get("PYTHONPATH"), setting.unpacked_wheels]
+        paths = [ROOT, ROOT / "kernels", setting.unpacked_wheels, os.environ.get("PYTHONPATH")]
         tuned = setting.folder / record.TILES
         return {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
+            # Whatever plugins the machine has may not suit the carried pytest.
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "HF_HUB_OFFLINE": "1",
             "TRITON_INTERPRET": "1" if setting.rehearsal else "0",
             **({TABLE_VARIABLE: str(tuned)} if tuned.exists() else {}),
@@ -95,13 +100,18 @@ def _tests(setting: Setting, seconds: float) -> list[str]:
 
 def _warm_up(setting: Setting, seconds: float) -> list[str]:
     suites = ["benchmarks/test_op.py", "benchmarks/test_divergence.py"]
-    return [*PYTEST, "-p", "benchmarks.warming", setting.size, *setting.in_parallel, *suites]
+    return [*BENCHMARK, "-p", "benchmarks.warming", setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
     def arguments(setting: Setting, seconds: float) -> list[str]:
-        results = [f"--results={setting.folder}", "--benchmark-quiet"]
-        return [*PYTEST, f"benchmarks/test_{name}.py", setting.size, *results, *options]
+        return [
+            *BENCHMARK,
+            f"benchmarks/test_{name}.py",
+            setting.size,
+            f"--results={setting.folder}",
+            *options,
+        ]
 
     return arguments
 

@@ -17,10 +17,9 @@ def op_row(contender, seconds, *, size=4096, rows=8192, mib=1, status="ok", note
     return Row(entry, status, figures, note, machine(**where))
 
 
-def write_wheel(folder, package, source="", entry_points="", version="1.0"):
+def write_wheel(folder, package, source="", version="1.0"):
     folder.mkdir(exist_ok=True)
     about = f"{package}-{version}.dist-info"
     with zipfile.ZipFile(folder / f"{package}-{version}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{package}/__init__.py", source)
         wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
-        wheel.writestr(f"{about}/entry_points.txt", entry_points)

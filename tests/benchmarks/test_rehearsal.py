@@ -43,7 +43,7 @@ class Rehearsal:
 @pytest.fixture(scope="module")
 def rehearsal(tmp_path_factory):
     folder, wheels = tmp_path_factory.mktemp("rehearsal") / "results", tmp_path_factory.mktemp("wheels")
-    write_wheel(wheels, "carried_plugin", PLUGIN, "[pytest11]\ncarried = carried_plugin\n")
+    write_wheel(wheels, "carried_plugin", PLUGIN)
     command = [
         sys.executable,
         "-m",
@@ -56,6 +56,7 @@ def rehearsal(tmp_path_factory):
         "60",
     ]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTEST_PLUGINS"] = "carried_plugin"
     return Rehearsal(
         folder, subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     )

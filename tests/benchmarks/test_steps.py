@@ -12,7 +12,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import limits, record
 from benchmarks.steps import STEPS, Step
-from benchmarks.wheels import unpack_missing
+from benchmarks.wheels import unpack
 from tests.benchmarks.support import machine, write_wheel
 
 # Only a kill stops the worker, which prints its id and stays.
@@ -111,11 +111,11 @@ def test_a_folder_of_another_cards_results_is_refused(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["machine"]["device"] == "NVIDIA L4"
 
 
-def test_only_wheels_that_are_whole_and_not_installed_are_unpacked(tmp_path, capsys):
+def test_damaged_wheels_and_second_versions_are_left_out(tmp_path, capsys):
     wheels, target = tmp_path / "wheels", tmp_path / "unpacked"
-    for package, version in ("pytest", "1.0"), ("absent_peer", "1.0"), ("absent_peer", "2.0"):
-        write_wheel(wheels, package, version=version)
+    for version in "1.0", "2.0":
+        write_wheel(wheels, "absent_peer", version=version)
     (wheels / "cut_short-1.0-py3-none-any.whl").write_bytes(b"PK")
-    assert unpack_missing(wheels, target) == ["absent_peer"]
+    assert unpack(wheels, target) == ["absent_peer"]
     assert {path.name for path in target.iterdir()} == {"absent_peer", "absent_peer-1.0.dist-info"}
     assert "cut_short" in capsys.readouterr().err

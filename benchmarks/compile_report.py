@@ -30,7 +30,7 @@ PLANNERS: dict[Kernel, Any] = {
 
 @dataclass(frozen=True)
 class Case:
-    """Inputs of GPT-2's shape, whose vocabulary is no multiple of a tile."""
+    """By default, inputs of GPT-2's shape, whose vocabulary is no multiple of a tile."""
 
     card: Card
     kernel: Kernel
@@ -40,41 +40,46 @@ class Case:
     extras: bool = False
     """Whether the head has a bias and a softcap. Of two heads, the second is then also wider."""
     weight_dtype: torch.dtype | None = None
+    hidden_size: int = 768
+    vocab_size: int = 50257
 
     def tile(self) -> Tile:
-        return choose_tile(self.card, Job(self.kernel, self.dtype, self.rows, 768, self.aligned))
+        return choose_tile(self.card, Job(self.kernel, self.dtype, self.rows, self.hidden_size, self.aligned))
 
     def launches(self) -> list[plan.Launch]:
-        hidden = torch.empty(self.rows, 768, dtype=self.dtype, device="meta")
+        hidden = torch.empty(self.rows, self.hidden_size, dtype=self.dtype, device="meta")
         targets = torch.empty(self.rows, dtype=torch.int64, device="meta")
-        operands = [hidden, self._head(50257)]
+        operands = [hidden, self._head(self.vocab_size)]
         if self.kernel == "divergence":
-            operands += [hidden, self._head(50304 if self.extras else 50257)]
+            operands += [hidden, self._head(self.vocab_size + 47 * self.extras)]
         # The tile is passed in, so that Hopper's pointer tiles are compiled for rows that can be prefetched.
         launches = PLANNERS[self.kernel](*operands, targets, -100, self.card, lambda *_: self.tile()).launches
         if self.kernel == "logprobs":
-            logits = torch.empty(2, self.rows // 2, 50257, dtype=self.dtype, device="meta")
+            logits = torch.empty(2, self.rows // 2, self.vocab_size, dtype=self.dtype, device="meta")
             launches += plan.plan_logits(logits, targets, -100).launches
         return launches
 
     def _head(self, width: int) -> Head:
-        weight = torch.empty(width, 768, dtype=self.weight_dtype or self.dtype, device="meta")
+        weight = torch.empty(width, self.hidden_size, dtype=self.weight_dtype or self.dtype, device="meta")
         return Head(weight, weight.new_empty(width), 0.5, 30.0) if self.extras else Head(weight)
 
 
 def cases(card: Card) -> list[Case]:
-    # Turing has no bfloat16.
-    half = torch.float16 if card.arch == "sm_75" else torch.bfloat16
     by_tile = {}
     for rule in rules_for(card):
         for kernel in rule.kernels:
-            dtype = half if rule.bits == 16 else torch.float32
+            dtype = torch.bfloat16 if rule.bits == 16 else torch.float32
             case = Case(card, kernel, dtype, rule.max_rows or 8192, aligned=rule.tile.tma)
             by_tile[kernel, dtype, case.tile()] = case
     found = list(by_tile.values())
     if card.arch in ("sm_80", "sm_90"):
         found += [Case(card, kernel, torch.float16, extras=True) for kernel in PLANNERS]
-        found.append(Case(card, "logprobs", torch.float32, weight_dtype=half))
+        found.append(Case(card, "logprobs", torch.float32, weight_dtype=torch.bfloat16))
+        # Llama 3's vocabulary is a multiple of every tile, so the mask of the last one is compiled out.
+        found.append(Case(card, "logprobs", torch.bfloat16, hidden_size=4096, vocab_size=128256))
+    if card.arch == "sm_75":
+        # Turing's own 16-bit type.
+        found.append(Case(card, "logprobs", torch.float16))
     return found
 
 

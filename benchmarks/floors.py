@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.heads import Inputs
-from fused_logprobs.blocks import block_shape, product_blocks
+from fused_logprobs.blocks import block_shape, transposed_product_blocks
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ def bare_product(inputs: Inputs) -> Floor:
 
 
 def blocked_products(inputs: Inputs) -> Floor:
-    """The PyTorch path's own products, with nothing done to them."""
+    """The PyTorch path's quickest products, with nothing done to them."""
 
     def call() -> Tensor:
         for hidden in inputs.hidden.split(block_shape(inputs.hidden.device)[0]):
-            for products in product_blocks(hidden, inputs.head.weight):
+            for products in transposed_product_blocks(hidden, inputs.head.weight, None):
                 last = products[-1, -1]
         return last
 

@@ -27,6 +27,8 @@ class MachineCode:
     """Whether ptxas made each wgmma wait for the one before."""
     skippable_wait: bool
     """Whether a wait for wgmma results sits in a branch of the softmax, so that other paths read too early."""
+    scratch_bytes: int = 0
+    """Global memory that Triton would ask of an allocator, which the launcher does not set."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ def read_machine_code(kernel: Any) -> MachineCode:
         spilled_bytes=spilled,
         tensor_cores=next((name for name, opcode in families.items() if opcode in assembly), None),
         prefetch=_prefetch(kernel.asm["ttgir"], assembly),
-        plain_tf32=bool(re.search(r"mma.*[tx]f32|mfma.*xf32", assembly))
-        and "= tf32x3" not in kernel.asm["ttir"],
+        plain_tf32=_has_plain_tf32(kernel.asm["ttir"], assembly),
         serialized=0 < listing.count("HGMMA") <= listing.count("WARPGROUP.ARRIVE"),
+        scratch_bytes=getattr(kernel.metadata, "global_scratch_size", 0),
         skippable_wait=_has_skippable_wait(kernel.asm["ttgir"]),
     )
 
@@ -85,11 +87,17 @@ def _prefetch(ir: str, assembly: str) -> str | None:
     return "cp.async" if re.search(r"cp\.async\.wait_group\s+[1-9]", assembly) else None
 
 
+def _has_plain_tf32(ir: str, assembly: str) -> bool:
+    """TF32 instructions are sound only where every product asked for three of them."""
+    precisions = {"= tf32x3" in line for line in ir.splitlines() if " tt.dot " in line}
+    return bool(re.search(r"mma.*[tx]f32|mfma.*xf32", assembly)) and precisions != {True}
+
+
 def _has_skippable_wait(ir: str) -> bool:
     """A flattened loop's softmax is one block deeper than its product. No wait may be deeper still."""
     products = [len(indent) for indent in re.findall(r"^( +)\S+ = ttng.warp_group_dot ", ir, re.MULTILINE)]
     waits = [len(indent) for indent in re.findall(r"^( +)\S+ = ttng.warp_group_dot_wait ", ir, re.MULTILINE)]
-    return bool(products) and max(waits) > max(products) + 2
+    return bool(products) and max(waits, default=0) > max(products) + 2
 
 
 def _cuobjdump(cubin: bytes, *flags: str) -> str:

@@ -22,13 +22,25 @@ def block_shape(device: torch.device) -> tuple[int, int]:
 def product_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
     """Yield hidden @ weight.T from left to right, in float32 blocks that the caller may overwrite."""
     hidden = hidden.float().contiguous()
-    onednn = len(hidden) > 0 and _prefers_onednn(hidden.device)
+    onednn = _prefers_onednn(hidden)
     for block in weight.split(block_shape(hidden.device)[1]):
         block = block.float()
-        if onednn:
-            yield torch.ops.mkldnn._linear_pointwise(hidden, block.contiguous(), None, "none", [], "")
-        else:
-            yield hidden @ block.T
+        yield _onednn_linear(hidden, block.contiguous(), None) if onednn else hidden @ block.T
+
+
+def transposed_product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
+    """Yield weight @ hidden.T + offsets from top to bottom, where `offsets` has a value for each hidden state.
+
+    This way round oneDNN packs the hidden states once, and not each block of the weight. But a maximum over
+    the vocabulary is slower to find.
+    """
+    hidden = hidden.float().contiguous()
+    columns = block_shape(hidden.device)[1]
+    linear = _onednn_linear if _prefers_onednn(hidden) else torch.nn.functional.linear
+    if linear is _onednn_linear:
+        hidden = torch.ops.mkldnn._reorder_linear_weight(hidden, columns)
+    for block in weight.split(columns):
+        yield linear(block.float().contiguous(), hidden, offsets)
 
 
 def logit_blocks(hidden: Tensor, head: Head) -> Iterator[Tensor]:
@@ -69,10 +81,15 @@ def _restore_precision(settings: Any, precision: str) -> None:
         settings.fp32_precision = precision
 
 
-def _prefers_onednn(device: torch.device) -> bool:
+def _onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+def _prefers_onednn(hidden: Tensor) -> bool:
     """`torch.mm` calls MKL on x86, which leaves part of an AMD core idle. oneDNN does not."""
     return (
-        device.type == "cpu"
+        hidden.device.type == "cpu"
+        and len(hidden) > 0
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fused_logprobs.anchored import anchored_logprobs
 from fused_logprobs.blocks import block_shape, finish_logits, full_precision, logit_blocks
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenDivergence, TokenStats
@@ -14,10 +15,7 @@ from fused_logprobs.running import RunningSoftmax
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> Tensor:
     def score(rows: slice) -> list[Tensor]:
-        softmax = RunningSoftmax(targets[rows])
-        for logits in logit_blocks(hidden[rows], head):
-            softmax.fold(logits)
-        return [softmax.logprob()]
+        return [_logprobs(hidden[rows], head, targets[rows], ignore_index)]
 
     return _by_row_blocks(score, targets, ignore_index)[0]
 
@@ -63,6 +61,24 @@ def _by_row_blocks(
         blocks = [score(slice(start, start + step)) for start in range(0, count, step)]
     ignored = targets == ignore_index
     return [torch.cat(field).masked_fill_(ignored, 0) for field in zip(*blocks, strict=True)]
+
+
+def _logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> Tensor:
+    # Off a CPU, finding the rows to score again would make the host wait.
+    if hidden.device.type != "cpu" or head.bias is not None or head.softcap:
+        return _running_logprobs(hidden, head, targets)
+    logprobs = anchored_logprobs(hidden, head, targets)
+    again = logprobs.isnan() & (targets != ignore_index)
+    if again.any():
+        logprobs[again] = _running_logprobs(hidden[again], head, targets[again])
+    return logprobs
+
+
+def _running_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    softmax = RunningSoftmax(targets)
+    for logits in logit_blocks(hidden, head):
+        softmax.fold(logits)
+    return softmax.logprob()
 
 
 def _stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:

@@ -17,12 +17,15 @@ ROOT = Path(__file__).parents[2]
 CARDS = {card.arch: card for card in KNOWN_CARDS.values()}
 
 
+def compiled_by(*command):
+    """Another process compiles, since this one interprets."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "kernels"), "TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output([sys.executable, "-m", *command], cwd=ROOT, env=environment))
+
+
 @pytest.fixture(scope="module")
 def kernels():
-    """Compiled in another process, since this one interprets."""
-    command = [sys.executable, "-m", "benchmarks.compile_report", "--json"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "kernels")}
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    return compiled_by("benchmarks.compile_report", "--json")
 
 
 def select(kernels, **wanted):
@@ -73,3 +76,14 @@ def test_hopper_overlaps_its_products_and_always_waits_for_them(kernels):
 
 def test_float32_never_uses_plain_tf32(kernels):
     assert [each for each in select(kernels, dtype=["float32"]) if each["plain_tf32"]] == []
+
+
+def test_no_kernel_needs_an_allocator(kernels):
+    assert [each for each in kernels if each["scratch_bytes"]] == []
+
+
+def test_the_checks_see_the_flaws_of_a_careless_kernel():
+    code = compiled_by("tests.op.careless_kernel")
+    assert code["plain_tf32"]
+    assert code["spilled_bytes"] > 0
+    assert code["prefetch"] is None

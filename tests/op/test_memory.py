@@ -25,6 +25,14 @@ def test_8_gib_of_logits_need_under_64_mib():
     assert peak_extra_bytes(lambda: token_logprobs(hidden, weight, targets), CPU) <= 64 * MIB
 
 
+def test_16_gib_of_two_heads_logits_need_under_64_mib():
+    # Memory hardly depends on the hidden size, and time does.
+    hidden, weight, targets = operands(8192, 8, 262144)
+    assert (
+        peak_extra_bytes(lambda: token_divergence(hidden, weight, hidden, weight, targets), CPU) <= 64 * MIB
+    )
+
+
 def test_stats_and_divergence_store_no_logits_and_no_float32_weight():
     # Either would take 128 MiB or more.
     hidden, weight, targets = operands(256, 256, 131072, torch.bfloat16)

@@ -31,9 +31,11 @@ def test_equal_logits_give_the_log_of_the_vocabulary_size(backend):
         width, nll = 4096, 8.317766
     else:
         width, nll = 262144, 12.476649
-    stats = backend(token_stats, *given_logits(torch.full((1, width), 3.3)), torch.tensor([width - 1]))
+    arguments = *given_logits(torch.full((1, width), 3.3)), torch.tensor([width - 1])
+    stats = backend(token_stats, *arguments)
     assert (-stats.logprob.item(), stats.entropy.item()) == pytest.approx((nll, nll), rel=1e-6)
     assert (stats.argmax.item(), stats.rank.item()) == (0, 0)
+    assert -backend(token_logprobs, *arguments).item() == pytest.approx(nll, rel=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -97,7 +99,9 @@ LAYOUTS = {
 def test_views_are_read_where_they_lie(backend, layout):
     hidden, head, targets = draw(20, 300, dtype=torch.bfloat16, bias=True)
     head = Head(LAYOUTS[layout](head.weight), spaced(head.bias))
-    check_stats(backend, LAYOUTS[layout](hidden), head, targets.repeat_interleave(2)[::2])
+    hidden, targets = LAYOUTS[layout](hidden), targets.repeat_interleave(2)[::2]
+    check_stats(backend, hidden, head, targets)
+    check_logprobs(backend, hidden, Head(head.weight), targets)
 
 
 @pytest.mark.parametrize(
@@ -127,10 +131,20 @@ def test_extreme_logits(backend, dtype, kind):
     check_head(backend, hidden, head, targets)
 
 
+def test_losses_on_both_sides_of_where_an_exponential_overflows(backend):
+    losses = [1.0, 60.0, 69.0, 70.0, 88.0, 89.0, 104.0, 5000.0]
+    hidden, head = given_logits([[loss - 7, -7] for loss in losses])
+    found = backend(token_logprobs, hidden, head, torch.ones(8, dtype=torch.int64))
+    assert (-found).tolist() == pytest.approx(
+        [loss + math.log1p(math.exp(-loss)) for loss in losses], rel=1e-6
+    )
+
+
 def test_logits_near_the_top_of_float32_stay_exact(backend):
     hidden, head = given_logits([[1e30, 1e30, -1e30]], scale=0.7)
     stats = backend(token_stats, hidden, head, torch.tensor([1]))
     assert (-stats.logprob.item(), stats.entropy.item()) == pytest.approx((math.log(2), math.log(2)))
+    assert -backend(token_logprobs, hidden, head, torch.tensor([1])).item() == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("options", [{"scale": -2.0}, {"softcap": 1e5}, {"softcap": 0.5}], ids=str)
@@ -184,6 +198,8 @@ def test_one_broken_logit_spoils_every_row(backend, value):
     hidden, head, targets = draw(20, bias=True)
     head.bias[333] = value
     assert backend(token_logprobs, hidden, head, targets).isnan().all()
+    hidden[:, 0], head.weight[333, 0] = 1, value
+    assert backend(token_logprobs, hidden, head.weight, targets).isnan().all()
 
 
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -18,7 +18,7 @@ class HeadArguments(NamedTuple):
     weight_strides: tuple[int, ...]
     bias: Tensor | None
     bias_stride: int
-    scale: float
+    scale: float | None
     softcap: float | None
     first_column: int
     width: int
@@ -72,7 +72,7 @@ def head_operands(
         weight_strides=head.weight.stride(),
         bias=head.bias,
         bias_stride=0 if head.bias is None else head.bias.stride(0),
-        scale=float(head.scale),
+        scale=float(head.scale) if head.scale != 1 or head.softcap else None,
         softcap=float(head.softcap) if head.softcap else None,
         first_column=first_column,
         width=head.vocab_size,

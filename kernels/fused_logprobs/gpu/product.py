@@ -5,6 +5,9 @@ import triton.language as tl
 
 from fused_logprobs.gpu.softmax import LOG2_E, column_parts
 
+# As a float, -0.0: the one number whose addition a compiler may drop.
+SIGN_BIT = tl.constexpr(-(2**31))
+
 
 @triton.jit
 def logit_tile(hidden, weight, head, first_row, row_count, first_column, tile):
@@ -57,10 +60,12 @@ def finish_logits(products, columns, head):
         logits += tl.load(head.bias + offsets, columns < head.width, other=0.0).to(tl.float32)
     if head.softcap is not None:
         logits = head.softcap * tanh(logits * (head.scale / head.softcap))
-    else:
-        # Even by 1, so that no branch reads the products themselves. In a flattened loop Triton would put
-        # its wait for the tensor cores inside that branch, where it can be skipped.
+    elif head.scale is not None:
         logits *= head.scale
+    else:
+        # This changes nothing and compiles to nothing, but no branch now reads the products themselves. In a
+        # flattened loop Triton would put its wait for the tensor cores in that branch, where it can be skipped.
+        logits = tl.fma(logits, 1.0, tl.cast(SIGN_BIT, tl.float32, bitcast=True))
     return logits
 
 

@@ -1,0 +1,39 @@
+"""A CPU's quickest way to log-probabilities: measure every logit from the target's, not from the maximum.
+
+The target's logit is known beforehand, so the product can subtract it as it writes a block. That spares the
+two passes that find and subtract a running maximum. The sum overflows only for a wildly unlikely target.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fused_logprobs.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.head import Head
+from fused_logprobs.running import LOG2_E
+
+# Well above where float32 starts to lose digits. It is a loss of 69 nats.
+LEAST_PROBABILITY = 1e-30
+
+
+def anchored_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    """For a head with no bias and no softcap. A row that this method cannot score gives NaN."""
+    columns = targets.clamp(0, head.vocab_size - 1)
+    anchors = (hidden.float() * head.weight[columns]).sum(1)
+    width = block_shape(hidden.device)[1]
+    places = (columns % width).unsqueeze(0)
+    # For each block: its sum, and its weight at the place that each target has in its own block.
+    totals, picks = anchors.new_empty(2, math.ceil(head.vocab_size / width), len(targets))
+    blocks = transposed_product_blocks(hidden, head.weight, -anchors)
+    for total, pick, block in zip(totals, picks.split(1), blocks, strict=True):
+        weights = block.mul_(head.scale * LOG2_E).exp2_()
+        torch.sum(weights, 0, out=total)
+        torch.gather(weights, 0, places if len(block) == width else places % len(block), out=pick)
+
+    # The anchor is rounded differently from the block, so this is only near 1. Being a term of the sum, it
+    # keeps the probability at or below 1.
+    target_weight = picks.gather(0, (columns // width).unsqueeze(0)).squeeze(0)
+    probability = target_weight / totals.sum(0)
+    sound = (columns == targets) & (target_weight > 0.5) & (probability > LEAST_PROBABILITY)
+    return probability.log_().masked_fill_(~sound, math.nan)

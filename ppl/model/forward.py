@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppl.model import live
+from ppl.model.onednn import fastest_linears
 
 
 class Forward:
@@ -39,7 +40,10 @@ class Forward:
             return (arguments[0][:1, -1:], *arguments[1:])
 
         assert self.head is not None
-        with self.head.register_forward_pre_hook(shrink, prepend=True):
+        with (
+            self.head.register_forward_pre_hook(shrink, prepend=True),
+            fastest_linears(self.device, self.dtype),
+        ):
             self._call(inputs)
         (hidden,) = seen
         return hidden[:, -inputs.shape[1] :]

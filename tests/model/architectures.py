@@ -89,5 +89,13 @@ def _raise_logits(model):
     if peaks:
         # A weight of its own, since raising a tied one would raise the embeddings too.
         head.weight = torch.nn.Parameter(head.weight * _PEAK / peaks[0])
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False
+        _untie(model)
+
+
+def _untie(model):
+    """One setting governs every tie, and a saved model would lose whatever else still shared its memory."""
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(parameter.clone(), parameter.requires_grad))

@@ -42,7 +42,16 @@ _QWEN4_EXP = {f"indexer_{name}": 16 for name in ("head_dim", "budget")} | {
     "indexer_compress_ratio": 2,
 }
 _BLT_PART = {"hidden_size_global": 64, "vocab_size": VOCABULARY}
+
+
+def _rope_in_sections(*sizes):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sizes)}}
+
+
+_SECTIONED = "glm4v_text glm_ocr_text paddleocr_vl_text qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text"
 EXCEPTIONS = {
+    **dict.fromkeys(_SECTIONED.split(), _rope_in_sections(4, 2, 2)),
+    "glm4v_moe_text": _rope_in_sections(2, 1, 1),
     "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_config": _BLT_PART, "decoder_config": _BLT_PART},
     "cohere_compass_text": {
         "rope_parameters": {

@@ -257,9 +257,9 @@ def test_a_models_own_code_runs_only_when_asked_and_never_prompts(folder, tmp_pa
     with pytest.raises(ppl.PplError, match="--trust-remote-code"):
         ppl.Scorer(folder)
     for word in ("no", "False"):
-        with pytest.raises(ppl.PplError, match="trust.remote.code"):
+        with pytest.raises(ppl.PplError, match="True or False"):
             ppl.Scorer(folder, trust_remote_code=word)
-        with pytest.raises(ppl.PplError, match="trust.remote.code"):
+        with pytest.raises(ppl.PplError, match="True or False"):
             ppl.Scorer(tiny.model(), folder, trust_remote_code=word)
     assert ppl.perplexity(tiny.model(), TEXT, tokenizer=folder).tokens
     assert not witness.exists()

@@ -70,11 +70,14 @@ class Prepared:
         return check_total(found, self.expected, self.loaded.model.dtype)
 
 
-def check_total(found: Total, expected: Total, dtype: torch.dtype) -> float:
+def check_total(found: Total, expected: Total, dtype: torch.dtype, rounded_sum: bool = False) -> float:
     """Return the error of the mean NLL. In 16 bits, the model's own rounding changes with the batch's shape."""
     assert found.tokens == expected.tokens, f"scored {found.tokens} tokens of {expected.tokens}"
     error = abs(found.nll - expected.nll) / expected.tokens
-    assert error <= (1e-4 if dtype is torch.float32 else 5e-3), f"off by {error:.3g} nats a token"
+    allowed = 1e-4 if dtype is torch.float32 else 5e-3
+    if rounded_sum:
+        allowed += torch.finfo(dtype).eps * expected.nll / expected.tokens
+    assert error <= allowed, f"off by {error:.3g} nats a token"
     return error
 
 

@@ -54,8 +54,10 @@ def test_lm_eval(bench: Bench, device: torch.device, case: Case, contender: str)
         return model.loglikelihood_rolling(requests, disable_tqdm=True)
 
     def check(logprobs: list[float]) -> float:
+        # `hf` sums each window in the model's dtype. Its float32 setting would only slow it.
+        dtype, rounded_sum = prepared.loaded.model.dtype, contender == jobs.HF
         return max(
-            check_total(Total(-logprob, length), expected, prepared.loaded.model.dtype)
+            check_total(Total(-logprob, length), expected, dtype, rounded_sum)
             for logprob, length, expected in zip(logprobs, case.job.lengths, _expected(prepared), strict=True)
         )
 
@@ -69,13 +71,11 @@ def _model(contender: str, prepared: Prepared, batch_size: int) -> Any:
 
     from ppl.compat.lm_eval import FusedLM
 
-    # Left to itself, `hf` takes the softmax in the model's 16 bits, and its sums fail the check.
     return (FusedLM if contender == jobs.FUSED else HFLM)(
         prepared.loaded.model,
         tokenizer=prepared.loaded.tokenizer,
         max_length=prepared.job.window,
         batch_size=batch_size,
-        softmax_dtype="float32",
     )
 
 

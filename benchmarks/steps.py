@@ -46,6 +46,8 @@ class Step:
     """Its limit. The limits add up to more than the run's, which then cuts the last steps short."""
     arguments: Arguments
     variables: dict[str, str] = field(default_factory=dict)
+    interpreted: bool = False
+    """Whether a rehearsal runs it in Triton's interpreter, which cannot run every peer."""
     large: bool = False
     """Whether it has no case of a rehearsal's size."""
 
@@ -62,7 +64,7 @@ class Step:
             # Whatever plugins the machine has may not suit the carried pytest.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "HF_HUB_OFFLINE": "1",
-            "TRITON_INTERPRET": "1" if setting.rehearsal else "0",
+            "TRITON_INTERPRET": "1" if setting.rehearsal and self.interpreted else "0",
             **({TABLE_VARIABLE: str(tuned)} if tuned.exists() else {}),
             **self.variables,
         }
@@ -118,7 +120,7 @@ def _suite(name: str, *options: str) -> Arguments:
 
 # Tiles come first, so that the tests and the benchmarks run on the winners.
 STEPS = [
-    Step("tiles", 105, _tiles, ONE_THREAD),
+    Step("tiles", 105, _tiles, ONE_THREAD, interpreted=True),
     Step("tests", 150, _tests, ONE_THREAD),
     Step("warm-up", 45, _warm_up, ONE_THREAD),
     Step("op", 110, _suite("op", "-k", "not 65536")),

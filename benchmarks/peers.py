@@ -66,10 +66,19 @@ def linear_cross_entropy(inputs: Inputs) -> Call:
 
 def cut_cross_entropy(inputs: Inputs) -> Call:
     _need_triton(inputs)
-    from cut_cross_entropy import linear_cross_entropy
+    # Below its public function, whose search for ignored targets would make the host wait.
+    from cut_cross_entropy.cce import CCEParams, linear_cross_entropy_apply
 
-    arguments = inputs.hidden, inputs.head.weight, inputs.targets
-    return functools.partial(linear_cross_entropy, *arguments, softcap=inputs.head.softcap, reduction="none")
+    settings = CCEParams(
+        targets=inputs.targets,
+        valids=None,
+        softcap=inputs.head.softcap,
+        reduction="none",
+        filter_eps=None,
+        shift=False,
+        batch_shape=inputs.targets.shape,
+    )
+    return functools.partial(linear_cross_entropy_apply, inputs.hidden, inputs.head.weight, settings)
 
 
 def liger(inputs: Inputs) -> Call:

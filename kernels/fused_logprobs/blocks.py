@@ -67,7 +67,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        settings: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul
+        library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+        settings = library.matmul
         if settings.fp32_precision not in ("none", "ieee"):
             stack.callback(_restore_precision, settings, settings.fp32_precision)
             settings.fp32_precision = "ieee"

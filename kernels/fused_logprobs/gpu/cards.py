@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -52,7 +53,8 @@ def _interpreting() -> bool:
 
 @functools.cache
 def _cuda_card(index: int) -> Card:
-    properties = torch.cuda.get_device_properties(index)
+    # torch's stubs lack some of the fields.
+    properties: Any = torch.cuda.get_device_properties(index)
     processors = properties.multi_processor_count
     if torch.version.hip:
         return Card(properties.gcnArchName.split(":")[0], processors, properties.shared_memory_per_block)

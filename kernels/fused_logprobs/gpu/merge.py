@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own.
+# mypy: allow-untyped-defs
 """Kernels that turn the splits' partial results into final ones, in a fixed order and without atomics."""
 
 import triton

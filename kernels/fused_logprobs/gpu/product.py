@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own.
+# mypy: allow-untyped-defs
 """Kernel steps that make a tile of logits. `head` is a `HeadArguments`, and `tile` a `TileArguments`."""
 
 import triton

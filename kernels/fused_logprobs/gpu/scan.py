@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own.
+# mypy: allow-untyped-defs
 """The fused kernels. Each program takes one block of rows through one split of the vocabulary.
 
 `partials` is a `Partials`: what the splits found, for the kernels of merge.py.

@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own.
+# mypy: allow-untyped-defs
 """Kernel steps that fold tiles of logits into a few running values for each row."""
 
 import math

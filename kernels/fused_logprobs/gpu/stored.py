@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own.
+# mypy: allow-untyped-defs
 """The kernel for logits that already exist."""
 
 import triton

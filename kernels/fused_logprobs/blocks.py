@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_logprobs import onednn
 from fused_logprobs.head import Head
 
 CPU_BLOCK = (1024, 512)
@@ -21,11 +22,11 @@ def block_shape(device: torch.device) -> tuple[int, int]:
 
 def product_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
     """Yield hidden @ weight.T from left to right, in float32 blocks that the caller may overwrite."""
-    hidden = hidden.float().contiguous()
-    onednn = _prefers_onednn(hidden)
-    for block in weight.split(block_shape(hidden.device)[1]):
-        block = block.float()
-        yield _onednn_linear(hidden, block.contiguous(), None) if onednn else hidden @ block.T
+    count, hidden = len(hidden), hidden.float().contiguous()
+    if not _suits_onednn(hidden):
+        return (hidden @ block.T for block in _weight_blocks(weight))
+    hidden = onednn.padded(hidden)
+    return (onednn.linear(hidden, block.contiguous())[:count] for block in _weight_blocks(weight))
 
 
 def transposed_product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
@@ -34,13 +35,12 @@ def transposed_product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | 
     This way round oneDNN packs the hidden states once, and not each block of the weight. But a maximum over
     the vocabulary is slower to find.
     """
-    hidden = hidden.float().contiguous()
-    columns = block_shape(hidden.device)[1]
-    linear = _onednn_linear if _prefers_onednn(hidden) else torch.nn.functional.linear
-    if linear is _onednn_linear:
-        hidden = torch.ops.mkldnn._reorder_linear_weight(hidden, columns)
-    for block in weight.split(columns):
-        yield linear(block.float().contiguous(), hidden, offsets)
+    count, hidden = len(hidden), hidden.float().contiguous()
+    if not _suits_onednn(hidden):
+        return (torch.nn.functional.linear(block, hidden, offsets) for block in _weight_blocks(weight))
+    hidden = onednn.packed(onednn.padded(hidden), CPU_BLOCK[1])
+    offsets = None if offsets is None else onednn.padded(offsets)
+    return (onednn.linear(block.contiguous(), hidden, offsets)[:, :count] for block in _weight_blocks(weight))
 
 
 def logit_blocks(hidden: Tensor, head: Head) -> Iterator[Tensor]:
@@ -82,16 +82,9 @@ def _restore_precision(settings: Any, precision: str) -> None:
         settings.fp32_precision = precision
 
 
-def _onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+def _weight_blocks(weight: Tensor) -> Iterator[Tensor]:
+    return (block.float() for block in weight.split(block_shape(weight.device)[1]))
 
 
-def _prefers_onednn(hidden: Tensor) -> bool:
-    """`torch.mm` calls MKL on x86, which leaves part of an AMD core idle. oneDNN does not."""
-    return (
-        hidden.device.type == "cpu"
-        and len(hidden) > 0
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-    )
+def _suits_onednn(hidden: Tensor) -> bool:
+    return hidden.device.type == "cpu" and len(hidden) > 0 and onednn.is_enabled()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fused_logprobs import onednn
 from ppl.model.float32 import is_dense
 
 # oneDNN generates code for each new shape, which a small product would not repay.
@@ -16,13 +17,7 @@ LEAST_MULTIPLICATIONS = 1 << 25
 
 
 def fastest_linears(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    helps = (
-        device.type == "cpu"
-        and dtype is torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and _is_amd()
-    )
+    helps = device.type == "cpu" and dtype is torch.float32 and onednn.is_enabled() and _is_amd()
     return OneDnnLinears() if helps else nullcontext()
 
 
@@ -65,7 +60,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         and (weight.is_contiguous() or weight.t().is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     )
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "") if suits else None
+    if not suits:
+        return None
+    rows = input.flatten(0, -2)
+    return onednn.linear(onednn.padded(rows), weight, bias)[: len(rows)].unflatten(0, input.shape[:-1])
 
 
 def _is_amd() -> bool:

@@ -6,10 +6,11 @@ from torch.nn.functional import linear
 from torch.profiler import profile
 
 import ppl
+from fused_logprobs.onednn import is_enabled
 from ppl.model import onednn
 from tests.model import architectures, reference
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(not is_enabled(), reason="needs oneDNN")
 
 
 @pytest.fixture(autouse=True)
@@ -84,3 +85,12 @@ def test_pytorchs_switch_turns_it_off(monkeypatch):
     path = ppl.Scorer(architectures.build("llama")).model.path
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert with_onednn_calls(lambda: path.states(torch.tensor(reference.documents((8,)))))[1] == 0
+
+
+@torch.no_grad()
+def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
+    with onednn.OneDnnLinears(), profile(record_shapes=True) as profiler:
+        for length in range(1, 33):
+            linear(torch.ones(2, length, 8), torch.ones(5, 8))
+    shapes = {str(it.input_shapes) for it in profiler.events() if it.name == "mkldnn::_linear_pointwise"}
+    assert len(shapes) == 2

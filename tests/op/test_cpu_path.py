@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.profiler import profile
 
-from fused_logprobs import chunked
+from fused_logprobs import chunked, onednn, token_logprobs, token_stats
 from tests.op.support import DTYPES, Backend, check_divergence, check_head, check_logprobs, draw
 
 CPU = Backend("torch", "cpu")
@@ -48,3 +49,14 @@ def test_a_cpu_without_onednn(monkeypatch, dtype):
     hidden, head, targets = draw(dtype=dtype)
     check_head(CPU, hidden, head, targets)
     check_divergence(CPU, hidden, head, *draw(dtype=dtype, seed=1))
+
+
+@pytest.mark.skipif(not onednn.is_enabled(), reason="needs oneDNN")
+@pytest.mark.parametrize("function", [token_logprobs, token_stats])
+def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each(function):
+    hidden, head, targets = draw(64, 100)
+    with profile(record_shapes=True) as profiler:
+        for rows in range(1, 65):
+            function(hidden[:rows], head, targets[:rows])
+    shapes = {str(it.input_shapes) for it in profiler.events() if it.name == "mkldnn::_linear_pointwise"}
+    assert len(shapes) == 2

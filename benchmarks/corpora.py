@@ -63,10 +63,19 @@ def read_and_tokenize(path: Path) -> str:
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     planner = ppl.Scorer(tiny.model(vocab_size=len(tokenizer), context=1024), tokenizer).planner
+
+    def units() -> Iterator:
+        return Corpus(ppl.read(path), planner.rules.protocol, lambda: planner.encoder().chat).units()
+
     started = time.process_time()
-    corpus = Corpus(ppl.read(path), planner.rules.protocol, lambda: planner.encoder().chat)
-    tokens = sum(int(planner.plan(unit)[0].lengths.sum()) for unit in corpus.units())
-    return f"{tokens:,} tokens, {tokens / (time.process_time() - started):,.0f} a second"
+    tokens = sum(int(planner.plan(unit)[0].lengths.sum()) for unit in units())
+    tokenized = time.process_time()
+    for _ in units():
+        pass
+    return (
+        f"{tokens:,} tokens, {tokens / (tokenized - started):,.0f} a second; "
+        f"reading alone, {tokens / (time.process_time() - tokenized):,.0f} a second"
+    )
 
 
 def peak_megabytes() -> float:

@@ -17,6 +17,8 @@ from ppl.text.chat import ChatTemplate
 from ppl.text.documents import shared_length
 from ppl.text.pieces import PIECE_CHARACTERS, Piece, pieces
 
+_STRETCH_TOKENS = 1 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
@@ -131,17 +133,19 @@ class RustEncoder(Encoder):
         return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, Piece.of(encoding).ends))
 
     def _long(self, text: bytes, backend: Tokenizer) -> Encoded:
-        parts = list(pieces(backend, text.decode()))
-        ids = np.concatenate([part.ids for part in parts])
-        ends = np.concatenate([part.ends for part in parts])
-        del parts
+        # These grow in place, where a list of pieces would be held twice while it is joined.
+        id_bytes, end_bytes = bytearray(), bytearray()
+        for piece in pieces(backend, text.decode()):
+            id_bytes += piece.ids.tobytes()
+            end_bytes += piece.ends.astype(_offset_type(text)).tobytes()
+        ids, ends = np.frombuffer(id_bytes, np.int32), np.frombuffer(end_bytes, _offset_type(text))
         return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, ends))
 
     def _by_size(self, text: bytes, ids: np.ndarray) -> Encoded | None:
         """Byte-level tokens know their sizes, even inside a character, unless the text was normalized."""
         if self._token_sizes is None or not len(ids):
             return None
-        ends = self._token_sizes[ids].cumsum()
+        ends = self._token_sizes[ids].cumsum(dtype=_offset_type(text))
         return Encoded(ids, ends) if ends[-1] == len(text) else None
 
     @cached_property
@@ -213,16 +217,24 @@ class PythonEncoder(Encoder):
         return [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
 
 
+def _offset_type(text: bytes) -> type[np.signedinteger]:
+    return np.int32 if len(text) < 1 << 31 else np.int64
+
+
 def _byte_ends(text: bytes, ends: np.ndarray) -> np.ndarray:
-    """Character offsets as byte offsets."""
+    """Turn character offsets into byte offsets, in place and a stretch at a time."""
+    stretches = [(at, ends[at : at + _STRETCH_TOKENS]) for at in range(0, len(ends), _STRETCH_TOKENS)]
     if not text.isascii():
         continuations = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
         # In place, each continuation byte's position becomes the count of characters begun before it.
         continuations -= np.arange(len(continuations))
-        ends = ends + np.searchsorted(continuations, ends, side="right")
+        for _, stretch in stretches:
+            stretch += np.searchsorted(continuations, stretch, side="right")
     # Tokens that split a character all end with it. Give each of the later ones a byte.
-    later = np.searchsorted(ends, ends, side="right")
-    later -= np.arange(1, len(ends) + 1)
-    ends = np.maximum.accumulate(np.maximum(ends - later, 0))
+    reached = 0
+    for at, stretch in stretches:
+        later = np.searchsorted(ends[at:], stretch, side="right") - np.arange(1, len(stretch) + 1)
+        stretch[:] = np.maximum.accumulate(np.maximum(stretch - later, reached))
+        reached = stretch[-1]
     ends[-1:] = len(text)
     return ends

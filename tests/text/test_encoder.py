@@ -87,6 +87,18 @@ def test_the_tokens_share_out_all_of_the_bytes(encoder, text):
     assert (np.diff(encoded.ends, prepend=0) >= 0).all()
 
 
+@pytest.mark.parametrize("stretch", [1, 3, 1000])
+def test_tokens_that_split_a_character_get_a_byte_each(monkeypatch, stretch):
+    monkeypatch.setattr("ppl.text.encoder._STRETCH_TOKENS", stretch)
+    only_bytes = Tokenizer(
+        models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
+    )
+    text = tiny.prose(60).encode()
+    (encoded,) = Encoder.of(PreTrainedTokenizerFast(tokenizer_object=only_bytes)).encode([text])
+    assert encoded.ids.tolist() == list(text)
+    assert encoded.ends.tolist() == list(range(1, len(text) + 1))
+
+
 def test_the_digest_follows_the_rules_of_a_tokenizer_and_not_its_padding():
     padded, lowering = tiny.tokenizer(), tiny.tokenizer()
     padded.add_special_tokens({"pad_token": "<pad>"})

@@ -136,10 +136,10 @@ class Sample:
 def _rows_of_tokens(model: nn.Module, length: int) -> Tensor:
     choices = _ordinary_tokens(model)
     generator = torch.Generator().manual_seed(0)
-    picks = torch.randint(len(choices), (length,), generator=generator).repeat(4, 1)
+    picks = torch.randint(len(choices), (length,), generator=generator, device="cpu").repeat(4, 1)
     # A step of at least 1 changes every token of a variant's second half.
     later = picks[1:3, length // 2 :]
-    later += torch.randint(1, max(2, len(choices)), later.shape, generator=generator)
+    later += torch.randint(1, max(2, len(choices)), later.shape, generator=generator, device="cpu")
     return choices[picks % len(choices)]
 
 
@@ -149,7 +149,7 @@ def _ordinary_tokens(model: nn.Module) -> Tensor:
     settings = getattr(getattr(model, "config", None), "__dict__", {})
     special = {value for name, value in settings.items() if "token_" in name and isinstance(value, int)}
     ordinary = [id for id in range(size // 8, min(size // 8 + 1000, size - size // 8)) if id not in special]
-    return torch.tensor(ordinary if len(ordinary) > 1 else range(size))
+    return torch.tensor(ordinary if len(ordinary) > 1 else range(size), device="cpu")
 
 
 def _matmul_eps(device: torch.device) -> float:

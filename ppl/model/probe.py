@@ -15,6 +15,9 @@ from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
 
 # Too small for a softcap to bend, and large enough to hit any.
 _TINY, _HUGE = 2.0**-20, 2.0**40
+# A live model is probed at every call, and a fresh draw for each logit would keep its GPU waiting.
+# This is a prime, so that no two rows or halves of a row get the same values.
+_PATTERN = 16381
 _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _Answer = TypeVar("_Answer")
@@ -71,12 +74,12 @@ def _rest_of_model(forward: Forward, any_token: Tensor, outputs: Tensor) -> Tens
 
 def _read_transform(forward: Forward, inputs: Tensor) -> Transform | None:
     def chosen(outputs: Tensor) -> Tensor:
-        values = _spread(outputs.shape, powers=(-6, 14))
+        values = _spread(outputs, powers=(-6, 14))
         values[0, -1, 0], values[0, -2, 0] = _TINY, _HUGE
         return values
 
     fed, answers = _feed(forward, inputs, chosen)
-    fed, answers = fed.cpu(), answers.cpu()
+    fed = fed.to(answers.device)
     scale, top = float(answers[0, -1, 0]) / _TINY, float(answers[0, -2, 0])
     if not 0 < scale < _HUGE:
         return None
@@ -92,7 +95,7 @@ def _goes_row_by_row(
     In 16 bits the sample's own logits are too coarse to show a weak dependence.
     """
     fed, answers = _feed(
-        forward, sample.inputs[:1], lambda own: _spread(own.shape, powers=(-6, 5)).to(dtype or own.dtype)
+        forward, sample.inputs[:1], lambda own: _spread(own, powers=(-6, 5)).to(dtype or own.dtype)
     )
     # Not the same number of rows, in case they are pooled.
     return _same(after(fed[:, 1:].flip(1)).flip(1), answers[:, 1:], floor=1e-5)
@@ -103,7 +106,7 @@ def _feed(forward: Forward, inputs: Tensor, choose: Callable[[Tensor], Tensor]) 
     fed = []
 
     def replace(outputs: Tensor) -> Tensor:
-        fed.append(choose(outputs).to(outputs.device))
+        fed.append(choose(outputs))
         return fed[-1].clone()
 
     answers = forward.after_head(inputs, replace)
@@ -111,14 +114,15 @@ def _feed(forward: Forward, inputs: Tensor, choose: Callable[[Tensor], Tensor]) 
     return only, answers
 
 
-def _spread(shape: torch.Size, powers: tuple[int, int]) -> Tensor:
+def _spread(like: Tensor, powers: tuple[int, int]) -> Tensor:
     """Both signs and many magnitudes, to expose a clamp or a masked token. A cast to bfloat16 keeps them."""
     generator = torch.Generator().manual_seed(0)
     power, digits, sign = (
-        torch.randint(*ends, shape, generator=generator, dtype=torch.float32)
+        torch.randint(*ends, (_PATTERN,), generator=generator, dtype=torch.float32, device="cpu")
         for ends in (powers, (128, 256), (0, 2))
     )
-    return 2**power * digits / 128 * (2 * sign - 1)
+    pattern = (2**power * digits / 128 * (2 * sign - 1)).to(like.device)
+    return pattern.repeat(like.numel() // _PATTERN + 1)[: like.numel()].view(like.shape)
 
 
 def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:

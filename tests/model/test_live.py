@@ -81,6 +81,15 @@ def test_the_callers_autocast_is_ignored():
     assert ours == pytest.approx(reference.own_nll(model, reference.documents()), abs=1e-4)
 
 
+def test_the_callers_default_device_is_ignored():
+    """As after torch.set_default_device("cuda"). The meta device stands in for a GPU."""
+    model = architectures.build("gemma2")
+    with torch.device("meta"):
+        result = ppl.perplexity(model, [[20, 21, 22, 23]])
+    expected = reference.own_nll(model, [[20, 21, 22, 23]]).sum()
+    assert (result.path, result.nll) == ("fused", pytest.approx(expected, abs=1e-4))
+
+
 def test_autocast_inside_the_model_shows_in_the_signature():
     """accelerate's mixed precision wraps forward so."""
     from accelerate.utils import convert_outputs_to_fp32

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch import distributed, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ppl
+from ppl.model import live
 from tests import tiny
 from tests.model import architectures, reference
 from tests.model.state import snapshot
@@ -88,6 +90,14 @@ def test_the_callers_default_device_is_ignored():
         result = ppl.perplexity(model, [[20, 21, 22, 23]])
     expected = reference.own_nll(model, [[20, 21, 22, 23]]).sum()
     assert (result.path, result.nll) == ("fused", pytest.approx(expected, abs=1e-4))
+
+
+@pytest.mark.parametrize("others", [[], [SDPBackend.FLASH_ATTENTION]])
+def test_cudnn_attention_is_off_on_a_gpu_unless_the_caller_has_ruled_flash_attention_out(others):
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *others]):
+        with live.borrowed(nn.Identity(), torch.device("cuda"), without_adapter=False):
+            assert torch.backends.cuda.cudnn_sdp_enabled() == (not others)
+        assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_autocast_inside_the_model_shows_in_the_signature():

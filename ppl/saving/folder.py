@@ -1,5 +1,6 @@
 """A run's folder: claim it, refuse another run's, and merge its parts at the end."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,11 +24,17 @@ from ppl.text.corpus import Corpus
 
 _LOCK = ".lock"
 _OUTPUTS = (files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.PARTS, *files.SIDES)
+# As a Path writes one, with a single slash. A scheme of one letter is a Windows drive.
+_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 class Folder:
     def __init__(self, path: str | PathLike[str], tracks: Sequence[Track], save_tokens: bool) -> None:
         self.path = Path(path)
+        if _URL.match(self.path.as_posix()):
+            raise PplError(
+                "--out is a URL, and a run is saved only in a folder. Give a local or mounted one."
+            )
         self._tracks = tracks
         self._save_tokens = save_tokens
         self._scratch = self.path / files.PARTS

@@ -111,7 +111,8 @@ def _is_whole(facts: Facts | None, scores: Scores) -> bool:
 def _read(path: Path) -> pa.Table | None:
     """A damaged part counts as missing, so its work is done again."""
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        # Given a path, pyarrow would take one such as "llama3:8b/…" for a URL.
+        with path.open("rb") as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
             return file.read(use_threads=False)
     except (OSError, pa.ArrowException):
         return None

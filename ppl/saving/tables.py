@@ -111,8 +111,8 @@ def writing_tables(
 
 
 def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with reading(path), pq.ParquetFile(path) as file:
-        yield from file.iter_batches(columns=_SCHEMAS[path.name].names)
+    with reading(path), path.open("rb") as stream, pq.ParquetFile(stream) as file:
+        yield from file.iter_batches(columns=_SCHEMAS[path.name].names, use_threads=False)
 
 
 def read_blocks(folder: Path) -> BlockSums:

@@ -97,6 +97,13 @@ def test_someone_elses_files_are_not_overwritten(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("result.json", "mine")]
 
 
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ppl.PplError, match="--out is a URL"):
+        scorer().score(TEXTS, out="memory://bucket/run")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_run_that_fails_before_it_scores_leaves_the_folder_free(tmp_path):
     with pytest.raises(ppl.PplError, match="needs 128 tokens"):
         scorer(protocol="llama.cpp").score("too short", out=tmp_path)

@@ -75,3 +75,10 @@ def test_token_ids_are_saved_without_a_tokenizer(tmp_path):
     ppl.perplexity(tiny.model(), [[5, 6, 7]], out=tmp_path, save_tokens=True)
     rows = pq.read_table(tmp_path / "tokens.parquet").to_pydict()
     assert (rows["token"], rows["text"]) == ([6, 7], [None, None])
+
+
+def test_a_folder_with_a_colon_in_its_name_is_written_and_read_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = scorer().score(TEXTS, out="llama3:8b")
+    assert_whole(tmp_path / "llama3:8b", result.to_dict())
+    assert ppl.compare_runs("llama3:8b", "llama3:8b").ratio_interval == (1, 1)

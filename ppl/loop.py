@@ -40,14 +40,17 @@ class Loop:
             model.refresh()
         self._batcher.switches = [switch for model in self.models for switch in model.rope_switches]
 
+    def check(self, plan: Plan) -> None:
+        for model in self.models:
+            plan.check_ids(model.readable, model.path.width)
+
     def score_all(self, plan: Plan, statistics: bool = False) -> Scores:
         fetches = self.score(plan, np.arange(len(plan)), statistics)
         return Scores.concatenate([scores for fetch in fetches for scores in fetch]).in_text_order()
 
     def score(self, plan: Plan, windows: np.ndarray, statistics: bool) -> Iterator[list[Scores]]:
         """The scores of these windows, one table a batch, about once a second."""
-        for model in self.models:
-            plan.check_ids(model.readable, model.path.width)
+        self.check(plan)
         launched: list[_Launched] = []
         fetched_at = time.monotonic()
         for batch in self._batches(plan, windows, statistics):

@@ -108,6 +108,8 @@ class Job:
                 works.append(_Work(facts, saved))
                 continue
             plan, facts = track.planner.plan(share.unit)
+            # Before the unit's digest is saved, or the mended input would be refused as another text.
+            track.loop.check(plan)
             windows = np.setdiff1d(np.arange(len(plan)), done, assume_unique=True)
             works.append(_Work(facts, saved, plan, windows[share.owns(windows)]))
         return works

@@ -154,3 +154,13 @@ def test_a_bad_row_keeps_the_work_before_it(tmp_path, monkeypatch):
     result = scorer().score(ppl.read(path), out=folder)
     assert_whole(folder, result.to_dict())
     assert tokens_in(launched) < result.tokens / 2
+
+
+def test_a_run_resumes_once_an_id_outside_the_vocabulary_is_mended(tmp_path, monkeypatch):
+    rows, score = [[5, 6, 7]] * 100, scorer().score
+    with pytest.raises(ppl.PplError, match="outside the model's vocabulary"):
+        score([*rows, [5, 999, 7]], out=tmp_path)
+    launched = after_each_batch(monkeypatch, lambda _: None)
+    result = score([*rows, [5, 6, 7]], out=tmp_path)
+    assert result.nll == pytest.approx(101 * float(tiny.plain_nll(tiny.model(), rows[0]).sum()), rel=1e-5)
+    assert tokens_in(launched) < result.tokens == 202

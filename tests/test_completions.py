@@ -1,6 +1,8 @@
 """Scoring part of a document: a completion, an assistant's turns, or labelled tokens."""
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 import ppl
 from tests import tiny
@@ -39,6 +41,24 @@ def test_a_token_across_the_join_belongs_to_the_completion():
 def test_an_empty_prompt_gets_the_prefix_and_an_empty_completion_scores_nothing():
     assert complete("", "the model") == last([0, *ids_of("the model")], len(ids_of("the model")))
     assert complete("the model", "") == (0, 0)
+
+
+def test_the_signature_shows_the_prefix_that_an_empty_prompt_gets():
+    result = ppl.perplexity(MODEL, [{"prompt": "", "completion": "the model"}], tokenizer=TOKENIZER)
+    assert "bos=document prefix=0" in result.signature
+
+
+def test_the_space_that_sentencepiece_puts_in_front_goes_with_the_text_after_it():
+    backend = Tokenizer(models.BPE({"</s>": 0, "▁": 1, "4": 2, "2": 3}, []))
+    backend.normalizer = normalizers.Prepend("▁")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}</s>{% endfor %}"
+    chat = [{"role": "user", "content": "4"}, {"role": "assistant", "content": "2"}]
+    found = ppl.Scorer(MODEL, tokenizer).completions([("", "42"), {"messages": chat}])
+    assert [(score.logprob, score.tokens) for score in found] == [
+        last([0, 1, 2, 3], 3),
+        last([1, 2, 0, 1, 3, 0], 3),
+    ]
 
 
 def test_a_long_prompt_loses_its_oldest_tokens_and_a_long_completion_slides():

@@ -86,7 +86,10 @@ class Encoder(ABC):
 
     def tokens_before(self, text: bytes, encoded: Encoded, at: int) -> int:
         """How many tokens lie wholly before byte `at`."""
-        return int(np.searchsorted(encoded.ends, at, side="right"))
+        ended = np.searchsorted(encoded.ends, at, side="right")
+        # A token of no bytes, such as the "▁" that SentencePiece puts in front, goes with what follows.
+        begun = np.searchsorted(encoded.ends, at) + (at > 0)
+        return int(min(ended, begun))
 
     @abstractmethod
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:

@@ -51,6 +51,9 @@ class Planner:
                 item, rule = self._own_bos(item, self.encoder().bos)
             else:
                 item, rule = self._with_text(document, *next(encoded)), self._text_rule()
+                if rule == "never" and item.mask is not None and item.mask[:1].any():
+                    # A completion with no token of prompt.
+                    rule = "document"
             tokenized.append(self._with_windows(item, rule))
             rules.add(rule)
         return tokenized, rules
@@ -117,8 +120,6 @@ class Planner:
                     f"The {rules.protocol.name} protocol has no prompts. Use the sliding protocol."
                 )
             prompt = count - int(item.mask.sum())
-            if not prompt and rule == "never":
-                rule = "document"
             planned = windows.completion(count, prompt, rules.window, rules.stride, rule)
         else:
             planned = rules.windows(count, rule)

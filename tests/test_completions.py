@@ -115,6 +115,14 @@ def test_a_chat_scores_the_assistants_turns_with_their_endings(aside):
     assert (result.nll, result.tokens) == (pytest.approx(expected, rel=1e-5), sum(scored))
 
 
+def test_a_template_that_asks_for_the_date_gets_the_same_one_every_day():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}\n" + TEMPLATE
+    result = ppl.perplexity(MODEL, [[{"role": "assistant", "content": "cold"}]], tokenizer=tokenizer)
+    said = [*ids_of("cold"), 0]
+    assert (-result.nll, result.tokens) == last(ids_of("26 Jul 2024\na:\n") + said, len(said))
+
+
 def test_a_chat_needs_a_template_and_pairs_need_two_parts():
     scorer = ppl.Scorer(MODEL, TOKENIZER)
     with pytest.raises(ppl.PplError, match="no chat template"):

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +13,9 @@ from ppl.text.documents import Document, Span, is_sequence, shared_length, utf8
 
 Messages = list[dict[str, Any]]
 _PLACEHOLDER = "\ue000turn\ue000"
+# Some templates write today's date, which would change the text overnight. Llama 3's fall back on this one.
+_TODAY = datetime(2024, 7, 26)
+_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class ChatTemplate:
@@ -34,10 +39,15 @@ class ChatTemplate:
         spans = tuple(self._span(messages, turn, text) for turn in turns)
         return Document(index, "chat", text, spans, self._literals(messages, text), id=id)
 
+    @cached_property
+    def _template(self) -> str:
+        """The date is written in, since transformers hands a template no function of ours."""
+        return _DATE_CALL.sub(lambda call: _TODAY.strftime(call[1]), self._tokenizer.get_chat_template())
+
     def _render(self, messages: Messages, prompting: bool = False) -> bytes:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting
+                messages, chat_template=self._template, tokenize=False, add_generation_prompt=prompting
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRowError(f"the chat template refuses these messages: {first_line(error)}") from error

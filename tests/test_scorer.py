@@ -5,6 +5,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -125,6 +126,7 @@ def test_ids_come_in_any_container_and_padding_is_dropped():
         map(torch.tensor, rows),
         [{"input_ids": row} for row in rows],
         batch,
+        {"input_ids": rows, "labels": None},
     ):
         assert figures(score(texts, tokenizer=None)) == expected
 
@@ -133,6 +135,12 @@ def test_empty_documents_keep_their_place():
     documents = list(ppl.Scorer(MODEL, TOKENIZER).documents(["", TEXT, None, "a", []]))
     assert [document.index for document in documents] == [0, 1, 2, 3, 4]
     assert [document.perplexity is None for document in documents] == [True, False, True, True, True]
+
+
+@pytest.mark.parametrize("null", [math.nan, pd.NA])
+def test_a_null_of_pandas_keeps_its_row(null):
+    documents = ppl.Scorer(MODEL, TOKENIZER).documents(pd.Series([null, TEXT], dtype=object))
+    assert [document.tokens for document in documents] == [0, len(ids_of(TEXT)) - 1]
 
 
 def test_documents_are_lazy():
@@ -154,6 +162,24 @@ def test_tokens_give_the_plain_logits_figures_and_join_to_the_text():
     assert tokens.entropy[1:] == pytest.approx((-logprobs.exp() * logprobs).sum(1).tolist(), abs=1e-4)
     assert tokens.rank[1:] == (logprobs > wanted[:, None]).sum(1).tolist()
     assert tokens.first_choice[1:] == [TOKENIZER.decode([best]) for best in logprobs.argmax(1)]
+
+
+@pytest.mark.parametrize(
+    ("document", "ids", "unscored"),
+    [
+        ([0, 5, 6], [0, 5, 6], 1),
+        ({"prompt": "a the", "completion": " a"}, ids_of("a the a"), 2),
+        ({"messages": [{"role": "assistant", "content": "a the a"}]}, ids_of("a the a"), 1),
+    ],
+    ids=["ids with a BOS", "completion", "chat"],
+)
+def test_tokens_list_all_of_any_one_document(document, ids, unscored):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokens = ppl.Scorer(MODEL, tokenizer).tokens(document)
+    expected = (-tiny.plain_nll(MODEL, ids))[unscored - 1 :].tolist()
+    assert [token.id for token in tokens] == ids
+    assert tokens.logprob == pytest.approx([None] * unscored + expected, abs=1e-4)
 
 
 def test_the_triton_kernel_gives_the_same_figure():

@@ -43,4 +43,6 @@ class Transcript:
         if edges is not None and edges[0] and tokenized.prefix is not None:
             # The text spells its own BOS, which served as the prefix.
             tokens.insert(0, TokenScore(text[: edges[0]].decode(), tokenized.prefix))
+        elif (given := self._document.ids) is not None and len(given) > len(ids):
+            tokens.insert(0, TokenScore(name(int(given[0])), int(given[0])))
         return tuple(tokens)

@@ -1,5 +1,6 @@
 """Whatever a caller passes as `texts`, as a stream of rows."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral
@@ -41,9 +42,17 @@ def as_source(texts: Any) -> Source:
     def rows() -> Iterator[Row]:
         nonlocal taken
         for taken, content in enumerate(documents, 1):
-            yield Row(content.as_py() if hasattr(content, "as_py") else content, f"Document {taken - 1}")
+            yield Row(_plain(content), f"Document {taken - 1}")
 
     return Source(rows, lambda: taken / total if total else None)
+
+
+def _plain(cell: Any) -> Any:
+    """A cell of an Arrow or pandas column. pandas writes a null as NaN or NA."""
+    if hasattr(cell, "as_py"):
+        return cell.as_py()
+    is_null = math.isnan(cell) if isinstance(cell, float) else type(cell).__name__ == "NAType"
+    return None if is_null else cell
 
 
 def _documents_in(texts: Any) -> Iterable[Any]:
@@ -54,10 +63,13 @@ def _documents_in(texts: Any) -> Iterable[Any]:
     if isinstance(texts, Mapping) and "input_ids" in texts:
         if _is_flat(texts["input_ids"]):
             return [texts]
-        columns = {name: texts[name] for name in ("input_ids", "labels", "attention_mask") if name in texts}
+        names = ("input_ids", "labels", "attention_mask")
+        columns = {name: texts[name] for name in names if texts.get(name) is not None}
         if len({len(column) for column in columns.values()}) > 1:
             raise PplError(f"{' and '.join(columns)} must have the same number of rows.")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if isinstance(texts, Mapping) and _is_one_exchange(texts):
+        return [texts]
     if isinstance(texts, Mapping) or hasattr(texts, "columns"):
         raise PplError(
             f'texts is a whole {type(texts).__name__}. Pass one column of it, such as data["text"].'
@@ -73,3 +85,10 @@ def _is_flat(values: Any) -> bool:
         return False
     first = next(iter(values))
     return isinstance(first, Integral) or (hasattr(first, "detach") and first.ndim == 0)
+
+
+def _is_one_exchange(fields: Mapping[str, Any]) -> bool:
+    """Whether this is one completion or one chat, rather than columns of them."""
+    messages = fields.get("messages")
+    is_chat = isinstance(messages, list) and all(isinstance(message, Mapping) for message in messages)
+    return is_chat or isinstance(fields.get("completion"), str)

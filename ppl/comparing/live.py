@@ -1,5 +1,6 @@
 """Compare two models in one pass over the text."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from ppl.comparing.agreement import Agreement
 from ppl.comparing.gaps import DocumentGaps, TokenGaps
 from ppl.comparing.pair import Side, load_pair
 from ppl.comparison import Comparison
-from ppl.errors import PplError
+from ppl.errors import PplError, PplWarning
 from ppl.loop import Loop
 from ppl.model.causal import CausalModel
 from ppl.options import Options
@@ -150,6 +151,14 @@ class _ByByte(_Comparing):
 
     def draw(self, results: list[Result]) -> Comparison:
         base, other = results
+        if base.bytes != other.bytes:
+            warnings.warn(
+                f"The models scored different bytes ({base.bytes} and {other.bytes}), which skews the ratio: "
+                "a token across the end of a prompt is scored whole. Move a prompt's last space or "
+                "part of a word to its completion.",
+                PplWarning,
+                stacklevel=4,
+            )
         base_blocks, blocks = (track.totals.tally.blocks for track in self.tracks)
         top_documents = self._documents.top(np.sign(other.nll - base.nll))
         return Comparison(

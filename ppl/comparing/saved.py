@@ -58,7 +58,11 @@ def _result(folder: Path) -> Result:
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
     """Whether the tokenizers differ. Then each run may have its own windows."""
     first, second = signature_fields(base.signature), signature_fields(other.signature)
-    by_byte = first.get("tokenizer") != second.get("tokenizer")
+    # As between live models: a base and its chat variant often differ in the prefix token alone.
+    prefixes = {
+        fields["prefix"] for fields in (first, second) if "prefix" in fields and "tokenizer" in fields
+    }
+    by_byte = first.get("tokenizer") != second.get("tokenizer") or len(prefixes) > 1
     differences = [
         f"{name} ({first.get(name, 'none')} and {second.get(name, 'none')})"
         for name in ("text", "protocol", *(() if by_byte else _WINDOWS))

@@ -42,6 +42,16 @@ def test_two_saved_runs_give_what_the_two_models_give_together(tmp_path, base, v
     assert (found.kl, found.top1_agreement) == (None, None)
 
 
+def test_runs_whose_tokenizers_differ_in_the_prefix_alone_are_compared_by_the_byte(tmp_path, base):
+    tokenizer = tiny.tokenizer()
+    tokenizer.bos_token = tokenizer.convert_ids_to_tokens(1)
+    ppl.perplexity(blunt(), TEXTS, tokenizer=tokenizer, out=tmp_path, bos="document")
+    tokenizers = {"tokenizer": tiny.tokenizer(), "other_tokenizer": tokenizer}
+    expected = ppl.compare(tiny.model(), blunt(), TEXTS, **tokenizers, bos="document")
+    assert_alike(ppl.compare_runs(base, tmp_path), expected)
+    assert expected.per == "byte"
+
+
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [

@@ -42,6 +42,12 @@ def test_no_byte_of_a_long_text_is_left_out(options):
         )
 
 
+def test_a_join_that_the_tokenizers_cut_differently_gets_a_warning():
+    last = [tiny.tokenizer(size).tokenize("a north")[-1] for size in SIZES]
+    with pytest.warns(ppl.PplWarning, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"):
+        compare([{"prompt": "a nort", "completion": "h"}])
+
+
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [

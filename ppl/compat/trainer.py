@@ -71,9 +71,9 @@ class PerplexityCallback(TrainerCallback):
         if self._follows_log(args, control) or control.should_training_stop:
             self._log()
 
-    def on_evaluate(self, *_: Any, metrics: dict[str, float], **__: Any) -> None:
+    def on_evaluate(self, *_: Any, **given: Any) -> None:
         # The Trainer picks its best model from this very dictionary.
-        metrics[self._key] = self._log()
+        given["metrics"][self._key] = self._log()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._training, self._latest = False, None
@@ -127,6 +127,7 @@ def _calling_trainer() -> Trainer:
 
 def _refuse_sharded(trainer: Trainer) -> None:
     """A sharded forward pass waits for every process, and ours each score their own windows."""
+    assert trainer.model is not None
     split = any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
     if split or trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled():
         raise PplError(

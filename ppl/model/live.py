@@ -145,4 +145,4 @@ def _virtual_tokens(model: nn.Module) -> int:
 
 def special_id(model: nn.Module, name: str) -> int | None:
     value = getattr(text_config(model), name, None)
-    return value[0] if isinstance(value, list | tuple) and value else value
+    return next(iter(value), None) if isinstance(value, list | tuple) else value

@@ -11,12 +11,11 @@ from torch import Tensor
 from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
 from ppl.model import float32
 from ppl.model.forward import Forward
+from ppl.model.spot_checks import Figures, Rows, SpotChecks
 
 # The most logits that a replay holds at once: 64 MiB in float32.
 _CHUNK_LOGITS = 1 << 24
 _LEAST_CHUNK_ROWS = 16
-
-Figures = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,7 @@ class FusedPath(Path):
     def __init__(self, forward: Forward, transform: Transform, backend: str) -> None:
         super().__init__(forward, transform.width, backend)
         self.transform = transform
+        self.spot_checks = SpotChecks(backend)
 
     @property
     def head(self) -> Head:
@@ -92,10 +92,14 @@ class FusedPath(Path):
     def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
         head = self.head
         rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
-        if not statistics:
-            return {"logprob": token_logprobs(rows, head, targets, backend=self.backend)}
-        stats = token_stats(rows, head, targets, backend=self.backend)
-        return {name: getattr(stats, name) for name in ("logprob", "entropy", "rank", "argmax")}
+
+        def of_rows(some: Rows, backend: str) -> Figures:
+            if statistics:
+                return token_stats(rows[some], head, targets[some], backend=backend)._asdict()
+            return {"logprob": token_logprobs(rows[some], head, targets[some], backend=backend)}
+
+        kernel = "stats" if statistics else "logprobs"
+        return self.spot_checks.run(kernel, of_rows, lambda some: self.logits(rows[some]))
 
 
 class ReplayPath(Path):
@@ -137,18 +141,9 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
     """Both models' log-probabilities and first choices, and KL(base ‖ other) over the columns they share."""
     names = ("kl", "base_logprob", "logprob", "base_argmax", "argmax")
     if isinstance(base, FusedPath) and isinstance(other, FusedPath):
-        base_head, head = base.head, other.head
-        device = head.weight.device
-        if base_head.weight.device == device:
-            divergence = token_divergence(
-                base_rows.to(device),
-                base_head,
-                rows.to(device),
-                head,
-                targets.to(device),
-                backend=other.backend,
-            )
-            return {name: getattr(divergence, name) for name in names}
+        device = other.head.weight.device
+        if base.head.weight.device == device:
+            return _fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
 
     def of_chunk(chunk: slice) -> Figures:
         logits = other.logits(rows[chunk])
@@ -160,6 +155,19 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
         return dict(zip(names, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True))
 
     return _in_chunks(of_chunk, len(rows), base.width + other.width)
+
+
+def _fused_pair(
+    base: FusedPath, base_rows: Tensor, other: FusedPath, rows: Tensor, targets: Tensor
+) -> Figures:
+    def of_rows(some: Rows, backend: str) -> Figures:
+        sides = base_rows[some], base.head, rows[some], other.head
+        return token_divergence(*sides, targets[some], backend=backend)._asdict()
+
+    def logits_of(some: Rows) -> Tensor:
+        return torch.cat([base.logits(base_rows[some]), other.logits(rows[some])], -1)
+
+    return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
 def _in_chunks(figures_of: Callable[[slice], Figures], rows: int, width: int) -> Figures:

@@ -7,11 +7,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ppl.errors import PplError
+from fused_logprobs import resolve_backend
+from ppl.errors import PplError, first_line
 from ppl.model.checks import Sample, is_out_of_memory
 from ppl.model.float32 import is_dense
 from ppl.model.forward import Forward
 from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
+from ppl.model.spot_checks import disagreement
 
 # Too small for a softcap to bend, and large enough to hit any.
 _TINY, _HUGE = 2.0**-20, 2.0**40
@@ -133,11 +135,19 @@ def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:
 
 def _check_kernel(path: Path, sample: Sample) -> None:
     """The path is right, so a wrong figure here is the backend's."""
-    if not sample.is_scored_by(path):
+    backend = resolve_backend(path.backend, path.forward.device, torch.float32)
+    try:
+        is_right = sample.is_scored_by(path)
+    # Triton fails in many ways: it needs a C compiler and Python's headers, which a container may lack.
+    except Exception as error:
+        if backend == "torch" or isinstance(error, PplError) or is_out_of_memory(error):
+            raise
         raise PplError(
-            f"The {path.backend} backend disagrees with the model's own logits on {path.forward.device}. "
-            "Please report this, and use --backend torch meanwhile."
-        )
+            f"The Triton kernels cannot run on {path.forward.device}. --backend torch does without them. "
+            f"The cause was: {first_line(error)}"
+        ) from error
+    if not is_right:
+        raise disagreement(backend, path.forward.device)
 
 
 def _attempt(step: Callable[[], _Answer]) -> _Answer | None:

@@ -207,7 +207,7 @@ def test_a_noisy_body_does_not_cost_the_fused_path():
 def test_a_wrong_kernel_is_caught_at_load(dtype, monkeypatch):
     right = paths.token_logprobs
     monkeypatch.setattr(paths, "token_logprobs", lambda *given, **named: right(*given, **named) - 0.05)
-    with pytest.raises(ppl.PplError, match="backend disagrees"):
+    with pytest.raises(ppl.PplError, match="torch backend disagrees"):
         ppl.Scorer(architectures.build("llama").to(dtype))
 
 

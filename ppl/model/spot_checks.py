@@ -1,0 +1,54 @@
+"""A few rows of real batches, worked out again without the Triton kernels.
+
+The check at load meets only one kernel, with the tile for few rows. Scoring uses others.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fused_logprobs import resolve_backend
+from ppl.errors import PplError
+
+_ROWS = 16
+# Ten times the op's own bound, so that only a broken kernel stops a run.
+_ABSOLUTE, _RELATIVE = 1e-3, 1e-4
+
+Figures = dict[str, Tensor]
+Rows = slice | Tensor
+
+
+def disagreement(backend: str, device: torch.device) -> PplError:
+    return PplError(
+        f"The {backend} backend disagrees with the model's own logits on {device}. "
+        "Please report this, and use --backend torch meanwhile."
+    )
+
+
+class SpotChecks:
+    """A check makes the host wait, so each kernel gets one for each power of two of rows."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._passed: set[tuple[str, int]] = set()
+
+    def run(
+        self, kernel: str, figures_of: Callable[[Rows, str], Figures], logits_of: Callable[[Rows], Tensor]
+    ) -> Figures:
+        """`figures_of` takes some of the batch's rows, and a backend."""
+        figures = figures_of(slice(None), self._backend)
+        count, device = len(figures["logprob"]), figures["logprob"].device
+        launch = kernel, (count - 1).bit_length()
+        if launch in self._passed or resolve_backend(self._backend, device, torch.float32) == "torch":
+            return figures
+        rows = torch.arange(_ROWS, device=device) * (count - 1) // (_ROWS - 1)
+        allowed = _ABSOLUTE + _RELATIVE * logits_of(rows).nan_to_num(0, 0, 0).abs().amax(-1)
+        for name, expected in figures_of(rows, "torch").items():
+            # Ranks and first choices may differ at near-ties. The loop reports a model's own NaN.
+            if expected.is_floating_point():
+                is_right = (figures[name][rows] - expected).abs() <= allowed
+                if not (is_right | ~expected.isfinite()).all():
+                    raise disagreement("triton", device)
+        self._passed.add(launch)
+        return figures

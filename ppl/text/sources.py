@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ppl.errors import BadRowError, PplError
+from ppl.errors import BadRowError, PplError, PplWarning
 from ppl.text.readers import limits
 from ppl.text.readers.dataset import DatasetRows
 from ppl.text.readers.decoding import check_encoding
@@ -116,6 +116,14 @@ def _check_formats(files: list[InputFile], fields: Fields, lines: bool) -> None:
         flags |= {"--field": fields.field, "--id-field": fields.id_field}
     reason = f"needs rows with fields, and {texts[0].name} is read as plain text."
     _refuse(flags, f"{reason} Name its format with --format, such as jsonl or csv.")
+    if len(texts) < len(files):
+        # Beside shards, it is more often a list of checksums or a note than part of the corpus.
+        warnings.warn(
+            f"{texts[0].name} is scored as plain text, beside tables. "
+            "To leave such files out, give a pattern that matches the tables alone.",
+            PplWarning,
+            stacklevel=4,
+        )
 
 
 def _check_start(files: list[InputFile], fields: Fields, lines: bool, encoding: str) -> None:

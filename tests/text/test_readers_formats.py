@@ -144,6 +144,18 @@ def test_token_ids_keep_their_labels_and_mask_but_not_a_class(tmp_path, format):
     assert contents(saved(tmp_path, [{"input_ids": [5, 6], "labels": 1}], format)) == [{"input_ids": [5, 6]}]
 
 
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_token_ids_that_were_saved_as_a_string_are_not_scored_as_text(tmp_path, format):
+    with pytest.raises(PplError, match='"input_ids" holds text'):
+        read(saved(tmp_path, [{"input_ids": "[5, 6, 7]"}], format))
+
+
+@pytest.mark.parametrize("format", TABLES)
+def test_a_prompt_goes_with_its_completion_and_not_with_the_two_joined(tmp_path, format):
+    pair = {"prompt": "2+2?", "completion": "4"}
+    assert contents(saved(tmp_path, [{"text": "2+2?4"} | pair], format), prompt_field="prompt") == [pair]
+
+
 @pytest.mark.parametrize("format", TABLES)
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_files_give_the_same_rows_and_a_cut_one_is_refused(tmp_path, format, suffix):

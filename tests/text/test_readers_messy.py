@@ -133,8 +133,9 @@ def test_either_layout_of_json_is_read_under_either_suffix(rows_of, name, data):
     assert contents(rows_of(name, data)) == TEXTS
 
 
-def test_indented_objects_are_rows(rows_of):
-    assert contents(rows_of("a.json", '{\n "text": "one, two"\n}\n{\n "text": "café"\n}')) == TEXTS
+@pytest.mark.parametrize("start", ["{", '{"id": 1,', '{"tags": [\n],'])
+def test_indented_objects_are_rows(rows_of, start):
+    assert contents(rows_of("a.json", start + '\n "text": "one, two"\n}\n{\n "text": "café"\n}')) == TEXTS
 
 
 def test_a_line_that_is_a_list_is_one_document(rows_of):

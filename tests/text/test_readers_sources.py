@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from ppl import PplError, read
+from ppl import PplError, PplWarning, read
 from ppl.protocols import PROTOCOLS
 from ppl.text.corpus import Corpus
 
@@ -50,7 +50,17 @@ def test_hidden_names_that_are_asked_for_are_read():
 
 def test_a_readme_is_a_document_among_texts_but_not_beside_tables():
     write("texts/README.md", "texts/a.txt", "tables/README.md", "tables/train/a.jsonl")
-    assert contents("texts", "tables") == ["texts/README.md", "texts/a.txt", "tables/train/a.jsonl"]
+    assert contents("texts") + contents("tables") == [
+        "texts/README.md",
+        "texts/a.txt",
+        "tables/train/a.jsonl",
+    ]
+
+
+def test_a_text_file_among_tables_gets_a_warning():
+    write("shards/SHA256SUMS", "shards/a.jsonl")
+    with pytest.warns(PplWarning, match="shards/SHA256SUMS is scored as plain text"):
+        assert contents("shards") == ["shards/SHA256SUMS", "shards/a.jsonl"]
 
 
 def test_links_are_followed_and_a_broken_one_is_refused():

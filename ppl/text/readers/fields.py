@@ -54,11 +54,15 @@ class Columns:
         if self.prompt is not None:
             prompt = _text(record[self.prompt], self.prompt)
             return {"prompt": prompt, "completion": _text(value, self.document)}
-        if isinstance(value, str) or not (self.lists or _are_token_ids(value)):
+        if not (self.lists or _are_token_ids(value)):
             return _text(value, self.document)
+        if value and isinstance(value, str):
+            raise BadRowError(
+                f"the field {quoted(self.document)} holds text. Save it as a list of token ids."
+            )
         # A single number under "labels" is a class, not labels of tokens.
         beside = {key: record[name] for key, name in self.beside if not isinstance(record[name], int | float)}
-        return {TOKEN_IDS: [] if value is None else value} | beside
+        return {TOKEN_IDS: [] if value in (None, "") else value} | beside
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ class Fields:
             return (self.field,)
         if self.chat:
             return ("messages",)
-        return ("text", TOKEN_IDS) if self.prompt_field is None else ("text", "completion")
+        # Beside a prompt and its completion, "text" tends to hold the two joined.
+        return ("text", TOKEN_IDS) if self.prompt_field is None else ("completion", "text")
 
     def columns(self, names: Iterable[str]) -> Columns:
         # pandas saves its index under no name in CSV, and under this one in Parquet.

@@ -25,6 +25,6 @@ def json_rows(file: OpenFile, encoding: str, fields: Fields, format: str) -> Ite
 
 def _is_spread(start: str, format: str, chat: bool) -> bool:
     if format == "json":
-        return start.startswith("[") or start == "{"
+        return start.startswith("[") or start.endswith(("{", "[", ","))
     # A line of JSON Lines may be a list too: of token ids, or of a chat's messages.
     return start == "[" or (start.startswith("[{") and not chat)

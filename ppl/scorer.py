@@ -43,7 +43,7 @@ class Scorer:
             return run.complete(OneResult(), out, save_tokens)
         from ppl.report.page import Page
 
-        page = Page(html, [track])
+        page = Page(html, [track], out)
         result = run.complete(OneResult(), out, save_tokens)
         if run.leads:
             page.write_score(result)

@@ -1,6 +1,8 @@
 """The commands."""
 
+import io
 import os
+import sys
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,6 +35,9 @@ Files = Annotated[
 @app.callback(invoke_without_command=True)
 def about(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
     """Measure a language model's perplexity, without a tokens × vocabulary matrix."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Its encoding may lack a character of the text, as that of a redirect on Windows does.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if version:
         print(f"fused-ppl {ppl.__version__}")
         raise Exit

@@ -1,6 +1,7 @@
 """From the command's arguments to a source of rows."""
 
 import io
+import os
 import sys
 from dataclasses import asdict, replace
 from itertools import islice
@@ -22,6 +23,10 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
     if "-" in files and distributed:
         raise PplError(
             "Processes cannot share standard input, since each reads all of the text. Give a file."
+        )
+    if outputs.html and os.path.realpath(outputs.html) in map(os.path.realpath, files):
+        raise PplError(
+            f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
         )
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
     return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])

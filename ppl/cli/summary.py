@@ -1,6 +1,7 @@
 """Results as a person reads them."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
@@ -38,7 +39,7 @@ def _print(lines: Iterable[Line]) -> None:
 def _of_result(result: Result) -> Iterator[Line]:
     error = "" if result.llama_cpp_error is None else f" ± {_figure(result.llama_cpp_error)}"
     yield "Perplexity", _figure(result.perplexity) + error
-    yield "95% interval", _interval(result.interval)
+    yield "95% interval", _interval(result.interval, result.nll)
     documents = "1 document" if result.documents == 1 else f"{result.documents:,} documents"
     yield "Tokens scored", f"{result.tokens:,} of {result.tokens + result.unscored_tokens:,}, in {documents}"
     if result.skipped_rows:
@@ -58,7 +59,7 @@ def _of_result(result: Result) -> Iterator[Line]:
 def _of_comparison(comparison: Comparison) -> Iterator[Line]:
     yield "Verdict", comparison.verdict
     yield "Ratio", f"{_figure(comparison.ratio)} (other over base, per {comparison.per})"
-    yield "95% interval", _interval(comparison.ratio_interval)
+    yield "95% interval", _interval(comparison.ratio_interval, comparison.base.nll + comparison.other.nll)
     if comparison.kl is not None:
         yield "Mean KL", f"{comparison.kl:.4g} nats"
     if comparison.kl_percentiles is not None:
@@ -93,8 +94,10 @@ def _figure(value: float) -> str:
     return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
 
 
-def _interval(interval: Interval | None) -> str:
-    return "none; it needs about 5 KB of text" if interval is None else " to ".join(map(_figure, interval))
+def _interval(interval: Interval | None, nll: float) -> str:
+    if interval is not None:
+        return " to ".join(map(_figure, interval))
+    return "none; a token has probability 0" if math.isinf(nll) else "none; it needs about 5 KB of text"
 
 
 def _quoted(text: str) -> str:

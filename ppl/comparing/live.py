@@ -52,7 +52,7 @@ def compare(
         return run.complete(conclusion, out, save_tokens)
     from ppl.report.page import Page
 
-    page = Page(html, conclusion.tracks)
+    page = Page(html, conclusion.tracks, out)
     comparison = run.complete(conclusion, out, save_tokens)
     if run.leads:
         page.write_comparison(comparison)

@@ -20,10 +20,12 @@ MOST_BYTES = 5_000_000
 class Page:
     """Made before the run, whose tracks it watches. Two saved runs are compared with no track."""
 
-    def __init__(self, path: str | PathLike[str], tracks: Sequence[Track]) -> None:
+    def __init__(
+        self, path: str | PathLike[str], tracks: Sequence[Track], out: str | PathLike[str] | None = None
+    ) -> None:
         self._path = Path(path)
         self._tracks = tracks
-        self._check_path()
+        self._check_path(out)
         for track in tracks:
             bos = None if track.planner.rules.bos == "never" else track.planner.bos
             track.statistics = True
@@ -45,13 +47,16 @@ class Page:
         with self._writing():
             self._path.write_bytes(html)
 
-    def _check_path(self) -> None:
+    def _check_path(self, out: str | PathLike[str] | None) -> None:
         """It changes nothing there, since the run may yet fail."""
         with self._writing():
             try:
                 self._path.open("r+b", buffering=0).close()
             except FileNotFoundError:
-                tempfile.TemporaryFile(dir=self._path.parent).close()
+                folder = self._path.parent.resolve()
+                # The run makes its own folder, and those above it.
+                if folder.exists() or out is None or not Path(out).resolve().is_relative_to(folder):
+                    tempfile.TemporaryFile(dir=folder).close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

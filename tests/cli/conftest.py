@@ -17,9 +17,9 @@ def ppl_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     unset = dict.fromkeys(["TRANSFORMERS_VERBOSITY", "HF_HUB_DISABLE_PROGRESS_BARS"])
 
-    def run(*arguments, input=None, **environment):
+    def run(*arguments, input=None, charset="utf-8", **environment):
         words = list(map(str, arguments))
-        return CliRunner().invoke(app, words, input, unset | environment, catch_exceptions=False)
+        return CliRunner(charset).invoke(app, words, input, unset | environment, catch_exceptions=False)
 
     # In a process of its own, the command does this before transformers is imported.
     logging.disable_progress_bar()

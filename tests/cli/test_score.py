@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ppl
+from ppl.cli import summary
 from tests import processes, tiny
 from tests.saving.corpus import after_each_batch
 
@@ -102,6 +103,7 @@ def test_show_tokens_prints_markup_and_escapes_as_text(ppl_command, model):
         (["--text", "a b", "--field", "body"], "--field is for files"),
         (["--text", "a b", "--save-tokens"], "--out"),
         (["--text", "a b " * 20_000, "--show-tokens"], "at most 50,000 characters"),
+        (["empty.txt", "--html", "./empty.txt"], "the page would overwrite it"),
         (["-", "--distributed"], "cannot share standard input"),
     ],
 )
@@ -113,6 +115,24 @@ def test_bad_input_gets_one_message_and_status_2(ppl_command, model, flags, caus
     assert (outcome.exit_code, outcome.stdout) == (2, "")
     assert re.fullmatch(f"Error: .*{cause}.*\n", outcome.stderr)
     assert "\x1b" not in outcome.stderr
+
+
+@pytest.mark.parametrize("page", ["runs/a/page.html", "runs/page.html"])
+def test_the_page_may_lie_in_a_folder_that_out_makes(ppl_command, model, page):
+    outcome = ppl_command("score", model, "--text", TEXT, "--out", "runs/a", "--html", page, "--json")
+    assert_gives(outcome, *plain(TEXT))
+    assert json.loads(outcome.stdout)["signature"] in Path(page).read_text("utf-8")
+
+
+def test_a_character_that_standard_output_cannot_encode_is_spelled_out(ppl_command, model):
+    outcome = ppl_command("score", model, "--text", "a 世", "--show-tokens", charset="cp1252")
+    assert outcome.exit_code == 0
+    assert r"\u4e16" in outcome.stdout
+
+
+def test_the_summary_does_not_blame_a_long_text_for_the_lack_of_an_interval(capsys):
+    summary.show(ppl.from_probabilities([0.5] * 5000 + [0]), as_json=False)
+    assert "none; a token has probability 0" in capsys.readouterr().out
 
 
 def test_an_unknown_model_gets_one_message(ppl_command):

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import nn
 from torch.backends import cuda
 
@@ -65,6 +66,18 @@ def borrowed(model: nn.Module, device: torch.device, without_adapter: bool) -> I
         for module in training:
             stack.callback(setattr, module, "training", True)
             module.training = False
+        yield
+
+
+@contextmanager
+def kept_loaded(layer: nn.Module) -> Iterator[None]:
+    """Bring the layer's offloaded weights in once, where accelerate would at each call."""
+    with ExitStack() as stack:
+        for module in filter(has_offloaded_params, layer.modules()):
+            hook: Any = module._hf_hook
+            stack.enter_context(align_module_device(module))
+            stack.callback(setattr, hook, "offload", True)
+            hook.offload = False
         yield
 
 

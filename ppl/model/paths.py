@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
-from ppl.model import float32
+from ppl.model import float32, live
 from ppl.model.forward import Forward
 from ppl.model.spot_checks import Figures, Rows, SpotChecks
 
@@ -49,6 +49,10 @@ class Path(ABC):
     def logits(self, rows: Tensor) -> Tensor:
         """(rows, V) in float32. For a few rows at a time."""
 
+    def held(self) -> AbstractContextManager[None]:
+        """For a run of calls to `logits`."""
+        return nullcontext()
+
     def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
         def of_chunk(chunk: slice) -> Figures:
             logits = self.logits(rows[chunk])
@@ -60,7 +64,8 @@ class Path(ABC):
                 figures["argmax"] = logits.argmax(-1)
             return figures
 
-        return _in_chunks(of_chunk, len(rows), self.width)
+        with self.held():
+            return _in_chunks(of_chunk, len(rows), self.width)
 
 
 class FusedPath(Path):
@@ -114,6 +119,11 @@ class ReplayPath(Path):
         self._after = after
         self._widen = widen
 
+    def held(self) -> AbstractContextManager[None]:
+        assert self.forward.head is not None
+        # Any other tail runs the whole model, whose layers need the room.
+        return live.kept_loaded(self.forward.head) if isinstance(self._after, Transform) else nullcontext()
+
     def head_outputs(self, rows: Tensor) -> Tensor:
         """(1, rows, V), before whatever the model does after its head."""
         assert self.forward.head is not None
@@ -154,7 +164,8 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
         logprobs = (logit_logprobs(side, wanted, backend=other.backend) for side in both)
         return dict(zip(names, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True))
 
-    return _in_chunks(of_chunk, len(rows), base.width + other.width)
+    with base.held(), other.held():
+        return _in_chunks(of_chunk, len(rows), base.width + other.width)
 
 
 def _fused_pair(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ppl
+from ppl.model import float32, paths
 from ppl.model.causal import CausalModel
 from ppl.model.identity import identity
 from ppl.options import Options
@@ -110,6 +111,21 @@ def test_a_model_offloaded_to_disk_matches_the_same_in_memory(device_map, path, 
     assert reference.largest_error(scorer, whole) < 1e-4
     assert identity(scorer.model)["weights"] == identity(ppl.Scorer(whole).model)["weights"]
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("body", ["cpu", "disk"])
+def test_an_offloaded_head_is_not_read_again_for_each_chunk_of_rows(body, tmp_path, monkeypatch):
+    from accelerate import dispatch_model
+
+    whole, texts = architectures.build("gemma2"), reference.documents((40, 40))
+    model = dispatch_model(copy.deepcopy(whole), {"model": body, "lm_head": "disk"}, offload_dir=tmp_path)
+    scorer, weights = ppl.Scorer(model), []
+    monkeypatch.setattr(paths, "_CHUNK_LOGITS", 1)
+    right = float32.linear
+    monkeypatch.setattr(float32, "linear", lambda *given: weights.append(given[1]) or right(*given))
+    assert reference.largest_error(scorer, whole, texts) < 1e-4
+    # 78 rows, in chunks of 16.
+    assert (len(weights), len(set(map(id, weights))), model.lm_head.weight.is_meta) == (5, 1, True)
 
 
 def quantized(dtype, heads_too=True):

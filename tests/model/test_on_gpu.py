@@ -35,9 +35,14 @@ def test_16_bits_raise_no_false_alarm(model_type, dtype):
     assert scorer.score(reference.documents()).mean_nll == pytest.approx(expected, rel=5e-3)
 
 
-def test_tf32_raises_no_false_alarm(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    model = ppl.Scorer(architectures.build("llama").cuda()).model
+def test_tf32_raises_no_false_alarm():
+    # monkeypatch cannot undo this setting.
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        model = ppl.Scorer(architectures.build("llama").cuda()).model
+    finally:
+        matmul.fp32_precision = before
     assert (model.path.name, model.batches) == ("fused", True)
 
 

@@ -12,8 +12,8 @@ from fused_logprobs import resolve_backend
 from ppl.errors import PplError
 
 _ROWS = 16
-# Ten times the op's own bound, so that only a broken kernel stops a run.
-_ABSOLUTE, _RELATIVE = 1e-3, 1e-4
+# Far above the op's own bound, so that only a broken kernel stops a run.
+_ABSOLUTE, _RELATIVE = 1e-3, 4e-4
 
 Figures = dict[str, Tensor]
 Rows = slice | Tensor

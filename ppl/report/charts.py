@@ -95,7 +95,8 @@ def _axes(name: str) -> Iterator[Axes]:
 def _svg(axes: Axes) -> Markup:
     file = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    axes.get_figure(root=True).savefig(file, format="svg", transparent=True, metadata=metadata)
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(file, format="svg", transparent=True, metadata=metadata)
     drawing = file.getvalue()
     # Inside HTML it needs no prologue or namespaces, and its groups' ids would repeat in the next chart.
     return Markup(re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", drawing[drawing.index("<svg") :]))

@@ -41,6 +41,20 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         )
     if not has_tiles(card, dtype):
         return f"no tile for {dtype} fits this GPU ({card.arch}, {card.shared_memory} bytes of shared memory)"
+    return _driver_obstacle() if torch.cuda.is_available() and not card.interpreted else None
+
+
+@functools.cache
+def _driver_obstacle() -> str | None:
+    """Triton compiles its driver on first use, and fails in many ways where a slim container lacks the tools."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except Exception as error:
+        return (
+            f"Triton cannot build its driver, for which it needs a C compiler and Python's headers ({error})"
+        )
     return None
 
 

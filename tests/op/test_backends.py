@@ -68,6 +68,20 @@ def test_a_card_without_a_tile_takes_the_pytorch_path_and_says_so_once(monkeypat
         resolve_backend("triton", CUDA, torch.float16)
 
 
+def test_a_gpu_without_a_c_compiler_takes_the_pytorch_path(monkeypatch):
+    runtime = pytest.importorskip("triton.runtime")
+
+    def build(_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(type(runtime.driver), "active", property(build))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(backends, "card_of", lambda device: KNOWN_CARDS["H100"])
+    monkeypatch.setattr(backends, "_driver_obstacle", backends._driver_obstacle.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler"):
+        assert resolve_backend("auto", CUDA, torch.float16) == "torch"
+
+
 def test_a_users_table_comes_before_the_shipped_one(monkeypatch, tmp_path):
     own = Tile(32, 64, 32, warps=2, stages=2)
     tiles.write_rules(tmp_path / "tiles.json", [Rule(["sm_90"], ["stats"], 16, own, max_rows=32)])

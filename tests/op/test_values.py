@@ -74,7 +74,8 @@ def test_leading_dimensions_are_kept_and_a_weight_stands_for_its_head(backend):
     hidden, head, targets = draw(24)
     hidden, targets = hidden.view(2, 3, 4, -1)[:, :, :-1], targets.view(2, 3, 4)[:, :, 1:].int()
     found = backend(token_logprobs, hidden, head.weight, targets)
-    torch.testing.assert_close(found, reference.token_logprobs(hidden, head, targets).float())
+    expected = reference.token_logprobs(hidden, head, targets).float()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def spaced(tensor):

@@ -39,6 +39,12 @@ def reported(out: Path | None = None) -> Iterator[None]:
         except PplError as error:
             _say(f"Error: {error}")
             raise Exit(_STATUS_OF_ERROR) from None
+        except OSError as error:
+            # Even asking whether a path exists can fail, if its name is too long or its folder is closed.
+            if error.filename is None:
+                raise
+            _say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
+            raise Exit(_STATUS_OF_ERROR) from None
         except KeyboardInterrupt:
             if out is None:
                 _say("Interrupted. With --out DIR, a run saves its work and can resume.")

@@ -141,6 +141,13 @@ def test_an_unknown_model_gets_one_message(ppl_command):
     assert re.fullmatch(r"Error: .*no/such/model.*\n", outcome.stderr)
 
 
+@pytest.mark.parametrize("words", ["X --text ab", "MODEL X", "MODEL --text ab --out X"])
+def test_a_name_too_long_for_the_file_system_gets_one_message(ppl_command, model, words):
+    outcome = ppl_command("score", *({"X": "x" * 300, "MODEL": model}.get(it, it) for it in words.split()))
+    assert outcome.exit_code == 2
+    assert re.fullmatch(r"Error: .*too long.*\n", outcome.stderr)
+
+
 def test_ctrl_c_says_how_to_resume_and_that_works(ppl_command, model, monkeypatch):
     def interrupt(batches):
         if batches == 2:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests import tiny
 pytestmark = pytest.mark.hub
 
 MODELS = ["distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+SAMPLE = Path(__file__).parents[2] / "examples" / "sample.txt"
 TEXTS = [
     "The river had frozen overnight, and by morning the children were daring each other to cross it. "
     "Their grandmother, who had seen a horse go through the ice in 1962, stood on the bank and said nothing.",
@@ -26,14 +28,16 @@ def test_float32_matches_a_plain_loop(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
         scorer = ppl.Scorer(name, device="cpu", window=32, stride=16)
-    result = scorer.score(TEXTS)
+    # Float32 rounding in Pythia's body moves each token by about 3e-4 nats, which many tokens average out.
+    texts = [*TEXTS, SAMPLE.read_text("utf-8")] if "pythia" in name else TEXTS
+    result = scorer.score(texts)
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         AutoTokenizer.from_pretrained(name),
     )
     nll, tokens = map(
         sum,
-        zip(*(tiny.plain_sliding(model, tokenizer(text).input_ids, 32, 16) for text in TEXTS), strict=True),
+        zip(*(tiny.plain_sliding(model, tokenizer(text).input_ids, 32, 16) for text in texts), strict=True),
     )
     assert (result.path, result.tokens, scorer.model.batches) == ("fused", tokens, True)
     assert result.perplexity == pytest.approx(math.exp(nll / tokens), rel=1e-4)

@@ -42,7 +42,7 @@ def test_huge_tokens_and_ids_are_cut_short(tmp_path):
     tokenizer, huge = tiny.tokenizer(300), "<&>" * 10_000
     tokenizer.add_tokens([huge])
     (tmp_path / "rows.jsonl").write_text(f'{{"text": "a{huge * 5}", "id": "{huge * 40}"}}\n' * 10)
-    rows, path = ppl.read(tmp_path / "rows.jsonl"), tmp_path / "page.html"
+    rows, path = ppl.read(tmp_path / "rows.jsonl", id_field="id"), tmp_path / "page.html"
     ppl.compare(tiny.model(0), tiny.model(1), rows, tokenizer=tokenizer, html=path)
     assert "&lt;&amp;&gt;" in path.read_text()
     assert path.stat().st_size < 500_000
@@ -50,7 +50,7 @@ def test_huge_tokens_and_ids_are_cut_short(tmp_path):
 
 def test_a_short_text_of_very_many_tokens_stays_under_5_mb(tmp_path):
     path = tmp_path / "page.html"
-    ppl.compare(tiny.model(0), tiny.model(1), "🦊" * 10_000, tokenizer=tiny.tokenizer(), stride=64, html=path)
+    ppl.compare(tiny.model(0), tiny.model(1), "🦊" * 12_000, tokenizer=tiny.tokenizer(), stride=64, html=path)
     assert "The most telling passages" in path.read_text()
     assert path.stat().st_size < 5_000_000
 

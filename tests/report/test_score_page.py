@@ -139,7 +139,7 @@ def test_markup_braces_and_escapes_stay_text(visit, write, tmp_path):
     assert page.title() == page.text_content("h1") == r"Perplexity of </title><u>\x1b"
     assert (page.locator("script").count(), page.locator("img, u").count()) == (1, 0)
     assert not set("\x00\x07\x1b\x9b\u202e") & set(page.content())
-    page = visit(write(ppl.read(tmp_path / "rows.jsonl")))
+    page = visit(write(ppl.read(tmp_path / "rows.jsonl", id_field="id")))
     assert page.locator(".where").first.text_content() == r"document 0 (<b>{{ 1 }}\x1b)"
 
 

@@ -32,9 +32,9 @@ def merge_head(partials, targets, results, ignore_index, width, row_count, split
         tl.store(results.entropy + rows, tl.where(scored, entropy, 0.0), inside)
     if results.argmax is not None:
         choices = tl.load(partials.argmax + slots, present & (maxima == maximum[:, None]), other=NO_COLUMN)
+        argmax = tl.min(choices, 1)
         # No split holds a maximum that is NaN.
-        argmax = tl.minimum(tl.min(choices, 1), width - 1)
-        tl.store(results.argmax + rows, tl.where(scored, argmax, 0), inside)
+        tl.store(results.argmax + rows, tl.where(scored & (argmax != NO_COLUMN), argmax, 0), inside)
     if results.rank is not None:
         above = tl.sum(tl.load(partials.above + slots, present, other=0), 1)
         # Should the threshold round differently from the scan, the target must not count itself.

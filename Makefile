@@ -1,6 +1,8 @@
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A file stays with one worker, since its tests share slow fixtures.
+TWO_WORKERS = --numprocesses=2 --dist=loadfile
 
 .PHONY: demo setup test lint
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.product
 setup: $(VENV)/.development
 
 test: setup
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(TWO_WORKERS)
 
 lint: setup
 	$(PYTHON) -m ruff check .

@@ -6,7 +6,7 @@ OLDEST_VERSIONS = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' 'numpy<
 
 # TESTS narrows the run: make test-oldest TESTS=tests/op
 test-oldest: $(OLDEST)/.development ## Run the tests under the oldest supported torch, triton and transformers
-	$(OLDEST)/bin/python -m pytest $(TESTS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest $(TWO_WORKERS) $(TESTS)
 
 $(OLDEST)/.development: pyproject.toml
 	python3 -m venv $(OLDEST)

@@ -55,7 +55,9 @@ def rehearsal(tmp_path_factory):
         "--minutes",
         "60",
     ]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    # pytest-benchmark times nothing if it takes itself for a worker of pytest-xdist.
+    ours = ("TRITON_INTERPRET", "PYTEST_XDIST")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     environment["PYTEST_PLUGINS"] = "carried_plugin"
     return Rehearsal(
         folder, subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -12,7 +12,7 @@ NOT_MEASURED = "not measured"
 # As in jobs.py, which would import transformers.
 END_TO_END, SCALING, LM_EVAL = "end to end", "scaling", "lm-eval"
 GUIDE_LOOP, SCORER, ONE_TEXT, TEN_TEXTS = "guide's loop", "ppl", "the text", "ten times the text"
-EAGER = "eager PyTorch"
+EAGER, HF, FUSED = "eager PyTorch", "hf", "fused"
 FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE}
 
@@ -110,6 +110,7 @@ TARGETS = {
             "End to end: speed over the guide's loop, distilgpt2, one text", END_TO_END, SCORER,
             speed_over(GUIDE_LOOP), "at least", 1.6, applies=_one_text("distilgpt2"),
         ),
+        Target("lm-eval: speed of `fused` over `hf`", LM_EVAL, FUSED, speed_over(HF), "at least", 1.3),
         *_ANYWHERE,
     ],
     "cuda": [

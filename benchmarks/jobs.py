@@ -1,4 +1,4 @@
-"""A model with texts to score, the answer that they should give, and their names in rows."""
+"""A model with texts to score, and the answer that they should give."""
 
 import functools
 import random
@@ -10,18 +10,6 @@ import torch
 from benchmarks import texts
 from benchmarks.loops import Total, reference_loop
 from benchmarks.models import Loaded, Model, load
-
-END_TO_END = "end to end"
-SCALING = "scaling"
-LM_EVAL = "lm-eval"
-
-GUIDE_LOOP = "guide's loop"
-BATCHED_LOOP = "guide's loop, batched"
-SCORER = "ppl"
-ONE_TEXT = "the text"
-TEN_TEXTS = "ten times the text"
-HF = "hf"
-FUSED = "fused"
 
 FEWEST_ROUNDS = 3
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import names
 from benchmarks.harness import MissingError
 from benchmarks.heads import Inputs
 from benchmarks.measuring import device_seconds
@@ -110,7 +111,7 @@ def liger_cute(inputs: Inputs) -> Call:
 
 # Each prepares a call that returns every row's loss: its negated log-probability.
 LOSS_PEERS: dict[str, Callable[[Inputs], Call]] = {
-    "eager PyTorch": eager,
+    names.EAGER: eager,
     "torch.compile": torch_compile,
     "F.linear_cross_entropy": linear_cross_entropy,
     "Cut Cross-Entropy": cut_cross_entropy,

@@ -14,12 +14,12 @@ from benchmarks.rows import Entry
 from fused_logprobs import token_divergence
 
 FLOORS = {names.BARE_PRODUCTS: floors.bare_product, names.BLOCKED_PRODUCTS: floors.blocked_products}
-PEERS = {"eager PyTorch": functools.partial, "torch.compile": compiled}
+PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 
 
 @pytest.mark.sized(
     "contender",
-    tiny=[*FLOORS, names.DIVERGENCE, "eager PyTorch"],
+    tiny=[*FLOORS, names.DIVERGENCE, names.EAGER],
     cpu=[*FLOORS, names.DIVERGENCE, *PEERS],
     gpu=[names.BARE_PRODUCTS, names.DIVERGENCE, *PEERS],
 )

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ppl
-from benchmarks import jobs
+from benchmarks import jobs, names
 from benchmarks.harness import Bench
 from benchmarks.jobs import Job, Prepared, prepare, short_documents
 from benchmarks.loops import Total, batched_loop, guide_loop
@@ -20,7 +20,7 @@ from benchmarks.rows import Entry
 from ppl.model.batching import default_batch_tokens
 
 
-@pytest.mark.parametrize("contender", [jobs.ONE_TEXT, jobs.TEN_TEXTS])
+@pytest.mark.parametrize("contender", [names.ONE_TEXT, names.TEN_TEXTS])
 # Windows do not overlap here, so ten times the text is ten times the windows. Under the tiny model, nearly all
 # the time is the driver's own.
 @pytest.mark.sized(
@@ -30,12 +30,12 @@ from ppl.model.batching import default_batch_tokens
     gpu=[Job(GEMMA_3, (32768,), 2048, 2048)],
 )
 def test_scaling(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
-    times = 10 if contender == jobs.TEN_TEXTS else 1
+    times = 10 if contender == names.TEN_TEXTS else 1
     prepared = prepare(replace(job, lengths=(times * job.lengths[0],)), device)
-    _measure(bench, Entry(jobs.SCALING, str(job), contender, jobs.ONE_TEXT), prepared, _scorer(prepared))
+    _measure(bench, Entry(names.SCALING, str(job), contender, names.ONE_TEXT), prepared, _scorer(prepared))
 
 
-@pytest.mark.parametrize("contender", [jobs.GUIDE_LOOP, jobs.BATCHED_LOOP, jobs.SCORER])
+@pytest.mark.parametrize("contender", [names.GUIDE_LOOP, names.BATCHED_LOOP, names.SCORER])
 @pytest.mark.sized(
     "job",
     tiny=[Job(TINY, (300,), 64, 32), short_documents(TINY, 12, 64)],
@@ -51,13 +51,13 @@ def test_scaling(bench: Bench, device: torch.device, job: Job, contender: str) -
 def test_end_to_end(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
     prepared = prepare(job, device)
     arguments = prepared.loaded, prepared.texts, job.window, job.stride
-    if contender == jobs.GUIDE_LOOP:
+    if contender == names.GUIDE_LOOP:
         score = partial(guide_loop, *arguments)
-    elif contender == jobs.BATCHED_LOOP:
+    elif contender == names.BATCHED_LOOP:
         score = partial(batched_loop, *arguments, default_batch_tokens(device))
     else:
         score = _scorer(prepared)
-    _measure(bench, Entry(jobs.END_TO_END, str(job), contender, jobs.GUIDE_LOOP), prepared, score)
+    _measure(bench, Entry(names.END_TO_END, str(job), contender, names.GUIDE_LOOP), prepared, score)
 
 
 def _scorer(prepared: Prepared) -> Callable[[], Total]:

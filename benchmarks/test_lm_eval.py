@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import jobs
+from benchmarks import jobs, names
 from benchmarks.harness import Bench
 from benchmarks.jobs import Job, Prepared, check_total, prepare
 from benchmarks.loops import Total, reference_loop
@@ -35,7 +35,7 @@ class Case:
         return Job(self.model, lengths, self.window, self.window)
 
 
-@pytest.mark.parametrize("contender", [jobs.HF, jobs.FUSED])
+@pytest.mark.parametrize("contender", [names.HF, names.FUSED])
 @pytest.mark.sized(
     "case",
     tiny=[Case(TINY, 2, 64, 2)],
@@ -55,14 +55,14 @@ def test_lm_eval(bench: Bench, device: torch.device, case: Case, contender: str)
 
     def check(logprobs: list[float]) -> float:
         # `hf` sums each window in the model's dtype. Its float32 setting would only slow it.
-        dtype, rounded_sum = prepared.loaded.model.dtype, contender == jobs.HF
+        dtype, rounded_sum = prepared.loaded.model.dtype, contender == names.HF
         return max(
             check_total(Total(-logprob, length), expected, dtype, rounded_sum)
             for logprob, length, expected in zip(logprobs, case.job.lengths, _expected(prepared), strict=True)
         )
 
     facts = prepared.facts | {"batch_size": case.batch_size}
-    entry = Entry(jobs.LM_EVAL, str(case), contender, jobs.HF, tokens=sum(case.job.lengths), facts=facts)
+    entry = Entry(names.LM_EVAL, str(case), contender, names.HF, tokens=sum(case.job.lengths), facts=facts)
     bench(entry, score, check, whole_job=True, fewest_rounds=jobs.FEWEST_ROUNDS)
 
 
@@ -71,7 +71,7 @@ def _model(contender: str, prepared: Prepared, batch_size: int) -> Any:
 
     from ppl.compat.lm_eval import FusedLM
 
-    return (FusedLM if contender == jobs.FUSED else HFLM)(
+    return (FusedLM if contender == names.FUSED else HFLM)(
         prepared.loaded.model,
         tokenizer=prepared.loaded.tokenizer,
         max_length=prepared.job.window,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from benchmarks import names
 from benchmarks.report.devices import Case, Device, facts
-from benchmarks.report.targets import END_TO_END, LM_EVAL, MIB, TARGETS
+from benchmarks.report.targets import MIB, TARGETS
 from benchmarks.rows import Figures, Row
 
 KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
@@ -27,7 +27,7 @@ def device_section(device: Device) -> str:
         for case in device.cases(suite).values():
             by_rows.setdefault(facts(case)["rows"], {})[facts(case)["model"]] = case
         parts += [_by_contender(f"{title}, N={rows}", cases) for rows, cases in sorted(by_rows.items())]
-    for suite, title in (END_TO_END, "End to end"), (LM_EVAL, "lm-eval"):
+    for suite, title in (names.END_TO_END, "End to end"), (names.LM_EVAL, "lm-eval"):
         parts += [_by_case(title, cases)] if (cases := device.cases(suite)) else []
     return "\n\n".join(parts)
 

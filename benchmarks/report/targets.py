@@ -9,10 +9,6 @@ from benchmarks.report.devices import Case, Device, facts, time_ratio
 
 MIB = 2**20
 NOT_MEASURED = "not measured"
-# As in jobs.py, which would import transformers.
-END_TO_END, SCALING, LM_EVAL = "end to end", "scaling", "lm-eval"
-GUIDE_LOOP, SCORER, ONE_TEXT, TEN_TEXTS = "guide's loop", "ppl", "the text", "ten times the text"
-EAGER, HF, FUSED = "eager PyTorch", "hf", "fused"
 FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE}
 
@@ -93,11 +89,11 @@ _ANYWHERE = [
         "`token_divergence`: extra memory, N=8192, V=262144", *_KL, extra_mib, "at most", 64, " MiB",
         lambda facts: _many_rows(facts) and facts["vocab_size"] == 262144,
     ),
-    Target("Ten times the text: time", SCALING, TEN_TEXTS, time_over(ONE_TEXT), "at most", 10.5),
+    Target("Ten times the text: time", names.SCALING, names.TEN_TEXTS, time_over(names.ONE_TEXT), "at most", 10.5),
 ]  # fmt: skip
 TARGETS = {
     "cpu": [
-        Target("`token_logprobs`: speed over eager PyTorch", *_OP, speed_over(EAGER), "at least", 1.8),
+        Target("`token_logprobs`: speed over eager PyTorch", *_OP, speed_over(names.EAGER), "at least", 1.8),
         Target(
             "`token_logprobs`: time over the products in blocks", *_OP, time_over(names.BLOCKED_PRODUCTS),
             "at most", 1.15,
@@ -107,10 +103,13 @@ TARGETS = {
             "at most", 1.25,
         ),
         Target(
-            "End to end: speed over the guide's loop, distilgpt2, one text", END_TO_END, SCORER,
-            speed_over(GUIDE_LOOP), "at least", 1.6, applies=_one_text("distilgpt2"),
+            "End to end: speed over the guide's loop, distilgpt2, one text", names.END_TO_END,
+            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.6, applies=_one_text("distilgpt2"),
         ),
-        Target("lm-eval: speed of `fused` over `hf`", LM_EVAL, FUSED, speed_over(HF), "at least", 1.3),
+        Target(
+            "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),
+            "at least", 1.3,
+        ),
         *_ANYWHERE,
     ],
     "cuda": [
@@ -138,8 +137,8 @@ TARGETS = {
             "at most", 1.25, applies=_deep,
         ),
         Target(
-            "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", END_TO_END, SCORER,
-            speed_over(GUIDE_LOOP), "at least", 4, applies=_one_text("Gemma 3"),
+            "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", names.END_TO_END,
+            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 4, applies=_one_text("Gemma 3"),
         ),
         *_ANYWHERE,
     ],

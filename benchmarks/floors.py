@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.heads import Inputs
-from fused_logprobs.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.chunked.blocks import block_shape, transposed_product_blocks
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fused_logprobs import onednn
+from fused_logprobs.chunked import onednn
 from ppl.model.float32 import is_dense
 
 # oneDNN generates code for each new shape, which a small product would not repay.

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 from torch.profiler import profile
 
 import ppl
-from fused_logprobs.onednn import is_enabled
+from fused_logprobs.chunked.onednn import is_enabled
 from ppl.model import onednn
 from tests.model import architectures, reference
 

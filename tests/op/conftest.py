@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fused_logprobs import blocks
+from fused_logprobs.chunked import blocks
 from fused_logprobs.gpu import cards
 from tests.op.support import Backend
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import profile
 
-from fused_logprobs import chunked, onednn, token_logprobs, token_stats
+from fused_logprobs import token_logprobs, token_stats
+from fused_logprobs.chunked import functions, onednn
 from tests.op.support import DTYPES, Backend, check_divergence, check_head, check_logprobs, draw
 
 CPU = Backend("torch", "cpu")
@@ -32,13 +33,13 @@ def test_only_a_wildly_unlikely_target_is_scored_twice(monkeypatch):
     hidden[:, 0], head.weight[:, 0] = 10, -10
     hidden[1] *= 100
     targets[2] = -100
-    second_pass, seen = chunked._running_logprobs, []
+    second_pass, seen = functions._running_logprobs, []
 
     def record(hidden, head, targets):
         seen.extend(targets.tolist())
         return second_pass(hidden, head, targets)
 
-    monkeypatch.setattr(chunked, "_running_logprobs", record)
+    monkeypatch.setattr(functions, "_running_logprobs", record)
     check_logprobs(CPU, hidden, head, targets)
     assert seen == [targets[1]]
 

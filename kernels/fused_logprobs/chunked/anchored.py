@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from fused_logprobs.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.chunked.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.chunked.running import LOG2_E
 from fused_logprobs.head import Head
-from fused_logprobs.running import LOG2_E
 
 # Well above where float32 starts to lose digits. It is a loss of 69 nats.
 LEAST_PROBABILITY = 1e-30

@@ -1,4 +1,4 @@
-"""The PyTorch path, for CPUs, Apple GPUs and anything else without Triton."""
+"""The four functions of the op, a block of logits at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fused_logprobs.anchored import anchored_logprobs
-from fused_logprobs.blocks import block_shape, finish_logits, full_precision, logit_blocks
+from fused_logprobs.chunked.anchored import anchored_logprobs
+from fused_logprobs.chunked.blocks import block_shape, finish_logits, full_precision, logit_blocks
+from fused_logprobs.chunked.running import RunningSoftmax
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenDivergence, TokenStats
-from fused_logprobs.running import RunningSoftmax
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> Tensor:

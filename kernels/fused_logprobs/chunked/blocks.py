@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_logprobs import onednn
+from fused_logprobs.chunked import onednn
 from fused_logprobs.head import Head
 
 CPU_BLOCK = (1024, 512)

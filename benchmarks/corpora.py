@@ -58,7 +58,7 @@ def read_and_tokenize(path: Path) -> str:
     from transformers import AutoTokenizer
 
     import ppl
-    from ppl.text.corpus import Corpus
+    from ppl.inputs.corpus import Corpus
     from tests import tiny
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -17,7 +17,7 @@ from benchmarks.jobs import Job, Prepared, prepare, short_documents
 from benchmarks.loops import Total, batched_loop, guide_loop
 from benchmarks.models import DISTILGPT2, GEMMA_3, LLAMA_3, QWEN_3, TINY
 from benchmarks.rows import Entry
-from ppl.model.batching import default_batch_tokens
+from ppl.scoring.batching import default_batch_tokens
 
 
 @pytest.mark.parametrize("contender", [names.ONE_TEXT, names.TEN_TEXTS])

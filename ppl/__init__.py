@@ -16,11 +16,11 @@ if TYPE_CHECKING:
         token_logprobs,
         token_stats,
     )
-    from ppl.comparing.live import compare
-    from ppl.comparing.saved import compare_runs
+    from ppl.api.comparing import compare
+    from ppl.api.saved_runs import compare_runs
+    from ppl.api.scorer import Scorer, perplexity
     from ppl.comparison import Comparison
-    from ppl.scorer import Scorer, perplexity
-    from ppl.text.sources import read
+    from ppl.inputs.reading import read
     from ppl.tokens import TokenScore, TokenScores
 
 __version__ = "0.1.0"
@@ -60,11 +60,11 @@ _LAZY = {
         "token_logprobs",
         "token_stats",
     ),
-    "ppl.comparing.live": ("compare",),
-    "ppl.comparing.saved": ("compare_runs",),
+    "ppl.api.comparing": ("compare",),
+    "ppl.api.saved_runs": ("compare_runs",),
     "ppl.comparison": ("Comparison",),
-    "ppl.scorer": ("Scorer", "perplexity"),
-    "ppl.text.sources": ("read",),
+    "ppl.api.scorer": ("Scorer", "perplexity"),
+    "ppl.inputs.reading": ("read",),
     "ppl.tokens": ("TokenScore", "TokenScores"),
 }
 

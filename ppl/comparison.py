@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ppl.metrics import Interval, exp
+from ppl.core.intervals import Interval, exp
 from ppl.results import Result, json_ready
 
 

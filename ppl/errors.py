@@ -1,4 +1,10 @@
-"""What the evaluator raises and warns."""
+"""What the evaluator raises and warns, and how a message names an option."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_on_command_line = ContextVar("on_command_line", default=False)
 
 
 class PplError(Exception):
@@ -17,3 +23,23 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as the user would write it: a flag on the command line, and a keyword in Python."""
+    if _on_command_line.get():
+        flag = "--" + name.replace("_", "-")
+        return flag if value is None or value is True else f"{flag} {value}"
+    if value is None:
+        return f"`{name}`"
+    return f'`{name}="{value}"`' if isinstance(value, str) else f"`{name}={value}`"
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Inside this block, messages name flags and not keywords."""
+    token = _on_command_line.set(True)
+    try:
+        yield
+    finally:
+        _on_command_line.reset(token)

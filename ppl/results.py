@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID, BlockSums, Interval, exp
+from ppl.core.signature import DIGEST_CHARACTERS, Signature
 from ppl.errors import PplError
-from ppl.metrics import BLOCK_BYTES, BYTES_PER_ID, BlockSums, Interval, exp
-from ppl.signature import DIGEST_CHARACTERS, Signature
 
 _DERIVED = ("perplexity", "mean_nll", "bits_per_token", "bits_per_byte", "byte_perplexity", "word_perplexity")
 

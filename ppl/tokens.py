@@ -8,7 +8,7 @@ from typing import overload
 
 import numpy as np
 
-from ppl.metrics import exp
+from ppl.core.intervals import exp
 from ppl.results import Result
 
 

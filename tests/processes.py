@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["ppl.scorer", "ppl.saving.folder", "ppl.cli", "scipy.special", "pandas", "pytest", "tests.tiny"]
+    ["ppl.api.scorer", "ppl.storage.folder", "ppl.cli", "scipy.special", "pandas", "pytest", "tests.tiny"]
 )
 # Only a hang takes this long.
 PATIENCE = 240

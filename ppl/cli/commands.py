@@ -15,14 +15,14 @@ from ppl.cli import summary
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, given, spelled, with_flag_groups
 from ppl.cli.inputs import short, source_of
 from ppl.cli.messages import is_one_of_many, quieten_libraries, reported
-from ppl.errors import PplError
-from ppl.options import Options
+from ppl.core.options import Options
+from ppl.errors import PplError, naming_flags
+from ppl.inputs.rows import Source
 from ppl.report.terminal import coloured_tokens
-from ppl.saving.manifest import is_saved_run
-from ppl.text.rows import Source
+from ppl.storage.manifest import is_saved_run
 
 if TYPE_CHECKING:
-    from ppl.scorer import Scorer
+    from ppl.api.scorer import Scorer
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -58,7 +58,7 @@ def score(
     ] = False,
 ) -> None:
     """Measure one model's perplexity on a text."""
-    with reported(outputs.out):
+    with reported(outputs.out), naming_flags():
         options = _options(scoring, outputs)
         source = source_of(files or [], inputs, outputs, options["distributed"])
         source, shown = short(source) if show_tokens else (source, [])
@@ -90,7 +90,7 @@ def compare(
         "other_revision": other_revision,
         "other_dtype": other_dtype,
     }
-    with reported(outputs.out):
+    with reported(outputs.out), naming_flags():
         options = _options(scoring, outputs)
         if is_saved_run(base) or is_saved_run(other):
             flags = (

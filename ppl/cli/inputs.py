@@ -8,8 +8,8 @@ from itertools import islice
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
 from ppl.errors import PplError
-from ppl.text.rows import Row, Source, as_source
-from ppl.text.sources import read
+from ppl.inputs.reading import read
+from ppl.inputs.rows import Row, Source, as_source
 
 _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200

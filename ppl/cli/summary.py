@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ppl.comparison import Comparison
-from ppl.metrics import Interval, exp
+from ppl.core.intervals import Interval, exp
 from ppl.report.terminal import printable
 from ppl.results import Result
 

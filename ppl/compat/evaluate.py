@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from ppl.compat.requests import Request, Requests
+from ppl.core.intervals import exp
+from ppl.core.options import Options
+from ppl.core.windows import Window
 from ppl.errors import PplError
-from ppl.metrics import exp
+from ppl.inputs.documents import utf8
 from ppl.model.causal import CausalModel
-from ppl.options import Options
-from ppl.text.documents import utf8
-from ppl.text.encoder import Encoder
-from ppl.windows import Window
+from ppl.tokenizing.encoder import Encoder
 
 
 def compute(

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from ppl import windows
 from ppl.compat.optional import importing
 from ppl.compat.requests import Answer, Request, Requests
+from ppl.core import windows
+from ppl.core.options import Options, dtype_name
 from ppl.errors import PplError, PplWarning
-from ppl.model.batching import default_batch_tokens
+from ppl.inputs.documents import utf8
 from ppl.model.causal import CausalModel
-from ppl.options import Options, dtype_name
-from ppl.text.documents import utf8
-from ppl.text.encoder import Encoder
+from ppl.scoring.batching import default_batch_tokens
+from ppl.tokenizing.encoder import Encoder
 
 with importing("lm_eval", "lm-eval"):
     from lm_eval.__main__ import cli_evaluate

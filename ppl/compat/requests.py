@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl.core.windows import Window
 from ppl.errors import PplError, PplWarning
-from ppl.loop import Loop
+from ppl.inputs.documents import Document
 from ppl.model import live
 from ppl.model.causal import CausalModel
-from ppl.scores import Scores, run_starts
-from ppl.text.documents import Document
-from ppl.text.plan import Plan, Tokenized
-from ppl.windows import Window
+from ppl.scoring.figures import Scores, run_starts
+from ppl.scoring.loop import Loop
+from ppl.scoring.window_table import Plan, Tokenized
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from ppl.api.scorer import Scorer
+from ppl.core.options import Options
 from ppl.errors import PplError, PplWarning
-from ppl.options import Options
-from ppl.scorer import Scorer
 
 
 class PerplexityCallback(TrainerCallback):

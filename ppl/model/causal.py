@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fused_logprobs import InputError, resolve_backend
+from ppl.core.options import Options, dtype_name
 from ppl.errors import PplError, PplWarning
 from ppl.model import live
 from ppl.model.checks import Sample
@@ -14,8 +15,7 @@ from ppl.model.forward import Forward
 from ppl.model.loading import choose_device, is_name, load_model, load_tokenizer
 from ppl.model.paths import LogitsPath
 from ppl.model.probe import find_path, find_transform, is_plain_linear
-from ppl.options import Options, dtype_name
-from ppl.text.encoder import Encoder
+from ppl.tokenizing.encoder import Encoder
 
 
 class CausalModel:

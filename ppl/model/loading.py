@@ -17,11 +17,11 @@ from transformers.models.auto.modeling_auto import (
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
+from ppl.core.options import Options
 from ppl.errors import PplError, PplWarning, first_line
 from ppl.model.adapters import Adapter
 from ppl.model.checks import is_out_of_memory
 from ppl.model.live import not_causal
-from ppl.options import Options
 
 
 def is_name(model: object) -> bool:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ppl.metrics import BYTES_PER_ID
+from ppl.core.intervals import BYTES_PER_ID
+from ppl.inputs.corpus import Unit
+from ppl.inputs.documents import Document, document_name
 from ppl.report.characters import shortened
-from ppl.scores import Scores, run_starts
-from ppl.text.corpus import Unit
-from ppl.text.documents import Document, document_name
+from ppl.scoring.figures import Scores, run_starts
 from ppl.tokens import character_start
 
 # A corpus of up to this size is kept whole.

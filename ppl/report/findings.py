@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ppl.metrics import exp
+from ppl.core.intervals import exp
 from ppl.report.excerpts import Excerpt
 from ppl.report.passages import Passage, Reading, Surprise, aligned, passage, total_gap
 from ppl.report.spelling import Speller
 from ppl.report.watcher import PASSAGE_BYTES, PASSAGES, PageWatcher, Summary, Telling
-from ppl.runs.track import Track
+from ppl.scoring.track import Track
 
 # Tokens can have no bytes, so the size of a passage does not bound their count.
 _MOST_TOKENS = PASSAGE_BYTES

@@ -12,7 +12,7 @@ from ppl.report.findings import Findings
 from ppl.report.rendering import render
 from ppl.report.watcher import PageWatcher
 from ppl.results import Result
-from ppl.runs.track import Track
+from ppl.scoring.track import Track
 
 MOST_BYTES = 5_000_000
 

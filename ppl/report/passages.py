@@ -11,7 +11,7 @@ from ppl.report.characters import clusters, printable, shortened, shortened_from
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
 from ppl.report.spelling import Speller
-from ppl.scores import Scores
+from ppl.scoring.figures import Scores
 from ppl.tokens import character_start, text_between
 
 BEFORE, _AFTER = 44, 16

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl.metrics import BYTES_PER_ID
+from ppl.core.intervals import BYTES_PER_ID
 from ppl.report.characters import BROKEN, token_name
 from ppl.report.excerpts import Excerpt
-from ppl.scores import Scores
-from ppl.text.encoder import Encoder
+from ppl.scoring.figures import Scores
+from ppl.tokenizing.encoder import Encoder
 
 _MOST_IN_TOKEN = 64
 _MOST_DECODED_TOGETHER = 16

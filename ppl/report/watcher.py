@@ -6,10 +6,10 @@ from operator import attrgetter
 
 import numpy as np
 
+from ppl.inputs.corpus import Unit
 from ppl.report.excerpts import Excerpt, Shortlist, WholeText
 from ppl.report.summaries import Heaviest, LossByContext, Spread
-from ppl.scores import Scores, run_starts
-from ppl.text.corpus import Unit
+from ppl.scoring.figures import Scores, run_starts
 
 # A passage is the tokens that start in one such stretch of a document.
 PASSAGE_BYTES = 512

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.comparing.reference import TEXTS, blunt, plain
+from tests.analysis.reference import TEXTS, blunt, plain
 
 
 @pytest.fixture(scope="module")

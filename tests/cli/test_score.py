@@ -12,7 +12,7 @@ import pytest
 import ppl
 from ppl.cli import summary
 from tests import processes, tiny
-from tests.saving.corpus import after_each_batch
+from tests.storage.corpus import after_each_batch
 
 TEXT = tiny.prose(120)
 

@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import get_rolling_token_windows
 
 import ppl
-from ppl import windows
+from ppl.core import windows
 from tests import tiny
 
 PREFIX = -1

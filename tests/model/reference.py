@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ppl.scores import Scores
+from ppl.scoring.figures import Scores
 
 # Close enough in length for the batcher to pad them into one batch.
 LENGTHS = (24, 21, 17, 12)

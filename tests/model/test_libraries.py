@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import ppl
+from ppl.core.options import Options
 from ppl.model import float32, paths
 from ppl.model.causal import CausalModel
 from ppl.model.identity import identity
-from ppl.options import Options
 from tests.model import architectures, reference
 from tests.model.state import snapshot
 

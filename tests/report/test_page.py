@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import ppl
-from ppl.loop import Loop
+from ppl.api.running import OneResult, Run
+from ppl.inputs.corpus import Unit
+from ppl.inputs.documents import Document
 from ppl.report.page import Page
 from ppl.report.watcher import PageWatcher
-from ppl.runs.run import OneResult, Run
-from ppl.runs.track import Track
-from ppl.scores import Scores
-from ppl.text.corpus import Unit
-from ppl.text.documents import Document
+from ppl.scoring.figures import Scores
+from ppl.scoring.loop import Loop
+from ppl.scoring.track import Track
 from tests import tiny
 
 

@@ -14,7 +14,7 @@ from ppl.report.excerpts import Excerpt, Shortlist
 from ppl.report.passages import Reading, passage
 from ppl.report.spelling import Speller
 from ppl.report.summaries import Heaviest
-from ppl.scores import Scores
+from ppl.scoring.figures import Scores
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 

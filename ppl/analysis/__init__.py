@@ -1,0 +1,1 @@
+"""From token figures to totals, results and comparisons."""

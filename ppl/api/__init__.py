@@ -1,0 +1,1 @@
+"""The public functions, and the only place that wires the other folders together. Start at flow.py."""

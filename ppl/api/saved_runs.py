@@ -1,0 +1,98 @@
+"""Compare two saved runs, for models that do not fit in memory together."""
+
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ppl.analysis.gaps import DocumentGaps
+from ppl.comparison import Comparison, DocumentGap
+from ppl.core.signature import signature_fields
+from ppl.errors import PplError
+from ppl.results import Result
+from ppl.storage import files
+from ppl.storage.manifest import Manifest
+from ppl.storage.tables import read_batches, read_blocks
+
+_WINDOWS = ("window", "stride", "bos", "prefix")
+
+
+def compare_runs(
+    base: str | PathLike[str], other: str | PathLike[str], *, html: str | PathLike[str] | None = None
+) -> Comparison:
+    """Compare two `--out` folders of the same text. KL and agreement need both models, and are None."""
+    folders = Path(base), Path(other)
+    base_result, result = map(_result, folders)
+    by_byte = _check_comparable(folders, base_result, result)
+    base_blocks, blocks = map(read_blocks, folders)
+    comparison = Comparison(
+        base_result,
+        result,
+        blocks.ratio_interval(base_blocks, "bytes" if by_byte else "tokens"),
+        "byte" if by_byte else "token",
+        top_documents=_top_documents(*folders, np.sign(result.nll - base_result.nll)),
+    )
+    if html is not None:
+        from ppl.report.page import Page
+
+        Page(html, []).write_comparison(comparison)
+    return comparison
+
+
+def _result(folder: Path) -> Result:
+    if not (folder / files.MANIFEST).is_file():
+        raise PplError(f'"{folder}" holds no saved run. Make one with: ppl score MODEL FILE --out "{folder}"')
+    Manifest.read(folder)
+    if not (folder / files.RESULT).is_file():
+        raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
+    figures = files.read_json(folder / files.RESULT)
+    if "ratio" in figures:
+        sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
+        raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
+    with files.reading(folder / files.RESULT):
+        return Result.from_dict(figures)
+
+
+def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
+    """Whether the tokenizers differ. Then each run may have its own windows."""
+    first, second = signature_fields(base.signature), signature_fields(other.signature)
+    # As between live models: a base and its chat variant often differ in the prefix token alone.
+    prefixes = {
+        fields["prefix"] for fields in (first, second) if "prefix" in fields and "tokenizer" in fields
+    }
+    by_byte = first.get("tokenizer") != second.get("tokenizer") or len(prefixes) > 1
+    differences = [
+        f"{name} ({first.get(name, 'none')} and {second.get(name, 'none')})"
+        for name in ("text", "protocol", *(() if by_byte else _WINDOWS))
+        if first.get(name) != second.get(name)
+    ]
+    if differences:
+        raise PplError(
+            f'The runs in "{folders[0]}" and "{folders[1]}" differ in {" and in ".join(differences)}. '
+            "Score both on the same text with the same protocol."
+        )
+    for folder, result in zip(folders, (base, other), strict=True):
+        if by_byte and result.words is None:
+            raise PplError(
+                f'The runs\' tokenizers differ, so both must score every byte of the text, and that in "{folder}" '
+                "does not. Score plain text with --bos window, or with --bos document and a stride below the window."
+            )
+    return by_byte
+
+
+def _top_documents(base: Path, other: Path, sign: float) -> tuple[DocumentGap, ...]:
+    """Named only if the runs have the same rows: on one text, their ids and empty rows can still differ."""
+    if len({Manifest.read(folder).input for folder in (base, other)}) > 1:
+        return ()
+    gaps = DocumentGaps()
+    for base_rows, rows in zip(
+        *(read_batches(folder / files.DOCUMENTS) for folder in (base, other)), strict=True
+    ):
+        gaps.watch(base_rows["nll"].to_numpy(), rows["nll"].to_numpy(), partial(_identify, rows))
+    return gaps.top(sign)
+
+
+def _identify(rows: pa.RecordBatch, row: int) -> tuple[int, str | None]:
+    return rows["index"][row].as_py(), rows["id"][row].as_py()

@@ -1,0 +1,108 @@
+"""The scoring protocols, and the rules that one of them gives for a model and a user's options."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ppl.core import windows
+from ppl.core.windows import Window
+from ppl.errors import PplError
+
+DEFAULT_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    windows: Callable[[int, int, int, str], Iterator[Window]]
+    # Capped by the model's context. None means the whole context.
+    default_window: int | None
+    # The BOS rule where the tokenizer adds a BOS by itself, and where it does not.
+    bos_if_added: str
+    bos_otherwise: str = "never"
+    text: Literal["each", "joined", "single"] = "each"
+    least_window: int = 2
+    least_chunks: int = 0
+    # Whether "<s>" in a text is that special token, as the tool that we follow has it.
+    parses_special_tokens: bool = False
+
+
+SLIDING = Protocol("sliding", windows.sliding, DEFAULT_WINDOW, "window")
+GPTQ = Protocol(
+    "gptq",
+    windows.gptq,
+    DEFAULT_WINDOW,
+    "document",
+    text="joined",
+    least_chunks=1,
+    parses_special_tokens=True,
+)
+LLAMA_CPP = Protocol(
+    "llama.cpp", windows.llama_cpp, 512, "window", text="single", least_window=3, least_chunks=2
+)
+LM_EVAL = Protocol("lm-eval", windows.lm_eval, None, "document", "document", parses_special_tokens=True)
+PROTOCOLS = {protocol.name: protocol for protocol in (SLIDING, GPTQ, LLAMA_CPP, LM_EVAL)}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A protocol with its window and stride settled. `bos` may still be "auto"."""
+
+    protocol: Protocol
+    window: int
+    stride: int
+    bos: str
+
+    @classmethod
+    def settle(
+        cls, name: str, window: int | None, stride: int | None, bos: str, context: int | None
+    ) -> "Rules":
+        protocol = PROTOCOLS[name]
+        if window is None:
+            window = min(filter(None, (protocol.default_window, context)), default=DEFAULT_WINDOW)
+        if context is not None and window > context:
+            raise PplError(
+                f"The window ({window}) is above the model's context ({context} tokens). "
+                f"Use a window of at most {context}."
+            )
+        if window < protocol.least_window:
+            raise PplError(f"The {name} protocol needs a window of at least {protocol.least_window} tokens.")
+        if protocol is not SLIDING and stride not in (None, window):
+            raise PplError(
+                f"A stride of {stride} contradicts the {name} protocol, which moves by a whole window. "
+                "Leave the stride out, or use the sliding protocol."
+            )
+        if stride is None:
+            stride = window // 2 if protocol is SLIDING else window
+        if stride > window:
+            raise PplError(
+                f"The stride ({stride}) is above the window ({window}), which would skip text. "
+                f"Use a stride of at most {window}."
+            )
+        return cls(protocol, window, stride, bos)
+
+    def bos_rule(self, has_bos: bool) -> str:
+        """The rule for a document to which its tokenizer gives a BOS, or does not."""
+        own = self.protocol.bos_if_added if has_bos else self.protocol.bos_otherwise
+        if self.bos in ("auto", own):
+            return own
+        if self.protocol is not SLIDING:
+            raise PplError(
+                f'bos "{self.bos}" contradicts the {self.protocol.name} protocol, whose rule here is '
+                f'"{own}". Leave bos out, or use the sliding protocol.'
+            )
+        return self.bos
+
+    def windows(self, count: int, bos: str) -> Iterator[Window]:
+        length, needed = windows.sequence_length(count, bos), self.protocol.least_chunks * self.window
+        if length < needed:
+            raise PplError(
+                f"The {self.protocol.name} protocol with a window of {self.window} needs {needed} tokens, "
+                f"and the text has {length}. Use a longer text or a smaller window."
+            )
+        return self.protocol.windows(count, self.window, self.stride, bos)
+
+    def stride_under(self, bos: str) -> int:
+        return (
+            windows.sliding_stride(self.window, self.stride, bos) if self.protocol is SLIDING else self.stride
+        )

@@ -1,0 +1,94 @@
+"""Whatever a caller passes as `texts`, as a stream of rows."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from numbers import Integral
+from os import PathLike
+from typing import Any
+
+from ppl.errors import PplError
+from ppl.inputs.documents import is_sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One document as it was given, or the BadRowError that stands in its place."""
+
+    content: Any
+    # How a message points to it, such as "reviews.csv, line 3".
+    where: str
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows, and how to make documents of them."""
+
+    rows: Callable[[], Iterator[Row]]
+    # The share of the input that has been read, where its size is known.
+    fraction: Callable[[], float | None] = lambda: None
+    join: bool = False
+    skip_bad_rows: bool = False
+
+
+def as_source(texts: Any) -> Source:
+    if isinstance(texts, Source):
+        return texts
+    documents = _documents_in(texts)
+    total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
+    taken = 0
+
+    def rows() -> Iterator[Row]:
+        nonlocal taken
+        for taken, content in enumerate(documents, 1):
+            yield Row(_plain(content), f"Document {taken - 1}")
+
+    return Source(rows, lambda: taken / total if total else None)
+
+
+def _plain(cell: Any) -> Any:
+    """A cell of an Arrow or pandas column. pandas writes a null as NaN or NA."""
+    if hasattr(cell, "as_py"):
+        return cell.as_py()
+    is_null = math.isnan(cell) if isinstance(cell, float) else type(cell).__name__ == "NAType"
+    return None if is_null else cell
+
+
+def _documents_in(texts: Any) -> Iterable[Any]:
+    if isinstance(texts, str):
+        return [texts]
+    if isinstance(texts, PathLike):
+        raise PplError(f"texts is a path, not text. To score that file, pass ppl.read({str(texts)!r}).")
+    if isinstance(texts, Mapping) and "input_ids" in texts:
+        if _is_flat(texts["input_ids"]):
+            return [texts]
+        names = ("input_ids", "labels", "attention_mask")
+        columns = {name: texts[name] for name in names if texts.get(name) is not None}
+        if len({len(column) for column in columns.values()}) > 1:
+            raise PplError(f"{' and '.join(columns)} must have the same number of rows.")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if isinstance(texts, Mapping) and _is_one_exchange(texts):
+        return [texts]
+    if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        raise PplError(
+            f'texts is a whole {type(texts).__name__}. Pass one column of it, such as data["text"].'
+        )
+    if isinstance(texts, bytes) or not (isinstance(texts, Iterable) or hasattr(texts, "__getitem__")):
+        raise PplError(f"texts must be a string or an iterable of documents, not {type(texts).__name__}.")
+    return [texts] if _is_flat(texts) else texts
+
+
+def _is_flat(values: Any) -> bool:
+    """Whether these are one document's token ids, rather than many documents."""
+    if not is_sequence(values) or not len(values):
+        return False
+    first = next(iter(values))
+    return isinstance(first, Integral) or (hasattr(first, "detach") and first.ndim == 0)
+
+
+def _is_one_exchange(fields: Mapping[str, Any]) -> bool:
+    """Whether this is one completion or one chat, rather than columns of them."""
+    messages = fields.get("messages")
+    is_chat = isinstance(messages, list) and all(isinstance(message, Mapping) for message in messages)
+    return is_chat or isinstance(fields.get("completion"), str)

@@ -1,1 +1,0 @@
-"""Running a corpus through the loop: in order, across processes, and into a folder."""

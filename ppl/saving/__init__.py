@@ -1,1 +1,0 @@
-"""Run folders: what `--out` writes, resumes and reads back."""

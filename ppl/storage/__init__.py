@@ -1,0 +1,1 @@
+"""Run folders: what `out` writes, resumes and reads back."""

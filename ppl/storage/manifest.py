@@ -1,0 +1,83 @@
+"""run.json: which run a folder holds."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ppl.errors import PplError
+from ppl.storage.files import MANIFEST, read_json, reading, write_json
+
+FORMAT = 1
+_RULES = ("protocol", "window", "stride", "bos")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # The settings of each way in which the text is scored.
+    tracks: list[dict[str, Any]]
+    # Whether parts hold each token's entropy, rank and first choice.
+    statistics: bool = False
+    # The digest of the whole input, once the run is complete.
+    input: str | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        stored = read_json(folder / MANIFEST)
+        with reading(folder / MANIFEST):
+            if stored["format"] > FORMAT:
+                raise PplError(
+                    f'"{folder}" is in format {stored["format"]}, and this version of fused-ppl reads up to '
+                    f"{FORMAT}. Upgrade it."
+                )
+            return cls(**stored)
+
+    def write(self, folder: Path, scratch: Path) -> None:
+        write_json(folder / MANIFEST, asdict(self), scratch)
+
+    def differences(self, wanted: "Manifest") -> Iterator[str]:
+        """Phrases that go on from "the folder holds a run with"."""
+        counts = [sum(len(track["models"]) for track in side.tracks) for side in (self, wanted)]
+        if counts[0] != counts[1]:
+            yield "one model, not two" if counts[0] == 1 else "two models, not one"
+            return
+        if len(self.tracks) != len(wanted.tracks):
+            yield "other models"
+            return
+        for stored, track in zip(self.tracks, wanted.tracks, strict=True):
+            for name in _RULES:
+                if stored[name] != track[name]:
+                    yield f"another protocol ({name} {stored[name]}, not {track[name]})"
+            for models in zip(stored["models"], track["models"], strict=True):
+                yield from _model_differences(*models)
+            if stored["tokenizer"] != track["tokenizer"]:
+                yield "another tokenizer"
+
+
+def is_saved_run(path: str) -> bool:
+    """A model's folder can hold a run as well, and is then taken for the model."""
+    is_model = any(Path(path, name).exists() for name in ("config.json", "adapter_config.json"))
+    return Path(path, MANIFEST).is_file() and not is_model
+
+
+def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterator[str]:
+    if stored["dtype"] != model["dtype"]:
+        yield f"another dtype ({stored['dtype']}, not {model['dtype']})"
+    elif any(stored[name] != model[name] for name in ("weights", "without adapter")):
+        yield "another model (its weights differ)"
+    elif stored["adapters in use"] != model["adapters in use"]:
+        yield "another model (other adapters are in use)"
+    else:
+        for part in ("config", "adapter"):
+            for name in _changed(stored[part], model[part]):
+                yield f'another model (its {part} differs in "{name}")'
+
+
+def _changed(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
+    """A key that only one side has comes from another version of a library, and is no change."""
+    for name in sorted(stored.keys() & settings.keys()):
+        if isinstance(stored[name], dict) and isinstance(settings[name], dict):
+            yield from (f"{name}.{inner}" for inner in _changed(stored[name], settings[name]))
+        elif stored[name] != settings[name]:
+            yield name

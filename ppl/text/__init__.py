@@ -1,1 +1,0 @@
-"""From files and Python objects to documents, token ids and windows."""

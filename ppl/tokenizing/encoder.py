@@ -1,0 +1,243 @@
+"""Token ids for text, with each token's share of the text's bytes. The user's tokenizer is left as it is."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from ppl.core.signature import DIGEST_CHARACTERS
+from ppl.errors import PplError
+from ppl.inputs.documents import shared_length
+from ppl.tokenizing.chat import ChatTemplate
+from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
+
+_STRETCH_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """Token ids, and the byte before which each ends. The last ends with the text."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+
+
+class Encoder(ABC):
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.bos: int | None = tokenizer.bos_token_id
+        self.prefix: int | None = tokenizer.eos_token_id if self.bos is None else self.bos
+        self.bos_text: bytes = b"" if self.bos is None else str(tokenizer.bos_token).encode()
+
+    @staticmethod
+    def of(tokenizer: Any) -> "Encoder":
+        if not hasattr(tokenizer, "bos_token_id"):
+            # A multimodal model's processor holds its tokenizer.
+            tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        if not hasattr(tokenizer, "bos_token_id"):
+            raise PplError(
+                f"The tokenizer must be a name, a folder or a transformers tokenizer, not {type(tokenizer).__name__}."
+            )
+        return RustEncoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else PythonEncoder(tokenizer)
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return self._with_special_tokens("a")[:1] == [self.bos] and self.encode([b"a"])[0].ids[
+            :1
+        ].tolist() != [self.bos]
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers what decides a text's ids. Padding, templates and unused special tokens are left out."""
+        description = json.dumps(self._description(), sort_keys=True)
+        return hashlib.sha256(description.encode()).hexdigest()[:DIGEST_CHARACTERS]
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return {id: token.content for id, token in added.items() if token.special}
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, list(self.special_tokens.values()))
+
+    def token_text(self, id: int) -> str:
+        """A token as it reads after other text, its leading space included."""
+        anchor = self._anchor
+        try:
+            before, both = (
+                self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                for ids in (anchor, [*anchor, id])
+            )
+        except (IndexError, KeyError, ValueError):
+            before = both = ""
+        # A padded head has columns that no token stands for.
+        return both.removeprefix(before) or f"⟨{id}⟩"
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode([b"a"])[0].ids.tolist()
+
+    def tokens_before(self, text: bytes, encoded: Encoded, at: int) -> int:
+        """How many tokens lie wholly before byte `at`."""
+        ended = np.searchsorted(encoded.ends, at, side="right")
+        # A token of no bytes, such as the "▁" that SentencePiece puts in front, goes with what follows.
+        begun = np.searchsorted(encoded.ends, at) + (at > 0)
+        return int(min(ended, begun))
+
+    @abstractmethod
+    def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
+        """Without added special tokens. One that a text spells stays text, unless `parse_special`."""
+
+    @abstractmethod
+    def _with_special_tokens(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _description(self) -> object: ...
+
+
+class RustEncoder(Encoder):
+    """Works on private copies of the backend: a call through transformers would change its settings."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self._definition = tokenizer.backend_tokenizer.to_str()
+        self._post_processor = tokenizer.backend_tokenizer.post_processor
+        self._backends: dict[bool, Tokenizer] = {}
+
+    def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
+        backend = self._backend(parse_special)
+        short = [text.decode() for text in texts if len(text) <= PIECE_CHARACTERS]
+        encodings = iter(backend.encode_batch(short, add_special_tokens=False))
+        return [
+            self._short(text, next(encodings)) if len(text) <= PIECE_CHARACTERS else self._long(text, backend)
+            for text in texts
+        ]
+
+    def _backend(self, parse_special: bool) -> Tokenizer:
+        if parse_special not in self._backends:
+            backend = Tokenizer.from_str(self._definition)
+            backend.no_padding()
+            backend.no_truncation()
+            # It would trim the spaces from the tokens' offsets.
+            backend.post_processor = None
+            backend.encode_special_tokens = not parse_special
+            self._backends[parse_special] = backend
+        return self._backends[parse_special]
+
+    def _short(self, text: bytes, encoding: Encoding) -> Encoded:
+        ids = np.array(encoding.ids, np.int32)
+        return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, Piece.of(encoding).ends))
+
+    def _long(self, text: bytes, backend: Tokenizer) -> Encoded:
+        # These grow in place, where a list of pieces would be held twice while it is joined.
+        id_bytes, end_bytes = bytearray(), bytearray()
+        for piece in pieces(backend, text.decode()):
+            id_bytes += piece.ids.tobytes()
+            end_bytes += piece.ends.astype(_offset_type(text)).tobytes()
+        ids, ends = np.frombuffer(id_bytes, np.int32), np.frombuffer(end_bytes, _offset_type(text))
+        return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, ends))
+
+    def _by_size(self, text: bytes, ids: np.ndarray) -> Encoded | None:
+        """Byte-level tokens know their sizes, even inside a character, unless the text was normalized."""
+        if self._token_sizes is None or not len(ids):
+            return None
+        ends = self._token_sizes[ids].cumsum(dtype=_offset_type(text))
+        return Encoded(ids, ends) if ends[-1] == len(text) else None
+
+    @cached_property
+    def _token_sizes(self) -> np.ndarray | None:
+        backend = self._backend(False)
+        if "ByteLevel" not in repr(backend.pre_tokenizer):
+            return None
+        vocabulary = backend.get_vocab()
+        sizes = np.zeros(max(vocabulary.values()) + 1, np.int32)
+        sizes[list(vocabulary.values())] = [len(token) for token in vocabulary]
+        for id, token in backend.get_added_tokens_decoder().items():
+            sizes[id] = len(token.content.encode())
+        return sizes
+
+    def _with_special_tokens(self, text: str) -> list[int]:
+        encoding = self._backend(False).encode(text)
+        return (encoding if self._post_processor is None else self._post_processor.process(encoding)).ids
+
+    def _description(self) -> object:
+        definition = json.loads(self._definition)
+        added = [
+            (token["id"], token["content"]) for token in definition["added_tokens"] if not token["special"]
+        ]
+        # Versions of the file format differ in which unset fields they write.
+        model = {name: value for name, value in definition["model"].items() if value}
+        return [definition["normalizer"], definition["pre_tokenizer"], model, added]
+
+
+class PythonEncoder(Encoder):
+    """For tokenizers that give no offsets. Sizes come from each token's own text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self._sizes: dict[int, int] = {}
+
+    def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
+        encoded = []
+        for text in texts:
+            ids = self._ids(text, parse_special)
+            for id in set(ids) - self._sizes.keys():
+                # A lone byte decodes to a replacement character, or to nothing.
+                piece = self.token_text(id)
+                self._sizes[id] = 1 if piece == f"⟨{id}⟩" else len(piece.replace("\ufffd", "?").encode())
+            ends = np.minimum(np.cumsum([self._sizes[id] for id in ids], dtype=np.int64), len(text))
+            ends[-1:] = len(text)
+            encoded.append(Encoded(np.array(ids, np.int32), ends))
+        return encoded
+
+    def tokens_before(self, text: bytes, encoded: Encoded, at: int) -> int:
+        if at >= len(text):
+            return len(encoded.ids)
+        candidates = (self._ids(text[:at], parse_special) for parse_special in (False, True))
+        shared = max(shared_length(ids, encoded.ids.tolist()) for ids in candidates)
+        return min(shared, max(len(encoded.ids) - 1, 0))
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self._ids(b"a", False)
+
+    def _ids(self, text: bytes, parse_special: bool) -> list[int]:
+        return self.tokenizer.encode(
+            text.decode(), add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
+        )
+
+    def _with_special_tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def _description(self) -> object:
+        return [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
+
+
+def _offset_type(text: bytes) -> type[np.signedinteger]:
+    return np.int32 if len(text) < 1 << 31 else np.int64
+
+
+def _byte_ends(text: bytes, ends: np.ndarray) -> np.ndarray:
+    """Turn character offsets into byte offsets, in place and a stretch at a time."""
+    stretches = [(at, ends[at : at + _STRETCH_TOKENS]) for at in range(0, len(ends), _STRETCH_TOKENS)]
+    if not text.isascii():
+        continuations = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
+        # In place, each continuation byte's position becomes the count of characters begun before it.
+        continuations -= np.arange(len(continuations))
+        for _, stretch in stretches:
+            stretch += np.searchsorted(continuations, stretch, side="right")
+    # Tokens that split a character all end with it. Give each of the later ones a byte.
+    reached = 0
+    for at, stretch in stretches:
+        later = np.searchsorted(ends[at:], stretch, side="right") - np.arange(1, len(stretch) + 1)
+        stretch[:] = np.maximum.accumulate(np.maximum(stretch - later, reached))
+        reached = stretch[-1]
+    ends[-1:] = len(text)
+    return ends

@@ -1,0 +1,55 @@
+"""An adapter against its own base."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import ppl
+from ppl.api.loading import Side, load_pair
+from ppl.core.options import Options
+from tests import tiny
+from tests.analysis.reference import TEXTS, plain
+
+TOKENIZER = tiny.tokenizer()
+FEW = TEXTS[:12]
+
+
+def adapt(model):
+    config = LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return get_peft_model(model, config).eval()
+
+
+def assert_like_two_copies(found, base, other):
+    expected = plain(base, other, TOKENIZER(FEW).input_ids)
+    assert expected.kl.mean() > 1e-3
+    assert (found.base.nll, found.other.nll, found.kl) == pytest.approx(
+        (float(expected.base_nll.sum()), float(expected.nll.sum()), float(expected.kl.mean())), rel=1e-4
+    )
+
+
+def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
+    base, adapter = tiny.save(tmp_path / "base"), str(tmp_path / "adapter")
+    adapted = adapt(AutoModelForCausalLM.from_pretrained(base))
+    adapted.save_pretrained(adapter)
+    assert_like_two_copies(ppl.compare(base, adapter, FEW), tiny.model(), adapted)
+    assert_like_two_copies(ppl.compare(adapter, base, FEW), adapted, tiny.model())
+    first, second = load_pair(*(Side(name, None, Options.parse({})) for name in (base, adapter)))
+    assert first.module is second.module
+
+
+def test_a_live_adapter_is_switched_off_for_its_base_and_on_again_afterwards():
+    adapted = adapt(tiny.model())
+    found = ppl.compare(adapted.get_base_model(), adapted, FEW, tokenizer=TOKENIZER)
+    assert_like_two_copies(found, tiny.model(), adapted)
+
+
+def test_a_merged_adapter_is_refused_since_its_base_is_gone():
+    adapted = adapt(tiny.model())
+    adapted.merge_adapter()
+    with pytest.raises(ppl.PplError, match="merged into its base"):
+        ppl.compare(adapted.get_base_model(), adapted, FEW, tokenizer=TOKENIZER)

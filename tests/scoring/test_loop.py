@@ -1,0 +1,132 @@
+"""Batching, and what happens when the model fails."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import ppl
+from ppl.scoring import loop
+from tests import tiny
+
+DOCUMENTS = np.random.default_rng(0).integers(8, 320, (12, 40)).tolist()
+
+
+def checked(scorer):
+    """A live model is probed before each run, which is not what these tests watch."""
+    scorer.loop.refresh = lambda: None
+    return scorer
+
+
+def watching_inputs(scorer, watch):
+    scorer.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: watch(inputs[0]))
+    return checked(scorer)
+
+
+def with_room_for(tokens):
+    def allocate(inputs):
+        if inputs.numel() > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    return watching_inputs(ppl.Scorer(tiny.model()), allocate)
+
+
+def test_out_of_memory_halves_the_batch_and_gives_the_same_figure():
+    with pytest.warns(ppl.PplWarning, match="Out of memory"):
+        result = with_room_for(100).score(DOCUMENTS)
+    expected = sum(float(tiny.plain_nll(tiny.model(), ids).sum()) for ids in DOCUMENTS)
+    assert (result.nll, result.tokens) == (pytest.approx(expected, rel=1e-5), 12 * 39)
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+def test_a_window_that_does_not_fit_gets_advice():
+    with pytest.raises(ppl.PplError, match=r"single window of 40 tokens.*--window"):
+        with_room_for(30).score(DOCUMENTS)
+
+
+def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
+    generator, sizes = np.random.default_rng(1), []
+    documents = [[5] * length for length in generator.lognormal(2.7, 0.7, 3000).clip(2, 64).astype(int)]
+    scorer = watching_inputs(
+        ppl.Scorer(tiny.model(), batch_tokens=1000), lambda inputs: sizes.append(inputs.numel())
+    )
+    result = scorer.score(documents)
+    assert max(sizes) <= 1000
+    assert result.tokens == sum(map(len, documents)) - len(documents) > 0.9 * sum(sizes)
+
+
+def test_the_head_never_computes_more_than_one_row_of_logits():
+    scorer, rows = checked(ppl.Scorer(tiny.model())), []
+    scorer.model.module.register_forward_hook(
+        lambda _, __, output: rows.append(output.logits[..., 0].numel())
+    )
+    assert scorer.score(DOCUMENTS).path == "fused"
+    assert set(rows) == {1}
+
+
+def test_figures_are_not_fetched_after_each_window(monkeypatch):
+    events, fetch = [], loop.Loop._fetch
+    monkeypatch.setattr(loop, "_FETCH_SECONDS", math.inf)
+    monkeypatch.setattr(loop.Loop, "_fetch", lambda *arguments: events.append("fetch") or fetch(*arguments))
+    watching_inputs(ppl.Scorer(tiny.model(), batch_tokens=1), lambda _: events.append("launch")).score(
+        DOCUMENTS
+    )
+    assert events == ["launch"] * 12 + ["fetch"] * 12
+
+
+@pytest.mark.gpu
+def test_launching_batches_never_waits_for_the_gpu(monkeypatch):
+    launch = loop.Loop._launch
+
+    def strictly(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    class Bigram(torch.nn.Module):
+        """A transformers model may wait for the GPU by itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = torch.nn.Embedding(320, 64), torch.nn.Linear(64, 320)
+
+        def get_input_embeddings(self):
+            return self.embedding
+
+        def get_output_embeddings(self):
+            return self.head
+
+        def forward(self, input_ids):
+            return self.head(self.embedding(input_ids))
+
+    scorer = ppl.Scorer(Bigram().cuda(), batch_tokens=100)
+    scorer.score(DOCUMENTS)
+    monkeypatch.setattr(loop.Loop, "_launch", strictly)
+    result = scorer.score(DOCUMENTS)
+    assert (result.path, result.backend) == ("fused", "triton")
+
+
+def test_a_nan_names_its_document_and_position_and_a_wider_dtype():
+    model = tiny.model().half()
+    scorer = ppl.Scorer(model)
+    # After the attention, which would spread it to earlier positions.
+    poisoned = []
+    watching_inputs(scorer, lambda inputs: poisoned.append(inputs == 7))
+    model.transformer.ln_f.register_forward_hook(
+        lambda *call: call[2].masked_fill(poisoned[-1][..., None], math.nan)
+    )
+    with pytest.raises(ppl.PplError, match=r"NaN in document 2 at position 4.*bfloat16 or float32"):
+        scorer.score([*DOCUMENTS[:2], [9, 9, 9, 7, 9, 9]])
+
+
+def test_a_huge_loss_gives_an_infinite_perplexity_beside_a_finite_nll():
+    model = tiny.model()
+    model.transformer.ln_f.weight.data *= 1e4
+    result = ppl.perplexity(model, DOCUMENTS)
+    assert result.nll == pytest.approx(
+        sum(float(tiny.plain_nll(model, ids).sum()) for ids in DOCUMENTS), rel=1e-5
+    )
+    assert (result.perplexity, result.to_dict()["perplexity"]) == (math.inf, "Infinity")

@@ -1,4 +1,4 @@
-"""Linear layers computed in float32 whatever their weights' dtype, so that logits are not rounded."""
+"""Linear layers with float32 outputs whatever their weights' dtype, so that logits are not rounded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# The weight is widened this many elements at a time, never whole.
-_BLOCK_ELEMENTS = 1 << 22
+from fused_logprobs.chunked.products import product
 
 
 def is_dense(tensor: object) -> bool:
@@ -20,16 +19,14 @@ def is_dense(tensor: object) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype is torch.float64:
         return functional.linear(input, weight, bias)
-    rows, bias = input.float(), None if bias is None else bias.float()
-    with torch.autocast(rows.device.type, enabled=False):
-        if not is_dense(weight) or weight.dtype is torch.float32:
+    bias = None if bias is None else bias.float()
+    with torch.autocast(input.device.type, enabled=False):
+        if not is_dense(weight):
             # A quantized weight is unpacked by its library, most often to the dtype of the input.
-            return functional.linear(rows, weight, bias)
-        output = rows.new_empty((*rows.shape[:-1], len(weight)))
-        step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-        for start in range(0, len(weight), step):
-            block = slice(start, start + step)
-            output[..., block] = functional.linear(rows, weight[block].float())
+            return functional.linear(input.float(), weight, bias)
+        if weight.ndim != 2:
+            return functional.linear(input.float(), weight.float(), bias)
+        output = product(input.reshape(-1, input.shape[-1]), weight).view(*input.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)
 
 

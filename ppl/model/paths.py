@@ -15,6 +15,8 @@ from ppl.model.spot_checks import Figures, Rows, SpotChecks
 
 # The most logits that a replay holds at once: 64 MiB in float32.
 _CHUNK_LOGITS = 1 << 24
+# 256 MiB. With under some 250 rows in a chunk, a GPU spends longer reading the weight than multiplying.
+_GPU_CHUNK_LOGITS = 1 << 26
 _LEAST_CHUNK_ROWS = 16
 
 
@@ -65,7 +67,7 @@ class Path(ABC):
             return figures
 
         with self.held():
-            return _in_chunks(of_chunk, len(rows), self.width)
+            return _in_chunks(of_chunk, rows, self.width)
 
 
 class FusedPath(Path):
@@ -165,7 +167,7 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
         return dict(zip(names, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True))
 
     with base.held(), other.held():
-        return _in_chunks(of_chunk, len(rows), base.width + other.width)
+        return _in_chunks(of_chunk, rows, base.width + other.width)
 
 
 def _fused_pair(
@@ -181,11 +183,11 @@ def _fused_pair(
     return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
-def _in_chunks(figures_of: Callable[[slice], Figures], rows: int, width: int) -> Figures:
+def _in_chunks(figures_of: Callable[[slice], Figures], rows: Tensor, width: int) -> Figures:
     chunks = [figures_of(chunk) for chunk in _chunks(rows, width)]
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def _chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(_LEAST_CHUNK_ROWS, _CHUNK_LOGITS // width)
-    return (slice(start, start + step) for start in range(0, rows, step))
+def _chunks(rows: Tensor, width: int) -> Iterator[slice]:
+    step = max(_LEAST_CHUNK_ROWS, (_GPU_CHUNK_LOGITS if rows.is_cuda else _CHUNK_LOGITS) // width)
+    return (slice(start, start + step) for start in range(0, len(rows), step))

@@ -219,6 +219,6 @@ def test_a_linear_layer_is_widened_block_by_block(rows, width, has_bias):
     )
     expected = hidden.double() @ weight.double().T + has_bias * bias.double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(float32, "_BLOCK_ELEMENTS", 56)
+        patch.setattr("fused_logprobs.chunked.products.WIDENED_ELEMENTS", 56)
         actual = float32.linear(hidden, weight, bias if has_bias else None)
     assert torch.allclose(actual.double(), expected, atol=1e-5)

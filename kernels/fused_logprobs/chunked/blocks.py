@@ -8,20 +8,26 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.chunked import onednn
+from fused_logprobs.chunked.products import multiplies_in_16_bits, product
 from fused_logprobs.head import Head
 
 CPU_BLOCK = (1024, 512)
-# Each launch on an accelerator must carry enough work to hide its cost.
-ACCELERATOR_BLOCK = (1024, 4096)
+# The host launches some twenty kernels for each block, so a block must keep a GPU busy for that long.
+GPU_BLOCK = (4096, 4096)
 
 
 def block_shape(device: torch.device) -> tuple[int, int]:
     """The most rows and columns of logits that exist at once."""
-    return CPU_BLOCK if device.type == "cpu" else ACCELERATOR_BLOCK
+    return CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
 
 
 def product_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
     """Yield hidden @ weight.T from left to right, in float32 blocks that the caller may overwrite."""
+    if not hidden.is_cpu:
+        # Fewer rows get wider blocks, and so fewer launches.
+        width = GPU_BLOCK[1] * (GPU_BLOCK[0] // max(1, len(hidden)))
+        hidden = hidden if multiplies_in_16_bits(hidden, weight) else hidden.float()
+        return (product(hidden, block) for block in weight.split(width))
     count, hidden = len(hidden), hidden.float().contiguous()
     if not _suits_onednn(hidden):
         return (hidden @ block.T for block in _weight_blocks(weight))

@@ -12,9 +12,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import record, wheels
-from benchmarks.limits import run_within
-from benchmarks.steps import ROOT, STEPS, Setting, Step, default_workers
+from benchmarks.support import record, wheels
+from benchmarks.support.limits import run_within
+from benchmarks.support.steps import ROOT, STEPS, Setting, Step, default_workers
 
 DEFAULT_MINUTES = 8.0
 # For stopping the last step and writing the report.
@@ -70,15 +70,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def prepare(arguments: argparse.Namespace, unpacked: Path) -> tuple[Setting, record.Run]:
+def prepare(arguments: argparse.Namespace, unpacked: Path) -> tuple[Setting, record.Record]:
     # Late, so that --help is quick and a rehearsal has hidden the GPU.
-    from benchmarks.machine import default_device, describe_machine
+    from benchmarks.support.machine import default_device, describe_machine
 
     device, folder = default_device(), arguments.folder.resolve()
     if device.type != "cuda" and not arguments.rehearse:
         sys.exit("PyTorch sees no GPU. Add --rehearse to try this command on the CPU, at tiny sizes.")
     workers = arguments.workers or default_workers(device)
-    return Setting(folder, unpacked, workers, arguments.rehearse), record.Run.begin(
+    return Setting(folder, unpacked, workers, arguments.rehearse), record.Record.begin(
         folder, describe_machine(device)
     )
 
@@ -103,7 +103,7 @@ def run_step(step: Step, setting: Setting, seconds: float) -> record.Outcome:
         code, output = run_within(
             seconds, command, step.environment(setting), ROOT, setting.folder / record.LOG
         )
-        status: record.Status = "out of time" if code is None else "failed" if code else "passed"
+        status: record.StepStatus = "out of time" if code is None else "failed" if code else "passed"
         lines = output.strip().splitlines() or [""]
         outcome = record.Outcome(step.name, status, round(time.monotonic() - began), lines[-1].strip("= "))
         if status != "passed":

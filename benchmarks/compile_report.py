@@ -15,7 +15,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.machine_code import compile_launch, read_machine_code
+from benchmarks.support.machine_code import compile_launch, read_machine_code
 from fused_logprobs import Head
 from fused_logprobs.gpu import plan
 from fused_logprobs.gpu.cards import KNOWN_CARDS, Card
@@ -29,7 +29,7 @@ PLANNERS: dict[Kernel, Any] = {
 
 
 @dataclass(frozen=True)
-class Case:
+class Variant:
     """By default, inputs of GPT-2's shape, whose vocabulary is no multiple of a tile."""
 
     card: Card
@@ -64,37 +64,37 @@ class Case:
         return Head(weight, weight.new_empty(width), 0.5, 30.0) if self.extras else Head(weight)
 
 
-def cases(card: Card) -> list[Case]:
+def variants(card: Card) -> list[Variant]:
     by_tile = {}
     for rule in rules_for(card):
         for kernel in rule.kernels:
             dtype = torch.bfloat16 if rule.bits == 16 else torch.float32
-            case = Case(card, kernel, dtype, rule.max_rows or 8192, aligned=rule.tile.tma)
-            by_tile[kernel, dtype, case.tile()] = case
+            variant = Variant(card, kernel, dtype, rule.max_rows or 8192, aligned=rule.tile.tma)
+            by_tile[kernel, dtype, variant.tile()] = variant
     found = list(by_tile.values())
     if card.arch in ("sm_80", "sm_90"):
-        found += [Case(card, kernel, torch.float16, extras=True) for kernel in PLANNERS]
-        found.append(Case(card, "logprobs", torch.float32, weight_dtype=torch.bfloat16))
+        found += [Variant(card, kernel, torch.float16, extras=True) for kernel in PLANNERS]
+        found.append(Variant(card, "logprobs", torch.float32, weight_dtype=torch.bfloat16))
         # Llama 3's vocabulary is a multiple of every tile, so the mask of the last one is compiled out.
-        found.append(Case(card, "logprobs", torch.bfloat16, hidden_size=4096, vocab_size=128256))
+        found.append(Variant(card, "logprobs", torch.bfloat16, hidden_size=4096, vocab_size=128256))
     if card.arch == "sm_75":
         # Turing's own 16-bit type.
-        found.append(Case(card, "logprobs", torch.float16))
+        found.append(Variant(card, "logprobs", torch.float16))
     return found
 
 
-def compile_case(case: Case) -> list[dict[str, Any]]:
+def compile_variant(variant: Variant) -> list[dict[str, Any]]:
     return [
         {
-            "arch": case.card.arch,
-            "op": case.kernel,
+            "arch": variant.card.arch,
+            "op": variant.kernel,
             "kernel": launch.kernel.__name__,
-            "dtype": str(case.dtype).removeprefix("torch."),
-            "extras": case.extras,
-            "tile": asdict(case.tile()),
-            **asdict(read_machine_code(compile_launch(launch, case.card))),
+            "dtype": str(variant.dtype).removeprefix("torch."),
+            "extras": variant.extras,
+            "tile": asdict(variant.tile()),
+            **asdict(read_machine_code(compile_launch(launch, variant.card))),
         }
-        for launch in case.launches()
+        for launch in variant.launches()
     ]
 
 
@@ -117,8 +117,8 @@ def main() -> None:
     # The interpreter compiles nothing.
     os.environ.pop("TRITON_INTERPRET", None)
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), get_context("spawn")) as pool:
-        compiled = pool.map(compile_case, [case for card in cards for case in cases(card)])
-        rows = [row for case_rows in compiled for row in case_rows]
+        compiled = pool.map(compile_variant, [variant for card in cards for variant in variants(card)])
+        rows = [row for variant_rows in compiled for row in variant_rows]
     if arguments.json:
         print(json.dumps(rows))
     else:

@@ -1,6 +1,6 @@
 """Options and fixtures of the benchmark suites.
 
-    pytest benchmarks/test_op.py [--size=tiny|cpu|gpu] [--results=FOLDER]
+    pytest benchmarks/suites/test_op.py [--size=tiny|cpu|gpu] [--results=FOLDER]
 
 A suite has one test for each contender on each case. `sized` gives the cases for each size, and a
 yardstick must come first among the contenders:
@@ -19,10 +19,10 @@ from typing import Any, get_args
 import pytest
 import torch
 
-from benchmarks.harness import Bench, Run, Size
-from benchmarks.machine import default_device, describe_machine
+from benchmarks.support.harness import Bench, Session, Size
+from benchmarks.support.machine import default_device, describe_machine
 
-RUN = pytest.StashKey[Run]()
+SESSION = pytest.StashKey[Session]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,28 +34,28 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sized(name, tiny, cpu, gpu): the values of an argument at each size")
     device = default_device()
     size = config.getoption("size") or ("gpu" if device.type == "cuda" else "cpu")
-    config.stash[RUN] = Run(size, device, describe_machine(device), config.getoption("results"))
+    config.stash[SESSION] = Session(size, device, describe_machine(device), config.getoption("results"))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # This runs before pytest's own parametrization, and the marker nearest the test gives the outer loop.
     for marker in metafunc.definition.iter_markers("sized"):
-        metafunc.parametrize(marker.args[0], marker.kwargs[metafunc.config.stash[RUN].size], ids=str)
+        metafunc.parametrize(marker.args[0], marker.kwargs[metafunc.config.stash[SESSION].size], ids=str)
 
 
 @pytest.fixture(scope="session")
 def size(pytestconfig: pytest.Config) -> Size:
-    return pytestconfig.stash[RUN].size
+    return pytestconfig.stash[SESSION].size
 
 
 @pytest.fixture(scope="session")
 def device(pytestconfig: pytest.Config) -> torch.device:
-    return pytestconfig.stash[RUN].device
+    return pytestconfig.stash[SESSION].device
 
 
 @pytest.fixture
 def bench(request: pytest.FixtureRequest) -> Bench:
-    run = request.config.stash[RUN]
-    request.node.add_marker(pytest.mark.benchmark(timer=run.stopwatch))
+    session = request.config.stash[SESSION]
+    request.node.add_marker(pytest.mark.benchmark(timer=session.stopwatch))
     benchmark: Any = request.getfixturevalue("benchmark")
-    return Bench(run, benchmark)
+    return Bench(session, benchmark)

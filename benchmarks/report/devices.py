@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rows import Row, read_rows
+from benchmarks.support.rows import Row, read_rows
 
-Case = dict[str, Row]
+CaseRows = dict[str, Row]
 """Each contender's row."""
 
 
@@ -17,8 +17,8 @@ class Device:
     kind: str
     rows: tuple[Row, ...] = ()
 
-    def cases(self, suite: str) -> dict[str, Case]:
-        cases: dict[str, Case] = {}
+    def cases(self, suite: str) -> dict[str, CaseRows]:
+        cases: dict[str, CaseRows] = {}
         for row in self.rows:
             if row.entry.suite == suite:
                 cases.setdefault(row.entry.case, {})[row.entry.contender] = row
@@ -34,7 +34,7 @@ def read_devices(folders: Iterable[Path]) -> list[Device]:
     return [Device(name, kind, tuple(rows.values())) for (kind, name), rows in sorted(found.items())]
 
 
-def time_ratio(case: Case, contender: str, yardstick: str) -> float | None:
+def time_ratio(case: CaseRows, contender: str, yardstick: str) -> float | None:
     """One's time over the other's, if both were measured in the same run."""
     top, bottom = case.get(contender), case.get(yardstick)
     if top and bottom and top.figures and bottom.figures and top.machine.date == bottom.machine.date:
@@ -42,5 +42,5 @@ def time_ratio(case: Case, contender: str, yardstick: str) -> float | None:
     return None
 
 
-def facts(case: Case) -> dict[str, Any]:
+def facts(case: CaseRows) -> dict[str, Any]:
     return next(iter(case.values())).entry.facts

@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import names
-from benchmarks.report.devices import Case, Device, facts, time_ratio
+from benchmarks.report.devices import CaseRows, Device, facts, time_ratio
 from benchmarks.report.targets import FLOORS, extra_mib
+from benchmarks.support import names
 
 PREFERRED_ROWS = 8192
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -42,7 +42,7 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
     return True
 
 
-def _headline_cases(device: Device) -> list[Case]:
+def _headline_cases(device: Device) -> list[CaseRows]:
     cases = [
         case
         for case in device.cases(names.OP).values()
@@ -56,9 +56,9 @@ def _headline_cases(device: Device) -> list[Case]:
 
 def _bars(
     axes: Axes,
-    cases: list[Case],
+    cases: list[CaseRows],
     colours: dict[str, str],
-    height: Callable[[Case, str], float | None],
+    height: Callable[[CaseRows, str], float | None],
     label: str,
 ) -> None:
     heights = {

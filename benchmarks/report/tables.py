@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from benchmarks import names
-from benchmarks.report.devices import Case, Device, facts
+from benchmarks.report.devices import CaseRows, Device, facts
 from benchmarks.report.targets import MIB, TARGETS
-from benchmarks.rows import Figures, Row
+from benchmarks.support import names
+from benchmarks.support.rows import Figures, Row
 
 KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
 
@@ -23,7 +23,7 @@ def targets_tables(devices: list[Device]) -> str:
 def device_section(device: Device) -> str:
     parts = [f"### {device.name}", _conditions(device)]
     for suite, title in (names.OP, "One head"), (names.DIVERGENCE_SUITE, "Two heads"):
-        by_rows: dict[int, dict[str, Case]] = {}
+        by_rows: dict[int, dict[str, CaseRows]] = {}
         for case in device.cases(suite).values():
             by_rows.setdefault(facts(case)["rows"], {})[facts(case)["model"]] = case
         parts += [_by_contender(f"{title}, N={rows}", cases) for rows, cases in sorted(by_rows.items())]
@@ -39,20 +39,20 @@ def _conditions(device: Device) -> str:
     return f"{_distinct(each.date[:10] for each in machines)}; {threads}{versions}."
 
 
-def _by_contender(title: str, cases: dict[str, Case]) -> str:
+def _by_contender(title: str, cases: dict[str, CaseRows]) -> str:
     lines = [
         [name, *(_cell(case.get(name), _call) for case in cases.values())] for name in _contenders(cases)
     ]
     return _table([title, *cases], lines)
 
 
-def _by_case(title: str, cases: dict[str, Case]) -> str:
+def _by_case(title: str, cases: dict[str, CaseRows]) -> str:
     contenders = _contenders(cases)
     lines = [[name, *(_cell(case.get(each), _job) for each in contenders)] for name, case in cases.items()]
     return _table([title, *contenders], lines)
 
 
-def _contenders(cases: dict[str, Case]) -> list[str]:
+def _contenders(cases: dict[str, CaseRows]) -> list[str]:
     return list(dict.fromkeys(name for case in cases.values() for name in case))
 
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from benchmarks import names
-from benchmarks.report.devices import Case, Device, facts, time_ratio
+from benchmarks.report.devices import CaseRows, Device, facts, time_ratio
+from benchmarks.support import names
 
 MIB = 2**20
 NOT_MEASURED = "not measured"
 FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE}
 
-Figure = Callable[[Case, str], float | None]
+Figure = Callable[[CaseRows, str], float | None]
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ def speed_over(peer: str) -> Figure:
     return lambda case, contender: time_ratio(case, peer, contender)
 
 
-def speed_over_fastest_peer(case: Case, contender: str) -> float | None:
+def speed_over_fastest_peer(case: CaseRows, contender: str) -> float | None:
     ratios = [time_ratio(case, peer, contender) for peer in case.keys() - FLOORS - OWN]
     return min(filter(None, ratios), default=None)
 
 
-def extra_mib(case: Case, contender: str) -> float | None:
+def extra_mib(case: CaseRows, contender: str) -> float | None:
     figures = case[contender].figures
     return figures.peak_extra_bytes / MIB if figures else None
 

@@ -10,9 +10,9 @@ from typing import get_args
 
 import torch
 
-from benchmarks import record
-from benchmarks.heads import benchmark_dtype
-from benchmarks.machine import Machine, default_device, describe_machine
+from benchmarks.support import record
+from benchmarks.support.heads import benchmark_dtype
+from benchmarks.support.machine import Machine, default_device, describe_machine
 from benchmarks.tuning.contests import Contest, contests, tile_name
 from benchmarks.tuning.screening import screen
 from benchmarks.tuning.timing import WRONG, Trial, time_trials, winner

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import record
+from benchmarks.support import record
 from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Kernel, Rule, read_rules, write_rules
 
 
@@ -21,7 +21,7 @@ def merge_rules(winners: list[Rule], table: list[Rule]) -> list[Rule]:
 def obstacle(folder: Path, untested: bool) -> str | None:
     if not all((folder / name).exists() for name in (record.RUN, record.TILES)):
         return f"{folder} has no tuned tiles. `python -m benchmarks {folder}` measures them."
-    run = record.Run.read(folder)
+    run = record.Record.read(folder)
     if run.machine["kind"] != "cuda":
         return f"{folder} holds a rehearsal, whose times say nothing about a GPU."
     steps = [(each.step, each.status) for each in run.outcomes if each.step in ("tiles", "tests")]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from benchmarks.heads import Inputs
+from benchmarks.support.heads import Inputs
 from fused_logprobs import TokenDivergence, TokenStats
 from fused_logprobs.gpu.tiles import Kernel
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.heads import GEMMA_2, GEMMA_3, GPT2, LLAMA_3, TINY, Case, Shape
+from benchmarks.support.heads import GEMMA_2, GEMMA_3, GPT2, LLAMA_3, TINY, HeadCase, Shape
 from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.tiles import Job, Kernel, Rule, Tile, choose_tile
 
@@ -84,8 +84,8 @@ class Contest:
         )
 
     @property
-    def cases(self) -> list[Case]:
-        return [Case(shape, self.rows) for shape in self.shapes]
+    def cases(self) -> list[HeadCase]:
+        return [HeadCase(shape, self.rows) for shape in self.shapes]
 
     def tiles(self, card: Card) -> list[Tile]:
         """The table's present choice first, then the challengers that may fit the card."""

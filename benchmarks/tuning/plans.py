@@ -1,6 +1,6 @@
 """The launcher's own plan, with a tile of the caller's choice."""
 
-from benchmarks.heads import Inputs
+from benchmarks.support.heads import Inputs
 from fused_logprobs.gpu import plan
 from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.tiles import Kernel, Tile

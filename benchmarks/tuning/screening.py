@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.heads import GPT2, Case, Inputs
-from benchmarks.machine_code import MachineCode, compile_launch, read_machine_code
+from benchmarks.support.heads import GPT2, HeadCase, Inputs
+from benchmarks.support.machine_code import MachineCode, compile_launch, read_machine_code
 from benchmarks.tuning.contests import Contest
 from benchmarks.tuning.plans import plan_with
 from fused_logprobs import Head
@@ -28,7 +28,7 @@ NOT_COMPILED = "not compiled in time"
 class Build:
     kernel: Kernel
     tile: Tile
-    case: Case
+    case: HeadCase
     dtype: torch.dtype
     extras: bool = False
     """Whether the head has a bias, a scale and a softcap, which need the most registers and shared memory."""
@@ -88,7 +88,7 @@ def _builds(contest: Contest, tile: Tile, place: int, card: Card, dtype: torch.d
     if place or not card.interpreted:
         yield from (Build(contest.kernel, tile, case, dtype) for case in contest.cases)
     if place and not card.interpreted:
-        yield Build(contest.kernel, tile, Case(GPT2, contest.rows), dtype, extras=True)
+        yield Build(contest.kernel, tile, HeadCase(GPT2, contest.rows), dtype, extras=True)
 
 
 def _compile_all(builds: list[Build], card: Card, seconds: float) -> dict[Build, str]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from benchmarks.heads import Case, draw_inputs
-from benchmarks.measuring import device_seconds
+from benchmarks.support.heads import HeadCase, draw_inputs
+from benchmarks.support.measuring import device_seconds
 from benchmarks.tuning.answers import check_agreement, check_results
 from benchmarks.tuning.contests import tile_name
 from benchmarks.tuning.plans import plan_with
@@ -34,7 +34,7 @@ class Trial:
 
 
 def time_trials(
-    trials: list[Trial], kernel: Kernel, case: Case, card: Card, device: torch.device, dtype: torch.dtype
+    trials: list[Trial], kernel: Kernel, case: HeadCase, card: Card, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Give each trial that has no fault yet its time on this case, or a fault."""
     inputs = draw_inputs(case, device, dtype)

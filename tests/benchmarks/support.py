@@ -2,8 +2,8 @@
 
 import zipfile
 
-from benchmarks.machine import Machine
-from benchmarks.rows import Entry, Figures, Row
+from benchmarks.support.machine import Machine
+from benchmarks.support.rows import Entry, Figures, Row
 
 
 def machine(device="NVIDIA H100 80GB HBM3", kind="cuda", date="2030-01-02T03:04:05+00:00"):

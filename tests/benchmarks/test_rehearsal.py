@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.report.page import update_page
-from benchmarks.rows import read_rows, write_row
+from benchmarks.support.rows import read_rows, write_row
 from benchmarks.tuning import adopt
 from fused_logprobs.gpu.tiles import read_rules
 from tests.benchmarks.support import write_wheel

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from benchmarks.report.page import PAGE, RESULTS, update_page, write_report
-from benchmarks.rows import write_row
+from benchmarks.support.rows import write_row
 from tests.benchmarks.support import op_row
 
 DEEP = "time over the bare product, N=8192, D ≥ 2048"

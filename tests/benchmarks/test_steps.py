@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import limits, record
-from benchmarks.steps import STEPS, Step
-from benchmarks.wheels import unpack
+from benchmarks.support import limits, record
+from benchmarks.support.steps import STEPS, Step
+from benchmarks.support.wheels import unpack
 from tests.benchmarks.support import machine, write_wheel
 
 # Only a kill stops the worker, which prints its id and stays.
@@ -35,7 +35,7 @@ def run_steps(monkeypatch, tmp_path):
             sys, "argv", ["benchmarks", str(tmp_path), "--wheels", str(tmp_path / "none"), *flags]
         )
         code = command.main()
-        return code, [(each.step, each.status) for each in record.Run.read(tmp_path).outcomes]
+        return code, [(each.step, each.status) for each in record.Record.read(tmp_path).outcomes]
 
     monkeypatch.setattr(command, "SHORTEST_STEP_SECONDS", 0)
     monkeypatch.setattr(limits, "GRACE_SECONDS", 0.2)
@@ -78,7 +78,7 @@ def test_a_step_that_fails_crashes_or_hangs_does_not_stop_the_next(run_steps, tm
 
 def test_a_steps_workers_end_with_it(run_steps, tmp_path):
     assert run_steps([script("leaves", STUBBORN)], "--rehearse") == (0, [("leaves", "passed")])
-    assert has_ended(int(record.Run.read(tmp_path).outcomes[0].summary))
+    assert has_ended(int(record.Record.read(tmp_path).outcomes[0].summary))
 
 
 def test_no_step_starts_after_the_runs_own_limit(run_steps):
@@ -105,9 +105,9 @@ def test_limits_grow_with_the_minutes_and_take_over_those_of_steps_left_out():
 
 
 def test_a_folder_of_another_cards_results_is_refused(tmp_path):
-    record.Run.begin(tmp_path, machine("NVIDIA L4"))
+    record.Record.begin(tmp_path, machine("NVIDIA L4"))
     with pytest.raises(SystemExit, match="NVIDIA L4"):
-        record.Run.begin(tmp_path, machine("NVIDIA T4"))
+        record.Record.begin(tmp_path, machine("NVIDIA T4"))
     assert json.loads((tmp_path / "run.json").read_text())["machine"]["device"] == "NVIDIA L4"
 
 

@@ -9,9 +9,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import record
-from benchmarks.heads import TINY, Case, draw_inputs
-from benchmarks.machine_code import MachineCode
+from benchmarks.support import record
+from benchmarks.support.heads import TINY, HeadCase, draw_inputs
+from benchmarks.support.machine_code import MachineCode
 from benchmarks.tuning import adopt, screening, timing
 from benchmarks.tuning.answers import check_results
 from benchmarks.tuning.contests import contests
@@ -53,7 +53,7 @@ def test_there_is_no_winner_among_faulty_tiles():
     [("logprobs", 0), *itertools.product(["stats"], range(4)), *itertools.product(["divergence"], range(5))],
 )
 def test_an_error_in_any_result_is_caught(kernel, field):
-    inputs = draw_inputs(Case(TINY, 16), torch.device("cpu"), torch.float16)
+    inputs = draw_inputs(HeadCase(TINY, 16), torch.device("cpu"), torch.float16)
     other = [inputs.perturbed.hidden, inputs.perturbed.head] if kernel == "divergence" else []
     exact = getattr(reference, f"token_{kernel}")(inputs.hidden, inputs.head, *other, inputs.targets)
     results = [exact] if kernel == "logprobs" else list(exact)
@@ -84,7 +84,7 @@ def test_a_tile_that_errs_is_out_and_the_others_are_timed(monkeypatch, row, erro
     monkeypatch.setattr(timing, "run", erring)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     sound, faulty = trials = [Trial(TILES[2]), Trial(TILES[1])]
-    case = Case(replace(TINY, vocab_size=60), 130)
+    case = HeadCase(replace(TINY, vocab_size=60), 130)
     time_trials(trials, "logprobs", case, card_of(device), device, torch.float16)
     assert faulty.fault.startswith(fault)
     assert (sound.fault, list(sound.seconds)) == ("", [str(case)])
@@ -116,7 +116,7 @@ def tuned(tmp_path):
     rules = [
         each.rule(H100, Tile(64, 64, 32, 4, 2 + place, tma=True), "H100") for place, each in enumerate(every)
     ]
-    run = record.Run.begin(tmp_path / "results", machine())
+    run = record.Record.begin(tmp_path / "results", machine())
     write_rules(run.folder / "tiles.json", rules)
     for step in "tiles", "tests":
         run.add(record.Outcome(step, "passed", 1, ""))

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.machine_code import compile_launch, read_machine_code
+from benchmarks.support.machine_code import compile_launch, read_machine_code
 from fused_logprobs.gpu.cards import KNOWN_CARDS
 from fused_logprobs.gpu.plan import Launch
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.measuring import peak_extra_bytes
+from benchmarks.support.measuring import peak_extra_bytes
 from fused_logprobs import (
     Head,
     logit_logprobs,

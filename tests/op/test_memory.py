@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.measuring import peak_extra_bytes
+from benchmarks.support.measuring import peak_extra_bytes
 from fused_logprobs import logit_logprobs, token_divergence, token_logprobs, token_stats
 
 MIB = 2**20

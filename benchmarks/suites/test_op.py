@@ -7,11 +7,20 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks import floors, names
-from benchmarks.harness import Bench
-from benchmarks.heads import SHAPES, SMALL_SHAPES, TINY, Case, Inputs, benchmark_dtype, draw_inputs
-from benchmarks.peers import LOSS_PEERS
-from benchmarks.rows import Entry
+from benchmarks.suites import floors
+from benchmarks.suites.peers import LOSS_PEERS
+from benchmarks.support import names
+from benchmarks.support.harness import Bench
+from benchmarks.support.heads import (
+    SHAPES,
+    SMALL_SHAPES,
+    TINY,
+    HeadCase,
+    Inputs,
+    benchmark_dtype,
+    draw_inputs,
+)
+from benchmarks.support.rows import Entry
 from fused_logprobs import token_logprobs, token_stats
 
 FLOORS = {
@@ -33,12 +42,12 @@ OWN: dict[str, Callable[[Inputs], Tensor]] = {
 )
 @pytest.mark.sized(
     "case",
-    tiny=[Case(TINY, 16)],
-    cpu=[Case(shape, 1024) for shape in SMALL_SHAPES],
+    tiny=[HeadCase(TINY, 16)],
+    cpu=[HeadCase(shape, 1024) for shape in SMALL_SHAPES],
     # The most telling first, should time run out.
-    gpu=[Case(shape, rows) for rows in (8192, 64, 1024, 65536) for shape in SHAPES],
+    gpu=[HeadCase(shape, rows) for rows in (8192, 64, 1024, 65536) for shape in SHAPES],
 )
-def test_op(bench: Bench, device: torch.device, case: Case, contender: str) -> None:
+def test_op(bench: Bench, device: torch.device, case: HeadCase, contender: str) -> None:
     dtype = benchmark_dtype(device)
     inputs = draw_inputs(case, device, dtype)
     flops = None if contender == names.WEIGHT_READ else case.flops

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks import record
+from benchmarks.support import record
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
@@ -101,15 +101,15 @@ def _tests(setting: Setting, seconds: float) -> list[str]:
 
 
 def _warm_up(setting: Setting, seconds: float) -> list[str]:
-    suites = ["benchmarks/test_op.py", "benchmarks/test_divergence.py"]
-    return [*BENCHMARK, "-p", "benchmarks.warming", setting.size, *setting.in_parallel, *suites]
+    suites = ["benchmarks/suites/test_op.py", "benchmarks/suites/test_divergence.py"]
+    return [*BENCHMARK, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
     def arguments(setting: Setting, seconds: float) -> list[str]:
         return [
             *BENCHMARK,
-            f"benchmarks/test_{name}.py",
+            f"benchmarks/suites/test_{name}.py",
             setting.size,
             f"--results={setting.folder}",
             *options,

@@ -6,11 +6,21 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks import floors, names
-from benchmarks.harness import Bench
-from benchmarks.heads import GEMMA_3, SHAPES, SMALL_SHAPES, TINY, Case, Inputs, benchmark_dtype, draw_inputs
-from benchmarks.peers import compiled, plain_kl
-from benchmarks.rows import Entry
+from benchmarks.suites import floors
+from benchmarks.suites.peers import compiled, plain_kl
+from benchmarks.support import names
+from benchmarks.support.harness import Bench
+from benchmarks.support.heads import (
+    GEMMA_3,
+    SHAPES,
+    SMALL_SHAPES,
+    TINY,
+    HeadCase,
+    Inputs,
+    benchmark_dtype,
+    draw_inputs,
+)
+from benchmarks.support.rows import Entry
 from fused_logprobs import token_divergence
 
 FLOORS = {names.BARE_PRODUCTS: floors.bare_product, names.BLOCKED_PRODUCTS: floors.blocked_products}
@@ -25,11 +35,11 @@ PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 )
 @pytest.mark.sized(
     "case",
-    tiny=[Case(TINY, 16)],
-    cpu=[Case(shape, 1024) for shape in SMALL_SHAPES],
-    gpu=[Case(shape, 8192) for shape in SHAPES],
+    tiny=[HeadCase(TINY, 16)],
+    cpu=[HeadCase(shape, 1024) for shape in SMALL_SHAPES],
+    gpu=[HeadCase(shape, 8192) for shape in SHAPES],
 )
-def test_divergence(bench: Bench, device: torch.device, case: Case, contender: str) -> None:
+def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contender: str) -> None:
     base = draw_inputs(case, device, benchmark_dtype(device))
     other, entry = base.perturbed, describe(case, contender, base)
     if contender in FLOORS:
@@ -46,8 +56,8 @@ def test_divergence(bench: Bench, device: torch.device, case: Case, contender: s
         bench(entry, lambda: own_kl(base, other), lambda found: base.check_kl(found, exact=True))
 
 
-@pytest.mark.sized("case", tiny=[], cpu=[Case(GEMMA_3, 8192)], gpu=[])
-def test_memory_on_many_rows(bench: Bench, device: torch.device, case: Case) -> None:
+@pytest.mark.sized("case", tiny=[], cpu=[HeadCase(GEMMA_3, 8192)], gpu=[])
+def test_memory_on_many_rows(bench: Bench, device: torch.device, case: HeadCase) -> None:
     """The GPU's cases have this size. On a CPU the peers would need tens of GiB for it."""
     base = draw_inputs(case, device, benchmark_dtype(device))
     other, entry = base.perturbed, describe(case, names.DIVERGENCE, base)
@@ -60,7 +70,7 @@ def test_memory_on_many_rows(bench: Bench, device: torch.device, case: Case) -> 
     )
 
 
-def describe(case: Case, contender: str, inputs: Inputs) -> Entry:
+def describe(case: HeadCase, contender: str, inputs: Inputs) -> Entry:
     facts = case.facts(inputs.hidden.dtype)
     return Entry(
         names.DIVERGENCE_SUITE, str(case), contender, names.BARE_PRODUCTS, 2 * case.flops, facts=facts

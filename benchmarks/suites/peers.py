@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import names
-from benchmarks.harness import MissingError
-from benchmarks.heads import Inputs
-from benchmarks.measuring import device_seconds
+from benchmarks.support import names
+from benchmarks.support.harness import MissingError
+from benchmarks.support.heads import Inputs
+from benchmarks.support.measuring import device_seconds
 from fused_logprobs import Head
 
 Call = Callable[[], Tensor]

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from benchmarks import texts
-from benchmarks.loops import Total, reference_loop
-from benchmarks.models import Loaded, Model, load
+from benchmarks.suites import texts
+from benchmarks.suites.loops import Total, reference_loop
+from benchmarks.suites.models import Loaded, Model, load
 
 FEWEST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Job:
+class WholeJob:
     model: Model
     lengths: tuple[int, ...]
     """Of each document, in tokens."""
@@ -28,14 +28,14 @@ class Job:
         return f"{self.model.name}, one text, window {self.window}, stride {self.stride}"
 
 
-def short_documents(model: Model, count: int, longest: int) -> Job:
+def short_documents(model: Model, count: int, longest: int) -> WholeJob:
     lengths = random.Random(0).choices(range(longest // 16, longest + 1), k=count)
-    return Job(model, tuple(lengths), longest, longest // 2)
+    return WholeJob(model, tuple(lengths), longest, longest // 2)
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    job: Job
+    job: WholeJob
     loaded: Loaded
     texts: list[str]
 
@@ -70,6 +70,6 @@ def check_total(found: Total, expected: Total, dtype: torch.dtype, rounded_sum: 
 
 
 @functools.lru_cache(maxsize=1)
-def prepare(job: Job, device: torch.device) -> Prepared:
+def prepare(job: WholeJob, device: torch.device) -> Prepared:
     loaded = load(job.model, device)
     return Prepared(job, loaded, texts.documents(loaded.tokenizer, job.lengths))

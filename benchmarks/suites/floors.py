@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.heads import Inputs
+from benchmarks.support.heads import Inputs
 from fused_logprobs.chunked.blocks import block_shape, transposed_product_blocks
 
 

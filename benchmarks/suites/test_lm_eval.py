@@ -8,19 +8,20 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import jobs, names
-from benchmarks.harness import Bench
-from benchmarks.jobs import Job, Prepared, check_total, prepare
-from benchmarks.loops import Total, reference_loop
-from benchmarks.models import DISTILGPT2, GEMMA_3, TINY, Model
-from benchmarks.rows import Entry
+from benchmarks.suites import jobs
+from benchmarks.suites.jobs import Prepared, WholeJob, check_total, prepare
+from benchmarks.suites.loops import Total, reference_loop
+from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, TINY_MODEL, Model
+from benchmarks.support import names
+from benchmarks.support.harness import Bench
+from benchmarks.support.rows import Entry
 
 # Documents fill their windows. `hf` would also make logits for padding and for a last window's overlap.
 WINDOWS_IN_A_DOCUMENT = 2
 
 
 @dataclass(frozen=True)
-class Case:
+class RollingTask:
     model: Model
     documents: int
     window: int
@@ -30,19 +31,19 @@ class Case:
         return f"{self.model.name}, rolling, window {self.window}, batch size {self.batch_size}"
 
     @property
-    def job(self) -> Job:
+    def job(self) -> WholeJob:
         lengths = (WINDOWS_IN_A_DOCUMENT * self.window,) * self.documents
-        return Job(self.model, lengths, self.window, self.window)
+        return WholeJob(self.model, lengths, self.window, self.window)
 
 
 @pytest.mark.parametrize("contender", [names.HF, names.FUSED])
 @pytest.mark.sized(
     "case",
-    tiny=[Case(TINY, 2, 64, 2)],
-    cpu=[Case(DISTILGPT2, 2, 1024, batch_size) for batch_size in (1, 4)],
-    gpu=[Case(GEMMA_3, 16, 2048, batch_size) for batch_size in (1, 8)],
+    tiny=[RollingTask(TINY_MODEL, 2, 64, 2)],
+    cpu=[RollingTask(DISTILGPT2, 2, 1024, batch_size) for batch_size in (1, 4)],
+    gpu=[RollingTask(GEMMA_3_MODEL, 16, 2048, batch_size) for batch_size in (1, 8)],
 )
-def test_lm_eval(bench: Bench, device: torch.device, case: Case, contender: str) -> None:
+def test_lm_eval(bench: Bench, device: torch.device, case: RollingTask, contender: str) -> None:
     prepared = prepare(case.job, device)
     # Without lm-eval, the import in `score` gives a row that says so.
     model = _model(contender, prepared, case.batch_size) if find_spec("lm_eval") else None

@@ -32,7 +32,7 @@ TINY = Shape("Tiny", 32, 300)
 
 
 @dataclass(frozen=True)
-class Case:
+class HeadCase:
     shape: Shape
     rows: int
 
@@ -109,7 +109,7 @@ def benchmark_dtype(device: torch.device) -> torch.dtype:
 
 
 @functools.lru_cache(maxsize=1)
-def draw_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> Inputs:
+def draw_inputs(case: HeadCase, device: torch.device, dtype: torch.dtype) -> Inputs:
     """Logits with a deviation of 3, so that a few tokens carry most of each row, as in a trained model."""
     shape, generator = case.shape, torch.Generator(device).manual_seed(0)
     hidden, weight = (

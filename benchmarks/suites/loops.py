@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.models import Loaded
+from benchmarks.suites.models import Loaded
 
 IGNORED = -100
 
@@ -20,7 +20,7 @@ class Total:
 
 
 @dataclass(frozen=True)
-class Window:
+class LoopWindow:
     ids: Tensor
     scored: int
     """How many of its last tokens are scored."""
@@ -67,13 +67,13 @@ def reference_loop(loaded: Loaded, texts: list[str], window: int, stride: int) -
     return Total(nll.item(), tokens)
 
 
-def _windows(loaded: Loaded, texts: list[str], window: int, stride: int) -> Iterator[Window]:
+def _windows(loaded: Loaded, texts: list[str], window: int, stride: int) -> Iterator[LoopWindow]:
     for row in loaded.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids:
         ids, reached = torch.tensor(row, device=loaded.model.device), 0
         for start in range(0, len(ids), stride):
             stop = min(start + window, len(ids))
             if scored := stop - max(reached, start + 1):
-                yield Window(ids[start:stop], scored)
+                yield LoopWindow(ids[start:stop], scored)
             if (reached := stop) == len(ids):
                 break
 

@@ -10,19 +10,19 @@ LOG = "log.txt"
 TILES = "tiles.json"
 TILE_TIMES = "tile_times.jsonl"
 
-Status = Literal["passed", "failed", "out of time", "not started"]
+StepStatus = Literal["passed", "failed", "out of time", "not started"]
 
 
 @dataclass(frozen=True)
 class Outcome:
     step: str
-    status: Status
+    status: StepStatus
     seconds: int
     summary: str
 
 
 @dataclass
-class Run:
+class Record:
     folder: Path
     machine: dict[str, Any]
     """The fields of a `Machine`."""
@@ -30,7 +30,7 @@ class Run:
     """In the order in which the steps ran, those of earlier commands included."""
 
     @classmethod
-    def begin(cls, folder: Path, machine: Any) -> "Run":
+    def begin(cls, folder: Path, machine: Any) -> "Record":
         run = cls(folder, asdict(machine), [])
         if (folder / RUN).exists():
             earlier = cls.read(folder)
@@ -44,7 +44,7 @@ class Run:
         return run
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
+    def read(cls, folder: Path) -> "Record":
         saved = json.loads((folder / RUN).read_text())
         return cls(folder, saved["machine"], [Outcome(**each) for each in saved["steps"]])
 

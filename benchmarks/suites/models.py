@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import heads
-from benchmarks.texts import offline_tokenizer
+from benchmarks.suites.texts import offline_tokenizer
+from benchmarks.support import heads
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,12 @@ def _body(layers: int, mlp: int, heads: int, key_heads: int, head_dim: int) -> d
 
 
 DISTILGPT2 = Pretrained("distilgpt2", "distilbert/distilgpt2")
-GEMMA_3 = RandomWeights(heads.GEMMA_3, "gemma3_text", _body(18, 2048, 4, 1, 256) | {"sliding_window": 512})
-QWEN_3 = RandomWeights(heads.QWEN_3, "qwen3", _body(28, 3072, 16, 8, 128))
-LLAMA_3 = RandomWeights(heads.LLAMA_3, "llama", _body(32, 14336, 32, 8, 128))
-TINY = RandomWeights(heads.TINY, "llama", _body(1, 32, 2, 2, 16))
+GEMMA_3_MODEL = RandomWeights(
+    heads.GEMMA_3, "gemma3_text", _body(18, 2048, 4, 1, 256) | {"sliding_window": 512}
+)
+QWEN_3_MODEL = RandomWeights(heads.QWEN_3, "qwen3", _body(28, 3072, 16, 8, 128))
+LLAMA_3_MODEL = RandomWeights(heads.LLAMA_3, "llama", _body(32, 14336, 32, 8, 128))
+TINY_MODEL = RandomWeights(heads.TINY, "llama", _body(1, 32, 2, 2, 16))
 
 
 @functools.lru_cache(maxsize=1)

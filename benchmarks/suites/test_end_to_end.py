@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import ppl
-from benchmarks import jobs, names
-from benchmarks.harness import Bench
-from benchmarks.jobs import Job, Prepared, prepare, short_documents
-from benchmarks.loops import Total, batched_loop, guide_loop
-from benchmarks.models import DISTILGPT2, GEMMA_3, LLAMA_3, QWEN_3, TINY
-from benchmarks.rows import Entry
+from benchmarks.suites import jobs
+from benchmarks.suites.jobs import Prepared, WholeJob, prepare, short_documents
+from benchmarks.suites.loops import Total, batched_loop, guide_loop
+from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, LLAMA_3_MODEL, QWEN_3_MODEL, TINY_MODEL
+from benchmarks.support import names
+from benchmarks.support.harness import Bench
+from benchmarks.support.rows import Entry
 from ppl.scoring.batching import default_batch_tokens
 
 
@@ -25,11 +26,11 @@ from ppl.scoring.batching import default_batch_tokens
 # the time is the driver's own.
 @pytest.mark.sized(
     "job",
-    tiny=[Job(TINY, (128,), 64, 64)],
-    cpu=[Job(DISTILGPT2, (2048,), 1024, 1024), Job(TINY, (131072,), 256, 256)],
-    gpu=[Job(GEMMA_3, (32768,), 2048, 2048)],
+    tiny=[WholeJob(TINY_MODEL, (128,), 64, 64)],
+    cpu=[WholeJob(DISTILGPT2, (2048,), 1024, 1024), WholeJob(TINY_MODEL, (131072,), 256, 256)],
+    gpu=[WholeJob(GEMMA_3_MODEL, (32768,), 2048, 2048)],
 )
-def test_scaling(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
+def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
     times = 10 if contender == names.TEN_TEXTS else 1
     prepared = prepare(replace(job, lengths=(times * job.lengths[0],)), device)
     _measure(bench, Entry(names.SCALING, str(job), contender, names.ONE_TEXT), prepared, _scorer(prepared))
@@ -38,17 +39,17 @@ def test_scaling(bench: Bench, device: torch.device, job: Job, contender: str) -
 @pytest.mark.parametrize("contender", [names.GUIDE_LOOP, names.BATCHED_LOOP, names.SCORER])
 @pytest.mark.sized(
     "job",
-    tiny=[Job(TINY, (300,), 64, 32), short_documents(TINY, 12, 64)],
-    cpu=[Job(DISTILGPT2, (6144,), 1024, 512), short_documents(DISTILGPT2, 64, 128)],
+    tiny=[WholeJob(TINY_MODEL, (300,), 64, 32), short_documents(TINY_MODEL, 12, 64)],
+    cpu=[WholeJob(DISTILGPT2, (6144,), 1024, 512), short_documents(DISTILGPT2, 64, 128)],
     # The most telling first, should time run out.
     gpu=[
-        Job(GEMMA_3, (65536,), 2048, 1024),
-        short_documents(GEMMA_3, 192, 256),
-        Job(QWEN_3, (49152,), 2048, 1024),
-        Job(LLAMA_3, (17408,), 2048, 1024),
+        WholeJob(GEMMA_3_MODEL, (65536,), 2048, 1024),
+        short_documents(GEMMA_3_MODEL, 192, 256),
+        WholeJob(QWEN_3_MODEL, (49152,), 2048, 1024),
+        WholeJob(LLAMA_3_MODEL, (17408,), 2048, 1024),
     ],
 )
-def test_end_to_end(bench: Bench, device: torch.device, job: Job, contender: str) -> None:
+def test_end_to_end(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
     prepared = prepare(job, device)
     arguments = prepared.loaded, prepared.texts, job.window, job.stride
     if contender == names.GUIDE_LOOP:

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.machine import Machine
+from benchmarks.support.machine import Machine
 
 ROWS_FILE = "rows.jsonl"
 
-Status = Literal["ok", "missing", "out of memory", "wrong answer", "failed"]
+RowStatus = Literal["ok", "missing", "out of memory", "wrong answer", "failed"]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Figures:
 @dataclass(frozen=True)
 class Row:
     entry: Entry
-    status: Status
+    status: RowStatus
     figures: Figures | None
     """Present when the status is "ok"."""
     note: str

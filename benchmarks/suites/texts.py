@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
-SAMPLE = Path(__file__).parents[1] / "examples" / "sample.txt"
+SAMPLE = Path(__file__).parents[2] / "examples" / "sample.txt"
 END_OF_TEXT = "<|endoftext|>"
 
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar
 import pytest
 import torch
 
-from benchmarks.machine import Machine
-from benchmarks.measuring import device_seconds, peak_extra_bytes, wall_seconds
-from benchmarks.rows import Entry, Figures, Row, Status, write_row
+from benchmarks.support.machine import Machine
+from benchmarks.support.measuring import device_seconds, peak_extra_bytes, wall_seconds
+from benchmarks.support.rows import Entry, Figures, Row, RowStatus, write_row
 
 Answer = TypeVar("Answer")
 Size = Literal["tiny", "cpu", "gpu"]
@@ -40,7 +40,7 @@ class Stopwatch:
 
 
 @dataclass
-class Run:
+class Session:
     """What all the rows of one pytest session share."""
 
     size: Size
@@ -50,7 +50,7 @@ class Run:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
 
-    def record(self, entry: Entry, status: Status, figures: Figures | None = None, note: str = "") -> Row:
+    def record(self, entry: Entry, status: RowStatus, figures: Figures | None = None, note: str = "") -> Row:
         row = self.rows[entry.key] = Row(entry, status, figures, note, self.machine)
         if self.folder:
             write_row(self.folder, row)
@@ -65,7 +65,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Bench:
-    run: Run
+    session: Session
     benchmark: Any
     """pytest-benchmark's fixture, which serves one measurement for each test."""
 
@@ -93,16 +93,16 @@ class Bench:
         self.benchmark.skipped = True
         try:
             with torch.no_grad():
-                return self.run.record(
+                return self.session.record(
                     entry, "ok", self._measure(entry, function, check, whole_job, fewest_rounds)
                 )
         except (ImportError, MissingError) as error:
-            row = self.run.record(entry, "missing", note=_first_line(error))
+            row = self.session.record(entry, "missing", note=_first_line(error))
         except (torch.OutOfMemoryError, MemoryError):
-            row = self.run.record(entry, "out of memory")
+            row = self.session.record(entry, "out of memory")
         except Exception as error:
-            status: Status = "wrong answer" if isinstance(error, _WrongAnswerError) else "failed"
-            self.run.record(entry, status, note=_first_line(error))
+            status: RowStatus = "wrong answer" if isinstance(error, _WrongAnswerError) else "failed"
+            self.session.record(entry, status, note=_first_line(error))
             raise
         # Outside the handler, whose traceback keeps the contender's tensors alive.
         gc.collect()
@@ -117,7 +117,7 @@ class Bench:
         whole_job: bool,
         fewest_rounds: int,
     ) -> Figures:
-        device, size = self.run.device, self.run.size
+        device, size = self.session.device, self.session.size
         answers: list[Answer] = []
         estimate = 0.0
 
@@ -138,7 +138,8 @@ class Bench:
         timer = wall_seconds if whole_job else device_seconds
         self.benchmark.group = f"{entry.suite}: {entry.case}"
         self.benchmark.pedantic(
-            lambda: self.run.stopwatch.add(timer(function, device)), rounds=1 if size == "tiny" else rounds
+            lambda: self.session.stopwatch.add(timer(function, device)),
+            rounds=1 if size == "tiny" else rounds,
         )
         stats = self.benchmark.stats.stats
         return Figures(
@@ -146,7 +147,7 @@ class Bench:
             spread=stats.iqr / stats.median,
             rounds=stats.rounds,
             peak_extra_bytes=peak,
-            ratio=self.run.ratio(entry, stats.median),
+            ratio=self.session.ratio(entry, stats.median),
             tflops=entry.flops / stats.median / 1e12 if entry.flops else None,
             tokens_per_second=entry.tokens / stats.median if entry.tokens else None,
             error=largest_error if isinstance(largest_error, float) else None,

@@ -1,0 +1,1 @@
+"""What is timed: the suites, their contenders and their inputs."""

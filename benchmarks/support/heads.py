@@ -15,6 +15,8 @@ CHECKED_ROWS = 64
 
 @dataclass(frozen=True)
 class Shape:
+    """The size of a real model's head."""
+
     name: str
     hidden_size: int
     vocab_size: int
@@ -33,6 +35,8 @@ TINY = Shape("Tiny", 32, 300)
 
 @dataclass(frozen=True)
 class HeadCase:
+    """A head, and how many rows it scores."""
+
     shape: Shape
     rows: int
 
@@ -49,12 +53,15 @@ class HeadCase:
             "rows": self.rows,
             "hidden_size": self.shape.hidden_size,
             "vocab_size": self.shape.vocab_size,
+            "softcap": self.shape.softcap,
             "dtype": str(dtype).removeprefix("torch."),
         }
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
+    """The op's arguments for one case, and the checks of a contender's answer."""
+
     hidden: Tensor
     head: Head
     targets: Tensor
@@ -71,6 +78,11 @@ class Inputs:
         starts = range(0, self.head.vocab_size, 16384)
         parts = (self.head.columns(start, start + 16384) for start in starts)
         return torch.cat([reference.head_logits(self.hidden[self.checked_rows], part) for part in parts], 1)
+
+    @functools.cached_property
+    def error_bound(self) -> Tensor:
+        """Of the checked rows."""
+        return reference.error_bound(self.exact_logits, self.head.hidden_size)
 
     @functools.cached_property
     def perturbed(self) -> "Inputs":
@@ -96,7 +108,7 @@ class Inputs:
         assert found.shape == self.targets.shape, f"the result has shape {tuple(found.shape)}"
         assert found.isfinite().all(), "a result is not finite"
         rounding = 0 if exact else 2 * torch.finfo(self.hidden.dtype).eps
-        bound = 1e-4 + (1e-5 + rounding) * self.exact_logits.abs().amax(1)
+        bound = self.error_bound + rounding * self.exact_logits.abs().amax(1)
         error = (found[self.checked_rows] - expected).abs()
         assert (error <= bound).all(), f"off by {error.max():.3g} nats"
         return error.max().item()

@@ -28,7 +28,7 @@ def check_agreement(results: list[Tensor], others: list[Tensor], inputs: Inputs)
     for found, other in zip(results, others, strict=True):
         if found.is_floating_point():
             gap = (found - other).abs().max()
-            assert gap <= 2 * _bound(inputs).max(), f"{gap:.3g} nats from another tile"
+            assert gap <= 2 * inputs.error_bound.max(), f"{gap:.3g} nats from another tile"
 
 
 def _check_choices(logprob: Tensor, argmax: Tensor, inputs: Inputs) -> None:
@@ -36,7 +36,7 @@ def _check_choices(logprob: Tensor, argmax: Tensor, inputs: Inputs) -> None:
     logits, chosen = inputs.exact_logits, argmax[inputs.checked_rows, None]
     # First, since gathering outside the logits would end this process's use of the GPU.
     assert ((argmax >= 0) & (argmax < logits.shape[1])).all(), "a first choice is outside the vocabulary"
-    assert (logits.gather(1, chosen) >= logits.amax(1, keepdim=True) - _bound(inputs)).all(), (
+    assert (logits.gather(1, chosen) >= (logits.amax(1) - inputs.error_bound)[:, None]).all(), (
         "a wrong first choice"
     )
 
@@ -45,9 +45,6 @@ def _check_rank(rank: Tensor, inputs: Inputs) -> None:
     """Near-ties may go either way."""
     logits, found = inputs.exact_logits, rank[inputs.checked_rows]
     gaps = logits - logits.gather(1, inputs.targets[inputs.checked_rows, None])
-    fewest, most = (gaps > _bound(inputs)).sum(1), (gaps > -_bound(inputs)).sum(1) - 1
+    slack = inputs.error_bound[:, None]
+    fewest, most = (gaps > slack).sum(1), (gaps > -slack).sum(1) - 1
     assert ((fewest <= found) & (found <= most)).all(), "a wrong rank"
-
-
-def _bound(inputs: Inputs) -> Tensor:
-    return 1e-4 + 1e-5 * inputs.exact_logits.abs().amax(1, keepdim=True)

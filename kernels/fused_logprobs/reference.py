@@ -1,10 +1,23 @@
-"""The definition of every result, in float64. It stores all the logits, so it is for tests."""
+"""The definition of every result, in float64, and the bound on its error. It is for tests: it stores all logits."""
 
 import torch
 from torch import Tensor
 
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenDivergence, TokenStats
+
+# The terms of `error_bound`.
+ABSOLUTE_ERROR, RELATIVE_ERROR, RELATIVE_ERROR_PER_FEATURE = 1e-4, 1e-5, 2e-9
+
+
+def error_bound(logits: Tensor, hidden_size: int) -> Tensor:
+    """The most by which each row's log-probability, entropy or KL may differ from its definition here.
+
+    Tensor cores truncate as they add up a product, so each hidden feature may shrink a logit a little more.
+    Logits that were given, and not multiplied out, have a `hidden_size` of 0.
+    """
+    largest = logits.double().nan_to_num(0, 0, 0).abs().amax(-1)
+    return ABSOLUTE_ERROR + (RELATIVE_ERROR + RELATIVE_ERROR_PER_FEATURE * hidden_size) * largest
 
 
 def head_logits(hidden: Tensor, head: Head) -> Tensor:

@@ -45,9 +45,9 @@ def draw(rows=70, width=700, size=72, dtype=torch.float32, *, bias=False, spread
     return hidden, head, targets
 
 
-def bound(logits):
-    """The promised error of each row."""
-    return 1e-4 + 1e-5 * logits.double().nan_to_num(0, 0, 0).abs().amax(-1)
+def bound(logits, head=None):
+    """The promised error of each row. Without a head, the logits were given to the op."""
+    return reference.error_bound(logits, head.hidden_size if head else 0)
 
 
 def assert_within(found, expected, tolerance):
@@ -57,18 +57,18 @@ def assert_within(found, expected, tolerance):
     assert (error <= tolerance).all(), f"off by {(error / tolerance).max():.3g} times the bound"
 
 
-def assert_first_choice(argmax, logits, scored):
+def assert_first_choice(argmax, logits, scored, head):
     """Near-ties may go either way."""
     assert argmax.dtype == torch.int64
     chosen = logits.gather(-1, argmax.unsqueeze(-1)).squeeze(-1)
-    assert (chosen >= logits.amax(-1) - bound(logits))[scored].all()
+    assert (chosen >= logits.amax(-1) - bound(logits, head))[scored].all()
     assert not argmax[~scored].any()
 
 
 def check_logprobs(backend, hidden, head, targets):
     found = backend(fused_logprobs.token_logprobs, hidden, head, targets)
     expected = reference.token_logprobs(hidden, head, targets)
-    assert_within(found, expected, bound(reference.head_logits(hidden, head)))
+    assert_within(found, expected, bound(reference.head_logits(hidden, head), head))
     assert (found <= 0).all()
 
 
@@ -76,12 +76,15 @@ def check_stats(backend, hidden, head, targets):
     found = backend(fused_logprobs.token_stats, hidden, head, targets)
     expected = reference.token_stats(hidden, head, targets)
     logits, scored = reference.head_logits(hidden, head), targets != -100
-    assert_within(found.logprob, expected.logprob, bound(logits))
-    assert_within(found.entropy, expected.entropy, bound(logits))
+    assert_within(found.logprob, expected.logprob, bound(logits, head))
+    assert_within(found.entropy, expected.entropy, bound(logits, head))
     assert (found.logprob <= 0).all()
-    assert_first_choice(found.argmax, logits, scored)
+    assert_first_choice(found.argmax, logits, scored, head)
 
-    target_logit, slack = logits.gather(-1, targets.clamp_min(0).unsqueeze(-1)), bound(logits).unsqueeze(-1)
+    target_logit, slack = (
+        logits.gather(-1, targets.clamp_min(0).unsqueeze(-1)),
+        bound(logits, head).unsqueeze(-1),
+    )
     fewest = (logits > target_logit + slack).sum(-1)
     most = ((logits > target_logit - slack).sum(-1) - 1).clamp_min(fewest)
     assert ((fewest <= found.rank) & (found.rank <= most))[scored].all()
@@ -97,12 +100,12 @@ def check_divergence(backend, base_hidden, base_head, hidden, head, targets):
     found = backend(fused_logprobs.token_divergence, base_hidden, base_head, hidden, head, targets)
     expected = reference.token_divergence(base_hidden, base_head, hidden, head, targets)
     base_logits, logits = reference.head_logits(base_hidden, base_head), reference.head_logits(hidden, head)
-    assert_within(found.kl, expected.kl, torch.maximum(bound(base_logits), bound(logits)))
+    assert_within(found.kl, expected.kl, torch.maximum(bound(base_logits, base_head), bound(logits, head)))
     assert (found.kl >= 0).all()
-    assert_within(found.base_logprob, expected.base_logprob, bound(base_logits))
-    assert_within(found.logprob, expected.logprob, bound(logits))
-    assert_first_choice(found.base_argmax, base_logits, targets != -100)
-    assert_first_choice(found.argmax, logits, targets != -100)
+    assert_within(found.base_logprob, expected.base_logprob, bound(base_logits, base_head))
+    assert_within(found.logprob, expected.logprob, bound(logits, head))
+    assert_first_choice(found.base_argmax, base_logits, targets != -100, base_head)
+    assert_first_choice(found.argmax, logits, targets != -100, head)
     return found, expected
 
 

@@ -66,7 +66,7 @@ def test_a_head_of_over_2_to_the_31_elements(size):
     parts = [head.columns(start, start + 10000) for start in range(0, 270000, 10000)]
     logits = torch.cat([reference.head_logits(hidden, part) for part in parts], 1)
     for found in token_logprobs(hidden, head, targets), token_stats(hidden, head, targets).logprob:
-        assert_within(found, reference.logit_logprobs(logits, targets), bound(logits))
+        assert_within(found, reference.logit_logprobs(logits, targets), bound(logits, head))
 
 
 def test_hidden_states_and_logits_of_over_2_to_the_31_elements():
@@ -74,11 +74,11 @@ def test_hidden_states_and_logits_of_over_2_to_the_31_elements():
     hidden, head, targets = draw_on_gpu(530000, 300, 4096)
     last = slice(-200, None)
     logits = reference.head_logits(hidden[last], head)
-    for found, given in (
-        (token_logprobs(hidden, head, targets), logits),
-        (logit_logprobs(hidden, targets), hidden),
+    for found, given, own_head in (
+        (token_logprobs(hidden, head, targets), logits, head),
+        (logit_logprobs(hidden, targets), hidden[last], None),
     ):
-        assert_within(found[last], reference.logit_logprobs(given[last], targets[last]), bound(given[last]))
+        assert_within(found[last], reference.logit_logprobs(given, targets[last]), bound(given, own_head))
 
 
 def test_repeats_give_the_same_bits():

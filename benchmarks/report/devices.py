@@ -13,6 +13,8 @@ CaseRows = dict[str, Row]
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or a GPU, with the rows that were measured on it."""
+
     name: str
     kind: str
     rows: tuple[Row, ...] = ()

@@ -1,11 +1,12 @@
 """Fill the marked parts of docs/performance.md, or write a report on one results folder."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.report.devices import Device, read_devices
 from benchmarks.report.plot import draw_plot
-from benchmarks.report.tables import device_section, targets_tables
+from benchmarks.report.tables import machines_table, op_tables, targets_tables, whole_job_tables
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -35,7 +36,18 @@ def write_report(folder: Path) -> str:
 
 def _figures(devices: list[Device], plot: Path) -> str:
     picture = [f"![Time and memory of token_logprobs and its peers]({plot.name})"] * draw_plot(devices, plot)
-    return "\n\n".join([*picture, *map(device_section, devices)])
+    sections = {
+        "Whole jobs": _by_device(devices, whole_job_tables),
+        "The op": picture + _by_device(devices, op_tables),
+        "Machines": [machines_table(devices)] if devices else [],
+    }
+    return "\n\n".join("\n\n".join([f"### {title}", *parts]) for title, parts in sections.items() if parts)
+
+
+def _by_device(devices: list[Device], tables_of: Callable[[Device], list[str]]) -> list[str]:
+    return [
+        part for each in devices if (tables := tables_of(each)) for part in (f"#### {each.name}", *tables)
+    ]
 
 
 def _fill(text: str, name: str, content: str) -> str:

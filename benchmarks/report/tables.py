@@ -8,6 +8,8 @@ from benchmarks.support import names
 from benchmarks.support.rows import Figures, Row
 
 KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
+# Whole jobs come first, since they are what a user waits for.
+SUITES = [names.END_TO_END, names.LM_EVAL, names.SCALING, names.OP, names.DIVERGENCE_SUITE]
 
 
 def targets_tables(devices: list[Device]) -> str:
@@ -15,28 +17,42 @@ def targets_tables(devices: list[Device]) -> str:
     tables = []
     for kind, title in KINDS.items():
         if own := [device for device in devices if device.kind == kind]:
-            lines = [[each.what, str(each), *map(each.verdict, own)] for each in TARGETS[kind]]
+            targets = sorted(TARGETS[kind], key=lambda each: SUITES.index(each.suite))
+            lines = [[each.what, str(each), *map(each.verdict, own)] for each in targets]
             tables.append(_table([title, "Target", *(device.name for device in own)], lines))
     return "\n\n".join(tables)
 
 
-def device_section(device: Device) -> str:
-    parts = [f"### {device.name}", _conditions(device)]
+def whole_job_tables(device: Device) -> list[str]:
+    titles = {names.END_TO_END: "End to end", names.LM_EVAL: "lm-eval"}
+    return [_by_case(title, cases) for suite, title in titles.items() if (cases := device.cases(suite))]
+
+
+def op_tables(device: Device) -> list[str]:
+    tables = []
     for suite, title in (names.OP, "One head"), (names.DIVERGENCE_SUITE, "Two heads"):
         by_rows: dict[int, dict[str, CaseRows]] = {}
         for case in device.cases(suite).values():
             by_rows.setdefault(facts(case)["rows"], {})[facts(case)["model"]] = case
-        parts += [_by_contender(f"{title}, N={rows}", cases) for rows, cases in sorted(by_rows.items())]
-    for suite, title in (names.END_TO_END, "End to end"), (names.LM_EVAL, "lm-eval"):
-        parts += [_by_case(title, cases)] if (cases := device.cases(suite)) else []
-    return "\n\n".join(parts)
+        tables += [_by_contender(f"{title}, N={rows}", cases) for rows, cases in sorted(by_rows.items())]
+    return tables
+
+
+def machines_table(devices: list[Device]) -> str:
+    return _table(["Device", "Measured"], [[device.name, _conditions(device)] for device in devices])
+
+
+def describe_row(row: Row) -> str:
+    """A table's cell, on one line and as plain text."""
+    return _cell(row, _job if row.entry.tokens else _call).replace("<br>", ", ").replace("**", "")
 
 
 def _conditions(device: Device) -> str:
     machines = [row.machine for row in device.rows]
     versions = _distinct(f"{name} {version}" for each in machines for name, version in each.versions.items())
     threads = f"{_distinct(str(each.threads) for each in machines)} threads; " if device.kind == "cpu" else ""
-    return f"{_distinct(each.date[:10] for each in machines)}; {threads}{versions}."
+    tiles = f"{found} tiles; " if (found := _distinct(each.tiles for each in machines if each.tiles)) else ""
+    return f"{_distinct(each.date[:10] for each in machines)}; {threads}{tiles}{versions}"
 
 
 def _by_contender(title: str, cases: dict[str, CaseRows]) -> str:
@@ -67,12 +83,15 @@ def _cell(row: Row | None, describe: Callable[[Figures], str]) -> str:
 def _call(figures: Figures) -> str:
     ratio = f", **{figures.ratio:.2f}×**" if figures.ratio else ""
     rate = f"{_digits(figures.tflops)} TFLOP/s, " if figures.tflops else ""
-    return f"{_digits(1000 * figures.seconds)} ms{_spread(figures)}{ratio}<br>{rate}{_memory(figures)}"
+    late = f"<br>**host late** in {figures.late_rounds} of {figures.rounds}" if figures.late_rounds else ""
+    return f"{_digits(1000 * figures.seconds)} ms{_spread(figures)}{ratio}<br>{rate}{_memory(figures)}{late}"
 
 
 def _job(figures: Figures) -> str:
     speed = f"**{1 / figures.ratio:.2f}×**, " if figures.ratio else ""
-    return f"{figures.tokens_per_second:,.0f} tokens/s{_spread(figures)}<br>{speed}{_memory(figures)}"
+    first = figures.first_seconds
+    delay = f"<br>first call {first - figures.seconds:+.2f} s" if first else ""
+    return f"{figures.tokens_per_second:,.0f} tokens/s{_spread(figures)}<br>{speed}{_memory(figures)}{delay}"
 
 
 def _spread(figures: Figures) -> str:

@@ -10,13 +10,15 @@ from benchmarks.support import names
 MIB = 2**20
 NOT_MEASURED = "not measured"
 FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
-OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE}
+OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE, names.TORCH_LOGPROBS, names.TORCH_DIVERGENCE}
 
 Figure = Callable[[CaseRows, str], float | None]
 
 
 @dataclass(frozen=True)
 class Target:
+    """A bound on one figure of one contender."""
+
     what: str
     suite: str
     contender: str
@@ -49,7 +51,21 @@ class Target:
         ends = dict.fromkeys(f"{end(figures):.{digits}f}" for end in (min, max))
         missed, count = broken + sum(not self.is_met(figure) for figure in figures), broken + len(figures)
         outcome = f"**missed** on {missed} of {count}" if missed else f"met on {count} of {count}"
-        return f"{' to '.join(ends)}{self.unit}, {outcome}"
+        return f"{' to '.join(ends)}{self.unit}, {outcome}{self._late_note(cases)}"
+
+    def _late_note(self, cases: list[CaseRows]) -> str:
+        """Count the ratios that rest on a row in which the host was late, by leaving such rows out."""
+        if self.unit != "×":
+            return ""
+        late = sum(
+            self.figure(case, self.contender) != self.figure(_punctual(case), self.contender)
+            for case in cases
+        )
+        return f", host late on {late}" if late else ""
+
+
+def _punctual(case: CaseRows) -> CaseRows:
+    return {name: row for name, row in case.items() if not (row.figures and row.figures.late_rounds)}
 
 
 def time_over(yardstick: str) -> Figure:
@@ -115,12 +131,18 @@ TARGETS = {
     "cuda": [
         Target(
             "`token_logprobs`: time over the bare product, N=8192, D ≥ 2048", *_OP,
-            time_over(names.BARE_PRODUCT), "at most", 1.05, applies=_deep,
+            time_over(names.BARE_PRODUCT), "at most", 1.05,
+            applies=lambda facts: _deep(facts) and not facts.get("softcap"),
+        ),
+        Target(
+            "`token_logprobs`: time over the bare product, N=8192, with a softcap", *_OP,
+            time_over(names.BARE_PRODUCT), "at most", 1.15,
+            applies=lambda facts: _many_rows(facts) and bool(facts.get("softcap")),
         ),
         Target(
             "`token_logprobs`: time over the bare product, N=8192, D < 2048", *_OP,
             time_over(names.BARE_PRODUCT), "at most", 1.25,
-            applies=lambda facts: _many_rows(facts) and not _deep(facts),
+            applies=lambda facts: _many_rows(facts) and not _deep(facts) and not facts.get("softcap"),
         ),
         Target("`token_logprobs`: speed over the fastest peer that ran", *_OP, speed_over_fastest_peer, "above", 1),
         Target(

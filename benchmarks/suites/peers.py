@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.support import names
 from benchmarks.support.harness import MissingError
 from benchmarks.support.heads import Inputs
-from benchmarks.support.measuring import device_seconds
+from benchmarks.support.measuring import device_time
 from fused_logprobs import Head
 
 Call = Callable[[], Tensor]
@@ -129,7 +129,7 @@ def _fastest(inputs: Inputs, settings: list[Call]) -> Call:
 
     def seconds(call: Call) -> float:
         with contextlib.suppress(torch.OutOfMemoryError):
-            return min(device_seconds(call, inputs.hidden.device) for _ in range(2))
+            return min(device_time(call, inputs.hidden.device).seconds for _ in range(2))
         return math.inf
 
     return min(settings, key=seconds)

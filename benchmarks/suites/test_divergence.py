@@ -29,9 +29,9 @@ PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 
 @pytest.mark.sized(
     "contender",
-    tiny=[*FLOORS, names.DIVERGENCE, names.EAGER],
+    tiny=[*FLOORS, names.DIVERGENCE, names.TORCH_DIVERGENCE, names.EAGER],
     cpu=[*FLOORS, names.DIVERGENCE, *PEERS],
-    gpu=[names.BARE_PRODUCTS, names.DIVERGENCE, *PEERS],
+    gpu=[names.BARE_PRODUCTS, names.DIVERGENCE, names.TORCH_DIVERGENCE, *PEERS],
 )
 @pytest.mark.sized(
     "case",
@@ -53,7 +53,8 @@ def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contende
         call = PEERS[contender](plain_kl, base.hidden, base.head, other.hidden, other.head)
         bench(entry, call, lambda found: base.check_kl(found, exact=False))
     else:
-        bench(entry, lambda: own_kl(base, other), lambda found: base.check_kl(found, exact=True))
+        backend = "torch" if contender == names.TORCH_DIVERGENCE else "auto"
+        bench(entry, lambda: own_kl(base, other, backend), lambda found: base.check_kl(found, exact=True))
 
 
 @pytest.mark.sized("case", tiny=[], cpu=[HeadCase(GEMMA_3, 8192)], gpu=[])
@@ -77,5 +78,7 @@ def describe(case: HeadCase, contender: str, inputs: Inputs) -> Entry:
     )
 
 
-def own_kl(base: Inputs, other: Inputs) -> Tensor:
-    return token_divergence(base.hidden, base.head, other.hidden, other.head, base.targets).kl
+def own_kl(base: Inputs, other: Inputs, backend: str = "auto") -> Tensor:
+    return token_divergence(
+        base.hidden, base.head, other.hidden, other.head, base.targets, backend=backend
+    ).kl

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ppl
 from benchmarks.suites import jobs
@@ -19,6 +20,13 @@ from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
 from ppl.scoring.batching import default_batch_tokens
+
+CONTENDERS = [names.GUIDE_LOOP, names.BATCHED_LOOP, names.SCORER]
+# PyTorch prefers cuDNN's attention on Hopper, and `ppl` turns it off. These two make the other choice.
+ATTENTION = {
+    names.GUIDE_LOOP_WITHOUT_CUDNN: SDPBackend.FLASH_ATTENTION,
+    names.SCORER_WITH_CUDNN: SDPBackend.CUDNN_ATTENTION,
+}
 
 
 @pytest.mark.parametrize("contender", [names.ONE_TEXT, names.TEN_TEXTS])
@@ -36,7 +44,7 @@ def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: s
     _measure(bench, Entry(names.SCALING, str(job), contender, names.ONE_TEXT), prepared, _scorer(prepared))
 
 
-@pytest.mark.parametrize("contender", [names.GUIDE_LOOP, names.BATCHED_LOOP, names.SCORER])
+@pytest.mark.sized("contender", tiny=[*CONTENDERS, *ATTENTION], cpu=CONTENDERS, gpu=[*CONTENDERS, *ATTENTION])
 @pytest.mark.sized(
     "job",
     tiny=[WholeJob(TINY_MODEL, (300,), 64, 32), short_documents(TINY_MODEL, 12, 64)],
@@ -52,12 +60,15 @@ def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: s
 def test_end_to_end(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
     prepared = prepare(job, device)
     arguments = prepared.loaded, prepared.texts, job.window, job.stride
-    if contender == names.GUIDE_LOOP:
+    if contender in (names.GUIDE_LOOP, names.GUIDE_LOOP_WITHOUT_CUDNN):
         score = partial(guide_loop, *arguments)
     elif contender == names.BATCHED_LOOP:
         score = partial(batched_loop, *arguments, default_batch_tokens(device))
     else:
         score = _scorer(prepared)
+    if contender in ATTENTION:
+        kernels = [ATTENTION[contender], SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        score = sdpa_kernel(kernels, set_priority=True)(score)
     _measure(bench, Entry(names.END_TO_END, str(job), contender, names.GUIDE_LOOP), prepared, score)
 
 

@@ -32,13 +32,19 @@ OWN: dict[str, Callable[[Inputs], Tensor]] = {
     names.LOGPROBS: lambda inputs: token_logprobs(inputs.hidden, inputs.head, inputs.targets),
     names.STATS: lambda inputs: token_stats(inputs.hidden, inputs.head, inputs.targets).logprob,
 }
+# On a CPU this is the only backend, and so is in OWN already.
+ON_GPU: dict[str, Callable[[Inputs], Tensor]] = {
+    names.TORCH_LOGPROBS: lambda inputs: token_logprobs(
+        inputs.hidden, inputs.head, inputs.targets, backend="torch"
+    ),
+}
 
 
 @pytest.mark.sized(
     "contender",
-    tiny=[*FLOORS, *OWN, *LOSS_PEERS],
+    tiny=[*FLOORS, *OWN, *ON_GPU, *LOSS_PEERS],
     cpu=[names.BARE_PRODUCT, names.BLOCKED_PRODUCTS, *OWN, *LOSS_PEERS],
-    gpu=[names.BARE_PRODUCT, names.WEIGHT_READ, *OWN, *LOSS_PEERS],
+    gpu=[names.BARE_PRODUCT, names.WEIGHT_READ, *OWN, *ON_GPU, *LOSS_PEERS],
 )
 @pytest.mark.sized(
     "case",
@@ -55,8 +61,8 @@ def test_op(bench: Bench, device: torch.device, case: HeadCase, contender: str) 
     if contender in FLOORS:
         floor = FLOORS[contender](inputs)
         bench(entry, floor.call, floor.check)
-    elif contender in OWN:
-        bench(entry, lambda: OWN[contender](inputs), lambda found: inputs.check_logprobs(found, exact=True))
+    elif own := (OWN | ON_GPU).get(contender):
+        bench(entry, lambda: own(inputs), lambda found: inputs.check_logprobs(found, exact=True))
     else:
         prepared = functools.cache(lambda: LOSS_PEERS[contender](inputs))
         bench(entry, lambda: prepared()(), lambda losses: inputs.check_logprobs(-losses, exact=False))

@@ -1,22 +1,31 @@
-"""Check a contender's answer, then measure it and record a row. Suites get a `Bench` as the `bench` fixture."""
+"""Check each contender's answer, then time all of a case's contenders in turns and record their rows."""
 
 import gc
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.support.machine import Machine
-from benchmarks.support.measuring import device_seconds, peak_extra_bytes, wall_seconds
+from benchmarks.support.measuring import (
+    HEAD_START_SECONDS,
+    Timing,
+    device_time,
+    peak_extra_bytes,
+    wait_for,
+    wall_time,
+)
 from benchmarks.support.rows import Entry, Figures, Row, RowStatus, write_row
 
 Answer = TypeVar("Answer")
 Size = Literal["tiny", "cpu", "gpu"]
 
-# How long the timed rounds of one row last, within the limits on their number.
+# How long a contender's timed rounds last on average, within the limits on their number.
 SECONDS_FOR_A_ROW: dict[Size, float] = {"tiny": 0.0, "cpu": 6.0, "gpu": 0.2}
 MOST_ROUNDS = 50
 
@@ -25,49 +34,51 @@ class MissingError(Exception):
     """A contender cannot run here. The message says why, as in "needs a GPU"."""
 
 
-@dataclass
-class Stopwatch:
-    """pytest-benchmark's timer. It moves only by what `add` is given, so a round can be timed on the device."""
-
-    seconds: float = 0.0
-    __name__ = "stopwatch"
-
-    def __call__(self) -> float:
-        return self.seconds
-
-    def add(self, seconds: float) -> None:
-        self.seconds += seconds
+class WrongAnswerError(AssertionError):
+    """A contender ran, and its check failed."""
 
 
 @dataclass
-class Session:
-    """What all the rows of one pytest session share."""
+class Contender:
+    """One function on one case, and what has been found out about it so far."""
+
+    entry: Entry
+    function: Callable[[], object]
+    whole_job: bool
+    fewest_rounds: int
+    status: RowStatus = "ok"
+    note: str = ""
+    checked_seconds: float = 0.0
+    peak_extra_bytes: int = 0
+    error: float | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(timing.seconds for timing in self.timings)
+
+    def withdraw(self, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            self.status = "out of memory"
+            return
+        if isinstance(error, ImportError | MissingError):
+            self.status = "missing"
+        else:
+            self.status = "wrong answer" if isinstance(error, WrongAnswerError) else "failed"
+        self.note = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+@dataclass
+class Bench:
+    """Measures for a whole pytest session. A suite's tests get it as the `bench` fixture."""
 
     size: Size
     device: torch.device
     machine: Machine
     folder: Path | None
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    rows: dict[tuple[str, str, str], Row] = field(default_factory=dict)
-
-    def record(self, entry: Entry, status: RowStatus, figures: Figures | None = None, note: str = "") -> Row:
-        row = self.rows[entry.key] = Row(entry, status, figures, note, self.machine)
-        if self.folder:
-            write_row(self.folder, row)
-        return row
-
-    def ratio(self, entry: Entry, seconds: float) -> float | None:
-        if entry.yardstick == entry.contender:
-            return 1.0
-        yardstick = self.rows.get((entry.suite, entry.case, entry.yardstick or ""))
-        return seconds / yardstick.figures.seconds if yardstick and yardstick.figures else None
-
-
-@dataclass(frozen=True)
-class Bench:
-    session: Session
-    benchmark: Any
-    """pytest-benchmark's fixture, which serves one measurement for each test."""
+    rows: list[Row] = field(default_factory=list)
+    waiting: list[Contender] = field(default_factory=list)
+    """The present case's contenders, which `finish_case` will time."""
 
     def __call__(
         self,
@@ -77,8 +88,8 @@ class Bench:
         *,
         whole_job: bool = False,
         fewest_rounds: int = 5,
-    ) -> Row:
-        """Measure `function` without gradients, and record its row whatever happens.
+    ) -> None:
+        """Check `function` now, and enter it for timing. It runs without gradients, and always gets a row.
 
         Args:
             function: does the work once. Import a peer inside it: an ImportError or a `MissingError` gives a
@@ -87,76 +98,101 @@ class Bench:
                 It may return the largest error, for the row.
             whole_job: time by the wall clock, host and all, and not the device alone. Such a call is long,
                 so the checked one also gives the peak memory: do any set-up beforehand.
-            fewest_rounds: timed calls. A quick function gets more, and tiny sizes get one.
+            fewest_rounds: timed calls. A quick case gets more, and tiny sizes get one.
         """
-        # Or pytest-benchmark warns of each contender that is not timed.
-        self.benchmark.skipped = True
+        contender = Contender(entry, function, whole_job, fewest_rounds)
+        self.waiting.append(contender)
         try:
-            with torch.no_grad():
-                return self.session.record(
-                    entry, "ok", self._measure(entry, function, check, whole_job, fewest_rounds)
-                )
-        except (ImportError, MissingError) as error:
-            row = self.session.record(entry, "missing", note=_first_line(error))
-        except (torch.OutOfMemoryError, MemoryError):
-            row = self.session.record(entry, "out of memory")
+            return self._check(contender, check)
         except Exception as error:
-            status: RowStatus = "wrong answer" if isinstance(error, _WrongAnswerError) else "failed"
-            self.session.record(entry, status, note=_first_line(error))
-            raise
+            contender.withdraw(error)
+            if contender.status in ("failed", "wrong answer"):
+                raise
         # Outside the handler, whose traceback keeps the contender's tensors alive.
         gc.collect()
         torch.cuda.empty_cache()
-        pytest.skip(f"{row.status} {row.note}".strip())
+        pytest.skip(f"{contender.status} {contender.note}".strip())
 
-    def _measure(
-        self,
-        entry: Entry,
-        function: Callable[[], Answer],
-        check: Callable[[Answer], object],
-        whole_job: bool,
-        fewest_rounds: int,
-    ) -> Figures:
-        device, size = self.session.device, self.session.size
-        answers: list[Answer] = []
-        estimate = 0.0
+    def finish_case(self) -> None:
+        """Time the waiting contenders and record their rows. Raise an error if one of them breaks meanwhile."""
+        contenders, self.waiting = self.waiting, []
+        sound = [each for each in contenders if each.status == "ok"]
+        try:
+            self._time_in_turns(sound)
+        finally:
+            # After a CUDA error, or an interrupt, a sound contender may have no time. It then gets no row.
+            for each in contenders:
+                if each.status != "ok" or each.timings:
+                    self._record(each, contenders)
+        if failures := [f"{each.entry.contender}: {each.note}" for each in sound if each.status == "failed"]:
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    @torch.no_grad()
+    def _check(self, contender: Contender, check: Callable[[Answer], object]) -> None:
+        answers = []
 
         def checked_call() -> None:
-            nonlocal estimate
-            estimate = wall_seconds(lambda: answers.append(function()), device)
+            timing = wall_time(lambda: answers.append(contender.function()), self.device)
+            contender.checked_seconds = timing.seconds
 
-        if not whole_job:
+        if not contender.whole_job:
             # Compilers and tuners take memory of their own.
-            function()
-        peak = peak_extra_bytes(checked_call, device)
+            contender.function()
+        contender.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
         try:
             largest_error = check(answers.pop())
         except AssertionError as error:
-            raise _WrongAnswerError(str(error)) from error
+            raise WrongAnswerError(str(error)) from error
+        contender.error = largest_error if isinstance(largest_error, float) else None
 
-        rounds = min(MOST_ROUNDS, max(fewest_rounds, int(SECONDS_FOR_A_ROW[size] / estimate)))
-        timer = wall_seconds if whole_job else device_seconds
-        self.benchmark.group = f"{entry.suite}: {entry.case}"
-        self.benchmark.pedantic(
-            lambda: self.session.stopwatch.add(timer(function, device)),
-            rounds=1 if size == "tiny" else rounds,
-        )
-        stats = self.benchmark.stats.stats
+    @torch.no_grad()
+    def _time_in_turns(self, contenders: list[Contender]) -> None:
+        """One call each in every round, so that a machine whose speed drifts is slower for all alike."""
+        timings: list[list[Timing]] = [[] for _ in contenders]
+        for turn in range(self._rounds(contenders)):
+            # Each round starts one place on, so that no contender is always the first or the last.
+            for place in np.roll(range(len(contenders)), -turn):
+                each = contenders[place]
+                # An earlier contender's CUDA error is raised here, and not held against this one.
+                wait_for(self.device)
+                try:
+                    if each.status == "ok":
+                        timer = wall_time if each.whole_job else device_time
+                        timings[place].append(timer(each.function, self.device))
+                except Exception as error:
+                    each.withdraw(error)
+        for each, own in zip(contenders, timings, strict=True):
+            each.timings = own
+
+    def _rounds(self, contenders: list[Contender]) -> int:
+        if self.size == "tiny" or not contenders:
+            return 1
+        seconds = statistics.mean(each.checked_seconds for each in contenders) + HEAD_START_SECONDS
+        fewest = max(each.fewest_rounds for each in contenders)
+        return min(MOST_ROUNDS, max(fewest, int(SECONDS_FOR_A_ROW[self.size] / seconds)))
+
+    def _record(self, contender: Contender, case: list[Contender]) -> None:
+        figures = self._figures(contender, case) if contender.status == "ok" else None
+        row = Row(contender.entry, contender.status, figures, contender.note, self.machine)
+        self.rows.append(row)
+        if self.folder:
+            write_row(self.folder, row)
+
+    def _figures(self, contender: Contender, case: list[Contender]) -> Figures:
+        entry, seconds = contender.entry, contender.seconds
+        yardstick = {each.entry.contender: each for each in case if each.status == "ok"}.get(entry.yardstick)
+        low, high = np.percentile([timing.seconds for timing in contender.timings], [25, 75]).tolist()
+        # On a CPU the checked call runs under a profiler, which slows it.
+        first_call_counts = contender.whole_job and self.device.type == "cuda"
         return Figures(
-            seconds=stats.median,
-            spread=stats.iqr / stats.median,
-            rounds=stats.rounds,
-            peak_extra_bytes=peak,
-            ratio=self.session.ratio(entry, stats.median),
-            tflops=entry.flops / stats.median / 1e12 if entry.flops else None,
-            tokens_per_second=entry.tokens / stats.median if entry.tokens else None,
-            error=largest_error if isinstance(largest_error, float) else None,
+            seconds=seconds,
+            spread=(high - low) / seconds,
+            rounds=len(contender.timings),
+            peak_extra_bytes=contender.peak_extra_bytes,
+            ratio=seconds / yardstick.seconds if yardstick else None,
+            tflops=entry.flops / seconds / 1e12 if entry.flops else None,
+            tokens_per_second=entry.tokens / seconds if entry.tokens else None,
+            error=contender.error,
+            late_rounds=sum(timing.host_late for timing in contender.timings),
+            first_seconds=contender.checked_seconds if first_call_counts else None,
         )
-
-
-class _WrongAnswerError(AssertionError):
-    pass
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

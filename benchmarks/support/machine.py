@@ -1,6 +1,7 @@
 """Where and when a figure was measured."""
 
 import contextlib
+import os
 import platform
 import re
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ from pathlib import Path
 
 import torch
 
+from fused_logprobs.gpu.tiles import TABLE_VARIABLE
+
 PACKAGES = ("triton", "transformers", "lm-eval", "cut-cross-entropy", "liger-kernel")
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The device and the software that gave a figure."""
+
     device: str
     """The GPU's or the CPU's name."""
     kind: str
@@ -23,6 +28,8 @@ class Machine:
     versions: dict[str, str]
     date: str
     """When the run began. Only rows with the same date may be divided by each other."""
+    tiles: str = ""
+    """On a GPU, "shipped" or "tuned": whether a table of one's own came before the shipped one."""
 
 
 def default_device() -> torch.device:
@@ -36,7 +43,8 @@ def describe_machine(device: torch.device) -> Machine:
             versions[package] = metadata.version(package)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    return Machine(name, device.type, torch.get_num_threads(), versions, date)
+    tiles = "" if device.type != "cuda" else "tuned" if os.environ.get(TABLE_VARIABLE) else "shipped"
+    return Machine(name, device.type, torch.get_num_threads(), versions, date, tiles)
 
 
 def _cpu_name() -> str:

@@ -20,7 +20,7 @@ class Entry:
     case: str
     contender: str
     yardstick: str | None = None
-    """The contender whose time on this case the row's `ratio` is taken against. It must run first."""
+    """The contender whose time on this case the row's `ratio` is taken against."""
     flops: int | None = None
     tokens: int | None = None
     facts: dict[str, Any] = field(default_factory=dict)
@@ -33,6 +33,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Figures:
+    """What was measured of one contender on one case."""
+
     seconds: float
     """The median of the rounds."""
     spread: float
@@ -45,10 +47,16 @@ class Figures:
     tokens_per_second: float | None
     error: float | None = None
     """The largest that the check found, in nats."""
+    late_rounds: int = 0
+    """In how many rounds the GPU began before the host had queued the whole call."""
+    first_seconds: float | None = None
+    """A whole job's first call on a GPU, which also compiles kernels and builds cuDNN's plans."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One line of a results folder's rows."""
+
     entry: Entry
     status: RowStatus
     figures: Figures | None

@@ -14,7 +14,6 @@ ROOT = Path(__file__).parents[2]
 TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
-BENCHMARK = [*PYTEST, "-p", "pytest_benchmark.plugin", "--benchmark-quiet"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
@@ -102,13 +101,13 @@ def _tests(setting: Setting, seconds: float) -> list[str]:
 
 def _warm_up(setting: Setting, seconds: float) -> list[str]:
     suites = ["benchmarks/suites/test_op.py", "benchmarks/suites/test_divergence.py"]
-    return [*BENCHMARK, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
+    return [*PYTEST, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
     def arguments(setting: Setting, seconds: float) -> list[str]:
         return [
-            *BENCHMARK,
+            *PYTEST,
             f"benchmarks/suites/test_{name}.py",
             setting.size,
             f"--results={setting.folder}",

@@ -22,7 +22,6 @@ def pytest_sessionstart() -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
-    pyfuncitem.funcargs["bench"].benchmark.skipped = True
     pyfuncitem.funcargs["bench"] = call_once
     try:
         return (yield)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from benchmarks.support.heads import HeadCase, draw_inputs
-from benchmarks.support.measuring import device_seconds
+from benchmarks.support.measuring import device_time
 from benchmarks.tuning.answers import check_agreement, check_results
 from benchmarks.tuning.contests import tile_name
 from benchmarks.tuning.plans import plan_with
@@ -61,7 +61,7 @@ def time_trials(
     # In turns, so that a card that slows as it heats is slower for all alike.
     for _ in range(1 if card.interpreted else ROUNDS):
         for trial, planned, answer in runners:
-            times[trial.tile].append(device_seconds(functools.partial(run, planned), device))
+            times[trial.tile].append(device_time(functools.partial(run, planned), device).seconds)
             if not all(map(torch.equal, planned.results, answer)):
                 trial.fault = f"{WRONG}: a repeat gave other bits"
     for trial, _, _ in runners:

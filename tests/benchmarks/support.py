@@ -10,10 +10,14 @@ def machine(device="NVIDIA H100 80GB HBM3", kind="cuda", date="2030-01-02T03:04:
     return Machine(device, kind, 2, {"torch": "2.11.0"}, date)
 
 
-def op_row(contender, seconds, *, size=4096, rows=8192, mib=1, status="ok", note="", **where):
-    facts = {"model": f"D={size}", "rows": rows, "hidden_size": size, "vocab_size": 1000}
+def op_row(
+    contender, seconds, *, size=4096, rows=8192, mib=1, status="ok", note="", late=0, softcap=None, **where
+):
+    facts = {"model": f"D={size}", "rows": rows, "hidden_size": size, "vocab_size": 1000, "softcap": softcap}
     entry = Entry("op", f"D={size}, N={rows}", contender, facts=facts)
-    figures = Figures(seconds, 0.03, 5, mib * 2**20, None, None, None) if status == "ok" else None
+    figures = (
+        Figures(seconds, 0.03, 5, mib * 2**20, None, None, None, late_rounds=late) if status == "ok" else None
+    )
     return Row(entry, status, figures, note, machine(**where))
 
 

@@ -55,7 +55,6 @@ def rehearsal(tmp_path_factory):
         "--minutes",
         "60",
     ]
-    # pytest-benchmark times nothing if it takes itself for a worker of pytest-xdist.
     ours = ("TRITON_INTERPRET", "PYTEST_XDIST")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     environment["PYTEST_PLUGINS"] = "carried_plugin"
@@ -116,8 +115,9 @@ def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
     """The suites' own rows, under the names and sizes that they would have on an H100."""
     for row in read_rows(rehearsal.folder):
         machine = replace(row.machine, device="NVIDIA H100 PCIe", kind="cuda")
-        for rows, size in (64, 640), (8192, 640), (8192, 4096):
+        for rows, size in (64, 640), (8192, 640), (8192, 2304), (8192, 4096):
             sizes = {"model": f"Gemma 3, D={size}", "rows": rows, "hidden_size": size, "vocab_size": 262144}
+            sizes["softcap"] = 30.0 if size == 2304 else None
             entry = replace(row.entry, case=f"{row.entry.case} {rows} {size}", facts=row.entry.facts | sizes)
             write_row(tmp_path / "results" / "h100", replace(row, entry=entry, machine=machine))
     page = tmp_path / "performance.md"
@@ -125,7 +125,7 @@ def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
     update_page(tmp_path / "results", page)
 
     targets, figures = re.findall(r"<!-- generated.*?<!-- end -->", page.read_text(), re.DOTALL)
-    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 10
+    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 11
     assert "not measured" not in targets
     for title in "One head, N=64", "One head, N=8192", "Two heads, N=8192", "End to end", "lm-eval":
         assert f"| {title} |" in figures

@@ -67,6 +67,22 @@ def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path)
     assert line(text, "| Liger-Kernel |")[1] == "missing: No module named 'liger_kernel'"
 
 
+def test_a_softcapped_head_is_held_to_its_own_target(tmp_path):
+    rows = [op_row("bare product", 0.01, softcap=30.0), op_row("token_logprobs", 0.011, softcap=30.0)]
+    text = report(tmp_path, *rows)
+    assert line(text, "with a softcap")[1:] == ["at most 1.15×", "1.10×, met on 1 of 1"]
+    assert line(text, DEEP)[2] == "not measured"
+
+
+def test_a_late_host_is_flagged_in_its_row_and_in_the_targets_that_rest_on_it(tmp_path):
+    sound = [op_row("bare product", 0.01), op_row("token_logprobs", 0.01)]
+    own = op_row("token_logprobs, torch backend", 0.001)
+    text = report(tmp_path, *sound, own, op_row("Liger-Kernel", 0.02, late=4))
+    assert line(text, "| Liger-Kernel |")[1].endswith("**host late** in 4 of 5")
+    assert line(text, "fastest peer")[2] == "2.00×, met on 1 of 1, host late on 1"
+    assert line(text, DEEP)[2] == "1.00×, met on 1 of 1"
+
+
 def test_a_wrong_answer_is_a_miss(tmp_path):
     sound = [op_row("bare product", 0.01), op_row("token_logprobs", 0.01)]
     wrong = op_row("token_logprobs", None, size=2304, status="wrong answer")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import nn
-from torch.backends import cuda
 
 from ppl.errors import PplError
+from ppl.model.attention import efficient_attention
 
 _CONTEXT_NAMES = (
     "max_position_embeddings",
@@ -51,10 +51,7 @@ def borrowed(model: nn.Module, device: torch.device, without_adapter: bool) -> I
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        if device.type == "cuda" and cuda.cudnn_sdp_enabled() and cuda.flash_sdp_enabled():
-            # Hopper's first choice of attention builds a plan for each new shape, and batches seldom repeat one.
-            stack.callback(cuda.enable_cudnn_sdp, True)
-            cuda.enable_cudnn_sdp(False)
+        stack.enter_context(efficient_attention(device, placement(model)[1]))
         if "torch._dynamo" in sys.modules:
             # Hooks do not fire in code that was traced before they were added.
             stack.enter_context(torch.compiler.set_stance("force_eager"))

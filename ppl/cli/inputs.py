@@ -8,7 +8,8 @@ from itertools import islice
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
 from ppl.errors import PplError
-from ppl.inputs.reading import read
+from ppl.inputs.readers.paths import MissingFileError
+from ppl.inputs.reading import limited, read
 from ppl.inputs.rows import Row, Source, as_source
 
 _SHOWN_CHARACTERS = 50_000
@@ -29,11 +30,14 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
             f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
         )
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
-    return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
+    try:
+        return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
+    except MissingFileError as error:
+        raise PplError(f"{error} To score words, use --text.") from None
 
 
 def short(source: Source) -> tuple[Source, list[Source]]:
-    """A text that is short enough to print, so that it can be read twice: whole, and by document."""
+    """Holds an input that is short enough to print. Gives it whole, and as one source for each document."""
     rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
     if len(rows) > _SHOWN_ROWS or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:
         raise PplError(
@@ -52,9 +56,7 @@ def _typed(files: list[str], flags: InputFlags) -> Source:
         raise PplError("--text is an input of its own. Leave out the files and --dataset, or --text.")
     for name in given(flags).keys() - {"text", "lines", "join", "limit"}:
         raise PplError(f"{spelled(name)} is for files and data sets, not for --text. Leave it out.")
-    if flags.limit is not None and flags.limit < 1:
-        raise PplError(f"--limit must be a whole number of rows, 1 or more, not {flags.limit}.")
     texts = flags.text or []
     if flags.lines:
         texts = [line.removesuffix("\n") for text in texts for line in io.StringIO(text, newline=None)]
-    return replace(as_source(texts[: flags.limit]), join=flags.join)
+    return replace(limited(as_source(texts), flags.limit), join=flags.join)

@@ -23,7 +23,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Source:
-    """Rows, and how to make documents of them."""
+    """A stream of rows, and how to make documents of them. Each call of `rows` starts from the first."""
 
     rows: Callable[[], Iterator[Row]]
     # The share of the input that has been read, where its size is known.
@@ -37,14 +37,19 @@ def as_source(texts: Any) -> Source:
         return texts
     documents = _documents_in(texts)
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
+    return counted(lambda: (Row(_plain(each), f"Document {n}") for n, each in enumerate(documents)), total)
+
+
+def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
+    """A source whose progress is the number of rows taken, out of `total`."""
     taken = 0
 
-    def rows() -> Iterator[Row]:
+    def counting() -> Iterator[Row]:
         nonlocal taken
-        for taken, content in enumerate(documents, 1):
-            yield Row(_plain(content), f"Document {taken - 1}")
+        for taken, row in enumerate(rows(), 1):  # noqa: B007
+            yield row
 
-    return Source(rows, lambda: taken / total if total else None)
+    return Source(counting, lambda: taken / total if total else None)
 
 
 def _plain(cell: Any) -> Any:

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 
 from ppl import PplError, read
 from ppl.errors import BadRowError
-from ppl.inputs.readers import json_array, json_file, limits
+from ppl.inputs.readers import json_values as json_reader
+from ppl.inputs.readers import limits
 
 TABLES = ["jsonl", "json", "csv", "tsv", "parquet"]
 TEXTS = ['A "café", closed; late.', "", "two\r\nlines\n", " <|endoftext|>\t🙂\u2028", "null"]
@@ -278,8 +279,7 @@ def test_an_array_is_read_the_same_wherever_its_pieces_are_cut(tmp_path_factory,
     path = tmp_path_factory.getbasetemp() / "cut.json"
     path.write_text(json.dumps(records, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_array, "PIECE_CHARACTERS", piece)
-        patch.setattr(json_file, "PIECE_CHARACTERS", piece)
+        patch.setattr(json_reader, "PIECE_CHARACTERS", piece)
         assert contents(path) == [record["text"] for record in records]
 
 

@@ -225,3 +225,24 @@ def test_without_the_datasets_package_the_message_says_what_to_install(monkeypat
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(PplError, match="pip install 'datasets>=4'"):
         read(dataset="set")
+
+
+@pytest.mark.usefixtures("python_messages")
+@pytest.mark.parametrize(
+    ("path", "keywords", "named"),
+    [
+        ("a.jsonl", {"id_field": "key"}, "`id_field`"),
+        ("a.jsonl", {"chat": True, "join": True}, "`join`"),
+        ("a.jsonl", {"limit": 0}, "`limit`"),
+        ("a.jsonl", {"lines": True}, "`lines`"),
+        ("a.txt", {"field": "body"}, "`format`"),
+        ("latin.txt", {"lines": True}, "`encoding`"),
+        ("missing.txt", {}, "no such file"),
+    ],
+)
+def test_in_python_a_message_names_keywords_and_no_flag(path, keywords, named):
+    write("a.txt", "a.jsonl")
+    Path("latin.txt").write_bytes(b"caf\xe9")
+    with pytest.raises(PplError, match=named) as raised:
+        read(path, **keywords)
+    assert "--" not in str(raised.value)

@@ -5,52 +5,45 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ppl.errors import BadRowError, PplError, first_line
-from ppl.inputs.readers.fields import Fields, listed
-from ppl.inputs.readers.records import Records
-from ppl.inputs.rows import Row
-
-_INSTALL = "--dataset needs the datasets package. Install it with: pip install 'datasets>=4'"
+from ppl.errors import BadRowError, PplError, first_line, option
+from ppl.inputs.readers.layout import find_layout, listed, object_rows
+from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.rows import Row, Source, counted
 
 
-class DatasetRows:
-    def __init__(self, name: str, subset: str | None, split: str | None, fields: Fields) -> None:
-        splits = _load(name, subset)
-        split, data = _choose(splits, split, name)
-        # A saved data set remembers that it gave tensors or arrays.
-        self._data = data.with_format(None)
-        self._name = name if split is None else f"{name} ({split})"
-        self._fields = fields
-        self._taken, self._total = 0, _size(self._data, split)
-        if self._data.column_names:
-            try:
-                # Other columns may be images or sound, which are slow to decode.
-                self._data = self._data.select_columns(fields.columns(self._data.column_names).names)
-            except BadRowError as error:
-                raise PplError(f"{self._name}: {error}") from None
+def dataset_source(name: str, subset: str | None, split: str | None, options: ReadOptions) -> Source:
+    split, data = _choose(_load(name, subset), split, name)
+    name = name if split is None else f"{name} ({split})"
+    # A saved data set remembers a format such as "torch", and would give tensors.
+    data = data.with_format(None)
+    known = data.info.splits or {}
+    size = len(data) if hasattr(data, "__len__") else known[split].num_examples if split in known else None
+    if data.column_names:
+        with _explained(name):
+            # Other columns may be images or sound, which are slow to decode.
+            data = data.select_columns(find_layout(data.column_names, options).names)
 
-    def rows(self) -> Iterator[Row]:
-        records = Records(self._fields)
-        with _explained(self._name):
-            for number, record in enumerate(self._data, 1):
-                self._taken = number
-                yield records.row(record, f"{self._name}, row {number}")
+    def rows() -> Iterator[Row]:
+        with _explained(name):
+            yield from object_rows(((row, f"{name}, row {n}") for n, row in enumerate(data, 1)), options)
 
-    def fraction(self) -> float | None:
-        return self._taken / self._total if self._total else None
+    return counted(rows, size)
 
 
 def _load(name: str, subset: str | None) -> Any:
+    install = f"{option('dataset')} needs the datasets package. Install it with: pip install 'datasets>=4'"
     try:
         import datasets
     except ImportError:
-        raise PplError(_INSTALL) from None
+        raise PplError(install) from None
     # Earlier versions can run a data set's own code.
     if int(datasets.__version__.partition(".")[0]) < 4:
-        raise PplError(_INSTALL)
+        raise PplError(install)
     saved = any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json"))
     if saved and subset is not None:
-        raise PplError(f"{name} was written by save_to_disk, and has no subsets. Leave out --subset.")
+        raise PplError(
+            f"{name} was written by save_to_disk, and has no subsets. Leave out {option('subset')}."
+        )
     with _explained(name):
         return datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, streaming=True)
 
@@ -58,7 +51,7 @@ def _load(name: str, subset: str | None) -> Any:
 def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:
     if not isinstance(splits, Mapping):
         if split is not None:
-            raise PplError(f"{name} has no splits. Leave out --split.")
+            raise PplError(f"{name} has no splits. Leave out {option('split')}.")
         return None, splits
     names = [str(each) for each in splits]
     if split is None and len(names) == 1:
@@ -66,27 +59,24 @@ def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]
     if split not in names:
         cause = "has several splits" if split is None else f'has no split "{split}"'
         raise PplError(
-            f"{name} {cause}. Choose from {listed(names)} with --split; --limit keeps the first rows."
+            f"{name} {cause}. Choose from {listed(names)} with {option('split')}; "
+            f"{option('limit')} keeps the first rows."
         )
     return split, splits[split]
-
-
-def _size(data: Any, split: str | None) -> int | None:
-    if hasattr(data, "__len__"):
-        return len(data)
-    known = data.info.splits or {}
-    return known[split].num_examples if split in known else None
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
+    except BadRowError as error:
+        raise PplError(f"{name}: {error}") from None
     except PplError:
         raise
     # `datasets` passes on the errors of every format and network library under it.
     except Exception as error:
         cause = " ".join(str(error).split()[:80]) if "config" in str(error).lower() else first_line(error)
         raise PplError(
-            f"The data set {name} cannot be read: {cause.rstrip('.')}. Check --dataset and --subset."
+            f"The data set {name} cannot be read: {cause.rstrip('.')}. "
+            f"Check {option('dataset')} and {option('subset')}."
         ) from error

@@ -1,4 +1,4 @@
-"""Bytes as text, in lines of bounded length."""
+"""Turns a file's bytes into text, and into lines of bounded length."""
 
 import codecs
 import io
@@ -7,74 +7,57 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from ppl.errors import BadRowError, PplError, first_line
+from ppl.errors import BadRowError, first_line, option
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.files import OpenFile
+from ppl.inputs.readers.opening import OpenFile
 
-BYTE_ORDER_MARK = "\ufeff"
 PIECE_CHARACTERS = 1 << 16
-
-# Decoding runs ahead of the rows. A byte that fails is left in the text as a lone surrogate, which no
-# sound file decodes to, so that the rows before it are kept and its own can be named.
-MARK_ERRORS = "ppl.mark"
-_FIRST_MARK = 0xDC00
-_MARK = re.compile("[\udc00-\udcff]")
-
-
-def _mark(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
-    return chr(_FIRST_MARK + error.object[error.start]), error.end
-
-
-codecs.register_error(MARK_ERRORS, _mark)
-
-
-def check_encoding(encoding: str) -> None:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding)
-    except LookupError:
-        raise PplError(
-            f"--encoding {encoding} is not a text encoding. Use a name such as utf-8, utf-16 or cp1252."
-        ) from None
+# Each byte-order mark, with the codec that drops it.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def decoded(file: OpenFile, encoding: str, *, keep_line_ends: bool = False) -> Iterator[IO[str]]:
-    text = io.TextIOWrapper(file.stream, encoding, MARK_ERRORS, newline="" if keep_line_ends else None)
+def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """A byte that does not decode stays in the text as a surrogate, so that it spoils only its own row."""
+    codec = _codec(file.stream.peek(4), codecs.lookup(encoding).name)
+    errors = "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    text = io.TextIOWrapper(file.stream, codec, errors, newline)
     try:
         yield text
     except UnicodeError as error:
-        raise PplError(
-            f"{file.name} is not {encoding}: {first_line(error)}. Name its encoding with --encoding."
-        ) from error
+        raise BadRowError(
+            f"this is not {encoding} ({first_line(error)}). Name its encoding with {option('encoding')}."
+        ) from None
     finally:
-        # The stream is its opener's to close, and standard input stays open.
+        # Whoever opened the stream closes it, and standard input must stay open.
         if not text.closed:
             text.detach()
 
 
-def first_undecodable(text: str) -> int | None:
-    found = None if text.isascii() else _MARK.search(text)
-    return found.start() if found else None
+def _codec(start: bytes, named: str) -> str:
+    marked = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), named)
+    return marked if named.startswith(marked.removesuffix("-sig")) else named
 
 
 def undecodable(text: str, encoding: str) -> BadRowError | None:
-    at = first_undecodable(text)
-    if at is None:
+    """The error for the first byte of `text` that did not decode, if there is one."""
+    if text.isascii() or not (found := _ESCAPED_BYTE.search(text)):
         return None
     return BadRowError(
-        f"byte 0x{ord(text[at]) - _FIRST_MARK:02X} is not {encoding}. "
-        "Name the file's encoding with --encoding, such as cp1252 or utf-16."
+        f"byte 0x{ord(found[0]) & 0xFF:02X} is not {encoding}. "
+        f"Name the file's encoding with {option('encoding')}, such as cp1252 or utf-16."
     )
 
 
 def bounded_lines(text: IO[str], start: str = "") -> Iterator[str | None]:
-    """Each line with its end, or None for one over the limit. `start` is what was read of the first."""
-    # Room for a byte-order mark and a Windows line end.
-    room = limits.ROW_CHARACTERS + 3
+    """Each line with its end, or None for one over the limit. `start` is what was already read of the first."""
+    room = limits.ROW_CHARACTERS + len("\r\n")
     line = start if start.endswith("\n") else start + text.readline(room)
-    line = line.removeprefix(BYTE_ORDER_MARK)
     while line:
         if len(line) <= limits.ROW_CHARACTERS or len(line.rstrip("\r\n")) <= limits.ROW_CHARACTERS:
             yield line

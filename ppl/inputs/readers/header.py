@@ -1,4 +1,4 @@
-"""A CSV file's separator and header, found from its first lines by the name of the field to read."""
+"""Finds a table's header and separator: the first row that names the field to score, however it is split."""
 
 import csv
 import re
@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ppl.errors import BadRowError, PplError, PplWarning
-from ppl.inputs.readers.fields import Columns, Fields, folded, quoted
+from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.readers.decoding import undecodable
+from ppl.inputs.readers.layout import Layout, find_layout, folded, quoted
+from ppl.inputs.readers.opening import OpenFile
+from ppl.inputs.readers.options import ReadOptions
 
 _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
@@ -34,26 +37,32 @@ class Header:
         return sum(bool(name.strip()) for name in self.names)
 
 
-def find_header(
-    lines: Sequence[str], usual_separator: str, fields: Fields, name: str
-) -> tuple[Header, Columns]:
-    """From a file's first lines, of which one at least is filled."""
+def find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> tuple[Header, Layout]:
+    """`lines` are the file's first lines, and at least one of them is filled."""
     lines = [line[:_LONGEST_HEADER] for line in lines]
-    readings = [_split(lines, separator) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
-    named = _named(readings, fields)
-    header = named or _widest(readings)
+    separators = dict.fromkeys(("\t" if file.format == "tsv" else ",") + _SEPARATORS)
+    # The same lines as each separator splits them, with the format's own separator first.
+    readings = [_split(lines, separator) for separator in separators]
+    wanted = set(map(folded, options.document_fields))
+    named = [row for rows in readings for row in rows if wanted.intersection(map(folded, row.names))]
+    header = min(named, key=lambda row: (row.first_line, -row.width)) if named else _widest(readings)
     try:
         if named:
-            _check_is_no_row(header, readings, fields)
-        columns = fields.columns(header.names)
-        if columns.only:
+            _check_is_not_data(header, readings, options)
+        layout = find_layout(header.names, options)
+        if layout.guessed:
             _check_is_a_name(header, readings[0])
     except BadRowError as error:
-        raise PplError(f"{name}, line {header.first_line}: {error}") from None
+        # If some byte did not decode, the encoding is the likelier cause.
+        faults = ((number, undecodable(line, options.encoding)) for number, line in enumerate(lines, 1))
+        number, cause = next((fault for fault in faults if fault[1]), (header.first_line, error))
+        raise PplError(f"{file.name}, line {number}: {cause}") from None
     if any(row.last_line < header.first_line for row in readings[0]):
-        message = f"{name}: the header is on line {header.first_line}; what stands above it is not scored."
+        message = (
+            f"{file.name}: the header is on line {header.first_line}; what stands above it is not scored."
+        )
         warnings.warn(message, PplWarning, stacklevel=1)
-    return header, columns
+    return header, layout
 
 
 def is_filled(line: str) -> bool:
@@ -72,21 +81,14 @@ def _split(lines: Sequence[str], separator: str) -> list[Header]:
     return rows
 
 
-def _named(readings: list[list[Header]], fields: Fields) -> Header | None:
-    """The first row that names the field. What stands above it is a title."""
-    wanted = set(map(folded, fields.wanted))
-    found = [row for rows in readings for row in rows if wanted.intersection(map(folded, row.names))]
-    return min(found, key=lambda row: (row.first_line, -row.width), default=None)
-
-
-def _check_is_no_row(header: Header, readings: list[list[Header]], fields: Fields) -> None:
-    """A row of data can hold the word "text" too. Then what stands above it looks like a table."""
-    above_one_column = readings[0][0].names if header.width == 1 and fields.field is None else []
+def _check_is_not_data(header: Header, readings: list[list[Header]], options: ReadOptions) -> None:
+    """A row of data can hold the word "text" too. It shows in that the lines above it look like a table."""
+    above_one_column = readings[0][0].names if header.width == 1 and options.field is None else []
     below_a_name = readings[0][0].last_line < header.first_line and "".join(above_one_column).isidentifier()
     if below_a_name or any(_continues_table(rows, header.first_line) for rows in readings):
         raise BadRowError(
-            f"this may be the header, or a row that happens to hold {quoted(fields.wanted[0])}. "
-            "Remove what stands above the header, or choose a field with --field."
+            f"this may be the header, or a row that happens to hold {quoted(options.document_fields[0])}. "
+            f"Remove what stands above the header, or choose a field with {option('field')}."
         )
 
 
@@ -103,7 +105,7 @@ def _continues_table(rows: list[Header], line: int) -> bool:
 
 
 def _widest(readings: list[list[Header]]) -> Header:
-    """With no name to go by: the first row, unless it is a title above a wider table."""
+    """The header when no row names the field: the first row, unless that is a title above a wider table."""
     first = max((rows[0] for rows in readings), key=lambda row: (row.width, len(row.names)))
     for rows in readings:
         table = [row for row in rows if row.width > 1]
@@ -114,7 +116,7 @@ def _widest(readings: list[list[Header]]) -> Header:
 
 
 def _check_is_a_name(header: Header, rows: list[Header]) -> None:
-    """Nothing but its looks tells an only column's name from a title or the first document."""
+    """In a table of one column, the first row could also be a title or the first document."""
     if header.width > 1 or not header.names[0]:
         return
     name = "".join(header.names).strip()
@@ -123,5 +125,5 @@ def _check_is_a_name(header: Header, rows: list[Header]) -> None:
     if titled or not _COLUMN_NAME.fullmatch(name):
         raise BadRowError(
             f"{quoted(name)} may be a title or a document rather than the column's name. Name the column "
-            'with --field; if the file has no header, add the line "text" at its top.'
+            f'with {option("field")}; if the file has no header, add the line "text" at its top.'
         )

@@ -1,6 +1,6 @@
-"""How large one row may be. Past this, a missing quote or line end would fill the memory."""
+"""How large one row may be. Without a limit, a missing quote or line end could fill the memory."""
 
-from ppl.errors import BadRowError
+from ppl.errors import BadRowError, option
 
 ROW_CHARACTERS = 128 << 20
 # A whole text file may be larger, since corpora such as WikiText-103 come as one.
@@ -14,5 +14,5 @@ def row_too_large() -> BadRowError:
 def text_file_too_large() -> BadRowError:
     return BadRowError(
         f"a text file is one document, and this one is over the limit of {TEXT_FILE_BYTES:,} bytes. "
-        "Split it, or make each line a document with --lines."
+        f"Split it, or make each line a document with {option('lines', True)}."
     )

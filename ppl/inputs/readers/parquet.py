@@ -1,75 +1,61 @@
-"""Parquet, in batches, and only the columns that are needed."""
+"""Parquet, read in batches, and only the columns that are needed."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import IO, Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from ppl.errors import BadRowError, PplError, first_line
-from ppl.inputs.readers.fields import Fields, quoted
-from ppl.inputs.readers.files import OpenFile
+from ppl.errors import BadRowError, PplError, first_line, option
+from ppl.inputs.readers.layout import find_layout, quoted
+from ppl.inputs.readers.opening import OpenFile
+from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row
 
-_BATCH_ROWS = 256
-_BATCH_BYTES = 4 << 20
-_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+_BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
+_STRINGS = ("string", "large_string", "string_view")
 
 
-def parquet_rows(file: OpenFile, fields: Fields) -> Iterator[Row]:
+def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    # pyarrow is slow to import, and the other formats do without it.
+    import pyarrow.parquet
+
     with ExitStack() as stack:
-        stream = file.stream
-        if not file.random_access:
-            # A Parquet file's index is at its end.
+        stream: IO[bytes] = file.stream
+        if file.seekable_size is None:
+            # A Parquet file's index is at its end, so the reader must be able to seek.
             stream = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file.stream, stream)
         try:
-            yield from _rows(file, stream, fields)
-        except (pa.ArrowException, UnicodeError) as error:
+            # Without a buffer size, pyarrow holds a whole row group, and many files have only one.
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            layout, number = find_layout(table.schema_arrow.names, options), 0
+            if size := file.seekable_size:
+                file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
+            for number, record in enumerate(_records(table, layout.names), 1):
+                yield layout.row(partial(_value, record), f"{file.name}, row {number}")
+        except (pyarrow.ArrowException, UnicodeError) as error:
             raise PplError(
                 f"{file.name} cannot be read as Parquet: {first_line(error).rstrip('.')}. "
-                "Check that it is whole, or name its format with --format."
+                f"Check that it is whole, or name its format with {option('format')}."
             ) from error
 
 
-def _rows(file: OpenFile, stream: IO[bytes], fields: Fields) -> Iterator[Row]:
-    # Unbuffered, pyarrow holds a whole row group, and many files have only one.
-    table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    try:
-        columns = fields.columns(table.schema_arrow.names)
-    except BadRowError as error:
-        raise PplError(f"{file.name}: {error}") from None
-    number, total, names = 0, table.metadata.num_rows, columns.names
-    file.share_read = lambda: number / max(total, 1)
-    for batch in _batches(table, names):
-        for values in zip(*(_values(batch[name]) for name in names), strict=True):
-            number += 1
-            where = f"{file.name}, row {number}"
-            try:
-                record = {name: _decoded(value, name) for name, value in zip(names, values, strict=True)}
-            except BadRowError as error:
-                yield Row(error, where)
-            else:
-                yield columns.row(record, where)
-
-
-def _batches(table: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from table.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], names, use_threads=False)
+        for batch in table.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], names, use_threads=False):
+            # Strings are taken as bytes, so that one that does not decode spoils its row and not the batch.
+            columns = [batch[name] for name in names]
+            columns = [c.cast("large_binary") if str(c.type) in _STRINGS else c for c in columns]
+            for values in zip(*(column.to_pylist() for column in columns), strict=True):
+                yield dict(zip(names, values, strict=True))
 
 
-def _values(column: pa.Array) -> list[Any]:
-    """Strings as bytes, so that one that does not decode spoils its own row and not the batch."""
-    return (column.cast(pa.large_binary()) if column.type in _STRINGS else column).to_pylist()
-
-
-def _decoded(value: Any, name: str) -> Any:
+def _value(record: dict[str, Any], name: str) -> Any:
     try:
-        return value.decode() if isinstance(value, bytes) else value
+        return record[name].decode() if isinstance(record[name], bytes) else record[name]
     except UnicodeDecodeError:
         raise BadRowError(f"the field {quoted(name)} is not UTF-8, as text in Parquet must be.") from None

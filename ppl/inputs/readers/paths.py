@@ -1,16 +1,18 @@
-"""The files that a path, folder, pattern or URL stands for."""
+"""Finds the files that a path, folder, pattern or URL stands for."""
 
 import glob
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath
 
 from ppl.errors import PplError, first_line
-from ppl.inputs.readers.files import InputFile, format_of, standard_input
+from ppl.inputs.readers.opening import InputFile, format_of
 
 # Hidden files, markers such as _SUCCESS, and what Windows and editors leave behind.
 _HIDDEN = re.compile(r"[._].*|~\$.*|.*~|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -19,7 +21,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|rst|txt))?", re.IGNOREC
 
 def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
     if path == "-":
-        return [standard_input(format)]
+        return [InputFile("standard input", format or "text", None, lambda: nullcontext(sys.stdin.buffer))]
     if not path:
         raise PplError("An input's path is empty. Name a file, a folder or a pattern.")
     try:
@@ -35,7 +37,9 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
         cause = (
             "no file matches this pattern" if glob.has_magic(path) else "this folder holds no file to read"
         )
-        raise PplError(f"{path}: {cause}. Hidden files, names that start with _ and --out are left out.")
+        raise PplError(
+            f"{path}: {cause}. Hidden files, names that start with _ and the run's own output are left out."
+        )
     if all(file.format == "text" for file in files):
         return files
     # Beside tables, a README describes the corpus. Among texts, it is one of them.
@@ -43,7 +47,7 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
 
 
 def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
-    """Not through fsspec, which cannot open a pipe and passes over linked folders."""
+    """fsspec is not used here, because it cannot open a pipe and skips linked folders."""
     given = Path(path).expanduser() if path.startswith("~/") else Path(path)
     if given.exists() and not given.is_dir():
         return [_local_file(given, format)]
@@ -54,8 +58,8 @@ def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list
         pattern = given.relative_to(root)
         matches = [match for match in root.glob(str(pattern)) if _is_shown(match.relative_to(root), pattern)]
     else:
-        raise _missing(path)
-    # With `--out .`, the output folder holds the input, which is still to be read.
+        raise MissingFileError(path)
+    # An output folder that contains the input, as `--out .` does, must not hide that input.
     excluded = [each for each in exclude if each not in root.resolve().parents]
     found = {file for match in matches for file in _walk(match, excluded)}
     return [_local_file(file, format) for file in sorted(found, key=Path.as_posix)]
@@ -88,7 +92,7 @@ def _remote_files(url: str, format: str | None) -> list[InputFile]:
         entries = {path: filesystem.info(path)}
     else:
         if not glob.has_magic(path) and not filesystem.isdir(path):
-            raise _missing(url)
+            raise MissingFileError(url)
         pattern = PurePath(path if glob.has_magic(path) else f"{path}/**")
         matches = filesystem.glob(pattern.as_posix(), detail=True)
         entries = {
@@ -108,18 +112,19 @@ def _remote_files(url: str, format: str | None) -> list[InputFile]:
 
 
 def _is_shown(match: PurePath, pattern: PurePath) -> bool:
-    """A hidden name matches only a part of the pattern that asks for one."""
+    """A hidden file or folder is left out, unless the pattern asks for hidden names, as `_*.txt` does."""
     asked = [part for part in pattern.parts if _HIDDEN.fullmatch(part)]
     hidden = [PurePath(part) for part in match.parts if _HIDDEN.fullmatch(part)]
     return all(any(map(name.match, asked)) for name in hidden)
 
 
-def _missing(path: str) -> PplError:
-    return PplError(
-        f"{_printable(path)}: no such file or folder. Check the path; to score words, use --text."
-    )
+class MissingFileError(PplError):
+    """A path that names nothing. The command line adds a hint of its own to this error."""
+
+    def __str__(self) -> str:
+        return f"{_printable(self.args[0])}: no such file or folder. Check the path."
 
 
 def _printable(name: str) -> str:
-    """A file's name need not be UTF-8, and a document's id must."""
+    """Escapes the bytes of a file name that are not UTF-8, since the name becomes a document's id."""
     return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,47 @@
+"""Reads files one after another, each with the reader of its format."""
+
+from collections.abc import Iterator
+
+from ppl.errors import PplError
+from ppl.inputs.readers.delimited import delimited_rows
+from ppl.inputs.readers.json_values import json_rows
+from ppl.inputs.readers.opening import InputFile, OpenFile
+from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.parquet import parquet_rows
+from ppl.inputs.readers.text import text_rows
+from ppl.inputs.rows import Row, Source
+
+READERS = {
+    "text": text_rows,
+    "jsonl": json_rows,
+    "json": json_rows,
+    "csv": delimited_rows,
+    "tsv": delimited_rows,
+    "parquet": parquet_rows,
+}
+
+
+def file_source(files: list[InputFile], options: ReadOptions) -> Source:
+    pipes = [file for file in files if file.size is None]
+    total = 0 if pipes else sum(file.size or 0 for file in files)
+    started = False
+    # The bytes of the finished files, and the open file. It is one value because another thread reads it.
+    position: tuple[int, OpenFile | None] = (0, None)
+
+    def rows() -> Iterator[Row]:
+        nonlocal started, position
+        if started and pipes:
+            raise PplError(f"{pipes[0].name} can be read only once. Save it to a file first.")
+        started, finished = True, 0
+        for file in files:
+            with file.open() as opened:
+                position = (finished, opened)
+                yield from READERS[file.format](opened, options)
+            finished += file.size or 0
+            position = (finished, None)
+
+    def fraction() -> float | None:
+        finished, opened = position
+        return min(1.0, (finished + (opened.bytes_read() if opened else 0)) / total) if total else None
+
+    return Source(rows, fraction)

@@ -1,0 +1,145 @@
+"""JSON Lines and JSON. Tools save either under either suffix, so the first line decides which it is."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ppl.errors import BadRowError, PplError, option
+from ppl.inputs.readers import limits
+from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
+from ppl.inputs.readers.layout import object_rows
+from ppl.inputs.readers.opening import OpenFile
+from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.rows import Row
+
+# Files that were joined end to end have byte-order marks between their values.
+_SPACE = " \t\r\n\ufeff"
+_NOT_SPACE = re.compile(f"[^{_SPACE}]")
+# A number, literal or escape that the buffer's end cuts in two begins at most this far before it.
+_LONGEST_TOKEN = 16
+_TOO_DEEP = "nested too deeply, or too long a number"
+_DECODER = json.JSONDecoder()
+
+
+def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    with decoded(file, options.encoding) as text:
+        line, start = 1, text.readline(PIECE_CHARACTERS)
+        while start.isspace():
+            line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
+        if _is_json_lines(start.strip(), file.format, options.chat):
+            lines = enumerate(bounded_lines(text, start), line)
+            values = (
+                (_line_value(each, options.encoding), f"{file.name}, line {number}")
+                for number, each in lines
+                if each is None or (not each.isspace() and _NOT_SPACE.search(each))
+            )
+            yield from object_rows(values, options)
+        else:
+            yield from object_rows(_Cursor(text, start, line, file.name, options.encoding).values(), options)
+
+
+def _is_json_lines(first: str, format: str, chat: bool) -> bool:
+    if format == "json":
+        return not (first.startswith("[") or first.endswith(("{", "[", ",")))
+    # A row of JSON Lines may be a list too: of token ids, or of a chat's messages.
+    return first != "[" and (chat or not first.startswith("[{"))
+
+
+def _line_value(line: str | None, encoding: str) -> Any:
+    if line is None:
+        return limits.row_too_large()
+    try:
+        return undecodable(line, encoding) or _DECODER.decode(line.lstrip(_SPACE).rstrip())
+    except json.JSONDecodeError as error:
+        advice = "Give each line one value."
+        if line.rstrip().endswith(("[", "{", ",")):
+            advice = f"If rows take several lines, use {option('format', 'json')}."
+        column = error.colno + len(line) - len(line.lstrip(_SPACE))
+        return BadRowError(f"this is not JSON ({error.msg.removesuffix(' at')} at column {column}). {advice}")
+    except (ValueError, RecursionError):
+        return BadRowError(f"this JSON is {_TOO_DEEP}.")
+
+
+class _Cursor:
+    """Streams the items of arrays, and values that span lines. `json` parses each; this steps between them.
+
+    ijson cannot do this job: it refuses the NaN that Python writes, gives no line numbers, and its
+    C parser turns a lone surrogate into another character.
+    """
+
+    def __init__(self, text: IO[str], start: str, line: int, name: str, encoding: str) -> None:
+        self._text, self._name, self._encoding = text, name, encoding
+        self._buffer, self._at, self._line, self._items = start, 0, line, 0
+
+    def values(self) -> Iterator[tuple[Any, str]]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+            elif not self._take("]"):
+                yield self._value()
+                while self._take(","):
+                    if self._peek() == "]":
+                        raise self._broken("a comma follows the last item")
+                    yield self._value()
+                if not self._take("]"):
+                    raise self._broken(
+                        "Expecting ',' or ']'" if self._peek() else "the array is never closed"
+                    )
+
+    def _value(self) -> tuple[Any, str]:
+        self._peek()
+        self._items += 1
+        where = f"{self._name}, line {self._line}, item {self._items}"
+        while True:
+            cause = value = None
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                cause, fault = error.msg.removesuffix(" at").removesuffix(" starting"), error.pos
+                end = len(self._buffer) if cause == "Unterminated string" else fault
+            except (ValueError, RecursionError):
+                raise self._broken(_TOO_DEEP) from None
+            if end - self._at > limits.ROW_CHARACTERS:
+                raise PplError(f"{where}: {limits.row_too_large()}")
+            # Near the buffer's end, the value may only be cut short: read on, and parse it again.
+            if end <= len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
+                break
+        if cause:
+            self._move(fault)
+            raise self._broken(cause)
+        value = undecodable(self._buffer[self._at : end], self._encoding) or value
+        self._move(end)
+        return value, where
+
+    def _read_more(self) -> bool:
+        # Doubling the buffer keeps the time for a long item linear in its length.
+        held = len(self._buffer) - self._at
+        more = self._text.read(max(PIECE_CHARACTERS, min(held, limits.ROW_CHARACTERS - held)))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _peek(self) -> str:
+        """Skips spaces, and gives the next character, or "" at the file's end."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+            self._move(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _move(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._at, position)
+        self._at = position
+
+    def _broken(self, cause: str) -> PplError:
+        """Unlike a broken line, a broken item has no known end, so it cannot be skipped."""
+        error = undecodable(self._buffer[self._at : self._at + 1], self._encoding)
+        message = error or f"this is not JSON ({cause}). Mend it; the rows after it cannot be told apart."
+        return PplError(f"{self._name}, line {self._line}: {message}")

@@ -1,0 +1,198 @@
+"""Which fields of a row hold its document, and how their values become a `Row`."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from ppl.errors import BadRowError, PplError, option
+from ppl.inputs.readers import limits
+from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
+from ppl.inputs.rows import Row
+
+# A file whose only field has one of these names lacks its text column, or needs `chat`.
+_NEVER_TEXT = ("id", "messages")
+_NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fields to read from each row, spelled as the file spells them."""
+
+    document: str
+    prompt: str | None = None
+    id: str | None = None
+    chat: bool = False
+    # The fields "labels" and "attention_mask", in rows of token ids that have them.
+    masks: tuple[str, ...] = ()
+    # Whether `document` was chosen because it is the only field, and not by its name.
+    guessed: bool = False
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = dict.fromkeys((self.document, self.prompt, self.id, *self.masks))
+        return [name for name in names if name is not None]
+
+    @cached_property
+    def lists(self) -> list[str]:
+        """The fields that must hold lists."""
+        return [self.document, *self.masks] if self.chat or folded(self.document) == TOKEN_IDS else []
+
+    def row(self, value_of: Callable[[str], Any], where: str) -> Row:
+        """`value_of` gives a field's value by its name, or raises BadRowError."""
+        try:
+            return Row(self._content(value_of), where, None if self.id is None else _id(value_of(self.id)))
+        except BadRowError as error:
+            return Row(error, where)
+
+    def _content(self, value_of: Callable[[str], Any]) -> Any:
+        value = value_of(self.document)
+        if self.chat:
+            return {"messages": _messages(value)}
+        if self.prompt is not None:
+            prompt = _text(value_of(self.prompt), self.prompt)
+            return {"prompt": prompt, "completion": _text(value, self.document)}
+        if not (self.lists or (isinstance(value, list) and all(type(first) is int for first in value[:1]))):
+            return _text(value, self.document)
+        if value and isinstance(value, str):
+            raise BadRowError(
+                f"the field {quoted(self.document)} holds text. Save it as a list of token ids."
+            )
+        # A single number under "labels" is the class of the row, and not a label for each token.
+        masks = {folded(name): value_of(name) for name in self.masks}
+        masks = {name: mask for name, mask in masks.items() if not isinstance(mask, int | float)}
+        return {TOKEN_IDS: [] if value in (None, "") else value} | masks
+
+
+def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
+    # pandas saves its index under no name in CSV, and under this one in Parquet.
+    names = [name for name in names if name.strip() and not name.startswith("__index_level_")]
+    id = _required(options.id_field, names, "id_field")
+    prompt = _required(options.prompt_field, names, "prompt_field")
+    others = [name for name in names if name != prompt]
+    document = next(filter(None, (_find(name, others) for name in options.document_fields)), None)
+    if document is None:
+        others = [name for name in others if name != id]
+        if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
+            raise _no_field(options.document_fields[0], names, "field")
+        return Layout(others[0], prompt, id, options.chat, guessed=True)
+    masks = ("labels", "attention_mask") if folded(document) == TOKEN_IDS else ()
+    return Layout(document, prompt, id, options.chat, tuple(filter(None, (_find(m, names) for m in masks))))
+
+
+def object_rows(values: Iterable[tuple[Any, str]], options: ReadOptions) -> Iterator[Row]:
+    """From (value, where) pairs in which each row names its own fields. All must agree with the first."""
+    layout_of = lru_cache(maxsize=64)(partial(_object_layout, options))
+    first = None
+    for value, where in values:
+        if value is None or isinstance(value, BadRowError):
+            yield Row(value, where)
+            continue
+        try:
+            layout = layout_of(tuple(value) if isinstance(value, Mapping) else None)
+        except BadRowError as error:
+            yield Row(error, where)
+            continue
+        row = layout.row((value if isinstance(value, Mapping) else {"": value}).get, where)
+        if not isinstance(row.content, BadRowError):
+            first = first or layout
+            if layout is not first and folded(layout.document) != folded(first.document):
+                row = _disagreement(first, layout, where)
+        yield row
+
+
+def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layout:
+    if names is not None:
+        return find_layout(names, options)
+    if named := options.field or options.prompt_field or options.id_field:
+        raise BadRowError(f"this row is not an object, so it has no field {quoted(named)}.")
+    # A bare string or list is the document itself.
+    return Layout("", chat=options.chat, guessed=True)
+
+
+def _disagreement(first: Layout, layout: Layout, where: str) -> Row:
+    here, before = (quoted(each.document) if each.document else "no field" for each in (layout, first))
+    cause = f"this row has its document in {here}, and the rows before it in {before}."
+    if first.guessed and not layout.guessed:
+        # The earlier rows are the wrong ones, so skipping this one and all like it would keep the wrong text.
+        raise PplError(f"{where}: {cause} Choose one with {option('field')}.")
+    return Row(BadRowError(f"{cause} Give every row the same field."), where)
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def quoted(name: str) -> str:
+    short = name if len(name) <= _CHARACTERS_SHOWN else name[:_CHARACTERS_SHOWN] + "…"
+    return json.dumps(short, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [quoted(name) for name in names[:_NAMES_SHOWN]]
+    if len(names) > _NAMES_SHOWN:
+        shown.append(f"{len(names) - _NAMES_SHOWN} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def _find(wanted: str, names: Sequence[str]) -> str | None:
+    """The name that matches exactly, or else the one that matches in another letter case."""
+    found = [name for name in names if name == wanted] or [n for n in names if folded(n) == folded(wanted)]
+    if len(found) > 1:
+        raise BadRowError(f"the fields {listed(found)} could each be {quoted(wanted)}. Rename all but one.")
+    return found[0] if found else None
+
+
+def _required(wanted: str | None, names: Sequence[str], keyword: str) -> str | None:
+    if wanted is None:
+        return None
+    if name := _find(wanted, names):
+        return name
+    raise _no_field(wanted, names, keyword)
+
+
+def _no_field(wanted: str, names: Sequence[str], keyword: str) -> BadRowError:
+    if not names:
+        return BadRowError(f"no field {quoted(wanted)}, nor any other.")
+    has = "Its fields are" if len(names) > 1 else "Its only field is"
+    chat = (
+        f", or use {option('chat', True)}" if keyword == "field" and "messages" in map(folded, names) else ""
+    )
+    return BadRowError(
+        f"no field {quoted(wanted)}. {has} {listed(names)}; choose one with {option(keyword)}{chat}."
+    )
+
+
+def _text(value: object, name: str) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if len(value) > limits.ROW_CHARACTERS:
+            raise limits.row_too_large()
+        return value
+    subject = f"the field {quoted(name)}" if name else "this row"
+    if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
+        raise BadRowError(f"{subject} holds messages, not text. Score them with {option('chat', True)}.")
+    if isinstance(value, list | Mapping):
+        kind = "a list" if isinstance(value, list) else "an object"
+        raise BadRowError(f"{subject} holds {kind}, not text. Save each document as a row of its own.")
+    raise BadRowError(f"{subject} holds {value!r:.60}, not text.")
+
+
+def _messages(value: Any) -> Any:
+    """Drops the null keys that Parquet adds to a message, since chat templates test whether a key exists."""
+    if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
+        return value
+    return [{k: v for k, v in message.items() if v is not None or k == "content"} for message in value]
+
+
+def _id(value: object) -> str | None:
+    if value is None:
+        return None
+    id = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
+    try:
+        id.encode()
+    except UnicodeEncodeError:
+        raise BadRowError("its id holds a lone surrogate, which is not text.") from None
+    return id

@@ -59,16 +59,22 @@ def read_and_tokenize(path: Path) -> str:
 
     import ppl
     from ppl.inputs.corpus import Corpus
+    from ppl.scoring.window_table import WindowTable
+    from ppl.tokenizing.ids import tokenize
     from tests import tiny
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    planner = ppl.Scorer(tiny.model(vocab_size=len(tokenizer), context=1024), tokenizer).planner
+    track = ppl.Scorer(tiny.model(vocab_size=len(tokenizer), context=1024), tokenizer).track
 
     def units() -> Iterator:
-        return Corpus(ppl.read(path), planner.rules.protocol, lambda: planner.encoder().chat).units()
+        return Corpus(ppl.read(path), track.rules.protocol, track.tokenizer.chat_document).units()
 
     started = time.process_time()
-    tokens = sum(int(planner.plan(unit)[0].lengths.sum()) for unit in units())
+    tables = (
+        WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, 0)
+        for unit in units()
+    )
+    tokens = sum(int(table.lengths.sum()) for table in tables)
     tokenized = time.process_time()
     for _ in units():
         pass

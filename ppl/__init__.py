@@ -3,8 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
-from ppl.results import CompletionScore, DocumentScore, Result, from_probabilities
+from ppl.results import CompletionScore, DocumentScore, Result
+from ppl.tokens import TokenScore, TokenScores
+from ppl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fused_logprobs import (
@@ -16,14 +19,11 @@ if TYPE_CHECKING:
         token_logprobs,
         token_stats,
     )
+    from ppl.analysis.probabilities import from_probabilities
     from ppl.api.comparing import compare
     from ppl.api.saved_runs import compare_runs
     from ppl.api.scorer import Scorer, perplexity
-    from ppl.comparison import Comparison
     from ppl.inputs.reading import read
-    from ppl.tokens import TokenScore, TokenScores
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
@@ -62,10 +62,9 @@ _LAZY = {
     ),
     "ppl.api.comparing": ("compare",),
     "ppl.api.saved_runs": ("compare_runs",),
-    "ppl.comparison": ("Comparison",),
+    "ppl.analysis.probabilities": ("from_probabilities",),
     "ppl.api.scorer": ("Scorer", "perplexity"),
     "ppl.inputs.reading": ("read",),
-    "ppl.tokens": ("TokenScore", "TokenScores"),
 }
 
 

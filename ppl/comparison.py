@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ppl.core.intervals import Interval, exp
-from ppl.results import Result, json_ready
+from ppl.results import Interval, Result, exp, json_ready
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class TokenGap:
 
 @dataclass(frozen=True)
 class DocumentGap:
+    """One document, and each model's summed loss on it."""
+
     index: int
     id: str | None
     base_nll: float

@@ -19,6 +19,22 @@ class PplWarning(UserWarning):
     """The run goes on, but the user should know how."""
 
 
+def not_causal(what: str) -> PplError:
+    return PplError(
+        f"Perplexity needs a causal language model, which predicts each token from those before it, but {what}. "
+        "Use a decoder-only model with its language-modelling head."
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's own class is known by its name, so that this module imports no torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # The CPU's and Apple's allocators raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

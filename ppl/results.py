@@ -1,18 +1,21 @@
 """What scoring returns."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
-from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID, BlockSums, Interval, exp
-from ppl.core.signature import DIGEST_CHARACTERS, Signature
-from ppl.errors import PplError
+Interval = tuple[float, float]
 
 _DERIVED = ("perplexity", "mean_nll", "bits_per_token", "bits_per_byte", "byte_perplexity", "word_perplexity")
+
+
+def exp(value: float) -> float:
+    """Infinite, rather than an error, past the largest float."""
+    try:
+        return math.exp(value)
+    except OverflowError:
+        return math.inf
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Result:
 
 @dataclass(frozen=True)
 class DocumentScore:
+    """One document's summed loss in nats, and its count of scored tokens."""
+
     index: int
     nll: float
     tokens: int
@@ -93,6 +98,8 @@ class DocumentScore:
 
 @dataclass(frozen=True)
 class CompletionScore:
+    """A completion's log-probability given its prompt, in nats."""
+
     logprob: float
     tokens: int
     # Whether every token was the model's first choice.
@@ -108,26 +115,3 @@ def json_ready(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value
-
-
-def from_probabilities(probabilities: Iterable[float]) -> Result:
-    """The perplexity of a model that gave these probabilities to the true tokens."""
-    try:
-        listed = probabilities.tolist() if hasattr(probabilities, "tolist") else list(probabilities)
-        values = np.array(listed, dtype=np.float64).ravel()
-    except (TypeError, ValueError) as error:
-        raise PplError(f"Probabilities must be a sequence of numbers: {error}.") from error
-    if not len(values):
-        raise PplError("There is nothing to score: give at least one probability.")
-    outside = np.flatnonzero(~((values >= 0) & (values <= 1)))
-    if len(outside):
-        raise PplError(
-            f"Probability {outside[0]} is {values[outside[0]]}, which is not between 0 and 1. "
-            "Give probabilities, not logits or log-probabilities."
-        )
-    with np.errstate(divide="ignore"):
-        nll = np.abs(np.log(values))
-    blocks = BlockSums()
-    blocks.add(np.arange(len(nll)) * BYTES_PER_ID // BLOCK_BYTES, nll, np.ones_like(nll), np.zeros_like(nll))
-    signature = Signature("probabilities", text=hashlib.sha256(values.data).hexdigest()[:DIGEST_CHARACTERS])
-    return Result(math.fsum(nll), len(nll), str(signature), blocks.interval())

@@ -3,18 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import overload
 
-import numpy as np
-
-from ppl.core.intervals import exp
-from ppl.results import Result
+from ppl.results import Result, exp
 
 
 @dataclass(frozen=True)
 class TokenScore:
-    """The figures are None for a token that is not scored, such as a document's first."""
+    """One token. Its figures are None if it is not scored, as a document's first often is not."""
 
     # A character that several tokens share stands whole in the last of them.
     text: str
@@ -72,19 +68,3 @@ class TokenScores(Sequence[TokenScore]):
     @property
     def first_choice(self) -> list[str | None]:
         return [token.first_choice for token in self]
-
-
-def character_start(text: bytes, at: int) -> int:
-    """The first byte of the UTF-8 character that byte `at` is in."""
-    while 0 < at < len(text) and text[at] & 0xC0 == 0x80:
-        at -= 1
-    return at
-
-
-def text_between(text: bytes, start: int, stop: int) -> str:
-    """The characters that end within these bytes, so that neighbouring ranges join to the text."""
-    return text[character_start(text, max(start, 0)) : character_start(text, stop)].decode()
-
-
-def token_texts(text: bytes, edges: np.ndarray) -> list[str]:
-    return [text_between(text, start, stop) for start, stop in pairwise(edges.tolist())]

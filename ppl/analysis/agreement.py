@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from ppl.inputs.corpus import Unit
-from ppl.scoring.figures import Scores
-
 PERCENTILES = (50, 90, 99, 99.9, 100)
 # Percentiles come from a histogram over the logarithm of KL, whose bins are 0.23% wide.
 _LEAST_POWER, _MOST_POWER = -10, 4
@@ -13,17 +10,18 @@ _BINS = (_MOST_POWER - _LEAST_POWER) * _BINS_PER_POWER
 
 
 class Agreement:
+    """How often two models make the same first choice, and the percentiles of their KL."""
+
     def __init__(self) -> None:
         self._tokens = self._agreeing = 0
-        self._kl = self._largest = 0.0
+        self._largest = 0.0
         # The first bin stands for 0.
         self._histogram = np.zeros(_BINS + 1, np.int64)
 
-    def watch(self, unit: Unit, scores: Scores) -> None:
-        kl = scores["kl"].astype(np.float64)
+    def add(self, kl: np.ndarray, agrees: np.ndarray) -> None:
+        kl = kl.astype(np.float64)
         self._tokens += len(kl)
-        self._agreeing += int(np.count_nonzero(scores["argmax"] == scores["base_argmax"]))
-        self._kl += float(kl.sum())
+        self._agreeing += int(np.count_nonzero(agrees))
         self._largest = max(self._largest, float(kl.max()))
         with np.errstate(divide="ignore"):
             bins = np.ceil((np.log10(kl) - _LEAST_POWER) * _BINS_PER_POWER).clip(0, _BINS)
@@ -32,13 +30,8 @@ class Agreement:
     def merge(self, other: "Agreement") -> None:
         self._tokens += other._tokens
         self._agreeing += other._agreeing
-        self._kl += other._kl
         self._largest = max(self._largest, other._largest)
         self._histogram += other._histogram
-
-    @property
-    def kl(self) -> float:
-        return self._kl / self._tokens
 
     @property
     def top1(self) -> float:

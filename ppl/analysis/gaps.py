@@ -1,15 +1,15 @@
 """The tokens and documents that make most of the gap between two models, in fixed memory."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from ppl.analysis.top import Top
 from ppl.comparison import DocumentGap, TokenGap
+from ppl.core.utf8 import text_between, widened
 from ppl.inputs.corpus import Unit
-from ppl.scoring.figures import Scores
-from ppl.tokens import character_start, text_between
+from ppl.scoring.figures import Figures
 
 _KEPT = 10
 _CONTEXT_BYTES = 48
@@ -17,76 +17,61 @@ _CONTEXT_BYTES = 48
 Gap = TypeVar("Gap", TokenGap, DocumentGap)
 
 
-@dataclass
-class Extremes(Generic[Gap]):
-    """Both ends are kept, since which model loses is known only at the end."""
-
-    # Ties go to the earlier place, whatever the order of scoring.
-    kept: list[tuple[tuple[int, int], Gap]] = field(default_factory=list)
-
-    def candidates(self, gaps: np.ndarray) -> list[int]:
-        """The rows of these gaps that may belong among the extremes."""
-        rows = []
-        for sign in (1, -1):
-            top = self.top(sign)
-            least = sign * top[-1].gap if len(top) == _KEPT else np.finfo(float).tiny
-            (above,) = np.nonzero(sign * gaps >= least)
-            rows += above[np.argsort(-sign * gaps[above], kind="stable")[:_KEPT]].tolist()
-        return rows
-
-    def add(self, placed: Iterable[tuple[tuple[int, int], Gap]]) -> None:
-        self.kept += placed
-        self.kept = self._placed_top(1) + self._placed_top(-1)
-
-    def top(self, sign: float) -> tuple[Gap, ...]:
-        """The largest gaps of this sign. There are none for 0."""
-        return tuple(gap for _, gap in self._placed_top(sign))
-
-    def _placed_top(self, sign: float) -> list[tuple[tuple[int, int], Gap]]:
-        signed = (item for item in self.kept if sign * item[1].gap > 0)
-        return sorted(signed, key=lambda item: (-abs(item[1].gap), item[0]))[:_KEPT]
+def gaps_between(base_nll: np.ndarray, nll: np.ndarray) -> np.ndarray:
+    """What the other model loses against the base. It is 0 where both give probability 0."""
+    return np.subtract(nll, base_nll, out=np.zeros(len(nll)), where=nll != base_nll)
 
 
-def difference(nll: np.ndarray, base_nll: np.ndarray) -> np.ndarray:
-    """NaN, and so never an extreme, where both are infinite."""
-    with np.errstate(invalid="ignore"):
-        return nll - base_nll
+class LargestGaps(Generic[Gap]):
+    """The largest gaps of both signs, since which model loses is known only at the end."""
 
+    def __init__(self) -> None:
+        self._by_sign: dict[int, Top[Gap]] = {sign: Top(_KEPT) for sign in (1, -1)}
 
-class DocumentGaps(Extremes[DocumentGap]):
-    def watch(
-        self, base_nll: np.ndarray, nll: np.ndarray, identify: Callable[[int], tuple[int, str | None]]
+    def offer(
+        self, gaps: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Gap]
     ) -> None:
-        gaps = difference(nll, base_nll)
-        found = [
-            DocumentGap(*identify(row), float(base_nll[row]), float(nll[row]), float(gaps[row]))
-            for row in self.candidates(gaps)
-        ]
-        self.add(((gap.index, 0), gap) for gap in found)
+        for sign, top in self._by_sign.items():
+            top.offer(np.where(sign * gaps > 0, sign * gaps, np.nan), documents, places, make)
+
+    def merge(self, other: "LargestGaps[Gap]") -> None:
+        for sign, top in self._by_sign.items():
+            top.merge(other._by_sign[sign])
+
+    def toward(self, total_gap: float) -> tuple[Gap, ...]:
+        """Those with the sign of the total, largest first."""
+        top = self._by_sign.get(np.sign(total_gap))
+        return () if top is None else tuple(top.best_first().values())
 
 
-class TokenGaps(Extremes[TokenGap]):
-    def watch(self, unit: Unit, scores: Scores) -> None:
-        gaps = difference(scores["nll"], scores["base_nll"])
-        if not (rows := self.candidates(gaps)):
-            return
-        texts = {document.index: document.text for document in unit.documents}
-        for row in rows:
-            index, position, token, start, size = (
-                int(scores[name][row]) for name in ("document", "position", "token", "offset", "bytes")
+class DocumentGaps(LargestGaps[DocumentGap]):
+    """The documents on which two models differ most."""
+
+    def add(self, indices: np.ndarray, ids: list[str | None], base_nll: np.ndarray, nll: np.ndarray) -> None:
+        gaps = gaps_between(base_nll, nll)
+
+        def gap(row: int) -> DocumentGap:
+            return DocumentGap(
+                int(indices[row]), ids[row], float(base_nll[row]), float(nll[row]), float(gaps[row])
             )
-            text = texts[index]
+
+        self.offer(gaps, indices, np.zeros_like(indices), gap)
+
+
+class TokenGaps(LargestGaps[TokenGap]):
+    """The tokens on which two models differ most."""
+
+    def add(self, unit: Unit, base: Figures, other: Figures) -> None:
+        gaps = gaps_between(base["nll"], other["nll"])
+
+        def gap(row: int) -> TokenGap:
+            index, position, token, start, size = (
+                int(base[name][row]) for name in ("document", "position", "token", "offset", "bytes")
+            )
+            text = unit.document(index).text
             context = text_between(text, start - _CONTEXT_BYTES, start)
-            shown = _whole_characters(text, start, start + size) if text else f"⟨{token}⟩"
-            base_logprob, logprob = (0.0 - float(scores[name][row]) for name in ("base_nll", "nll"))
-            gap = TokenGap(index, position, context, shown, base_logprob, logprob, float(gaps[row]))
-            self.add([((index, position), gap)])
+            shown = text_between(text, *widened(text, start, start + size)) if text else f"⟨{token}⟩"
+            base_logprob, logprob = (0.0 - float(side["nll"][row]) for side in (base, other))
+            return TokenGap(index, position, context, shown, base_logprob, logprob, float(gaps[row]))
 
-    def merge(self, other: "TokenGaps") -> None:
-        self.add(other.kept)
-
-
-def _whole_characters(text: bytes, start: int, stop: int) -> str:
-    while character_start(text, stop) != stop:
-        stop += 1
-    return text_between(text, start, stop)
+        self.offer(gaps, base["document"], base["position"], gap)

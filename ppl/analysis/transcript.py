@@ -1,48 +1,49 @@
-"""Keep every row of one document, to give it back token by token."""
+"""Keep every figure of one document, to give it back token by token."""
 
-from ppl.errors import PplError
-from ppl.inputs.corpus import Unit
-from ppl.inputs.documents import Document
-from ppl.scoring.figures import Scores
-from ppl.tokenizing.encoder import Encoder
-from ppl.tokenizing.ids import Planner
-from ppl.tokens import TokenScore, token_texts
+from itertools import pairwise
 
-_FIGURES = ("position", "nll", "entropy", "rank", "argmax")
+from ppl.analysis.collector import Collector, Scored
+from ppl.core.utf8 import text_between
+from ppl.errors import PplError, option
+from ppl.scoring.figures import Figures
+from ppl.scoring.track import Track
+from ppl.tokenizing.ids import tokenize
+from ppl.tokens import TokenScore
+
+_COLUMNS = ("position", "nll", "entropy", "rank", "argmax")
 
 
-class Transcript:
+class Transcript(Collector):
+    """All the figures of one document, from one model and one process."""
+
     def __init__(self) -> None:
-        self._document: Document | None = None
-        self._scores: list[Scores] = []
+        self._scored: list[Scored] = []
 
-    def watch(self, unit: Unit, scores: Scores) -> None:
-        if unit.number or len(unit.documents) > 1:
+    def add(self, scored: Scored) -> None:
+        if scored.unit.number or len(scored.unit.documents) > 1:
             raise PplError(
-                "Tokens are shown for one document, and there are more. Give one text, or use --join."
+                f"Tokens are shown for one document, and there are more. Give one text, or use {option('join', True)}."
             )
-        self._document = unit.documents[0]
-        self._scores.append(scores)
+        self._scored.append(scored)
 
-    def merge(self, other: "Transcript") -> None:
-        self._document = self._document or other._document
-        self._scores += other._scores
-
-    def tokens(self, planner: Planner, encoder: Encoder | None) -> tuple[TokenScore, ...]:
-        assert self._document is not None
+    def tokens(self, track: Track) -> tuple[TokenScore, ...]:
+        encoder = track.any_encoder
         name = (lambda id: f"⟨{id}⟩") if encoder is None else encoder.token_text
-        (tokenized,), _ = planner.tokenize([self._document])
-        ids, text, edges = tokenized.ids.tolist(), self._document.text, tokenized.edges
-        texts = [name(id) for id in ids] if edges is None else token_texts(text, edges)
+        (tokenized,) = tokenize(self._scored[0].unit.documents, track.tokenizer, track.rules)
+        ids, document, edges = tokenized.ids.tolist(), tokenized.document, tokenized.edges
+        if edges is None:
+            texts = [name(id) for id in ids]
+        else:
+            texts = [text_between(document.text, start, stop) for start, stop in pairwise(edges.tolist())]
         tokens = [TokenScore(*token) for token in zip(texts, ids, strict=True)]
-        scores = Scores.concatenate(self._scores)
+        figures = Figures.concatenate([scored.figures for scored in self._scored]).of_model(0)
         for at, nll, entropy, rank, argmax in zip(
-            *(scores[column].tolist() for column in _FIGURES), strict=True
+            *(figures[column].tolist() for column in _COLUMNS), strict=True
         ):
             tokens[at] = TokenScore(texts[at], ids[at], 0.0 - nll, entropy, rank, name(argmax))
+        # A document that begins with its own BOS, which served as the prefix, still shows it.
         if edges is not None and edges[0] and tokenized.prefix is not None:
-            # The text spells its own BOS, which served as the prefix.
-            tokens.insert(0, TokenScore(text[: edges[0]].decode(), tokenized.prefix))
-        elif (given := self._document.ids) is not None and len(given) > len(ids):
-            tokens.insert(0, TokenScore(name(int(given[0])), int(given[0])))
+            tokens.insert(0, TokenScore(document.text[: edges[0]].decode(), tokenized.prefix))
+        elif document.ids is not None and len(document.ids) > len(ids):
+            tokens.insert(0, TokenScore(name(int(document.ids[0])), int(document.ids[0])))
         return tuple(tokens)

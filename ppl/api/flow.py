@@ -1,20 +1,20 @@
-"""Take a corpus through one or two tracks, unit by unit, sharing the work and saving it as it is done."""
+"""The flow from documents to results. Every entry point goes through `flow`."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ppl.errors import PplError
-from ppl.inputs.corpus import Corpus, Unit
+from ppl.analysis.by_document import DocumentAdder
+from ppl.analysis.collector import Collector, DocumentSums, Scored
+from ppl.analysis.totals import Evaluation, Totals
+from ppl.api.tasks import one_ahead, score_task, tasks_of
+from ppl.inputs.corpus import Corpus
 from ppl.report.progress import Progress
-from ppl.scoring.figures import Scores
-from ppl.scoring.shares import Share, rounds
-from ppl.scoring.team import Team
-from ppl.scoring.track import Track
-from ppl.scoring.window_table import Facts, Plan
+from ppl.scoring.shares import rounds
+from ppl.scoring.team import Team, join_team
+from ppl.scoring.track import Track, model_numbers
 
 if TYPE_CHECKING:
     from ppl.storage.parts import Parts
@@ -24,131 +24,72 @@ _MOST_LEAD = 8
 
 
 @dataclass(frozen=True)
-class _Work:
-    """What one track has to do for one unit on this process."""
-
-    facts: Facts
-    saved: Scores
-    plan: Plan | None = None
-    windows: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class UnitSums:
-    """Each document's totals: (tracks, columns, documents)."""
-
-    unit: Unit
-    sums: np.ndarray
-
-
 class Job:
-    def __init__(
-        self,
-        corpus: Corpus,
-        tracks: Sequence[Track],
-        team: Team,
-        progress: Progress,
-        parts: "Parts | None" = None,
-    ) -> None:
-        self._corpus = corpus
-        self._tracks = tracks
-        self._team = team
-        self._progress = progress
-        self._parts = parts
+    """What to score, and who takes part."""
 
-    def run(self, columns: Sequence[str] = ()) -> Iterator[UnitSums]:
-        """Score everything into the tracks' totals. With `columns`, yield their sums by document on the way."""
-        for units, mine in self._planned_rounds():
-            sums = {share.unit.number: self._score(share, works.result(), columns) for share, works in mine}
-            if not columns:
-                self._team.advance(_MOST_LEAD)
-                continue
-            gathered = self._team.gather(sums, about=units[-1].digest)
-            for unit in units:
-                yield UnitSums(
-                    unit, np.sum([each[unit.number] for each in gathered if unit.number in each], axis=0)
-                )
-        about = self._corpus.digest, [track.planner.rules for track in self._tracks]
-        everyones = self._team.gather([track.totals for track in self._tracks], about)
-        for track, (first, *others) in zip(self._tracks, zip(*everyones, strict=True), strict=True):
-            for totals in others:
-                first.merge(totals)
-            track.totals = first
+    corpus: Corpus
+    tracks: Sequence[Track]
+    team: Team
+    progress: Progress
 
-    def _planned_rounds(self) -> Iterator[tuple[list[Unit], list[tuple[Share, Future[list[_Work]]]]]]:
-        """A thread tokenizes one round ahead. Reading stays on this one, as the caller's iterable may need."""
-        units = self._corpus.units() if self._parts is None else self._parts.verified(self._corpus.units())
-        pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ppl-tokenize")
-        ahead = []
+
+def flow(
+    job: Job, collectors: Sequence[Collector] = (), parts: "Parts | None" = None, by_document: bool = False
+) -> Generator[DocumentSums, None, Evaluation]:
+    """Score a corpus, and return the totals. With `by_document`, yield the documents' sums on the way."""
+    corpus, tracks, team, numbers = job.corpus, job.tracks, job.team, model_numbers(job.tracks)
+    totals = [Totals() for track in tracks for _ in track.models]
+    units = corpus.units() if parts is None else parts.verified(corpus.units())
+    # Documents → token ids → windows, on a thread that is one round ahead of the models.
+    for round, tasks in one_ahead(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
+        adder = DocumentAdder(round.units, len(totals))
+        for task in tasks:
+            # Windows → batches → model body → fused op → token figures, which `parts` saves.
+            for figures, counts in score_task(task, parts, team, job.progress):
+                scored = Scored(task.share.unit, task.number, numbers[task.number], figures)
+                # Token figures → totals.
+                for model, own in scored.by_model():
+                    totals[model] += Totals.of(own, counts)
+                for collector in (*collectors, adder) if len(figures) else ():
+                    collector.add(scored)
+        team.advance(_MOST_LEAD)
+        if by_document:
+            sums = adder.of_whole_team(team)
+            for collector in collectors:
+                collector.add_documents(sums)
+            yield sums
+    return Evaluation(corpus, tracks, _merged(job, totals, collectors))
+
+
+def to_end(steps: Generator[DocumentSums, None, Evaluation]) -> Evaluation:
+    while True:
         try:
-            try:
-                for units_of_round, shares in rounds(units, self._team.rank, self._team.size):
-                    ahead.append(
-                        (units_of_round, [(share, pool.submit(self._prepare, share)) for share in shares])
-                    )
-                    if len(ahead) > 1:
-                        yield ahead.pop(0)
-            except PplError:
-                # What was read before a bad row is still scored, and saved.
-                yield from ahead
-                raise
-            yield from ahead
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            next(steps)
+        except StopIteration as end:
+            return end.value
 
-    def _prepare(self, share: Share) -> list[_Work]:
-        works = []
-        for number, track in enumerate(self._tracks):
-            facts, saved = (
-                (None, Scores.empty()) if self._parts is None else self._parts.load(share.unit.number, number)
-            )
-            done = np.unique(saved["window"])
-            saved = saved.take(share.owns(saved["window"]))
-            if facts is not None and len(done) == facts.windows:
-                works.append(_Work(facts, saved))
-                continue
-            plan, facts = track.planner.plan(share.unit)
-            # Before the unit's digest is saved, or the mended input would be refused as another text.
-            track.loop.check(plan)
-            windows = np.setdiff1d(np.arange(len(plan)), done, assume_unique=True)
-            works.append(_Work(facts, saved, plan, windows[share.owns(windows)]))
-        return works
 
-    def _score(self, share: Share, works: list[_Work], columns: Sequence[str]) -> np.ndarray:
-        unit = share.unit
-        if self._parts is not None:
-            self._parts.begin(unit)
-        indices = np.array([document.index for document in unit.documents])
-        sums = np.zeros((len(works), len(columns), len(indices)))
-        for number, (track, work) in enumerate(zip(self._tracks, works, strict=True)):
-            if share.leads:
-                track.totals.facts.merge(work.facts)
-            for done, scores in self._scores(unit, number, work):
-                track.totals.add(unit, scores)
-                for row, name in enumerate(columns):
-                    if name in scores.columns:
-                        owners = np.searchsorted(indices, scores["document"])
-                        sums[number, row] += np.bincount(owners, scores[name], len(indices))
-                through = share.start + share.size * (number + done) / len(works)
-                self._progress.show(through, self._corpus.estimated_size(), track.totals.tally)
-        return sums
+@contextmanager
+def started(
+    corpus: Corpus, tracks: Sequence[Track], distributed: bool = False, progress: bool = False
+) -> Iterator[Job]:
+    """Check the models again, meet the other processes and open the progress bar."""
+    for track in tracks:
+        for model in track.models:
+            model.refresh()
+    with (
+        join_team(distributed, tracks[0].models[0].device) as team,
+        Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
+    ):
+        yield Job(corpus, tracks, team, bar)
 
-    def _scores(self, unit: Unit, number: int, work: _Work) -> Iterator[tuple[float, Scores]]:
-        """Saved rows and then new ones, each with the share of this process's windows that is done."""
-        if work.plan is None or work.windows is None:
-            yield 1.0, work.saved
-            return
-        track, done = self._tracks[number], len(np.unique(work.saved["window"]))
-        windows = max(done + len(work.windows), 1)
-        yield done / windows, work.saved
-        for fetch in track.loop.score(work.plan, work.windows, track.statistics):
-            if self._parts is not None and (fetch or not len(work.plan)):
-                rows = Scores.concatenate(fetch)
-                self._parts.save(
-                    unit.number, number, work.facts, rows if track.keeps_tokens else rows.compacted()
-                )
-            self._team.check()
-            for scores in fetch:
-                done += 1 + int(np.count_nonzero(np.diff(scores["window"])))
-                self._progress.count(len(scores) * self._team.size)
-                yield done / windows, scores
+
+def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:
+    """The totals of all processes. Each collector takes in those of the other processes too."""
+    about = job.corpus.digest, [track.rules for track in job.tracks]
+    gathered = job.team.gather((totals, collectors), about)
+    for rank, (_, theirs) in enumerate(gathered):
+        for collector, other in zip(collectors, theirs, strict=True):
+            if rank != job.team.rank:
+                collector.merge(other)
+    return [sum(by_process, Totals()) for by_process in zip(*(totals for totals, _ in gathered), strict=True)]

@@ -1,99 +1,47 @@
-"""Load the two models of a comparison, once where an adapter and its base can share their weights."""
+"""Load a model together with its tokenizer."""
 
-import warnings
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning
 from ppl.model import live
 from ppl.model.causal import CausalModel
-from ppl.model.loading import adapter_base, is_name
-
-# Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
-_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-@dataclass(frozen=True)
-class Side:
-    model: Any
-    tokenizer: Any
-    options: Options
-
-    def load(self) -> CausalModel:
-        return CausalModel(self.model, self.tokenizer, self.options)
+from ppl.model.loading import load_model, refuse_load_options
+from ppl.scoring.track import LoadedModel
+from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.loading import ModelTokenizer, load_encoder
 
 
-def load_pair(base: Side, other: Side) -> tuple[CausalModel, CausalModel]:
-    if _adapts(other, base):
-        other_model, base_model = _with_its_base(other, base)
-    elif _adapts(base, other):
-        base_model, other_model = _with_its_base(base, other)
+def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = False) -> LoadedModel:
+    """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own."""
+    # A tokenizer that is given is checked first, since the model may take minutes to load.
+    encoder = None if tokenizer is None else _encoder(tokenizer, options)
+    if is_name(model):
+        name = str(model)
+        module = load_model(checkpoint_of(name, options), options)
     else:
-        base_model, other_model = base.load(), other.load()
-    if other.tokenizer is None:
-        _lend_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
-    return base_model, other_model
-
-
-def _adapts(adapter: Side, base: Side) -> bool:
-    if is_name(adapter.model) and is_name(base.model):
-        under = adapter_base(str(adapter.model), adapter.options.revision)
-        if under is None or adapter.options.dtype != base.options.dtype:
-            return False
-        return (Path(under[0]).resolve(), under[1]) == (Path(base.model).resolve(), base.options.revision)
-    if is_name(adapter.model) or is_name(base.model):
-        return False
-    # PEFT puts its layers into the model that it is given, which then no longer runs as the base.
-    adapted, module = live.unwrap(adapter.model), live.unwrap(base.model)
-    return hasattr(adapted, "disable_adapter") and any(
-        module is inner for inner in list(adapted.modules())[1:]
+        module = live.unwrap(model)
+        name = getattr(module, "name_or_path", "")
+        refuse_load_options(module, options)
+    causal = CausalModel(
+        module,
+        name or type(module).__name__,
+        options.backend,
+        is_live=not is_name(model),
+        without_adapter=without_adapter,
     )
+    bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
+    own = ModelTokenizer(checkpoint_of(name, options) if name else None, bos, eos if bos is None else bos)
+    # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
+    encoder = encoder or (own.encoder_if_any if is_name(model) else None)
+    return LoadedModel(causal, own if encoder is None else ModelTokenizer.of(encoder))
 
 
-def _with_its_base(adapter: Side, base: Side) -> tuple[CausalModel, CausalModel]:
-    adapted = adapter.load()
-    if not _can_switch_off(adapted.module):
-        if is_name(base.model):
-            return adapted, base.load()
-        raise PplError(
-            "This adapter is merged into its base or has changed the base's own weights, so it cannot be "
-            "switched off. Give the base by name, or load a copy of it."
-        )
-    tokenizer = base.model if base.tokenizer is None and is_name(base.model) else base.tokenizer
-    # A model that is already loaded would refuse these.
-    options = (
-        replace(base.options, device=None, device_map=None, dtype=None)
-        if is_name(base.model)
-        else base.options
-    )
-    bare = CausalModel(adapted.module, tokenizer, options, without_adapter=True)
-    if is_name(base.model):
-        bare.name = str(base.model)
-    else:
-        adapted.name += " with its adapter"
-    return adapted, bare
+def checkpoint_of(name: Any, options: Options) -> Checkpoint:
+    return Checkpoint(str(name), options.revision, options.trust_remote_code)
 
 
-def _can_switch_off(model: Any) -> bool:
-    config = model.active_peft_config
-    is_merged = any(getattr(module, "merged", False) is True for module in model.modules())
-    trains_biases = getattr(config, "bias", "none") != "none"
-    return (
-        not is_merged and not trains_biases and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
-    )
-
-
-def _lend_tokenizer(base: CausalModel, other: CausalModel, was_given: bool) -> None:
-    """The base's tokenizer serves both, unless the other model has a different one of its own."""
-    lent, own = base.encoder_if_any(), other.encoder_if_any()
-    if lent is None or (own is not None and not (was_given and own.digest == lent.digest)):
-        return
-    if not was_given:
-        warnings.warn(
-            f"{other.name} has no tokenizer of its own, so it reads with that of {base.name}.",
-            PplWarning,
-            stacklevel=4,
-        )
-    other.encoder = lent
+def _encoder(tokenizer: Any, options: Options) -> Encoder:
+    if is_name(tokenizer):
+        return load_encoder(Checkpoint(str(tokenizer), None, options.trust_remote_code))
+    return Encoder.of(tokenizer)

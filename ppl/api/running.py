@@ -1,123 +1,80 @@
-"""One pass of a corpus through its tracks, with the processes, progress bar and folder that it needs."""
+"""Take a corpus through the flow to a result or a comparison, with its run folder and its page."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from ppl.api.flow import Job, UnitSums
+from ppl.analysis.collector import Collector
+from ppl.analysis.differences import Differences
+from ppl.analysis.totals import Evaluation
+from ppl.api.flow import Job, flow, started, to_end
+from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
-from ppl.inputs.documents import Document
-from ppl.report.progress import Progress
 from ppl.results import Result
-from ppl.scoring.team import Team, join_team
 from ppl.scoring.track import Track
-from ppl.tokenizing.chat import ChatTemplate
-
-if TYPE_CHECKING:
-    from ppl.storage.parts import Parts
 
 Location = str | PathLike[str]
 
 
-class Storable(Protocol):
-    def to_dict(self) -> dict[str, Any]: ...
+@dataclass(frozen=True)
+class Outputs:
+    """What a run writes. The fields are the keywords of `perplexity` and `compare`."""
+
+    out: Location | None = None
+    save_tokens: bool = False
+    html: Location | None = None
+
+    def __post_init__(self) -> None:
+        if self.save_tokens and self.out is None:
+            raise PplError(
+                f"{option('save_tokens')} needs a folder to save them in. Give one with {option('out')}."
+            )
 
 
-Outcome = TypeVar("Outcome", bound=Storable)
+def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outputs) -> Result | Comparison:
+    """One model gives a result, and two give a comparison."""
+    if outputs.save_tokens or outputs.html is not None:
+        tracks = [replace(track, statistics=True) for track in tracks]
+    page = None
+    if outputs.html is not None:
+        # Imported late, like the run folder: matplotlib and pyarrow would slow every start.
+        from ppl.report.page import Page
+
+        page = Page(outputs.html, tracks, outputs.out)
+    with started(corpus, tracks, options.distributed, options.progress) as job:
+        outcome = _outcome(job, outputs, [] if page is None else [page.collector])
+    if page is not None and job.team.rank == 0:
+        page.write(outcome)
+    return outcome
 
 
-class Conclusion(Generic[Outcome]):
-    """What a run comes to: a Result or a Comparison."""
+def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result | Comparison:
+    is_comparison = sum(len(track.loaded) for track in job.tracks) > 1
+    differences = Differences(other=1)
+    evaluate = partial(flow, job, [differences, *collectors], by_document=is_comparison)
 
-    # `add` gets these columns' sums by document.
-    columns: Sequence[str] = ()
+    def conclude(evaluation: Evaluation) -> Result | Comparison:
+        return differences.comparison(evaluation) if is_comparison else evaluation.results()[0]
 
-    def add(self, done: UnitSums) -> None:
-        pass
+    if outputs.out is None:
+        return conclude(to_end(evaluate()))
+    from ppl.storage.folder import RunFolder
 
-    def draw(self, results: list[Result]) -> Outcome:
-        raise NotImplementedError
-
-    def restore(self, figures: Mapping[str, Any]) -> Outcome:
-        raise NotImplementedError
-
-
-class OneResult(Conclusion[Result]):
-    def draw(self, results: list[Result]) -> Result:
-        return results[0]
-
-    def restore(self, figures: Mapping[str, Any]) -> Result:
-        return Result.from_dict(figures)
-
-
-class Run:
-    def __init__(
-        self,
-        texts: Any,
-        tracks: Sequence[Track],
-        options: Options,
-        chat: Callable[[], ChatTemplate] | None = None,
-    ) -> None:
-        planner = tracks[0].planner
-        self._corpus = Corpus(texts, planner.rules.protocol, chat or (lambda: planner.encoder().chat))
-        self._tracks = tracks
-        self._options = options
-        # Whether this is the process that writes and prints.
-        self.leads = True
-
-    def complete(
-        self, conclusion: Conclusion[Outcome], out: Location | None = None, save_tokens: bool = False
-    ) -> Outcome:
-        if save_tokens and out is None:
-            raise PplError("Saving tokens needs a folder to save them in. Give one with --out.")
-        # Such as a page: it wants the rows, which a complete folder no longer has.
-        is_watched = any(track.statistics for track in self._tracks)
-        for track in self._tracks:
-            track.statistics |= save_tokens
-        with self._started() as (team, progress):
-            if out is None:
-                return conclusion.draw(self._score(conclusion, team, progress))
-            from ppl.storage.files import reading
-            from ppl.storage.folder import Folder
-
-            folder = Folder(out, self._tracks, save_tokens)
-            with folder.claimed(team) as parts:
-                if parts is None:
-                    if is_watched:
-                        self._score(conclusion, team, progress)
-                    else:
-                        self._corpus.read_through()
-                    with reading(folder.path):
-                        return conclusion.restore(folder.stored_outcome(self._corpus))
-                results = self._score(conclusion, team, progress, parts)
-                outcome = conclusion.draw(results)
-                if self.leads:
-                    folder.merge(parts, self._corpus, results, outcome.to_dict())
-                team.gather(None)
-                return outcome
-
-    def sums_by_document(self, *columns: str) -> Iterator[tuple[Document, list[float]]]:
-        """For each document, these columns' sums on one track after another."""
-        with self._started() as (team, progress):
-            for done in Job(self._corpus, self._tracks, team, progress).run(columns):
-                sums = done.sums.reshape(-1, len(done.unit.documents)).T.tolist()
-                yield from zip(done.unit.documents, sums, strict=True)
-
-    def _score(
-        self, conclusion: Conclusion[Any], team: Team, progress: Progress, parts: "Parts | None" = None
-    ) -> list[Result]:
-        for done in Job(self._corpus, self._tracks, team, progress, parts).run(conclusion.columns):
-            conclusion.add(done)
-        return [result for track in self._tracks for result in track.results(self._corpus)]
-
-    @contextmanager
-    def _started(self) -> Iterator[tuple[Team, Progress]]:
-        for track in self._tracks:
-            track.loop.refresh()
-        with join_team(self._options.distributed, self._tracks[0].loop.models[0].device) as team:
-            self.leads = team.rank == 0
-            with Progress(self._options.progress and self.leads) as progress:
-                yield team, progress
+    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens)
+    with folder.claimed(job.team) as parts:
+        if parts is not None:
+            evaluation = to_end(evaluate(parts))
+            outcome = conclude(evaluation)
+            if job.team.rank == 0:
+                folder.merge(parts, job.corpus, evaluation.results(), outcome.to_dict())
+            job.team.gather(None)
+            return outcome
+        # A complete folder no longer has each token's figures, so a page needs them scored again.
+        if collectors:
+            to_end(evaluate())
+        else:
+            job.corpus.read_through()
+        return folder.stored_outcome(job.corpus)

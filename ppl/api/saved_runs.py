@@ -1,16 +1,12 @@
 """Compare two saved runs, for models that do not fit in memory together."""
 
-from functools import partial
 from os import PathLike
 from pathlib import Path
-
-import numpy as np
-import pyarrow as pa
 
 from ppl.analysis.gaps import DocumentGaps
 from ppl.comparison import Comparison, DocumentGap
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 from ppl.results import Result
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
@@ -22,7 +18,7 @@ _WINDOWS = ("window", "stride", "bos", "prefix")
 def compare_runs(
     base: str | PathLike[str], other: str | PathLike[str], *, html: str | PathLike[str] | None = None
 ) -> Comparison:
-    """Compare two `--out` folders of the same text. KL and agreement need both models, and are None."""
+    """Compare two run folders of the same text. KL and agreement need both models, and are None."""
     folders = Path(base), Path(other)
     base_result, result = map(_result, folders)
     by_byte = _check_comparable(folders, base_result, result)
@@ -32,18 +28,20 @@ def compare_runs(
         result,
         blocks.ratio_interval(base_blocks, "bytes" if by_byte else "tokens"),
         "byte" if by_byte else "token",
-        top_documents=_top_documents(*folders, np.sign(result.nll - base_result.nll)),
+        top_documents=_top_documents(*folders, result.nll - base_result.nll),
     )
     if html is not None:
         from ppl.report.page import Page
 
-        Page(html, []).write_comparison(comparison)
+        Page(html, []).write(comparison)
     return comparison
 
 
 def _result(folder: Path) -> Result:
     if not (folder / files.MANIFEST).is_file():
-        raise PplError(f'"{folder}" holds no saved run. Make one with: ppl score MODEL FILE --out "{folder}"')
+        raise PplError(
+            f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'
+        )
     Manifest.read(folder)
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
@@ -58,7 +56,7 @@ def _result(folder: Path) -> Result:
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
     """Whether the tokenizers differ. Then each run may have its own windows."""
     first, second = signature_fields(base.signature), signature_fields(other.signature)
-    # As between live models: a base and its chat variant often differ in the prefix token alone.
+    # Other prefix tokens count as other tokenizers. A base and its chat variant often differ only in that.
     prefixes = {
         fields["prefix"] for fields in (first, second) if "prefix" in fields and "tokenizer" in fields
     }
@@ -77,22 +75,20 @@ def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -
         if by_byte and result.words is None:
             raise PplError(
                 f'The runs\' tokenizers differ, so both must score every byte of the text, and that in "{folder}" '
-                "does not. Score plain text with --bos window, or with --bos document and a stride below the window."
+                f"does not. Score plain text with {option('bos', 'window')}, or with "
+                f"{option('bos', 'document')} and a stride below the window."
             )
     return by_byte
 
 
-def _top_documents(base: Path, other: Path, sign: float) -> tuple[DocumentGap, ...]:
-    """Named only if the runs have the same rows: on one text, their ids and empty rows can still differ."""
+def _top_documents(base: Path, other: Path, total_gap: float) -> tuple[DocumentGap, ...]:
+    """Empty unless the runs have the same rows. Even on one text, their ids and empty rows can differ."""
     if len({Manifest.read(folder).input for folder in (base, other)}) > 1:
         return ()
     gaps = DocumentGaps()
     for base_rows, rows in zip(
         *(read_batches(folder / files.DOCUMENTS) for folder in (base, other)), strict=True
     ):
-        gaps.watch(base_rows["nll"].to_numpy(), rows["nll"].to_numpy(), partial(_identify, rows))
-    return gaps.top(sign)
-
-
-def _identify(rows: pa.RecordBatch, row: int) -> tuple[int, str | None]:
-    return rows["index"][row].as_py(), rows["id"][row].as_py()
+        nlls = base_rows["nll"].to_numpy(), rows["nll"].to_numpy()
+        gaps.add(rows["index"].to_numpy(), rows["id"].to_pylist(), *nlls)
+    return gaps.toward(total_gap)

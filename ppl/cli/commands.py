@@ -65,7 +65,7 @@ def score(
         scorer = ppl.Scorer(model, scoring.tokenizer, **options)
         result = scorer.score(source, out=outputs.out, save_tokens=outputs.save_tokens, html=outputs.html)
         if _prints(options):
-            is_joined = scorer.planner.rules.protocol.text == "joined"
+            is_joined = scorer.track.rules.protocol.text == "joined"
             _show_tokens(scorer, [source] if shown and is_joined else shown, Console(stderr=outputs.json))
             summary.show(result, outputs.json)
 
@@ -151,6 +151,6 @@ def _prints(options: dict[str, Any]) -> bool:
 
 def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) -> None:
     for document in documents:
-        # The whole has been scored, so this document can only have nothing to score.
+        # The corpus has been scored already, so the only possible error is a document with nothing to score.
         with suppress(PplError):
             console.print(coloured_tokens(scorer.tokens(document)), "", soft_wrap=not console.is_terminal)

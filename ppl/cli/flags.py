@@ -37,6 +37,8 @@ class InputFlags:
 
 @dataclass(frozen=True)
 class ScoringFlags:
+    """The protocol, the model's loading and the machine: the options of a `Scorer`."""
+
     protocol: Annotated[str | None, _rule(help="sliding (the default), gptq, llama.cpp or lm-eval.")] = None
     window: Annotated[int | None, _rule(help="Tokens in a window. Default: the context, up to 2048.")] = None
     stride: Annotated[int | None, _rule(help="Tokens between windows. Default: half the window.")] = None
@@ -57,6 +59,8 @@ class ScoringFlags:
 
 @dataclass(frozen=True)
 class OutputFlags:
+    """What the command prints and writes."""
+
     json: Annotated[bool, _output("--json", help="Print the result as JSON.")] = False
     out: Annotated[Path | None, _output(help="Save each document's figures here, and resume from here.")] = (
         None

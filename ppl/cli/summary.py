@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ppl.comparison import Comparison
-from ppl.core.intervals import Interval, exp
 from ppl.report.terminal import printable
-from ppl.results import Result
+from ppl.results import Interval, Result, exp
 
 _LABEL_WIDTH = 18
 _LISTED = 5

@@ -1,17 +1,18 @@
 """The perplexity metric of Hugging Face's `evaluate`, with its arguments and keys."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from statistics import fmean
 from typing import Any
 
-from ppl.compat.requests import Request, Requests
-from ppl.core.intervals import exp
-from ppl.core.options import Options
-from ppl.core.windows import Window
+from ppl.api.loading import load
+from ppl.compat.requests import Request, answer_requests, check_context
+from ppl.core.options import Options, whole_number
+from ppl.core.protocols import SLIDING, Rules
 from ppl.errors import PplError
 from ppl.inputs.documents import utf8
-from ppl.model.causal import CausalModel
+from ppl.results import CompletionScore, exp
+from ppl.scoring.batching import Batcher
+from ppl.scoring.track import Track
 from ppl.tokenizing.encoder import Encoder
 
 
@@ -34,24 +35,28 @@ def compute(
     every token alike. `model_id` is a hub name, a folder or a live model.
     """
     texts = _texts(predictions)
-    _check_count("batch_size", batch_size, least=1)
+    whole_number("batch_size", batch_size, least=1)
     if max_length:
-        _check_count("max_length", max_length, least=2)
+        whole_number("max_length", max_length, least=2)
     device = "cuda" if device == "gpu" else device
     loading = {"device": device, "dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
-    model = CausalModel(model_id, tokenizer, Options.parse(loading))
+    loaded = load(model_id, tokenizer, Options.parse(loading))
 
-    rows = _token_ids(texts, model.encoder, add_start_token, max_length)
-    requests = Requests(Request(ids, [Window(0, 1, len(ids), prefixed=False)]) for ids in rows)
-    nlls = [0.0] * len(rows)
-    for answer in requests.answers(model, batch_size * requests.longest_input):
-        nlls[answer.index] = -answer.logprob
-    counts = [len(ids) - 1 for ids in rows]
-    perplexities = [exp(nll / count) for nll, count in zip(nlls, counts, strict=True)]
+    rows = _token_ids(texts, loaded.tokenizer.encoder, add_start_token, max_length)
+    window = max(map(len, rows))
+    check_context(loaded.model, window - 1)
+    rules = Rules(SLIDING, window, window, "never")
+    track = Track([loaded], rules, Batcher(batch_size * (window - 1)), shares_inputs=True)
+    answers: dict[int, CompletionScore] = {}
+    answer_requests([Request(ids, context=1) for ids in rows], track, answers.__setitem__)
+    scores = [answers[index] for index in range(len(rows))]
+    perplexities = [exp(-score.logprob / score.tokens) for score in scores]
     return {
         "perplexities": perplexities,
         "mean_perplexity": fmean(perplexities),
-        "corpus_perplexity": exp(sum(nlls) / sum(counts)),
+        "corpus_perplexity": exp(
+            -sum(score.logprob for score in scores) / sum(score.tokens for score in scores)
+        ),
     }
 
 
@@ -67,11 +72,6 @@ def _texts(predictions: Any) -> list[bytes]:
     if not texts:
         raise PplError("There is nothing to score: predictions is empty.")
     return texts
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise PplError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def _token_ids(

@@ -2,19 +2,23 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from ppl.api.loading import load
 from ppl.compat.optional import importing
-from ppl.compat.requests import Answer, Request, Requests
-from ppl.core import windows
+from ppl.compat.requests import Request, answer_requests, check_context
 from ppl.core.options import Options, dtype_name
+from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import utf8
 from ppl.model.causal import CausalModel
-from ppl.scoring.batching import default_batch_tokens
+from ppl.results import CompletionScore
+from ppl.scoring.batching import Batcher, default_batch_tokens
+from ppl.scoring.track import LoadedModel, Track
 from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.loading import ModelTokenizer
 
 with importing("lm_eval", "lm-eval"):
     from lm_eval.__main__ import cli_evaluate
@@ -35,7 +39,7 @@ class FusedLM(HFLM):
     def __init__(self, pretrained: Any, *arguments: Any, **options: Any) -> None:
         _refuse_unsupported(options)
         super().__init__(pretrained, *arguments, **options)
-        self._checked = self.model, CausalModel(self.model, None, Options())
+        self._checked = self.model, load(self.model, None, Options()).model
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         for request in requests:
@@ -48,21 +52,31 @@ class FusedLM(HFLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         logprobs = [0.0] * len(requests)
-        planned = (self._rolling(*request.args) for request in requests)
-        for answer in self._answers(planned, len(requests), "loglikelihood_rolling", disable_tqdm):
-            logprobs[answer.index] = answer.logprob
-            self.cache_hook.add_partial("loglikelihood_rolling", requests[answer.index].args, answer.logprob)
+
+        def answer(index: int, score: CompletionScore) -> None:
+            logprobs[index] = score.logprob
+            self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, score.logprob)
+
+        rules = Rules(LM_EVAL, self.max_length, self.max_length, "document")
+        self._answer(
+            [Request(self.tok_encode(*request.args)) for request in requests], rules, answer, disable_tqdm
+        )
         return logprobs
 
     def _loglikelihood_tokens(
         self, requests: Sequence[Pair], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
         results = [(0.0, True)] * len(requests)
-        planned = (self._continuation(*request) for request in requests)
-        for answer in self._answers(planned, len(requests), "loglikelihood", disable_tqdm):
-            results[answer.index] = answer.logprob, bool(answer.is_greedy)
-            if (texts := requests[answer.index][0]) is not None:
-                self.cache_hook.add_partial("loglikelihood", texts, results[answer.index])
+
+        def answer(index: int, score: CompletionScore) -> None:
+            results[index] = score.logprob, score.is_greedy
+            if (texts := requests[index][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, results[index])
+
+        # The last token is predicted and never read. Where the continuation fits, this is lm-eval's truncation.
+        window = self.max_length + 1
+        rules = Rules(SLIDING, window, window // 2, "never")
+        self._answer([self._continuation(*request) for request in requests], rules, answer, disable_tqdm)
         return results
 
     def get_model_info(self) -> dict[str, Any]:
@@ -75,10 +89,6 @@ class FusedLM(HFLM):
         if self.backend != "causal":
             raise PplError(f"{NAME} scores decoder-only models, and this is a seq2seq one. Use --model hf.")
 
-    def _rolling(self, text: str) -> Request:
-        ids, length = self.tok_encode(text), self.max_length
-        return Request(ids, windows.lm_eval(len(ids), length, length, "document"), self._prefix())
-
     def _continuation(self, texts: tuple[str, str] | None, context: Ids, continuation: Ids) -> Request:
         if not continuation and texts is not None and texts[1]:
             context, continuation = self._own_split(*texts)
@@ -88,11 +98,9 @@ class FusedLM(HFLM):
                 PplWarning,
                 stacklevel=2,
             )
-        # A context of white space has moved to the continuation whole.
+        # lm-eval moves a context's trailing white space to the continuation, which can leave no context.
         context = context or [self._prefix()]
-        # The last token is predicted and never read. Where the continuation fits, this is lm-eval's truncation.
-        ids, window = context + continuation, self.max_length + 1
-        return Request(ids, windows.completion(len(ids), len(context), window, window // 2, "never"))
+        return Request(context + continuation, len(context))
 
     def _own_split(self, context: str, continuation: str) -> tuple[Ids, Ids]:
         """A token that straddles the join belongs to the continuation."""
@@ -109,13 +117,25 @@ class FusedLM(HFLM):
             raise PplError("The tokenizer has neither a BOS nor an EOS token. Set prefix_token_id.")
         return self.prefix_token_id
 
-    def _answers(self, planned: Iterable[Request], count: int, kind: str, quiet: bool) -> Iterator[Answer]:
-        if not count:
+    def _answer(
+        self,
+        requests: list[Request],
+        rules: Rules,
+        answer: Callable[[int, CompletionScore], object],
+        quiet: bool,
+    ) -> None:
+        if not requests:
             return
-        model, requests = self._causal_model(), Requests(planned, share=self.logits_cache)
-        budget = self._batch_tokens(model, requests.longest_input)
-        answers = requests.answers(model, budget, first_choices=kind == "loglikelihood")
-        yield from tqdm(answers, f"Running {kind} requests", count, disable=quiet or self.rank != 0)
+        model, is_rolling = self._causal_model(), rules.protocol is LM_EVAL
+        longest_input = min(max(len(request.ids) - (not is_rolling) for request in requests), self.max_length)
+        check_context(model, longest_input)
+        # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
+        loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
+        batcher = Batcher(self._batch_tokens(model, longest_input))
+        track = Track([loaded], rules, batcher, statistics=not is_rolling, shares_inputs=self.logits_cache)
+        label = f"Running loglikelihood{'_rolling' * is_rolling} requests"
+        with tqdm(desc=label, total=len(requests), disable=quiet or self.rank != 0) as bar:
+            answer_requests(requests, track, lambda index, score: (answer(index, score), bar.update()))
 
     def _batch_tokens(self, model: CausalModel, longest_input: int) -> int:
         """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
@@ -127,7 +147,7 @@ class FusedLM(HFLM):
     def _causal_model(self) -> CausalModel:
         # Quantizers and training loops swap the model under a live HFLM.
         if self._checked[0] is not self.model:
-            self._checked = self.model, CausalModel(self.model, None, Options())
+            self._checked = self.model, load(self.model, None, Options()).model
         return self._checked[1]
 
     @cached_property

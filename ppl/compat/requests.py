@@ -1,88 +1,80 @@
-"""Token ids that another tool's rules have cut and windowed, on their way through the scoring loop."""
+"""Another tool's requests, as documents of token ids for the flow."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.core.windows import Window
+from ppl.analysis.collector import Collector, Scored
+from ppl.api.flow import flow, started, to_end
 from ppl.errors import PplError, PplWarning
+from ppl.inputs.corpus import Corpus
 from ppl.inputs.documents import Document
 from ppl.model import live
 from ppl.model.causal import CausalModel
-from ppl.scoring.figures import Scores, run_starts
-from ppl.scoring.loop import Loop
-from ppl.scoring.window_table import Plan, Tokenized
+from ppl.results import CompletionScore
+from ppl.scoring.track import Track
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """Token ids that the other tool has made. All but the first `context` are scored; None means all."""
+
     ids: Sequence[int]
-    windows: Iterable[Window]
-    prefix: int | None = None
+    context: int | None = None
+
+    def document(self, index: int) -> Document:
+        ids = np.array(self.ids, np.int64)
+        if self.context is None:
+            return Document(index, "ids", ids=ids)
+        return Document(index, "completion", ids=ids, mask=np.arange(len(ids)) >= self.context)
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
-    # The request's place in its list.
-    index: int
-    logprob: float
-    # None unless first choices were asked for.
-    is_greedy: bool | None
+class _Answers(Collector):
+    """Hands on each request's score as soon as its last token is scored, so that a cache can keep it."""
+
+    def __init__(self, requests: Sequence[Request], answer: Callable[[int, CompletionScore], object]) -> None:
+        self._answer = answer
+        self._tokens = np.array([len(request.ids) - (request.context or 0) for request in requests])
+        self._left = self._tokens.copy()
+        self._nll, self._misses = np.zeros(len(requests)), np.zeros(len(requests))
+        self._hand_on(np.arange(len(requests)))
+
+    def add(self, scored: Scored) -> None:
+        figures = scored.figures.of_model(0)
+        np.add.at(self._nll, figures["document"], figures["nll"])
+        np.subtract.at(self._left, figures["document"], 1)
+        if "argmax" in figures:
+            np.add.at(self._misses, figures["document"], figures["argmax"] != figures["token"])
+        self._hand_on(np.unique(figures["document"]))
+
+    def _hand_on(self, requests: np.ndarray) -> None:
+        for at in requests[self._left[requests] == 0].tolist():
+            self._answer(
+                at, CompletionScore(0.0 - float(self._nll[at]), int(self._tokens[at]), not self._misses[at])
+            )
 
 
-class Requests:
-    """At least one request. With `share`, windows with the same input take one forward pass."""
-
-    def __init__(self, requests: Iterable[Request], share: bool = True) -> None:
-        self._plan = plan = Plan([_tokenized(index, request) for index, request in enumerate(requests)])
-        self.longest_input = int(plan.lengths.max(initial=1))
-        if share:
-            firsts: dict[tuple[int, bytes], int] = {}
-            for window, (prefix, start, stop) in enumerate(
-                zip(plan.prefix, plan.start, plan.stop, strict=True)
-            ):
-                plan.source[window] = firsts.setdefault(
-                    (prefix, plan.ids[start : stop - 1].tobytes()), window
-                )
-
-    def answers(self, model: CausalModel, batch_tokens: int, first_choices: bool = False) -> Iterator[Answer]:
-        """One for each request, as soon as its last window is scored."""
-        self._check_context(model)
-        plan, count = self._plan, len(self._plan.documents)
-        waiting = np.bincount(plan.owner, minlength=count)
-        nll, misses = np.zeros(count), np.zeros(count, np.int64)
-
-        def finished(requests: np.ndarray) -> Iterator[Answer]:
-            for index in requests[waiting[requests] == 0].tolist():
-                yield Answer(index, 0.0 - float(nll[index]), not misses[index] if first_choices else None)
-
-        yield from finished(np.arange(count))
-        loop = Loop(model, batch_tokens)
-        loop.refresh()
-        for fetch in loop.score(plan, np.arange(len(plan)), first_choices):
-            scores = Scores.concatenate(fetch)
-            owners = scores["document"]
-            np.add.at(nll, owners, scores["nll"])
-            if "misses" in scores.columns:
-                np.add.at(misses, owners, scores["misses"])
-            np.subtract.at(waiting, owners[run_starts(scores["window"])], 1)
-            yield from finished(np.unique(owners))
-
-    def _check_context(self, model: CausalModel) -> None:
-        """The tools that we stand in for let RoPE run past the context. A table of positions would crash."""
-        if model.context is None or self.longest_input <= model.context:
-            return
-        message = (
-            f"An input of {self.longest_input} tokens is above the model's context ({model.context} tokens). "
-            f"Set max_length to at most {model.context}."
-        )
-        if not getattr(live.text_config(model.module), "rope_parameters", None):
-            raise PplError(message)
-        warnings.warn(message, PplWarning, stacklevel=2)
+def answer_requests(
+    requests: Sequence[Request], track: Track, answer: Callable[[int, CompletionScore], object]
+) -> None:
+    """Call `answer` with each request's index and score, in no set order. `is_greedy` needs statistics."""
+    documents = [request.document(index) for index, request in enumerate(requests)]
+    # They are all in memory anyway, and one unit sorts best into batches.
+    corpus = Corpus(documents, track.rules.protocol, track.tokenizer.chat_document, as_one_unit=True)
+    with started(corpus, [track]) as job:
+        to_end(flow(job, [_Answers(requests, answer)]))
 
 
-def _tokenized(index: int, request: Request) -> Tokenized:
-    ids = np.array(request.ids, np.int64)
-    return Tokenized(Document(index, "ids", ids=ids), ids, request.windows, request.prefix)
+def check_context(model: CausalModel, longest_input: int) -> None:
+    """The tools that we stand in for let RoPE run past the context. A table of positions would crash."""
+    if model.context is None or longest_input <= model.context:
+        return
+    message = (
+        f"An input of {longest_input} tokens is above the model's context ({model.context} tokens). "
+        f"Set max_length to at most {model.context}."
+    )
+    if not getattr(live.text_config(model.module), "rope_parameters", None):
+        raise PplError(message)
+    warnings.warn(message, PplWarning, stacklevel=2)

@@ -1,9 +1,12 @@
 """Sums over blocks of text, and the 95% intervals that rest on them."""
 
 import math
+from copy import copy
 from typing import Literal
 
 import numpy as np
+
+from ppl.results import Interval, exp
 
 BLOCK_BYTES = 1024
 # A token id counts as four bytes, so a block of ids holds 256.
@@ -14,15 +17,6 @@ _SLOTS = 4096
 _ROWS = {"nll": 0, "tokens": 1, "bytes": 2}
 
 Per = Literal["tokens", "bytes"]
-Interval = tuple[float, float]
-
-
-def exp(value: float) -> float:
-    """Infinite, rather than an error, past the largest float."""
-    try:
-        return math.exp(value)
-    except OverflowError:
-        return math.inf
 
 
 class BlockSums:
@@ -40,9 +34,10 @@ class BlockSums:
         for sums, values in zip(self._sums, (nll, tokens, size), strict=True):
             sums += np.bincount(slots, weights=values, minlength=_SLOTS)
 
-    def merge(self, other: "BlockSums") -> None:
-        self._align(other)
-        self._sums += other._sums
+    def __add__(self, other: "BlockSums") -> "BlockSums":
+        total, other = self._aligned(other)
+        total._sums = total._sums + other._sums
+        return total
 
     def interval(self) -> Interval | None:
         """The 95% interval of the perplexity."""
@@ -53,11 +48,11 @@ class BlockSums:
 
     def ratio_interval(self, base: "BlockSums", per: Per) -> Interval | None:
         """The paired 95% interval of this perplexity over that of `base`, on the same text."""
-        self._align(base)
-        groups = _groups((self._row("tokens") > 0) | (base._row("tokens") > 0))
-        if groups is None or not np.isfinite(self._sums + base._sums).all():
+        other, base = self._aligned(base)
+        groups = _groups((other._row("tokens") > 0) | (base._row("tokens") > 0))
+        if groups is None or not np.isfinite(other._sums + base._sums).all():
             return None
-        mean, residuals = self._linearized(groups, per)
+        mean, residuals = other._linearized(groups, per)
         base_mean, base_residuals = base._linearized(groups, per)
         return _interval(mean - base_mean, residuals - base_residuals)
 
@@ -70,9 +65,12 @@ class BlockSums:
         mean = nll.sum() / count.sum()
         return float(mean), (nll - mean * count) / count.sum()
 
-    def _align(self, other: "BlockSums") -> None:
-        self._coarsen(other._halvings)
-        other._coarsen(self._halvings)
+    def _aligned(self, other: "BlockSums") -> tuple["BlockSums", "BlockSums"]:
+        """Copies of both whose blocks are of one size."""
+        first, second = copy(self), copy(other)
+        first._coarsen(second._halvings)
+        second._coarsen(first._halvings)
+        return first, second
 
     def _coarsen(self, halvings: int) -> None:
         while self._halvings < halvings:
@@ -82,7 +80,7 @@ class BlockSums:
 
 
 def _groups(used: np.ndarray) -> np.ndarray | None:
-    """Where each group of neighbouring blocks starts. Few long groups are nearly independent."""
+    """Where each group of neighbouring blocks starts. Groups are long, so that they are nearly independent."""
     blocks = np.flatnonzero(used)
     if len(blocks) < LEAST_BLOCKS:
         return None

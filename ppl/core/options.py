@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from ppl.core.protocols import PROTOCOLS
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 
 BOS_RULES = ("auto", "never", "document", "window")
 BACKENDS = ("auto", "triton", "torch")
@@ -16,6 +16,8 @@ _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16
 
 @dataclass(frozen=True)
 class Options:
+    """How to load a model and score with it. Each field is a keyword in Python and a flag of the command."""
+
     protocol: str = "sliding"
     window: int | None = None
     stride: int | None = None
@@ -37,7 +39,9 @@ class Options:
         if self.dtype is not None:
             _check_choice("dtype", self.dtype, DTYPES)
         if self.device is not None and self.device_map is not None:
-            raise PplError("device and device_map both place the model. Give only one of them.")
+            raise PplError(
+                f"{option('device')} and {option('device_map')} both place the model. Give only one of them."
+            )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -49,7 +53,7 @@ class Options:
         values = {name: value for name, value in given.items() if value is not None}
         for name, least in (("window", 2), ("stride", 1), ("batch_tokens", 1)):
             if name in values:
-                values[name] = _whole_number(name, values[name], least)
+                values[name] = whole_number(name, values[name], least)
         if "dtype" in values:
             dtype = dtype_name(values["dtype"])
             values["dtype"] = _DTYPE_ALIASES.get(dtype, dtype)
@@ -66,10 +70,10 @@ def dtype_name(dtype: object) -> str:
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in tuple(choices):
-        raise PplError(f"Unknown {name} {value!r}. Choose one of {', '.join(choices)}.")
+        raise PplError(f"Unknown {option(name)} {value!r}. Choose one of {', '.join(choices)}.")
 
 
-def _whole_number(name: str, value: object, least: int) -> int:
+def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise PplError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise PplError(f"{option(name)} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

@@ -6,20 +6,23 @@ from typing import Literal
 
 from ppl.core import windows
 from ppl.core.windows import Window
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 
 DEFAULT_WINDOW = 2048
 
 
 @dataclass(frozen=True)
 class Protocol:
+    """One tool's way of cutting a text into windows."""
+
     name: str
     windows: Callable[[int, int, int, str], Iterator[Window]]
-    # Capped by the model's context. None means the whole context.
+    # The model's context caps it. None means the whole context.
     default_window: int | None
-    # The BOS rule where the tokenizer adds a BOS by itself, and where it does not.
+    # The BOS rule for a tokenizer that adds a BOS by itself, and for one that does not.
     bos_if_added: str
     bos_otherwise: str = "never"
+    # Whether documents are scored one by one, are joined, or must be a single one.
     text: Literal["each", "joined", "single"] = "each"
     least_window: int = 2
     least_chunks: int = 0
@@ -63,21 +66,21 @@ class Rules:
         if context is not None and window > context:
             raise PplError(
                 f"The window ({window}) is above the model's context ({context} tokens). "
-                f"Use a window of at most {context}."
+                f"Set {option('window')} to at most {context}."
             )
         if window < protocol.least_window:
             raise PplError(f"The {name} protocol needs a window of at least {protocol.least_window} tokens.")
         if protocol is not SLIDING and stride not in (None, window):
             raise PplError(
                 f"A stride of {stride} contradicts the {name} protocol, which moves by a whole window. "
-                "Leave the stride out, or use the sliding protocol."
+                f"Leave {option('stride')} out, or use the sliding protocol."
             )
         if stride is None:
             stride = window // 2 if protocol is SLIDING else window
         if stride > window:
             raise PplError(
                 f"The stride ({stride}) is above the window ({window}), which would skip text. "
-                f"Use a stride of at most {window}."
+                f"Set {option('stride')} to at most {window}."
             )
         return cls(protocol, window, stride, bos)
 
@@ -88,8 +91,8 @@ class Rules:
             return own
         if self.protocol is not SLIDING:
             raise PplError(
-                f'bos "{self.bos}" contradicts the {self.protocol.name} protocol, whose rule here is '
-                f'"{own}". Leave bos out, or use the sliding protocol.'
+                f"{option('bos', self.bos)} contradicts the {self.protocol.name} protocol, whose rule here is "
+                f'"{own}". Leave it out, or use the sliding protocol.'
             )
         return self.bos
 
@@ -98,9 +101,14 @@ class Rules:
         if length < needed:
             raise PplError(
                 f"The {self.protocol.name} protocol with a window of {self.window} needs {needed} tokens, "
-                f"and the text has {length}. Use a longer text or a smaller window."
+                f"and the text has {length}. Use a longer text or a smaller {option('window')}."
             )
         return self.protocol.windows(count, self.window, self.stride, bos)
+
+    def completion_windows(self, count: int, prompt: int, bos: str) -> Iterator[Window]:
+        if self.protocol is not SLIDING:
+            raise PplError(f"The {self.protocol.name} protocol has no prompts. Use the sliding protocol.")
+        return windows.completion(count, prompt, self.window, self.stride, bos)
 
     def stride_under(self, bos: str) -> int:
         return (

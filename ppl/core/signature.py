@@ -7,7 +7,7 @@ DIGEST_CHARACTERS = 12
 
 @dataclass(frozen=True)
 class Signature:
-    """A field that does not apply is None, and is left out of the line."""
+    """How a figure was scored. A field that does not apply is None, and is left out of the line."""
 
     protocol: str
     window: int | None = None

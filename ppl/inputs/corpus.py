@@ -1,22 +1,23 @@
 """One pass over the input: its documents in numbered units, and what is known of them so far."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
-from ppl.errors import BadRowError, PplError
+from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.documents import Document, completion_document, ids_document, is_sequence, utf8
 from ppl.inputs.rows import Row, as_source
-from ppl.tokenizing.chat import ChatTemplate
 
-# Saved runs number their work by these, so they are part of the folder's format.
 # Units start small, for an early first result, and double to a size that sorts well into batches.
+# Run folders number their work by unit, so these sizes are part of their format.
 _FIRST_UNIT_BYTES = 1 << 14
 _FIRST_UNIT_DOCUMENTS = 64
 _UNIT_DOUBLINGS = 6
@@ -28,18 +29,34 @@ class Unit:
 
     number: int
     documents: list[Document]
-    # The size of the corpus before this unit, and of the unit.
+    # The bytes of the corpus before this unit, and in it.
     start: int
     size: int
-    # Of the corpus up to this unit's end.
+    # The digest of the corpus up to this unit's end.
     digest: str
+
+    def document(self, index: int) -> Document:
+        """By its index in the input, which has gaps where bad rows were skipped."""
+        return self.documents[bisect_left(self.documents, index, key=attrgetter("index"))]
 
 
 class Corpus:
-    def __init__(self, texts: Any, protocol: Protocol, chat: Callable[[], ChatTemplate]) -> None:
+    """Reads the input once, as units of documents. Its counts and digests cover what has been read so far."""
+
+    def __init__(
+        self,
+        texts: Any,
+        protocol: Protocol,
+        chat: Callable[[int, Any, str | None], Document],
+        refusals: Mapping[str, str] | None = None,
+        as_one_unit: bool = False,
+    ) -> None:
+        """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused."""
         self._source = as_source(texts)
         self._protocol = protocol
         self._chat = chat
+        self._refusals = refusals or {}
+        self._as_one_unit = as_one_unit
         self._scored_hash = hashlib.sha256()
         self._layout_hash = hashlib.sha256()
         self._exhausted = False
@@ -51,12 +68,12 @@ class Corpus:
 
     @property
     def text_digest(self) -> str:
-        """Leaves out empty documents, which change no figure."""
+        """The digest in a signature. It leaves out empty documents, which change no figure."""
         return self._scored_hash.hexdigest()[:DIGEST_CHARACTERS]
 
     @property
     def digest(self) -> str:
-        """Of all that a saved run holds: the texts, their rows and their ids."""
+        """The digest in a run folder. It also covers each document's row and id, which the folder stores."""
         return hashlib.sha256(self._scored_hash.digest() + self._layout_hash.digest()).hexdigest()
 
     def estimated_size(self) -> float | None:
@@ -70,7 +87,7 @@ class Corpus:
             documents.append(document)
             self._count(document)
             doublings = min(self.unit_count, _UNIT_DOUBLINGS)
-            if (
+            if not self._as_one_unit and (
                 self.size - start >= _FIRST_UNIT_BYTES << doublings
                 or len(documents) == _FIRST_UNIT_DOCUMENTS << doublings
             ):
@@ -117,14 +134,18 @@ class Corpus:
         content, id = row.content, row.id
         if isinstance(content, BadRowError):
             raise content
+        if isinstance(content, Document):
+            return content
         if is_sequence(content):
             content = _named(content)
         if not isinstance(content, Mapping):
             return Document(index, "text", utf8(content), id=id)
         if "input_ids" in content:
+            self._refuse("ids")
             return ids_document(index, content, id)
         if "messages" in content:
-            return self._chat().document(index, content["messages"], id)
+            self._refuse("chat")
+            return self._chat(index, content["messages"], id)
         if "prompt" in content and "completion" in content:
             return completion_document(index, content["prompt"], content["completion"], id)
         if "text" in content:
@@ -133,6 +154,10 @@ class Corpus:
             'a mapping needs "text", "input_ids", "messages", or "prompt" and "completion"; '
             f"this one has {', '.join(map(repr, content)) or 'no key'}."
         )
+
+    def _refuse(self, kind: str) -> None:
+        if kind in self._refusals:
+            raise PplError(self._refusals[kind])
 
 
 def _named(sequence: Any) -> Mapping[str, Any]:
@@ -170,7 +195,8 @@ def _single(documents: Iterator[Document], protocol: str) -> Iterator[Document]:
     first = list(islice((document for document in documents if document.size), 2))
     if len(first) > 1:
         raise PplError(
-            f"The {protocol} protocol scores one document, and there are more. Give one file, or use --join."
+            f"The {protocol} protocol scores one document, and there are more. "
+            f"Give one file, or use {option('join', True)}."
         )
     for document in first:
         yield replace(document, text=document.text.removesuffix(b"\n"))

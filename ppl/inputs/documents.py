@@ -22,7 +22,7 @@ class Document:
     text: bytes = b""
     # Completions and chats score the tokens that end within these ranges of bytes.
     spans: tuple[Span, ...] = ()
-    # Where a chat's messages spell a special token, which is text there and not markup.
+    # The bytes at which a chat's messages spell out a special token. Those are read as text.
     literals: tuple[int, ...] = ()
     ids: np.ndarray | None = None
     mask: np.ndarray | None = None
@@ -37,7 +37,7 @@ class Document:
         return document_name(self.index, self.id)
 
     def fingerprint(self) -> bytes:
-        """Equal for two documents exactly when the same is scored in both."""
+        """Bytes that are equal for two documents exactly when the same text or ids are scored in both."""
         arrays = [array.tobytes() for array in (self.ids, self.mask) if array is not None]
         header = f"{self.kind} {self.size} {len(arrays)} {self.spans} {self.literals}\n"
         return b"".join([header.encode(), self.text, *arrays])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppl.errors import PplError, first_line
+from ppl.errors import PplError, first_line, is_out_of_memory, not_causal
 from ppl.model import live
 from ppl.model.forward import Forward
 from ppl.model.paths import Path
@@ -19,16 +19,8 @@ _MASKED = -1e4
 _FLOAT32_NOISE = 2e-5
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    # The CPU's and Apple's allocators raise a plain RuntimeError.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-
-
 class Sample:
-    """One batch: a row of random tokens, two variants that share only its first half, and its twin."""
+    """The self-check's batch: a row of random tokens, two rows that share only its first half, and a copy of it."""
 
     def __init__(self, forward: Forward, context: int | None) -> None:
         self._forward = forward
@@ -48,12 +40,12 @@ class Sample:
     def check_language_model(self) -> None:
         labels = getattr(getattr(self._forward.model, "config", None), "num_labels", None)
         if labels == self.width and self.width < (live.input_vocabulary(self._forward.model) or 0):
-            raise live.not_causal(f"{self._name} gives scores for {labels} labels, not for tokens")
-        # Later tokens must move earlier logits no more than another place in the batch does.
+            raise not_causal(f"{self._name} gives scores for {labels} labels, not for tokens")
+        # The copy shows how far rounding alone moves a row. Later tokens must not move earlier logits further.
         first, *variants, twin = self.logits[:, : self._shared]
         leak = min(_distance(variant, original) for variant in variants for original in (first, twin))
         if leak > max(4 * _distance(twin, first), self._eps, _FLOAT32_NOISE):
-            raise live.not_causal(f"in {self._name}, as configured, each token sees later ones")
+            raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
     def survives_batching(self) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
@@ -62,9 +54,9 @@ class Sample:
 
     @property
     def rows(self) -> Tensor:
-        """What the head was given, reversed, since scoring does not keep a row in its place.
+        """The head's inputs, in reverse order: scoring reorders rows, so a head must not depend on their order.
 
-        They come from the same pass as the logits: on a GPU, a second pass may round differently.
+        They come from the same pass as the logits, since on a GPU a second pass may round differently.
         """
         (hidden,) = self._head_inputs
         return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
@@ -114,7 +106,7 @@ class Sample:
                 f"fails on them: {first_line(error)}"
             ) from error
         if logits.shape[:2] != self.inputs.shape:
-            raise live.not_causal(f"{self._name} returns no logits for each position")
+            raise not_causal(f"{self._name} returns no logits for each position")
         return logits
 
     @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ppl.errors import not_causal
 from ppl.model import live
 from ppl.model.onednn import fastest_linears
 
@@ -65,5 +66,5 @@ class Forward:
             output = output[0]
         logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 3:
-            raise live.not_causal(f"{type(self.model).__name__} returns no logits for each position")
+            raise not_causal(f"{type(self.model).__name__} returns no logits for each position")
         return logits

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppl.model.causal import CausalModel
 
-# These say where a model came from or how it is run, not what it computes.
+# These settings say where a model came from or how it is run, and not what it computes.
 _INCIDENTAL = {
     "architectures",
     "base_model_name_or_path",

@@ -23,13 +23,6 @@ _CONTEXT_NAMES = (
 )
 
 
-def not_causal(what: str) -> PplError:
-    return PplError(
-        f"Perplexity needs a causal language model, which predicts each token from those before it, but {what}. "
-        "Use a decoder-only model with its language-modelling head."
-    )
-
-
 def unwrap(model: Any) -> nn.Module:
     """The model inside torch.compile and the data-parallel wrappers, whose forward would wait for peers."""
     if not isinstance(model, nn.Module):

@@ -1,31 +1,22 @@
-"""Models and tokenizers from a hub name, a folder, a PEFT adapter or a GGUF file."""
+"""Load a checkpoint's weights into a model."""
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 )
 from transformers.quantizers import AutoHfQuantizer
-from transformers.utils import cached_file
 
-from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning, first_line
-from ppl.model.adapters import Adapter
-from ppl.model.checks import is_out_of_memory
-from ppl.model.live import not_causal
-
-
-def is_name(model: object) -> bool:
-    return isinstance(model, str | os.PathLike)
+from ppl.checkpoints.locating import Checkpoint
+from ppl.core.options import Options, dtype_name
+from ppl.errors import PplError, PplWarning, not_causal, option
+from ppl.model import live
+from ppl.model.adapters import apply_adapter
 
 
 def choose_device(options: Options) -> torch.device:
@@ -39,58 +30,27 @@ def choose_device(options: Options) -> torch.device:
     if device.index is None and options.distributed:
         device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
     if device.type != best.type or (device.index or 0) >= torch.accelerator.device_count():
-        raise PplError(f'This machine has no device "{device}". Leave the device out to use the best one.')
+        raise PplError(
+            f'This machine has no device "{device}". Leave {option("device")} out to use the best one.'
+        )
     return device
 
 
-def adapter_base(name: str, revision: str | None) -> tuple[str, str | None] | None:
-    """The name and revision of the model under an adapter, or None if `name` is no adapter."""
-    adapter = _adapter(name, revision, "model")
-    return None if adapter is None else (adapter.base, adapter.base_revision)
+def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
+    base = checkpoint.adapter_base()
+    if base is None:
+        return _load_weights(checkpoint, options, "model")
+    model = _load_weights(base, options, "adapter's base model")
+    with checkpoint.explaining_errors("adapter"):
+        return apply_adapter(checkpoint, model)
 
 
-def load_model(name: str, options: Options) -> torch.nn.Module:
-    adapter = _adapter(name, options.revision, "model")
-    if adapter is None:
-        return _load_checkpoint(name, options.revision, options)
-    model = _load_checkpoint(adapter.base, adapter.base_revision, options, "adapter's base model")
-    with _explained(name, "adapter"):
-        return adapter.applied_to(model)
-
-
-def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    """The tokenizer saved with a model, or with the base of an adapter that has none."""
-    adapter = _adapter(name, revision, "tokenizer")
-    with _explained(name, "tokenizer"):
-        if adapter is not None and not _has_tokenizer(name, revision):
-            return load_tokenizer(adapter.base, adapter.base_revision, trust_remote_code)
-        source, arguments = _locate(name, revision, trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(source, **arguments)
-    # A folder with a config and no tokenizer files yields a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise PplError(f'"{name}" holds no tokenizer. Name one with --tokenizer, or give token ids.')
-    return tokenizer
-
-
-def _adapter(name: str, revision: str | None, what: str) -> Adapter | None:
-    with _explained(name, what):
-        return None if _is_gguf(name) else Adapter.find(name, revision)
-
-
-def _has_tokenizer(name: str, revision: str | None) -> bool:
-    return any(
-        cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
-        for file in ("tokenizer_config.json", "tokenizer.json")
-    )
-
-
-def _load_checkpoint(
-    name: str, revision: str | None, options: Options, what: str = "model"
-) -> torch.nn.Module:
+def _load_weights(checkpoint: Checkpoint, options: Options, what: str) -> torch.nn.Module:
+    name = checkpoint.name
     device = choose_device(options)
     on_cpu = device.type == "cpu" or options.device_map == "cpu"
-    source, arguments = _locate(name, revision, options.trust_remote_code)
-    with _explained(name, what):
+    source, arguments = checkpoint.locate()
+    with checkpoint.explaining_errors(what):
         config = AutoConfig.from_pretrained(source, **arguments)
         _check_quantization(name, config)
         model, report = _auto_class(name, config).from_pretrained(
@@ -143,62 +103,19 @@ def _check_weights(name: str, missing: list[str], unused: list[str]) -> None:
         )
 
 
-def _is_gguf(name: str) -> bool:
-    return name.lower().endswith(".gguf") and not Path(name).is_dir()
-
-
-def _locate(name: str, revision: str | None, trust_remote_code: bool) -> tuple[str, dict[str, Any]]:
-    # transformers takes any true value for consent, "no" too, and asks at the terminal when given None.
-    if not isinstance(trust_remote_code, bool):
-        raise PplError(f"trust_remote_code must be True or False, not {trust_remote_code!r}.")
-    arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    if not _is_gguf(name):
-        return name, arguments
-    if not find_spec("gguf"):
-        raise PplError(f'"{name}" is a GGUF file. Install gguf to load it: pip install gguf')
-    path = Path(name)
-    if path.is_file():
-        return str(path.parent.absolute()), arguments | {"gguf_file": path.name}
-    if name.count("/") < 2 or _is_path(name):
-        raise PplError(f'There is no file "{name}". Name one on the hub as owner/repository/file.gguf.')
-    owner, repository, file = name.split("/", 2)
-    return f"{owner}/{repository}", arguments | {"gguf_file": file}
-
-
-def _is_path(name: str) -> bool:
-    """Whether it cannot be a name on the hub."""
-    return Path(name).is_absolute() or name.startswith((".", "~"))
-
-
-@contextmanager
-def _explained(name: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except PplError:
-        raise
-    # The hub client and each file format have exception types of their own.
-    except Exception as error:
-        raise PplError(f'Cannot load the {what} "{name}". {_advice(name, what, error)}') from error
-
-
-def _advice(name: str, what: str, error: Exception) -> str:
-    path = Path(name)
-    if "trust_remote_code" in str(error):
-        return "It needs to run code of its own. If you trust that code, pass --trust-remote-code."
-    if is_out_of_memory(error):
-        return "It does not fit in memory. Use --dtype bfloat16, or --device-map auto."
-    if "ignore_mismatched_sizes" in str(error) or "size mismatch" in str(error):
-        return "Some of its weights do not have the shapes that its config calls for."
-    if _is_path(name) and not path.exists():
-        return "There is no such folder."
-    if path.is_file() and not _is_gguf(name):
-        return "That is a file. Name the folder that holds it."
-    if what == "tokenizer":
-        return f"Name another with --tokenizer, or give token ids. The cause was: {first_line(error)}"
-    if path.is_dir() and what != "adapter" and not (path / "config.json").exists():
-        return "The folder has no config.json. Name one that save_pretrained wrote."
-    if path.exists() or not isinstance(error, OSError):
-        return f"The cause was: {first_line(error)}"
-    return (
-        f"Check the name and the revision, and that you can reach the hub. The cause was: {first_line(error)}"
-    )
+def refuse_load_options(module: torch.nn.Module, options: Options) -> None:
+    """A live model is already loaded. Ignoring an option would label its figure with a setting that it lacks."""
+    device, dtype = live.placement(module)
+    wanted = None if options.device is None else choose_device(options)
+    conflicts = {
+        "dtype": options.dtype not in (None, dtype_name(dtype)),
+        "device": wanted is not None
+        and (wanted.type != device.type or wanted.index not in (None, device.index or 0)),
+        "device_map": options.device_map is not None,
+    }
+    for name, conflicting in conflicts.items():
+        if conflicting:
+            raise PplError(
+                f"A live model keeps its own device and dtype ({device}, {dtype_name(dtype)}), so {option(name)} "
+                "cannot apply. Convert a copy of the model yourself, or pass its name."
+            )

@@ -1,17 +1,24 @@
 """The ways from token ids to figures for each token, fastest first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
+from fused_logprobs import (
+    Head,
+    TokenDivergence,
+    logit_logprobs,
+    token_divergence,
+    token_logprobs,
+    token_stats,
+)
 from ppl.model import float32, live
 from ppl.model.forward import Forward
-from ppl.model.spot_checks import Figures, Rows, SpotChecks
+from ppl.model.spot_checks import DeviceFigures, Rows, SpotChecks
 
 # The most logits that a replay holds at once: 64 MiB in float32.
 _CHUNK_LOGITS = 1 << 24
@@ -34,6 +41,8 @@ class Transform:
 
 
 class Path(ABC):
+    """One way from a model's token ids to their figures."""
+
     name: str
 
     def __init__(self, forward: Forward, width: int, backend: str) -> None:
@@ -52,11 +61,11 @@ class Path(ABC):
         """(rows, V) in float32. For a few rows at a time."""
 
     def held(self) -> AbstractContextManager[None]:
-        """For a run of calls to `logits`."""
+        """Keep what `logits` needs in memory, for several calls to it."""
         return nullcontext()
 
-    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
-        def of_chunk(chunk: slice) -> Figures:
+    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceFigures:
+        def of_chunk(chunk: slice) -> DeviceFigures:
             logits = self.logits(rows[chunk])
             wanted = targets[chunk].to(logits.device)
             figures = {"logprob": logit_logprobs(logits, wanted, backend=self.backend)}
@@ -96,11 +105,11 @@ class FusedPath(Path):
         head = self.head
         return self.transform(float32.linear(rows.to(head.weight.device), head.weight, head.bias))
 
-    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> Figures:
+    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceFigures:
         head = self.head
         rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
 
-        def of_rows(some: Rows, backend: str) -> Figures:
+        def of_rows(some: Rows, backend: str) -> DeviceFigures:
             if statistics:
                 return token_stats(rows[some], head, targets[some], backend=backend)._asdict()
             return {"logprob": token_logprobs(rows[some], head, targets[some], backend=backend)}
@@ -149,22 +158,47 @@ class LogitsPath(Path):
         return rows.float()
 
 
-def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> Figures:
-    """Both models' log-probabilities and first choices, and KL(base ‖ other) over the columns they share."""
-    names = ("kl", "base_logprob", "logprob", "base_argmax", "argmax")
+def figures_by_model(
+    paths: Sequence[Path], rows: Sequence[Tensor], targets: Tensor, statistics: bool
+) -> list[DeviceFigures]:
+    """Each model's figures. With several models, each also has its first choices and KL(first model ‖ itself)."""
+    first, *others = models = list(zip(paths, rows, strict=True))
+    if not others:
+        return [paths[0].figures(rows[0], targets, statistics)]
+    pairs = [TokenDivergence(**_divergence(*first, *other, targets)) for other in others]
+    by_model = [
+        {
+            "kl": torch.zeros_like(pairs[0].kl),
+            "logprob": pairs[0].base_logprob,
+            "argmax": pairs[0].base_argmax,
+        }
+    ]
+    by_model += [{"kl": pair.kl, "logprob": pair.logprob, "argmax": pair.argmax} for pair in pairs]
+    if statistics:
+        return [
+            path.figures(own, targets, True) | paired
+            for (path, own), paired in zip(models, by_model, strict=True)
+        ]
+    return by_model
+
+
+def _divergence(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> DeviceFigures:
+    """The fields of a `TokenDivergence`, on any two paths."""
     if isinstance(base, FusedPath) and isinstance(other, FusedPath):
         device = other.head.weight.device
         if base.head.weight.device == device:
             return _fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
 
-    def of_chunk(chunk: slice) -> Figures:
+    def of_chunk(chunk: slice) -> DeviceFigures:
         logits = other.logits(rows[chunk])
         both = (base.logits(base_rows[chunk]).to(logits.device), logits)
         wanted = targets[chunk].to(logits.device)
         p, q = (side[:, : min(base.width, other.width)].log_softmax(-1) for side in both)
         kl = torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)
         logprobs = (logit_logprobs(side, wanted, backend=other.backend) for side in both)
-        return dict(zip(names, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True))
+        return dict(
+            zip(TokenDivergence._fields, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True)
+        )
 
     with base.held(), other.held():
         return _in_chunks(of_chunk, rows, base.width + other.width)
@@ -172,8 +206,8 @@ def paired_figures(base: Path, base_rows: Tensor, other: Path, rows: Tensor, tar
 
 def _fused_pair(
     base: FusedPath, base_rows: Tensor, other: FusedPath, rows: Tensor, targets: Tensor
-) -> Figures:
-    def of_rows(some: Rows, backend: str) -> Figures:
+) -> DeviceFigures:
+    def of_rows(some: Rows, backend: str) -> DeviceFigures:
         sides = base_rows[some], base.head, rows[some], other.head
         return token_divergence(*sides, targets[some], backend=backend)._asdict()
 
@@ -183,7 +217,7 @@ def _fused_pair(
     return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
-def _in_chunks(figures_of: Callable[[slice], Figures], rows: Tensor, width: int) -> Figures:
+def _in_chunks(figures_of: Callable[[slice], DeviceFigures], rows: Tensor, width: int) -> DeviceFigures:
     chunks = [figures_of(chunk) for chunk in _chunks(rows, width)]
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 

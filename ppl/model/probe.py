@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from fused_logprobs import resolve_backend
-from ppl.errors import PplError, first_line
-from ppl.model.checks import Sample, is_out_of_memory
+from ppl.errors import PplError, first_line, is_out_of_memory, option
+from ppl.model.checks import Sample
 from ppl.model.float32 import is_dense
 from ppl.model.forward import Forward
 from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
 from ppl.model.spot_checks import disagreement
 
-# Too small for a softcap to bend, and large enough to hit any.
+# A softcap leaves the tiny value as it is, which shows the scale. It clips the huge one, which shows the cap.
 _TINY, _HUGE = 2.0**-20, 2.0**40
-# A live model is probed at every call, and a fresh draw for each logit would keep its GPU waiting.
-# This is a prime, so that no two rows or halves of a row get the same values.
+# Probing repeats a pattern of this many random values, since drawing one for each logit is slow.
+# The length is a prime, so that no two rows get the same values.
 _PATTERN = 16381
 _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -143,7 +143,7 @@ def _check_kernel(path: Path, sample: Sample) -> None:
         if backend == "torch" or isinstance(error, PplError) or is_out_of_memory(error):
             raise
         raise PplError(
-            f"The Triton kernels cannot run on {path.forward.device}. --backend torch does without them. "
+            f"The Triton kernels cannot run on {path.forward.device}. {option('backend', 'torch')} does without them. "
             f"The cause was: {first_line(error)}"
         ) from error
     if not is_right:

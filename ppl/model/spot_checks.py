@@ -9,33 +9,37 @@ import torch
 from torch import Tensor
 
 from fused_logprobs import resolve_backend
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 
 _ROWS = 16
 # Far above the op's own bound, so that only a broken kernel stops a run.
 _ABSOLUTE, _RELATIVE = 1e-3, 4e-4
 
-Figures = dict[str, Tensor]
+# A column for each figure, such as "logprob", on the model's device.
+DeviceFigures = dict[str, Tensor]
 Rows = slice | Tensor
 
 
 def disagreement(backend: str, device: torch.device) -> PplError:
     return PplError(
         f"The {backend} backend disagrees with the model's own logits on {device}. "
-        "Please report this, and use --backend torch meanwhile."
+        f"Please report this, and use {option('backend', 'torch')} meanwhile."
     )
 
 
 class SpotChecks:
-    """A check makes the host wait, so each kernel gets one for each power of two of rows."""
+    """Checks each kernel once for each size of batch, by powers of two. Every check makes the host wait."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self._passed: set[tuple[str, int]] = set()
 
     def run(
-        self, kernel: str, figures_of: Callable[[Rows, str], Figures], logits_of: Callable[[Rows], Tensor]
-    ) -> Figures:
+        self,
+        kernel: str,
+        figures_of: Callable[[Rows, str], DeviceFigures],
+        logits_of: Callable[[Rows], Tensor],
+    ) -> DeviceFigures:
         """`figures_of` takes some of the batch's rows, and a backend."""
         figures = figures_of(slice(None), self._backend)
         count, device = len(figures["logprob"]), figures["logprob"].device

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from ppl.report import colours
+from ppl.report.histograms import MOST_BITS, ContextBin, Spread
 from ppl.report.notation import LN2
-from ppl.report.summaries import MOST_BITS, ContextBin, Spread
 
 _GREY = "#55555e"
 _STYLE = {

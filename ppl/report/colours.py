@@ -14,6 +14,8 @@ OTHER = "#b04a00"
 
 @dataclass(frozen=True)
 class Shade:
+    """A background, and the ink that can be read on it."""
+
     # Its class on the page.
     name: str
     background: str

@@ -7,10 +7,10 @@ from os import PathLike
 from pathlib import Path
 
 from ppl.comparison import Comparison
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 from ppl.report.findings import Findings
+from ppl.report.gathering import PageCollector
 from ppl.report.rendering import render
-from ppl.report.watcher import PageWatcher
 from ppl.results import Result
 from ppl.scoring.track import Track
 
@@ -18,7 +18,7 @@ MOST_BYTES = 5_000_000
 
 
 class Page:
-    """Made before the run, whose tracks it watches. Two saved runs are compared with no track."""
+    """A page to write once its collector has seen the run. A page on two saved runs has no tracks."""
 
     def __init__(
         self, path: str | PathLike[str], tracks: Sequence[Track], out: str | PathLike[str] | None = None
@@ -26,19 +26,12 @@ class Page:
         self._path = Path(path)
         self._tracks = tracks
         self._check_path(out)
-        for track in tracks:
-            bos = None if track.planner.rules.bos == "never" else track.planner.bos
-            track.statistics = True
-            track.totals.watchers.append(PageWatcher(len(track.loop.models), len(tracks) > 1, bos))
+        self.collector = PageCollector(tracks)
 
-    def write_score(self, result: Result) -> None:
-        self._write([result], None)
-
-    def write_comparison(self, comparison: Comparison) -> None:
-        self._write([comparison.base, comparison.other], comparison)
-
-    def _write(self, results: list[Result], comparison: Comparison | None) -> None:
-        findings = Findings(self._tracks) if self._tracks else None
+    def write(self, outcome: Result | Comparison) -> None:
+        comparison = outcome if isinstance(outcome, Comparison) else None
+        results = [outcome] if isinstance(outcome, Result) else [outcome.base, outcome.other]
+        findings = Findings(self._tracks, self.collector) if self._tracks else None
         whole = findings is not None and findings.has_whole_text
         html = render(results, comparison, findings, whole)
         if len(html) >= MOST_BYTES:
@@ -48,7 +41,7 @@ class Page:
             self._path.write_bytes(html)
 
     def _check_path(self, out: str | PathLike[str] | None) -> None:
-        """It changes nothing there, since the run may yet fail."""
+        """Fail before the run rather than after it, and without changing what is at the path."""
         with self._writing():
             try:
                 self._path.open("r+b", buffering=0).close()
@@ -66,5 +59,5 @@ class Page:
             cause = getattr(error, "strerror", None) or error
             raise PplError(
                 f'The page cannot be written to "{self._path}": {cause}. '
-                "Give --html a file in a folder that exists and that you may write to."
+                f"Give {option('html')} a file in a folder that exists and that you may write to."
             ) from error

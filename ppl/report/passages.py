@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from ppl.core.utf8 import text_between, widened
 from ppl.report.characters import clusters, printable, shortened, shortened_from_left, token_name
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
 from ppl.report.spelling import Speller
-from ppl.scoring.figures import Scores
-from ppl.tokens import character_start, text_between
+from ppl.scoring.figures import Figures
 
 BEFORE, _AFTER = 44, 16
 MOST_IN_TOKEN = 40
@@ -20,6 +20,8 @@ MOST_IN_TOKEN = 40
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One model's figures for one token, as its tooltip gives them."""
+
     name: str
     position: int
     nll: float
@@ -41,7 +43,7 @@ class Cell:
 
     @property
     def nll(self) -> float:
-        """Of the only model, or else what the other loses against the base."""
+        """One model's loss. With two models, what the other loses against the base."""
         losses = [sum(token.nll for token in tokens) for tokens in self.tokens]
         if len(losses) == 1:
             return losses[0]
@@ -54,6 +56,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Passage:
+    """A stretch of a document, as the page shows it."""
+
     name: str
     cells: list[Cell]
 
@@ -63,12 +67,14 @@ class Passage:
 
     @property
     def tokens(self) -> list[Token]:
-        """The first model's."""
+        """The first model's tokens."""
         return [token for cell in self.cells if cell.is_scored for token in cell.tokens[0]]
 
 
 @dataclass(frozen=True)
 class Surprise:
+    """A costly token, with the text around it."""
+
     document: str
     before: str
     text: str
@@ -83,15 +89,9 @@ class Reading:
     excerpt: Excerpt
     speller: Speller
 
-    @classmethod
-    def of(cls, excerpt: Excerpt, prefix: str, speller: Speller) -> "Reading":
-        rows = excerpt.rows
-        own = {name: rows[prefix + name] for name in ("nll", "rank", "argmax")}
-        return cls(speller.as_text(replace(excerpt, rows=Scores(rows.columns | own))), speller)
-
     def tokens(self) -> list[Token]:
         rows = self.excerpt.rows
-        kls = rows["kl"].tolist() if "kl" in rows.columns else [None] * len(rows)
+        kls = rows["kl"].tolist() if "kl" in rows else [None] * len(rows)
         columns = (rows[name].tolist() for name in ("start", "stop", "position", "nll", "rank", "argmax"))
         return [
             Token(self._name(start, stop), position, nll, rank, self.speller.name(argmax), kl)
@@ -99,9 +99,9 @@ class Reading:
         ]
 
     def surprise(self) -> Surprise:
-        """Of an excerpt with one row."""
+        """For an excerpt that has a single row."""
         text, rows = self.excerpt.text, self.excerpt.rows
-        start, stop = _widened(text, int(rows["start"][0]), int(rows["stop"][0]))
+        start, stop = widened(text, int(rows["start"][0]), int(rows["stop"][0]))
         return Surprise(
             self.excerpt.name,
             shortened_from_left("…" * self.excerpt.is_cut[0] + text[:start].decode(), BEFORE),
@@ -111,7 +111,7 @@ class Reading:
         )
 
     def _name(self, start: int, stop: int) -> str:
-        whole = _widened(self.excerpt.text, start, stop)
+        whole = widened(self.excerpt.text, start, stop)
         name = token_name(self.excerpt.text[slice(*whole)].decode())
         return name if whole == (start, stop) or not name.startswith('"') else f"part of {name}"
 
@@ -156,7 +156,7 @@ def total_gap(base: Excerpt, other: Excerpt) -> float:
     return 0.0 if math.isnan(gap) else gap
 
 
-def _common_edges(all_rows: Sequence[Scores], size: int) -> np.ndarray:
+def _common_edges(all_rows: Sequence[Figures], size: int) -> np.ndarray:
     """The bytes at which a token starts or stops, and that lie inside no token of either model."""
     edges = np.unique(
         np.concatenate([[0, size], *(rows[end] for rows in all_rows for end in ("start", "stop"))])
@@ -175,10 +175,3 @@ def _with_short_margins(cells: list[Cell], is_cut: tuple[bool, bool]) -> list[Ce
     before = "…" * (is_cut[0] or len(before) > BEFORE) + before[-BEFORE:]
     after = after[:_AFTER] + "…" * (is_cut[1] or len(after) > _AFTER)
     return [Cell(before), *cells[scored[0] : scored[-1] + 1], Cell(after)]
-
-
-def _widened(text: bytes, start: int, stop: int) -> tuple[int, int]:
-    """The bytes of all the characters that these bytes touch."""
-    while character_start(text, stop) != stop:
-        stop += 1
-    return character_start(text, start), stop

@@ -1,20 +1,24 @@
 """The progress bar, on standard error."""
 
 import time
+from collections.abc import Callable
 from types import TracebackType
 
 from rich import progress
 from rich.console import Console
 
-from ppl.core.intervals import exp
-from ppl.scoring.figures import Tally
+from ppl.results import exp
+from ppl.scoring.figures import Figures
 
 # Where standard error is a log file, a line this often stands in for the bar.
 _LOG_SECONDS = 30
 
 
 class Progress:
-    def __init__(self, enabled: bool) -> None:
+    """Shows how much of the corpus is scored, how fast, and the perplexity so far."""
+
+    def __init__(self, enabled: bool, corpus_size: Callable[[], float | None], processes: int) -> None:
+        self._corpus_size, self._processes = corpus_size, processes
         self._console = Console(stderr=True, highlight=False)
         self._logs = enabled and not self._console.is_terminal
         self._bar = progress.Progress(
@@ -29,7 +33,8 @@ class Progress:
             disable=not enabled or self._logs,
         )
         self._task = self._bar.add_task("tokenizing", total=None)
-        self._tokens = 0
+        self._done = self._nll = 0.0
+        self._tokens = self._new_tokens = 0
         self._started = self._logged = time.monotonic()
 
     def __enter__(self) -> "Progress":
@@ -42,16 +47,18 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def count(self, tokens: int) -> None:
-        """Tokens scored now, as opposed to found in a saved run."""
-        self._tokens += tokens
-
-    def show(self, done: float, total: float | None, tally: Tally) -> None:
-        if not tally.tokens:
+    def advance(self, size: float, figures: Figures, is_new: bool) -> None:
+        """`size` bytes of the corpus are done. Figures that were saved earlier do not count toward the speed."""
+        self._done += size
+        if not len(figures):
             return
-        now = time.monotonic()
-        speed = self._tokens / max(now - self._started, 1e-9)
-        status = f"{speed:,.0f} tokens/s  perplexity {exp(tally.nll / tally.tokens):.5g}"
+        tokens = int(figures["tokens"].sum())
+        self._nll += float(figures["nll"][:, -1].sum())
+        self._tokens += tokens
+        self._new_tokens += is_new * tokens
+        now, done, total = time.monotonic(), self._done, self._corpus_size()
+        speed = self._processes * self._new_tokens / max(now - self._started, 1e-9)
+        status = f"{speed:,.0f} tokens/s  perplexity {exp(self._nll / self._tokens):.5g}"
         self._bar.update(self._task, completed=done, total=total, description=status)
         if self._logs and now - self._logged >= _LOG_SECONDS:
             self._logged = now

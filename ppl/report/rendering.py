@@ -10,16 +10,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ppl import __version__
 from ppl.comparison import Comparison
 from ppl.report import charts, colours, notation
 from ppl.report.characters import shortened, shortened_from_left
 from ppl.report.colours import GapScale, Shade
 from ppl.report.excerpts import MOST_IN_ID
 from ppl.report.findings import Findings
+from ppl.report.gathering import PASSAGE_BYTES, SAMPLED_PASSAGES
 from ppl.report.passages import BEFORE, MOST_IN_TOKEN, Cell
-from ppl.report.watcher import PASSAGE_BYTES, SAMPLED_PASSAGES
 from ppl.results import Result
+from ppl.version import __version__
 
 _SIDES = ("base", "other")
 _MOST_IN_MODEL_NAME = 120
@@ -59,11 +59,11 @@ def _text(findings: Findings, whole: bool) -> dict[str, Any]:
 
 
 def _charts(findings: Findings, per: str) -> dict[str, Any]:
-    summaries = [model.summary for model in findings.models]
+    notes = [model.notes for model in findings.models]
     return {
         "per": per,
-        "spread_chart": charts.spread_chart([summary.spread for summary in summaries]),
-        "context_chart": charts.context_chart([summary.by_context.bins() for summary in summaries], per),
+        "spread_chart": charts.spread_chart([each.spread for each in notes]),
+        "context_chart": charts.context_chart([each.by_context.bins() for each in notes], per),
     }
 
 
@@ -74,7 +74,7 @@ def _tip(cell: Cell) -> str:
     if is_pair:
         lead = f"{_SIDES[cell.nll < 0]} better by {notation.gap(abs(cell.nll))} bits"
         heading = lead if cell.nll else "no difference"
-        if kls := [token.kl for token in cell.tokens[0] if token.kl is not None]:
+        if kls := [token.kl for token in cell.tokens[1] if token.kl is not None]:
             heading += f" · KL {notation.figure(sum(kls), 3)} nats"
     lines = [
         [

@@ -7,7 +7,7 @@ import numpy as np
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.report.characters import BROKEN, token_name
 from ppl.report.excerpts import Excerpt
-from ppl.scoring.figures import Scores
+from ppl.scoring.figures import Figures
 from ppl.tokenizing.encoder import Encoder
 
 _MOST_IN_TOKEN = 64
@@ -15,6 +15,8 @@ _MOST_DECODED_TOGETHER = 16
 
 
 class Speller:
+    """Gives token ids their text, or their number where there is no tokenizer."""
+
     def __init__(self, encoder: Encoder | None) -> None:
         self._encoder = encoder
         self._texts: dict[int, str] = {}
@@ -29,7 +31,7 @@ class Speller:
         texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
         edges = np.cumsum([0, *map(len, texts)])
         moved = {name: edges[excerpt.rows[name] // BYTES_PER_ID] for name in ("start", "stop")}
-        return replace(excerpt, text=b"".join(texts), ids=None, rows=Scores(excerpt.rows.columns | moved))
+        return replace(excerpt, text=b"".join(texts), ids=None, rows=Figures(excerpt.rows.columns | moved))
 
     def _text(self, id: int) -> str:
         if id not in self._texts:

@@ -37,6 +37,8 @@ def coloured_tokens(tokens: TokenScores) -> RenderableType:
 
 @dataclass(frozen=True)
 class _ColouredTokens:
+    """Renders itself in the colours that the console has."""
+
     tokens: TokenScores
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:

@@ -20,15 +20,18 @@ def default_batch_tokens(device: torch.device) -> int:
 
 @dataclass
 class Batcher:
-    budget: int
-    # No batch holds both an input of at most such a length and a longer one.
-    switches: Sequence[int] = ()
+    """Holds the budget of tokens in a batch, which lack of memory lowers for good."""
 
-    def take(self, lengths: np.ndarray) -> int:
-        """How many of these inputs, which are sorted longest first, make the next batch. At least one."""
+    budget: int
+
+    def take(self, lengths: np.ndarray, switches: Sequence[int] = ()) -> int:
+        """How many of these inputs, which are sorted longest first, make the next batch. At least one.
+
+        A model changes its RoPE past each of the lengths in `switches`, so no batch has inputs on both sides.
+        """
         width = int(lengths[0])
         lengths = lengths[: max(1, self.budget // width)]
-        floor = max((switch for switch in self.switches if switch < width), default=0)
+        floor = max((switch for switch in switches if switch < width), default=0)
         computed = width * np.arange(1, len(lengths) + 1)
         padding = computed - lengths.cumsum()
         fits = (lengths > floor) & (padding <= np.maximum(_MOST_PADDING * computed, _FREE_PADDING))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.inputs.corpus import Unit
 
-# A round goes out as whole units only if its largest is at most this much above their mean.
+# Processes take whole units only if the largest is at most this much above the mean.
 _MOST_IMBALANCE = 1.25
 
 
@@ -19,35 +19,36 @@ class Share:
     unit: Unit
     first: int
     ways: int
-    # The stretch of the corpus that all processes get through meanwhile.
-    start: int
+    # The bytes of the corpus that all processes together get through while this share is scored.
     size: int
 
     @property
     def leads(self) -> bool:
-        """True on one process, which counts what is counted once for the unit."""
+        """True on exactly one process, which counts the unit's tokens and words."""
         return self.first == 0
 
     def owns(self, windows: np.ndarray) -> np.ndarray:
         return windows % self.ways == self.first
 
 
-def rounds(units: Iterator[Unit], rank: int, processes: int) -> Iterator[tuple[list[Unit], list[Share]]]:
-    """Each round's units, and this process's shares of them.
+@dataclass(frozen=True)
+class Round:
+    """As many units as there are processes, and this process's shares of them."""
 
-    Units of like size go one to a process, so that each is tokenized once. Otherwise, as with
-    one long text, every process tokenizes every unit and takes a share of its windows.
+    units: list[Unit]
+    shares: list[Share]
+
+
+def rounds(units: Iterator[Unit], rank: int, processes: int) -> Iterator[Round]:
+    """Each process takes a whole unit if the units are of like size, so that each is tokenized once.
+
+    Otherwise, as with one long text, every process tokenizes every unit and takes a share of its windows.
     """
     while taken := list(islice(units, processes)):
         size = sum(unit.size for unit in taken)
         if len(taken) == processes and max(unit.size for unit in taken) * processes <= _MOST_IMBALANCE * size:
-            yield taken, [Share(taken[rank], 0, 1, taken[0].start, size)]
+            shares = [Share(taken[rank], 0, 1, size)]
         else:
-            # Turning by the unit's number keeps the odd windows from all falling to the first process.
-            yield (
-                taken,
-                [
-                    Share(unit, (rank + unit.number) % processes, processes, unit.start, unit.size)
-                    for unit in taken
-                ],
-            )
+            # Rotate by the unit's number, or the leftover windows would all fall to the first process.
+            shares = [Share(unit, (rank + unit.number) % processes, processes, unit.size) for unit in taken]
+        yield Round(taken, shares)

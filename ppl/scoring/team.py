@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 
 _BEAT_SECONDS = 0.1
 _POLL_SECONDS = 0.005
@@ -28,7 +28,7 @@ class PeerStoppedError(PplError):
 
 
 class Team:
-    """A team of one."""
+    """The processes that share a run. This base class is a single process."""
 
     rank = 0
     size = 1
@@ -65,9 +65,9 @@ class DistributedTeam(Team):
         self._wait_for(self._step - lead)
 
     def gather(self, value: T, about: object = None) -> list[T]:
-        # A step so long that no process waits for this one, even if it has more steps to take.
+        # Jump far ahead, so that a process with more steps left to take never waits for this one.
         self._step += _STEPS_PER_GATHER - self._step % _STEPS_PER_GATHER
-        # Only once all are here: NCCL would wait for a dead process until it timed out.
+        # Wait by heartbeat first: NCCL would wait for a dead process until it timed out.
         self._wait_for(self._step)
         gathered = [(about, value)] * self.size
         try:
@@ -114,7 +114,7 @@ def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
     if not distributed or dist.get_world_size() == 1:
         yield Team()
         return
-    # The others may still be loading the model, which can take longer than a silence may.
+    # Others may still be loading the model, for longer than the heartbeat's timeout.
     dist.barrier()
     heartbeats = dist.new_group(backend="gloo", timeout=_SILENCE)
     team = DistributedTeam(heartbeats)
@@ -128,7 +128,7 @@ def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
 def _start_process_group(device: torch.device) -> None:
     if "WORLD_SIZE" not in os.environ:
         raise PplError(
-            "A distributed run needs its processes. Start it with torchrun, or leave distributed off."
+            f"A distributed run needs its processes. Start it with torchrun, or leave {option('distributed')} out."
         )
     if device.type == "cuda":
         torch.cuda.set_device(device)

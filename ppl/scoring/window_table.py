@@ -1,52 +1,42 @@
 """A unit's token ids and windows, as flat arrays from which batches are gathered."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
 from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID
+from ppl.core.protocols import Rules
 from ppl.core.windows import Window
-from ppl.errors import PplError
-from ppl.inputs.documents import Document
+from ppl.errors import PplError, option
+from ppl.tokenizing.ids import Tokenized
 
 NO_PREFIX = -1
+_WHITE_SPACE = re.compile(r"\s+")
 
 
-@dataclass(frozen=True, slots=True)
-class Tokenized:
-    """One document, ready to score. Its tokens leave out the prefix."""
-
-    document: Document
-    ids: np.ndarray
-    windows: Iterable[Window]
-    prefix: int | None = None
-    # The bytes at which the tokens start, and then the last one's end. None for token ids.
-    edges: np.ndarray | None = None
-    mask: np.ndarray | None = None
-
-
-@dataclass
-class Facts:
-    """What a result needs to know of the tokenized text, beyond the scores."""
+@dataclass(frozen=True)
+class Counts:
+    """What a result says of the text itself, whether or not all of it is scored."""
 
     tokens: int = 0
     words: int = 0
     windows: int = 0
-    bos_rules: list[str] = field(default_factory=list)
+    bos_rules: Sequence[str] = ()
 
-    def merge(self, other: "Facts") -> None:
-        self.tokens += other.tokens
-        self.words += other.words
-        self.windows += other.windows
-        self.bos_rules = sorted({*self.bos_rules, *other.bos_rules})
+    def __add__(self, other: "Counts") -> "Counts":
+        rules = sorted({*self.bos_rules, *other.bos_rules})
+        return Counts(
+            self.tokens + other.tokens, self.words + other.words, self.windows + other.windows, rules
+        )
 
 
-class Plan:
-    """Window bounds count tokens from the start of the first document."""
+class WindowTable:
+    """All the windows of some documents. Their bounds count tokens from the start of the first document."""
 
-    def __init__(self, tokenized: Sequence[Tokenized], corpus_start: int = 0) -> None:
+    def __init__(self, tokenized: Sequence[Tokenized], rules: Rules, corpus_start: int) -> None:
         self.documents = [item.document for item in tokenized]
         counts = np.array([len(item.ids) for item in tokenized], np.int64)
         sizes = np.array([document.size for document in self.documents], np.int64)
@@ -64,18 +54,20 @@ class Plan:
         listed = (
             (owner, window.start, window.first_target, window.stop, _prefix(item, window))
             for owner, item in enumerate(tokenized)
-            for window in item.windows
+            for window in _windows(item, rules)
         )
         table = np.fromiter(chain.from_iterable(listed), np.int64).reshape(-1, 5)
         table[:, 1:4] += self.token_starts[table[:, :1]]
         if self.mask is not None:
             scored_before = np.concatenate([[0], self.mask.cumsum()])
             table = table[scored_before[table[:, 3]] > scored_before[table[:, 2]]]
+        # `owner` is the place of each window's document in `documents`.
         self.owner, self.start, self.first_target, self.stop, self.prefix = table.T
         # How many tokens the model reads in each window.
         self.lengths = self.stop - 1 - self.start + (self.prefix != NO_PREFIX)
-        # A window may take its forward pass from an earlier one with the same input.
-        self.source = np.arange(len(table))
+        words = sum(_words(item.document.text) for item in tokenized if len(item.ids))
+        bos_rules = sorted({item.bos_rule for item in tokenized if item.bos_rule})
+        self.counts = Counts(len(self.ids), words, len(table), bos_rules)
 
     def __len__(self) -> int:
         return len(self.start)
@@ -95,8 +87,14 @@ class Plan:
         if len(self) and self.prefix.max() >= readable:
             raise PplError(
                 f"The prefix token ({self.prefix.max()}) is outside the model's vocabulary (0 to {readable - 1}). "
-                'Use the tokenizer that belongs to this model, or bos "never".'
+                f"Use the tokenizer that belongs to this model, or {option('bos', 'never')}."
             )
+
+    def first_with_same_input(self, windows: np.ndarray) -> np.ndarray:
+        """For each of these windows, the first among them in which the model reads the same tokens."""
+        firsts: dict[object, int] = {}
+        inputs = ((self.prefix[at], self.ids[self.start[at] : self.stop[at] - 1].tobytes()) for at in windows)
+        return np.fromiter(map(firsts.setdefault, inputs, windows), np.int64, len(windows))
 
     def inputs(self, windows: np.ndarray) -> np.ndarray:
         """The windows' inputs, (windows, longest), each padded on the right with its own last token."""
@@ -108,7 +106,7 @@ class Plan:
         return inputs
 
     def targets(self, windows: np.ndarray) -> dict[str, np.ndarray]:
-        """The columns of `Scores` that are known before the model runs."""
+        """The columns of `Figures` that are known before the model runs."""
         counts = self.stop[windows] - self.first_target[windows]
         window = np.repeat(windows, counts)
         at = np.arange(len(window)) + np.repeat(self.stop[windows] - counts.cumsum(), counts)
@@ -130,6 +128,19 @@ class Plan:
         }
 
 
+def _windows(item: Tokenized, rules: Rules) -> Iterable[Window]:
+    if item.bos_rule is None:
+        return ()
+    if item.document.kind == "completion" and item.mask is not None:
+        return rules.completion_windows(len(item.ids), len(item.ids) - int(item.mask.sum()), item.bos_rule)
+    return rules.windows(len(item.ids), item.bos_rule)
+
+
+def _words(text: bytes) -> int:
+    """How many pieces a split on white space gives, empty ends included."""
+    return 1 + len(_WHITE_SPACE.findall(text.decode()))
+
+
 def _prefix(item: Tokenized, window: Window) -> int:
     return item.prefix if window.prefixed and item.prefix is not None else NO_PREFIX
 
@@ -139,5 +150,5 @@ def _edges(item: Tokenized) -> np.ndarray:
 
 
 def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
-    """Spares a lone huge document its copy."""
+    """A single array is not copied, since it may be that of a huge document."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 
 RESULT = "result.json"
 MANIFEST = "run.json"
@@ -31,13 +31,13 @@ def writing_in(folder: Path) -> Iterator[None]:
                 "The disk is full or at its limit. Free some space, and run the same command again to resume."
             )
         else:
-            advice = "Give --out a folder that you can write in."
+            advice = f"Give {option('out')} a folder that you can write in."
         raise PplError(f'Cannot write in "{folder}": {error.strerror or error}. {advice}') from error
 
 
 @contextmanager
 def atomic(path: Path, scratch: Path) -> Iterator[BinaryIO]:
-    """What a kill leaves half written stays in `scratch`, which goes when the run is merged."""
+    """Write a draft in `scratch`, and rename it to `path` once it is whole."""
     draft = scratch / f"{uuid.uuid4().hex}.draft"
     with writing_in(path.parent):
         path.parent.mkdir(exist_ok=True)

@@ -11,10 +11,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ppl.errors import PplError
+from ppl.comparison import Comparison
+from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
+from ppl.model.identity import identity
 from ppl.results import Result
-from ppl.scoring.figures import Scores
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.storage import files
@@ -24,32 +25,35 @@ from ppl.storage.tables import writing_tables
 
 _LOCK = ".lock"
 _OUTPUTS = (files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.PARTS, *files.SIDES)
-# As a Path writes one, with a single slash. A scheme of one letter is a Windows drive.
+# Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
 _URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
-class Folder:
+class RunFolder:
+    """The folder in which these tracks' run is saved."""
+
     def __init__(self, path: str | PathLike[str], tracks: Sequence[Track], save_tokens: bool) -> None:
         self.path = Path(path)
         if _URL.match(self.path.as_posix()):
             raise PplError(
-                "--out is a URL, and a run is saved only in a folder. Give a local or mounted one."
+                f"{option('out')} is a URL, and a run is saved only in a folder. Give a local or mounted one."
             )
         self._tracks = tracks
         self._save_tokens = save_tokens
         self._scratch = self.path / files.PARTS
-        self._manifest = Manifest([track.settings() for track in tracks], tracks[0].statistics)
-        models = sum(len(track.loop.models) for track in tracks)
+        self._manifest = Manifest([_settings(track) for track in tracks], tracks[0].statistics)
+        models = sum(len(track.loaded) for track in tracks)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
 
     @contextmanager
     def claimed(self, team: Team) -> Iterator[Parts | None]:
         """The run's parts, or None if it is complete. The first process holds the lock for all."""
         with ExitStack() as stack:
+            is_new = False
             if team.rank == 0:
                 stack.enter_context(self._locked())
-                if not (self.path / files.MANIFEST).exists():
-                    stack.enter_context(self._begun(is_alone=team.size == 1))
+                if is_new := not (self.path / files.MANIFEST).exists():
+                    self._manifest.write(self.path, self.path)
             team.gather(None)
             if not (self.path / files.MANIFEST).exists():
                 raise PplError(
@@ -57,18 +61,27 @@ class Folder:
                 )
             is_complete = (self.path / files.RESULT).exists()
             self._refuse_another_run(is_complete)
-            parts = None if is_complete else Parts(self.path, len(self._tracks))
+            parts = None if is_complete else Parts(self.path, self._tracks)
             # No process writes until all have seen what was there.
             team.gather(None)
-            yield parts
+            try:
+                yield parts
+            except Exception:
+                # A new run that fails before it has scored anything leaves the folder free for another.
+                if is_new and team.size == 1 and parts is not None and not parts.has_saved:
+                    shutil.rmtree(self._scratch, ignore_errors=True)
+                    (self.path / files.MANIFEST).unlink()
+                raise
 
-    def stored_outcome(self, corpus: Corpus) -> dict[str, Any]:
+    def stored_outcome(self, corpus: Corpus) -> Result | Comparison:
         """What a complete run found, if `corpus`, which has been read to its end, was its input."""
         if Manifest.read(self.path).input != corpus.digest:
             raise another_input(self.path)
-        # A run may have been killed between its last file and this.
+        # A run that was killed just after writing its result has left its parts behind.
         shutil.rmtree(self._scratch, ignore_errors=True)
-        return files.read_json(self.path / files.RESULT)
+        figures = files.read_json(self.path / files.RESULT)
+        with files.reading(self.path):
+            return Result.from_dict(figures) if len(self._sides) == 1 else Comparison.from_dict(figures)
 
     def merge(self, parts: Parts, corpus: Corpus, results: Sequence[Result], outcome: dict[str, Any]) -> None:
         """result.json comes last, so a folder that has it is whole."""
@@ -84,7 +97,7 @@ class Folder:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _write_tables(self, parts: Parts, units: int) -> None:
-        encoders = [model.encoder_if_any() for track in self._tracks for model in track.loop.models]
+        encoders = [each.tokenizer.encoder_if_any for track in self._tracks for each in track.loaded]
         with ExitStack() as stack:
             sides = [
                 stack.enter_context(
@@ -95,12 +108,9 @@ class Folder:
                 for side, encoder in zip(self._sides, encoders, strict=True)
             ]
             for number in range(units):
-                documents, by_track = parts.finished(number)
-                for tables, scores in zip(sides, self._by_model(by_track), strict=True):
-                    tables.add(documents, scores)
-
-    def _by_model(self, by_track: list[Scores]) -> list[Scores]:
-        return by_track if len(by_track) == len(self._sides) else [by_track[0].of_base(), by_track[0]]
+                documents, by_model = parts.finished(number)
+                for tables, figures in zip(sides, by_model, strict=True):
+                    tables.add(documents, figures)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -112,30 +122,19 @@ class Folder:
                 lock.acquire(timeout=0)
             except Timeout:
                 raise PplError(
-                    f'Another run is using "{self.path}". Wait for it to end, or choose another --out folder.'
+                    f'Another run is using "{self.path}". Wait for it to end, or choose another {option("out")} folder.'
                 ) from None
         try:
             yield
         finally:
             lock.release()
 
-    @contextmanager
-    def _begun(self, is_alone: bool) -> Iterator[None]:
-        """A new run that fails before it has scored anything leaves the folder free for another."""
-        self._manifest.write(self.path, self.path)
-        try:
-            yield
-        except Exception:
-            if is_alone and not any(track.totals.tally.tokens for track in self._tracks):
-                shutil.rmtree(self._scratch, ignore_errors=True)
-                (self.path / files.MANIFEST).unlink()
-            raise
-
     def _refuse_foreign_files(self) -> None:
         taken = [name for name in _OUTPUTS if (self.path / name).exists()]
         if taken and not (self.path / files.MANIFEST).exists():
             raise PplError(
-                f'"{self.path}" holds no run, and its "{taken[0]}" would be overwritten. Choose another --out folder.'
+                f'"{self.path}" holds no run, and its "{taken[0]}" would be overwritten. '
+                f"Choose another {option('out')} folder."
             )
 
     def _refuse_another_run(self, is_complete: bool) -> None:
@@ -146,14 +145,26 @@ class Folder:
             if self._save_tokens and not (self._sides[0] / files.TOKENS).exists():
                 differences.append("no saved tokens")
         elif stored.statistics != self._manifest.statistics:
-            differences.append(
-                "--save-tokens or --html" if stored.statistics else "neither --save-tokens nor --html"
-            )
+            tokens, page = option("save_tokens"), option("html")
+            differences.append(f"{tokens} or {page}" if stored.statistics else f"neither {tokens} nor {page}")
         if differences:
             raise PplError(
                 f'"{self.path}" holds a run with {" and ".join(differences)}. '
-                "Use the same command to resume it, or choose another --out folder."
+                f"Use the same command to resume it, or choose another {option('out')} folder."
             )
         if not is_complete:
             with files.writing_in(self.path):
                 self._scratch.mkdir(exist_ok=True)
+
+
+def _settings(track: Track) -> dict[str, Any]:
+    """What must not change while a run is resumed."""
+    rules, encoder = track.rules, track.tokenizer.encoder_if_any
+    return {
+        "protocol": rules.protocol.name,
+        "window": rules.window,
+        "stride": rules.stride,
+        "bos": rules.bos,
+        "tokenizer": encoder and [encoder.digest, encoder.adds_bos, encoder.prefix],
+        "models": [identity(model) for model in track.models],
+    }

@@ -14,7 +14,9 @@ _RULES = ("protocol", "window", "stride", "bos")
 
 @dataclass(frozen=True)
 class Manifest:
-    # The settings of each way in which the text is scored.
+    """All that must be the same for a folder's run to be resumed or read back."""
+
+    # Each track's rules, tokenizer and models.
     tracks: list[dict[str, Any]]
     # Whether parts hold each token's entropy, rank and first choice.
     statistics: bool = False

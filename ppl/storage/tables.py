@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.core.intervals import BlockSums
-from ppl.scoring.figures import Scores, run_starts
+from ppl.scoring.figures import Figures, run_starts
 from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic, reading
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
@@ -32,7 +32,7 @@ _SCHEMAS = {
 _GROUP_ROWS = 1 << 16
 
 
-class _Table:
+class _RowGroups:
     """Gathers small tables into row groups of a size that reads well."""
 
     def __init__(self, writer: pq.ParquetWriter) -> None:
@@ -51,46 +51,50 @@ class _Table:
 
 
 class Tables:
-    def __init__(self, tables: dict[str, _Table], token_text: Callable[[int], str] | None) -> None:
+    """Writes one model's final tables, a unit at a time."""
+
+    def __init__(self, tables: dict[str, _RowGroups], token_text: Callable[[int], str] | None) -> None:
         self._tables = tables
         self._token_text = cache(token_text or (lambda _: None))
-        # A block can reach into the next unit, so the last one waits.
-        self._open_block = Scores({name: np.zeros(0, int) for name in _SCHEMAS[BLOCKS].names})
+        # A block can reach into the next unit, so a unit's last block is written with the next.
+        self._open_block = Figures({name: np.zeros(0, int) for name in _SCHEMAS[BLOCKS].names})
 
-    def add(self, documents: pa.Table, scores: Scores) -> None:
-        self._add_documents(documents, scores)
-        if len(scores):
-            self._add_blocks(scores)
+    def add(self, documents: pa.Table, figures: Figures) -> None:
+        self._add_documents(documents, figures)
+        if len(figures):
+            self._add_blocks(figures)
             if TOKENS in self._tables:
-                self._add_tokens(scores)
+                self._add_tokens(figures)
 
     def finish(self) -> None:
         self._tables[BLOCKS].add(dict(self._open_block.columns))
         for table in self._tables.values():
             table.flush()
 
-    def _add_documents(self, documents: pa.Table, scores: Scores) -> None:
-        owners = np.searchsorted(documents["index"].to_numpy(), scores["document"])
-        nll, tokens = (np.bincount(owners, scores[name], len(documents)) for name in ("nll", "tokens"))
+    def _add_documents(self, documents: pa.Table, figures: Figures) -> None:
+        owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
+        nll, tokens = (np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens"))
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
-        figures = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}
-        self._tables[DOCUMENTS].add({"index": documents["index"], "id": documents["id"]} | figures)
+        sums = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}
+        self._tables[DOCUMENTS].add({"index": documents["index"], "id": documents["id"]} | sums)
 
-    def _add_blocks(self, scores: Scores) -> None:
-        rows = {name: np.concatenate([last, scores[name]]) for name, last in self._open_block.columns.items()}
+    def _add_blocks(self, figures: Figures) -> None:
+        rows = {
+            name: np.concatenate([last, figures[name]]) for name, last in self._open_block.columns.items()
+        }
         starts = run_starts(rows["block"])
         sums = {name: np.add.reduceat(column, starts) for name, column in rows.items()}
-        blocks = Scores(sums | {"block": rows["block"][starts]})
+        blocks = Figures(sums | {"block": rows["block"][starts]})
         self._tables[BLOCKS].add(dict(blocks.take(slice(-1)).columns))
         self._open_block = blocks.take(slice(-1, None))
 
-    def _add_tokens(self, scores: Scores) -> None:
-        ids, places = np.unique(scores["token"], return_inverse=True)
+    def _add_tokens(self, figures: Figures) -> None:
+        ids, places = np.unique(figures["token"], return_inverse=True)
         texts = pa.array(map(self._token_text, ids.tolist()), _TEXT).take(places)
-        columns = scores.columns | {
-            "index": scores["document"],
-            "logprob": 0.0 - scores["nll"],
+        columns = figures.columns | {
+            "index": figures["document"],
+            "logprob": 0.0 - figures["nll"],
             "text": texts,
         }
         self._tables[TOKENS].add({name: columns[name] for name in _SCHEMAS[TOKENS].names})
@@ -104,7 +108,7 @@ def writing_tables(
         opened = {}
         for name in (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS):
             file = stack.enter_context(atomic(folder / name, scratch))
-            opened[name] = _Table(stack.enter_context(pq.ParquetWriter(file, _SCHEMAS[name])))
+            opened[name] = _RowGroups(stack.enter_context(pq.ParquetWriter(file, _SCHEMAS[name])))
         tables = Tables(opened, token_text)
         yield tables
         tables.finish()

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ppl.errors import BadRowError, PplError, first_line
+from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Document, Span, is_sequence, shared_length, utf8
 
 Messages = list[dict[str, Any]]
@@ -19,11 +19,13 @@ _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class ChatTemplate:
+    """Turns a conversation into a document whose spans are the assistant's turns."""
+
     def __init__(self, tokenizer: Any, special_tokens: list[str]) -> None:
         if not getattr(tokenizer, "chat_template", None):
             raise PplError(
                 "This tokenizer has no chat template. Use the model's chat variant, name another tokenizer "
-                "with --tokenizer, or score prompts and completions with --prompt-field."
+                f"with {option('tokenizer')}, or score prompts and completions with {option('prompt_field')}."
             )
         self._tokenizer = tokenizer
         self._special = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, pre_tokenizers
 
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
@@ -29,6 +29,8 @@ class Encoded:
 
 
 class Encoder(ABC):
+    """Our view of a transformers tokenizer: ids with their bytes, special tokens, a digest and a chat template."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.bos: int | None = tokenizer.bos_token_id
@@ -103,7 +105,7 @@ class Encoder(ABC):
 
 
 class RustEncoder(Encoder):
-    """Works on private copies of the backend: a call through transformers would change its settings."""
+    """For fast tokenizers. It uses private copies, since transformers changes their settings as it encodes."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
@@ -125,7 +127,7 @@ class RustEncoder(Encoder):
             backend = Tokenizer.from_str(self._definition)
             backend.no_padding()
             backend.no_truncation()
-            # It would trim the spaces from the tokens' offsets.
+            # A post-processor would trim the spaces from the tokens' offsets.
             backend.post_processor = None
             backend.encode_special_tokens = not parse_special
             self._backends[parse_special] = backend
@@ -154,7 +156,7 @@ class RustEncoder(Encoder):
     @cached_property
     def _token_sizes(self) -> np.ndarray | None:
         backend = self._backend(False)
-        if "ByteLevel" not in repr(backend.pre_tokenizer):
+        if not _is_byte_level(backend.pre_tokenizer):
             return None
         vocabulary = backend.get_vocab()
         sizes = np.zeros(max(vocabulary.values()) + 1, np.int32)
@@ -218,6 +220,12 @@ class PythonEncoder(Encoder):
 
     def _description(self) -> object:
         return [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
+
+
+def _is_byte_level(step: Any) -> bool:
+    if isinstance(step, pre_tokenizers.Sequence):
+        return any(map(_is_byte_level, cast(Any, step)))
+    return isinstance(step, pre_tokenizers.ByteLevel)
 
 
 def _offset_type(text: bytes) -> type[np.signedinteger]:

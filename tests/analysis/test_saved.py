@@ -8,7 +8,7 @@ import pytest
 import ppl
 from tests import tiny
 from tests.analysis.reference import TEXTS, blunt
-from tests.storage.corpus import after_each_batch, interrupted, tokens_in
+from tests.storage.corpus import interrupted, watched
 
 
 def save(folder, model, texts=TEXTS, **options):
@@ -82,13 +82,12 @@ def test_a_folder_without_a_complete_run_is_refused(tmp_path, base):
 
 
 @pytest.mark.parametrize("vocabulary", [320, 280])
-def test_a_saved_comparison_resumes_and_holds_both_runs(tmp_path, monkeypatch, vocabulary):
+def test_a_saved_comparison_resumes_and_holds_both_runs(tmp_path, vocabulary):
     other = blunt(vocab_size=vocabulary)
-    before = interrupted(partial(live, other, out=tmp_path, batch_tokens=300), 5)
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    found = live(other, out=tmp_path)
+    before = interrupted(partial(live, other, out=tmp_path, batch_tokens=300), 5, loads=2)
+    found, after = watched(live, other, out=tmp_path, loads=2)
     scored = found.base.tokens + (found.other.tokens if found.per == "byte" else 0)
-    assert 0 < before == scored - tokens_in(launched)
+    assert 0 < before == scored - after
     unbroken = live(other)
     assert_alike(found, unbroken)
     assert found.kl == (unbroken.kl and pytest.approx(unbroken.kl, rel=1e-6))

@@ -51,8 +51,8 @@ def test_a_join_that_the_tokenizers_cut_differently_gets_a_warning():
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [
-        (TEXTS, {"bos": "never"}, 'bos "never"'),
-        (TEXTS, {"bos": "document", "window": 32, "stride": 32}, 'bos "document"'),
+        (TEXTS, {"bos": "never"}, 'bos="never"'),
+        (TEXTS, {"bos": "document", "window": 32, "stride": 32}, 'bos="document"'),
         (TEXTS, {"protocol": "gptq"}, "gptq"),
         (TEXTS, {"protocol": "llama.cpp"}, "llama.cpp"),
         ([[5, 6, 7]], {}, "token ids"),

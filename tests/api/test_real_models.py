@@ -50,7 +50,7 @@ def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2)
 
 def test_a_real_chat_template_scores_the_answer_and_its_ending():
     scorer = ppl.Scorer("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    tokenizer = scorer.model.encoder.tokenizer
+    tokenizer = scorer.track.tokenizer.encoder.tokenizer
     messages = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "A penguin."}]
     cue = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(messages)["input_ids"]

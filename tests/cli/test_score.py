@@ -12,7 +12,7 @@ import pytest
 import ppl
 from ppl.cli import summary
 from tests import processes, tiny
-from tests.storage.corpus import after_each_batch
+from tests.storage.corpus import Batches
 
 TEXT = tiny.prose(120)
 
@@ -98,7 +98,7 @@ def test_show_tokens_prints_markup_and_escapes_as_text(ppl_command, model):
         (["--text", "a b", "--window", 65], r"window \(65\) is above the model's context \(64"),
         (["--text", "a b", "--protocol", "gptq", "--stride", 3], "contradicts the gptq protocol"),
         (["--text", "a b", "--protocol", "llama.cpp"], "needs 128 tokens"),
-        (["--text", "a b", "--dtype", "int4"], "Unknown dtype 'int4'"),
+        (["--text", "a b", "--dtype", "int4"], "Unknown --dtype 'int4'"),
         (["--text", "a b", "empty.txt"], "--text is an input of its own"),
         (["--text", "a b", "--field", "body"], "--field is for files"),
         (["--text", "a b", "--save-tokens"], "--out"),
@@ -148,14 +148,13 @@ def test_a_name_too_long_for_the_file_system_gets_one_message(ppl_command, model
     assert re.fullmatch(r"Error: .*too long.*\n", outcome.stderr)
 
 
-def test_ctrl_c_says_how_to_resume_and_that_works(ppl_command, model, monkeypatch):
+def test_ctrl_c_says_how_to_resume_and_that_works(ppl_command, model):
     def interrupt(batches):
         if batches == 2:
             raise KeyboardInterrupt
 
     command = "score", model, "--text", TEXT, "--batch-tokens", 64, "--out", "run", "--json"
-    with monkeypatch.context() as patch:
-        after_each_batch(patch, interrupt)
+    with Batches(interrupt, loads=1):
         outcome = ppl_command(*command)
     assert (outcome.exit_code, outcome.stdout) == (130, "")
     assert 'saved in "run": run the same command again' in outcome.stderr

@@ -75,8 +75,8 @@ def test_without_a_bos_there_is_no_start_token(model):
         ([], {}, "predictions is empty"),
         ("the river", {}, "list of strings"),
         (["a", 3], {}, "Prediction 1: expected text"),
-        (["a"], {"batch_size": 0}, "batch_size must be"),
-        (["a"], {"max_length": 1}, "max_length must be"),
+        (["a"], {"batch_size": 0}, "`batch_size` must be"),
+        (["a"], {"max_length": 1}, "`max_length` must be"),
         (["a"], {"device": "abacus"}, "Unknown device"),
     ],
 )

@@ -58,5 +58,5 @@ def test_the_interval_does_not_depend_on_how_the_rows_are_split_or_ordered():
     for rows in [np.arange(100), *np.array_split(100 + generator.permutation(len(nll) - 100), 3)]:
         part = BlockSums()
         part.add(rows // 2, nll[rows], np.ones(len(rows)), np.ones(len(rows)))
-        merged.merge(part)
+        merged += part
     assert merged.interval() == pytest.approx(sums_of(nll, block=2).interval())

@@ -67,7 +67,7 @@ def test_lm_eval_predicts_a_whole_window_at_a_time(tokenizer):
     ],
 )
 def test_default_windows(protocol, context, window):
-    assert ppl.Scorer(tiny.model(context=context), protocol=protocol).planner.rules.window == window
+    assert ppl.Scorer(tiny.model(context=context), protocol=protocol).track.rules.window == window
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,11 @@ def test_default_windows(protocol, context, window):
         (TEXTS, {"protocol": "gptq", "stride": 8}, "contradicts the gptq protocol"),
         (TEXTS, {"protocol": "gptq", "bos": "window"}, "contradicts the gptq protocol"),
         (TEXTS, {"protocol": "lm-eval", "bos": "never"}, "contradicts the lm-eval protocol"),
-        (TEXTS, {"protocol": "llama.cpp"}, "one document.*--join"),
+        (TEXTS, {"protocol": "llama.cpp"}, "one document.*`join=True`"),
         ("a model", {"protocol": "gptq", "window": 32}, "needs 32 tokens"),
         ("a model", {"protocol": "llama.cpp", "window": 32}, "needs 64 tokens"),
         ([{"prompt": "a", "completion": "b"}], {"protocol": "lm-eval"}, "no prompts"),
-        (TEXTS, {"protocol": "awq"}, "Unknown protocol.*sliding, gptq"),
+        (TEXTS, {"protocol": "awq"}, "Unknown `protocol`.*sliding, gptq"),
     ],
 )
 def test_what_contradicts_a_protocol_is_refused(texts, options, message):

@@ -1,12 +1,14 @@
 """Our figures for each token, beside those of the model's own logits."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import torch
 
-from ppl.scoring.figures import Scores
+from ppl.analysis.collector import Collector
+from ppl.api.flow import flow, started, to_end
+from ppl.inputs.corpus import Corpus
+from ppl.scoring.figures import Figures
 
 # Close enough in length for the batcher to pad them into one batch.
 LENGTHS = (24, 21, 17, 12)
@@ -33,19 +35,21 @@ def own_nll(model, texts):
 
 
 def our_nll(scorer, texts):
-    """The same from `score`, read off its loop. The public `tokens` would not batch documents."""
-    tables, score = [], scorer.loop.score
+    """The same from the flow itself. The public `tokens` would not batch documents."""
+    recorder, track = Recorder(), scorer.track
+    with started(Corpus(texts, track.rules.protocol, track.tokenizer.chat_document), [track]) as job:
+        (result,) = to_end(flow(job, [recorder])).results()
+    figures = Figures.concatenate([scored.figures for scored in recorder.scored]).of_model(0)
+    assert math.isclose(result.nll, figures["nll"].sum())
+    return figures["nll"][np.lexsort((figures["position"], figures["document"]))]
 
-    def recording(*arguments):
-        for fetch in score(*arguments):
-            tables.extend(fetch)
-            yield fetch
 
-    with mock.patch.object(scorer.loop, "score", recording):
-        result = scorer.score(texts)
-    scores = Scores.concatenate(tables)
-    assert math.isclose(result.nll, scores["nll"].sum())
-    return scores["nll"][np.lexsort((scores["position"], scores["document"]))]
+class Recorder(Collector):
+    def __init__(self):
+        self.scored = []
+
+    def add(self, scored):
+        self.scored.append(scored)
 
 
 def largest_error(scorer, model, texts=None):

@@ -43,7 +43,7 @@ def judge(model, from_disk=False):
     """Short documents of unequal length in one batch, then two that fill the window."""
     try:
         scorer = _reloaded(model) if from_disk else ppl.Scorer(model, bos="never")
-        window = min(scorer.planner.rules.window, _LONGEST)
+        window = min(scorer.track.rules.window, _LONGEST)
         texts = reference.documents((window, window - 5, *reference.LENGTHS))
         error = reference.largest_error(scorer, model, texts)
     except ppl.PplError as error:
@@ -52,7 +52,7 @@ def judge(model, from_disk=False):
         return Outcome("WRONG", f"off by {error:.3g} on the {scorer.model.path.name} path", error)
     if (leak := _leak(model)) > 10 * TOLERANCE:
         return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
-    return Outcome(scorer.model.path.name, "" if scorer.model.batches else "one window at a time", error)
+    return Outcome(scorer.model.path.name, "" if scorer.model.can_batch else "one window at a time", error)
 
 
 def _reloaded(model):

@@ -80,7 +80,7 @@ def test_16_bits_raise_no_false_alarm(model_type, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
         model = ppl.Scorer(build(model_type).to(dtype)).model
-    assert (model.path.name, model.batches, model.rounded_logits) == ("fused", True, None)
+    assert (model.path.name, model.can_batch, model.rounded_logits) == ("fused", True, None)
 
 
 @pytest.mark.parametrize(

@@ -62,5 +62,5 @@ def test_a_kernel_that_cannot_be_built_is_explained(model, monkeypatch):
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr(launch, "token_logprobs", unbuilt)
-    with pytest.raises(ppl.PplError, match=r"--backend torch.*C compiler"):
+    with pytest.raises(ppl.PplError, match=r'backend="torch".*C compiler'):
         ppl.Scorer(model, backend="triton")

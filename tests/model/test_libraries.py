@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import ppl
+from ppl.api.loading import load
 from ppl.core.options import Options
 from ppl.model import float32, paths
-from ppl.model.causal import CausalModel
 from ppl.model.identity import identity
+from ppl.scoring.track import Track
 from tests.model import architectures, reference
 from tests.model.state import snapshot
 
@@ -62,7 +63,7 @@ def test_an_adapter_can_be_left_out(name):
     model, texts = adapted(name).requires_grad_(False), reference.documents()
     before, expected = snapshot(model)["parameters"], reference.own_nll(model, texts)
     scorer = ppl.Scorer(model)
-    scorer.loop = type(scorer.loop)(CausalModel(model, None, Options(), without_adapter=True), None)
+    scorer.track = Track.of([load(model, None, Options(), without_adapter=True)], Options())
     assert reference.largest_error(scorer, architectures.build("llama")) < 1e-4
     assert snapshot(model)["parameters"] == before
     assert (reference.own_nll(model, texts) == expected).all()

@@ -74,7 +74,7 @@ def test_a_device_map_can_leave_the_head_on_disk(folder):
 def test_a_tokenizer_can_come_from_elsewhere(folder, tmp_path):
     model, bare = architectures.build("llama", seed=1), tmp_path / "bare"
     model.save_pretrained(bare)
-    with pytest.raises(ppl.PplError, match="--tokenizer"):
+    with pytest.raises(ppl.PplError, match="`tokenizer`"):
         ppl.perplexity(bare, TEXT)
     assert reference.largest_error(ppl.Scorer(bare, device="cpu"), model) < 1e-4
     assert_scores_as(model, bare, tokenizer=folder)
@@ -254,7 +254,7 @@ def test_a_models_own_code_runs_only_when_asked_and_never_prompts(folder, tmp_pa
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
 
-    with pytest.raises(ppl.PplError, match="--trust-remote-code"):
+    with pytest.raises(ppl.PplError, match="`trust_remote_code=True`"):
         ppl.Scorer(folder)
     for word in ("no", "False"):
         with pytest.raises(ppl.PplError, match="True or False"):

@@ -30,7 +30,7 @@ def test_16_bits_raise_no_false_alarm(model_type, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
         scorer = ppl.Scorer(model)
-    assert (scorer.model.path.name, scorer.model.batches) == ("fused", True)
+    assert (scorer.model.path.name, scorer.model.can_batch) == ("fused", True)
     expected = reference.own_nll(model, reference.documents()).mean()
     assert scorer.score(reference.documents()).mean_nll == pytest.approx(expected, rel=5e-3)
 
@@ -43,7 +43,7 @@ def test_tf32_raises_no_false_alarm():
         model = ppl.Scorer(architectures.build("llama").cuda()).model
     finally:
         matmul.fp32_precision = before
-    assert (model.path.name, model.batches) == ("fused", True)
+    assert (model.path.name, model.can_batch) == ("fused", True)
 
 
 @pytest.mark.parametrize(

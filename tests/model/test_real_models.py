@@ -39,7 +39,7 @@ def test_float32_matches_a_plain_loop(name):
         sum,
         zip(*(tiny.plain_sliding(model, tokenizer(text).input_ids, 32, 16) for text in texts), strict=True),
     )
-    assert (result.path, result.tokens, scorer.model.batches) == ("fused", tokens, True)
+    assert (result.path, result.tokens, scorer.model.can_batch) == ("fused", tokens, True)
     assert result.perplexity == pytest.approx(math.exp(nll / tokens), rel=1e-4)
 
 
@@ -49,7 +49,7 @@ def test_16_bits_raise_no_false_alarm(name, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
         model = ppl.Scorer(name, dtype=dtype).model
-    assert (model.path.name, model.batches, model.dtype) == ("fused", True, dtype)
+    assert (model.path.name, model.can_batch, model.dtype) == ("fused", True, dtype)
 
 
 @pytest.mark.filterwarnings("ignore::ppl.PplWarning")

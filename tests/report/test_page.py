@@ -2,20 +2,20 @@
 
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ppl
-from ppl.api.running import OneResult, Run
-from ppl.inputs.corpus import Unit
+from ppl.api.flow import flow, started, to_end
+from ppl.inputs.corpus import Corpus, Unit
 from ppl.inputs.documents import Document
+from ppl.report.gathering import TrackNotes
 from ppl.report.page import Page
-from ppl.report.watcher import PageWatcher
-from ppl.scoring.figures import Scores
-from ppl.scoring.loop import Loop
-from ppl.scoring.track import Track
+from ppl.scoring.figures import Figures
 from tests import tiny
+from tests.model.reference import Recorder
 
 
 def never_read():
@@ -56,40 +56,29 @@ def test_a_short_text_of_very_many_tokens_stays_under_5_mb(tmp_path):
 
 
 @pytest.mark.parametrize("models", [1, 2])
-def test_the_watchers_memory_does_not_grow_with_the_corpus(models):
-    watcher, random, count = PageWatcher(models, False, None), np.random.default_rng(0), 20_000
+def test_the_pages_memory_does_not_grow_with_the_corpus(models):
+    notes, random, count = TrackNotes(models, True, None), np.random.default_rng(0), 20_000
     at, sizes = np.arange(count), []
     for number in range(30):
         unit = Unit(number, [Document(number, "text", b"word" * count)], 4 * count * number, 4 * count, "")
         columns = {"window": at // 500, "document": at * 0 + number, "position": at, "offset": 4 * at}
         columns |= {"bytes": at * 0 + 4, "context": at % 500 + 1, "token": at % 7}
-        for prefix in ("", "base_")[:models]:
-            columns |= {
-                prefix + "nll": random.exponential(3, count),
-                prefix + "rank": at,
-                prefix + "argmax": at,
-            }
-        watcher.watch(unit, Scores(columns))
-        sizes.append(len(pickle.dumps(watcher)))
+        each = at.repeat(models).reshape(count, models)
+        notes.add(
+            unit, Figures(columns | {"nll": random.exponential(3, each.shape), "rank": each, "argmax": each})
+        )
+        sizes.append(len(pickle.dumps(notes)))
     assert max(sizes) < min(1.1 * sizes[0], 300_000)
 
 
-class Recorder:
-    def __init__(self):
-        self.batches = []
-
-    def watch(self, unit, scores):
-        self.batches.append((unit, scores))
-
-
-def replayed(batches, watcher, processes, random):
-    """The windows are dealt at random to processes, whose watchers are then pickled and merged."""
-    first, *others = watchers = [pickle.loads(pickle.dumps(watcher)) for _ in range(processes)]
-    for at in random.permutation(len(batches)):
-        unit, scores = batches[at]
-        owners = random.integers(processes, size=scores["window"].max() + 1)[scores["window"]]
+def replayed(recorded, collector, processes, random):
+    """The windows are dealt at random to processes, whose collectors are then pickled and merged."""
+    first, *others = collectors = [pickle.loads(pickle.dumps(collector)) for _ in range(processes)]
+    for at in random.permutation(len(recorded)):
+        figures = recorded[at].figures
+        owners = random.integers(processes, size=figures["window"].max() + 1)[figures["window"]]
         for owner in np.unique(owners):
-            watchers[owner].watch(unit, scores.take(owners == owner))
+            collectors[owner].add(replace(recorded[at], figures=figures.take(owners == owner)))
     for other in others:
         first.merge(pickle.loads(pickle.dumps(other)))
     return first
@@ -98,32 +87,27 @@ def replayed(batches, watcher, processes, random):
 @pytest.mark.parametrize("words", [200, 13_000], ids=["whole", "passages"])
 @pytest.mark.parametrize("kind", ["alone", "pair", "two tokenizers"])
 def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypatch, kind, words):
-    monkeypatch.setattr("ppl.report.watcher.SAMPLED_PASSAGES", 20)
-    base = ppl.Scorer(tiny.model(0), tiny.tokenizer(), bos="window", stride=64)
-    other = ppl.Scorer(tiny.model(1), tiny.tokenizer(280), bos="window", stride=64)
-    tracks = {
-        "alone": [Track(base.planner, base.loop)],
-        "pair": [Track(base.planner, Loop(other.model, None, base.model))],
-        "two tokenizers": [Track(base.planner, base.loop), Track(other.planner, other.loop)],
-    }[kind]
-    path, random = tmp_path / "page.html", np.random.default_rng(0)
-    page, results = Page(path, tracks), []
-    fresh = [track.totals.watchers.pop() for track in tracks]
-    recorders = [Recorder() for _ in tracks]
-    for track, recorder in zip(tracks, recorders, strict=True):
-        track.totals.watchers.append(recorder)
-    conclusion = OneResult()
-    conclusion.draw = results.extend
-    Run([tiny.prose(words), tiny.prose(40, 1)], tracks, base.options).complete(conclusion)
+    monkeypatch.setattr("ppl.report.gathering.SAMPLED_PASSAGES", 20)
+    base, other = (
+        replace(ppl.Scorer(model, tokenizer, bos="window", stride=64).track, statistics=True)
+        for model, tokenizer in ((tiny.model(0), tiny.tokenizer()), (tiny.model(1), tiny.tokenizer(280)))
+    )
+    pair = replace(base, loaded=[*base.loaded, *other.loaded])
+    tracks = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
+    path, random, recorder = tmp_path / "page.html", np.random.default_rng(0), Recorder()
+    corpus = Corpus([tiny.prose(words), tiny.prose(40, 1)], base.rules.protocol, base.tokenizer.chat_document)
+    with started(corpus, tracks) as job:
+        results = to_end(flow(job, [recorder])).results()
 
     pages = []
     for processes in (1, 3):
-        for track, recorder, watcher in zip(tracks, recorders, fresh, strict=True):
-            track.totals.watchers = [replayed(recorder.batches, watcher, processes, random)]
-        if kind == "alone":
-            page.write_score(*results)
-        else:
-            page.write_comparison(ppl.Comparison(*results, None, "token" if kind == "pair" else "byte"))
+        page = Page(path, tracks)
+        page.collector = replayed(recorder.scored, page.collector, processes, random)
+        page.write(
+            results[0]
+            if kind == "alone"
+            else ppl.Comparison(*results, None, "token" if kind == "pair" else "byte")
+        )
         pages.append(path.read_text())
     assert pages[0].splitlines() == pages[1].splitlines()
     assert len(re.findall('data-tip="', pages[0])) > 100

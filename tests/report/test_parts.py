@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from ppl.report import notation
 from ppl.report.characters import printable, shortened, shortened_from_left
-from ppl.report.excerpts import Excerpt, Shortlist
+from ppl.report.excerpts import Excerpt
 from ppl.report.passages import Reading, passage
 from ppl.report.spelling import Speller
-from ppl.report.summaries import Heaviest
-from ppl.scoring.figures import Scores
+from ppl.scoring.figures import Figures
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
@@ -62,30 +61,6 @@ def test_notation(write, value, text):
     assert write(value) == text
 
 
-@given(st.integers(0, 2**32), st.integers(1, 4000), st.sampled_from([50.0, 3e38, math.inf]))
-def test_the_mean_without_the_largest_survives_huge_values(seed, count, huge):
-    random = np.random.default_rng(seed)
-    values = np.append(random.exponential(3, count), [huge] * 3)
-    halves = Heaviest(), Heaviest()
-    for at, part in enumerate(np.array_split(random.permutation(values), 5)):
-        halves[at % 2].add(part)
-    halves[0].merge(halves[1])
-    descending = np.sort(values)[::-1]
-    expected = {k: descending[k:].mean() for k in (1, 10, 100, 1000) if k <= len(values) / 2}
-    assert halves[0].means_without() == pytest.approx(expected)
-
-
-@given(st.lists(st.sampled_from([0.0, 1.0, 2.0, math.inf, math.nan])), st.randoms(use_true_random=False))
-def test_a_shortlist_keeps_the_best_and_of_equals_the_earliest(merits, random):
-    order, shortlist = np.array(random.sample(range(len(merits)), len(merits)), int), Shortlist(3)
-    for places in np.array_split(order, 4):
-        shortlist.offer(np.array(merits)[places], 0 * places, places, places.item)
-    ranked = sorted(
-        (at for at, merit in enumerate(merits) if not math.isnan(merit)), key=lambda at: -merits[at]
-    )
-    assert list(shortlist.best_first().values()) == ranked[:3]
-
-
 @given(st.text("a é世🦊", min_size=1, max_size=20), st.data())
 def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
     encoded, readings, all_edges = text.encode(), [], []
@@ -94,8 +69,8 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
         at = np.arange(len(edges) - 1)
         # Each token's loss is its size, so a cell's tokens should cost both models alike.
         columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
-        rows = Scores(columns | {"position": at, "rank": at, "argmax": at})
-        readings.append(Reading.of(Excerpt("", encoded, None, rows, (False, False)), "", Speller(None)))
+        rows = Figures(columns | {"position": at, "rank": at, "argmax": at})
+        readings.append(Reading(Excerpt("", encoded, None, rows, (False, False)), Speller(None)))
         all_edges.append(set(edges.tolist()))
     cells = passage(readings).cells
     assert "".join(cell.text for cell in cells) == text

@@ -12,7 +12,7 @@ from ppl.scoring.batching import Batcher
 )
 def test_a_batch_keeps_to_its_budget_and_to_one_side_of_each_switch(lengths, budget, switches):
     lengths = np.sort(lengths)[::-1]
-    batch = lengths[: Batcher(budget, switches).take(lengths)]
+    batch = lengths[: Batcher(budget).take(lengths, switches)]
     assert len(batch) == 1 or 0 < len(batch) * batch.max() <= budget
     assert all(batch.max() <= switch or batch.min() > switch for switch in switches)
 

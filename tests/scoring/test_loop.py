@@ -1,27 +1,28 @@
 """Batching, and what happens when the model fails."""
 
 import math
+import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import ppl
-from ppl.scoring import loop
 from tests import tiny
 
 DOCUMENTS = np.random.default_rng(0).integers(8, 320, (12, 40)).tolist()
-
-
-def checked(scorer):
-    """A live model is probed before each run, which is not what these tests watch."""
-    scorer.loop.refresh = lambda: None
-    return scorer
+PROBE = (1, 10)
 
 
 def watching_inputs(scorer, watch):
-    scorer.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: watch(inputs[0]))
-    return checked(scorer)
+    """A live model is probed before each run, on one row of ten tokens, which is not what these tests watch."""
+    embedding = scorer.model.module.get_input_embeddings()
+    embedding.register_forward_pre_hook(
+        lambda _, inputs: None if inputs[0].shape == PROBE else watch(inputs[0])
+    )
+    return scorer
 
 
 def with_room_for(tokens):
@@ -41,7 +42,7 @@ def test_out_of_memory_halves_the_batch_and_gives_the_same_figure():
 
 @pytest.mark.filterwarnings("ignore::ppl.PplWarning")
 def test_a_window_that_does_not_fit_gets_advice():
-    with pytest.raises(ppl.PplError, match=r"single window of 40 tokens.*--window"):
+    with pytest.raises(ppl.PplError, match=r"single window of 40 tokens.*`window`"):
         with_room_for(30).score(DOCUMENTS)
 
 
@@ -57,35 +58,33 @@ def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
 
 
 def test_the_head_never_computes_more_than_one_row_of_logits():
-    scorer, rows = checked(ppl.Scorer(tiny.model())), []
-    scorer.model.module.register_forward_hook(
-        lambda _, __, output: rows.append(output.logits[..., 0].numel())
-    )
+    scorer, rows = ppl.Scorer(tiny.model()), []
+    scorer.model.module.register_forward_hook(lambda _, __, output: rows.append(output.logits.shape[:2]))
     assert scorer.score(DOCUMENTS).path == "fused"
-    assert set(rows) == {1}
+    assert set(rows) - {PROBE} == {(1, 1)}
+
+
+class Calls(TorchFunctionMode):
+    """Tells `launch` of each call of the op, and `fetch` of each tensor that is read on the host."""
+
+    def __init__(self, launch, fetch):
+        self.hooks = {"fused_logprobs.token_logprobs.default": launch, str(torch.Tensor.cpu): fetch}
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.hooks.get(str(function), lambda: None)()
+        return function(*arguments, **(keywords or {}))
 
 
 def test_figures_are_not_fetched_after_each_window(monkeypatch):
-    events, fetch = [], loop.Loop._fetch
-    monkeypatch.setattr(loop, "_FETCH_SECONDS", math.inf)
-    monkeypatch.setattr(loop.Loop, "_fetch", lambda *arguments: events.append("fetch") or fetch(*arguments))
-    watching_inputs(ppl.Scorer(tiny.model(), batch_tokens=1), lambda _: events.append("launch")).score(
-        DOCUMENTS
-    )
+    scorer, events = ppl.Scorer(tiny.model(), batch_tokens=1), []
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    with Calls(lambda: events.append("launch"), lambda: events.append("fetch")):
+        scorer.score(DOCUMENTS)
     assert events == ["launch"] * 12 + ["fetch"] * 12
 
 
 @pytest.mark.gpu
-def test_launching_batches_never_waits_for_the_gpu(monkeypatch):
-    launch = loop.Loop._launch
-
-    def strictly(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
+def test_launching_batches_never_waits_for_the_gpu():
     class Bigram(torch.nn.Module):
         """A transformers model may wait for the GPU by itself."""
 
@@ -104,8 +103,12 @@ def test_launching_batches_never_waits_for_the_gpu(monkeypatch):
 
     scorer = ppl.Scorer(Bigram().cuda(), batch_tokens=100)
     scorer.score(DOCUMENTS)
-    monkeypatch.setattr(loop.Loop, "_launch", strictly)
-    result = scorer.score(DOCUMENTS)
+    strict, lenient = (partial(torch.cuda.set_sync_debug_mode, mode) for mode in ("error", "default"))
+    try:
+        with Calls(strict, lenient):
+            result = scorer.score(DOCUMENTS)
+    finally:
+        lenient()
     assert (result.path, result.backend) == ("fused", "triton")
 
 
@@ -113,7 +116,7 @@ def test_a_nan_names_its_document_and_position_and_a_wider_dtype():
     model = tiny.model().half()
     scorer = ppl.Scorer(model)
     # After the attention, which would spread it to earlier positions.
-    poisoned = []
+    poisoned = [torch.tensor([False])]
     watching_inputs(scorer, lambda inputs: poisoned.append(inputs == 7))
     model.transformer.ln_f.register_forward_hook(
         lambda *call: call[2].masked_fill(poisoned[-1][..., None], math.nan)

@@ -11,15 +11,7 @@ import torch
 
 import ppl
 from tests import processes, tiny
-from tests.storage.corpus import (
-    TEXTS,
-    after_each_batch,
-    assert_whole,
-    expected,
-    interrupted,
-    scorer,
-    tokens_in,
-)
+from tests.storage.corpus import TEXTS, Batches, assert_whole, expected, interrupted, scorer
 
 LONG = tiny.prose(2000)
 # Of one size, so that whole units go to a process.
@@ -29,16 +21,17 @@ EVEN = [[1 + row % 300, 1 + row * 7 % 299, 1 + row * row % 293] for row in range
 def member(work, rank, size, port, folder):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
-    launched = []
+    batches = Batches()
     try:
-        outcome = work(rank, folder / "run", partial(counting, launched))
+        outcome = work(rank, folder / "run", batches)
     except ppl.PplError as error:
         outcome = {"error": str(error)}
-    (folder / f"{rank}.json").write_text(json.dumps(outcome | {"scored here": sum(map(tokens_in, launched))}))
+    (folder / f"{rank}.json").write_text(json.dumps(outcome | {"scored here": batches.tokens}))
 
 
-def counting(launched, action=lambda _: None):
-    launched.append(after_each_batch(pytest.MonkeyPatch(), action))
+def score_under(batches, scorer, *texts, **outputs):
+    with batches:
+        return scorer.score(*texts, **outputs).to_dict()
 
 
 def team(size, work, folder, killed=()):
@@ -54,9 +47,8 @@ def team(size, work, folder, killed=()):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size) if rank not in killed]
 
 
-def the_corpus(rank, out, count):
-    count()
-    return scorer(distributed=True, batch_tokens=500).score(TEXTS, out=out).to_dict()
+def the_corpus(rank, out, batches):
+    return score_under(batches, scorer(distributed=True, batch_tokens=500), TEXTS, out=out)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -68,9 +60,8 @@ def test_any_number_of_processes_gives_the_same_rows_and_nothing_counts_twice(tm
     assert sum(shares) == results[0]["tokens"] < 1.3 * size * min(shares)
 
 
-def one_document(rank, out, count):
-    count()
-    return scorer(distributed=True).score(LONG).to_dict()
+def one_document(rank, out, batches):
+    return score_under(batches, scorer(distributed=True), LONG)
 
 
 def test_one_document_spreads(tmp_path):
@@ -80,9 +71,8 @@ def test_one_document_spreads(tmp_path):
         assert result["scored here"] == pytest.approx(tokens / 2, abs=64)
 
 
-def even_units(rank, out, count):
-    count()
-    return ppl.perplexity(tiny.model(), EVEN, distributed=True, out=out).to_dict()
+def even_units(rank, out, batches):
+    return score_under(batches, ppl.Scorer(tiny.model(), distributed=True), EVEN, out=out)
 
 
 def test_units_of_one_size_give_the_figures_of_one_process(tmp_path):
@@ -94,7 +84,7 @@ def test_units_of_one_size_give_the_figures_of_one_process(tmp_path):
         assert (result["documents"], result["unscored_tokens"]) == (len(EVEN), len(EVEN))
 
 
-def by_document(rank, out, count):
+def by_document(rank, out, batches):
     return {"rows": [(row.nll, row.tokens) for row in scorer(distributed=True).documents(TEXTS)]}
 
 
@@ -103,9 +93,9 @@ def test_every_process_gets_every_document_in_order(tmp_path):
         assert result["rows"] == [[pytest.approx(nll, rel=1e-5), tokens] for nll, tokens in expected()]
 
 
-def dying(victim, rank, out, count):
-    count(lambda done: rank == victim and done == 6 and os.kill(os.getpid(), signal.SIGKILL))
-    return scorer(distributed=True, batch_tokens=300).score(TEXTS, out=out).to_dict()
+def dying(victim, rank, out, batches):
+    batches.before = lambda done: rank == victim and done == 6 and os.kill(os.getpid(), signal.SIGKILL)
+    return score_under(batches, scorer(distributed=True, batch_tokens=300), TEXTS, out=out)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -124,7 +114,7 @@ def test_more_processes_can_resume_the_run_of_one(tmp_path):
     assert before + sum(result["scored here"] for result in results) == results[0]["tokens"]
 
 
-def a_shard_each(rank, out, count):
+def a_shard_each(rank, out, batches):
     return scorer(distributed=True).score(TEXTS[rank * 30 : rank * 200 + 30]).to_dict()
 
 
@@ -132,7 +122,7 @@ def test_processes_with_different_texts_are_refused(tmp_path):
     assert all("different texts" in result["error"] for result in team(2, a_shard_each, tmp_path))
 
 
-def a_model_each(rank, out, count):
+def a_model_each(rank, out, batches):
     return scorer(tiny.model(seed=rank), distributed=True).score(TEXTS, out=out).to_dict()
 
 
@@ -142,7 +132,7 @@ def test_processes_with_different_models_cannot_share_a_folder(tmp_path):
     assert "its weights differ" in second["error"]
 
 
-def unasked(rank, out, count):
+def unasked(rank, out, batches):
     torch.distributed.init_process_group("gloo")
     return scorer().score(TEXTS[1 + rank]).to_dict()
 
@@ -157,7 +147,7 @@ def test_sharing_without_processes_is_refused():
         scorer(distributed=True).score(TEXTS)
 
 
-def a_comparison(rank, out, count):
+def a_comparison(rank, out, batches):
     models = tiny.model(), tiny.model(seed=1)
     shared = {"distributed": out is not None, "out": out, "html": out and out.with_name("page.html")}
     return ppl.compare(*models, TEXTS, tokenizer=tiny.tokenizer(), **shared).to_dict()

@@ -1,12 +1,13 @@
 """A corpus of several units, the figures that plain logits give it, and ways to break off its run."""
 
+import time
 from functools import cache
 
 import pyarrow.parquet as pq
 import pytest
+from torch.overrides import TorchFunctionMode
 
 import ppl
-from ppl.scoring import loop
 from tests import tiny
 
 SHORT = [tiny.prose(1 + seed * 7 % 40, seed) if seed % 17 else "" for seed in range(230)]
@@ -36,32 +37,47 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def after_each_batch(patch, action):
-    """Each batch is saved by itself, and `action` gets the count of batches begun so far."""
-    launch, launched = loop.Loop._launch, []
+class Batches(TorchFunctionMode):
+    """Watches the calls of the op, one for each batch, and makes each batch seem to take a minute.
 
-    def counting(*arguments):
-        action(len(launched))
-        launched.append(launch(*arguments))
-        return launched[-1]
+    So each is saved by itself. `before` is called with the count of batches that are done. `loads` is how
+    many models are loaded meanwhile: each one's self-check calls the op once, which is no batch.
+    """
 
-    patch.setattr(loop, "_FETCH_SECONDS", 0)
-    patch.setattr(loop.Loop, "_launch", counting)
-    return launched
+    def __init__(self, before=lambda done: None, loads=0):
+        self.before, self.tokens, self.count = before, 0, -loads
+        self._clock = pytest.MonkeyPatch()
+
+    def __enter__(self):
+        monotonic = time.monotonic
+        self._clock.setattr(time, "monotonic", lambda: monotonic() + 60 * max(self.count, 0))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._clock.undo()
+        return super().__exit__(*error)
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if str(function).startswith("fused_logprobs.token_"):
+            self.before(self.count)
+            self.count += 1
+            self.tokens += len(arguments[0]) if self.count > 0 else 0
+        return function(*arguments, **(keywords or {}))
 
 
-def interrupted(run, batches):
-    """How many tokens `run` had scored when Ctrl-C came."""
+def watched(run, *arguments, loads=0, **keywords):
+    """What `run` returns, and how many tokens it scored."""
+    with Batches(loads=loads) as batches:
+        return run(*arguments, **keywords), batches.tokens
+
+
+def interrupted(run, after, loads=0):
+    """How many tokens `run` had scored when Ctrl-C came, after so many batches."""
 
     def interrupt(done):
-        if done == batches:
+        if done == after:
             raise KeyboardInterrupt
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        launched = after_each_batch(patch, interrupt)
+    with Batches(interrupt, loads) as batches, pytest.raises(KeyboardInterrupt):
         run()
-    return tokens_in(launched)
-
-
-def tokens_in(launched):
-    return sum(len(batch.columns["token"]) for batch in launched)
+    return batches.tokens

@@ -8,7 +8,7 @@ import pytest
 
 import ppl
 from tests import tiny
-from tests.storage.corpus import TEXTS, after_each_batch, assert_whole, contents, interrupted, scorer
+from tests.storage.corpus import TEXTS, Batches, assert_whole, contents, interrupted, scorer
 
 
 @pytest.fixture(scope="module", params=["unfinished", "complete"])
@@ -49,7 +49,7 @@ def test_another_run_is_refused(folder, other, texts, message):
 
 def test_tokens_cannot_be_saved_where_the_run_did_not_keep_them(folder):
     before = contents(folder)
-    with pytest.raises(ppl.PplError, match=r"no saved tokens|neither --save-tokens"):
+    with pytest.raises(ppl.PplError, match=r"no saved tokens|neither `save_tokens`"):
         scorer().score(TEXTS, out=folder, save_tokens=True)
     assert contents(folder) == before
 
@@ -73,8 +73,8 @@ def test_another_adapter_of_the_same_model_is_refused(tmp_path):
         scorer(model).score(TEXTS[:5], out=tmp_path)
 
 
-def test_a_second_run_is_refused_while_the_first_is_alive(tmp_path, monkeypatch):
-    second, refusals = scorer(), []
+def test_a_second_run_is_refused_while_the_first_is_alive(tmp_path):
+    first, second, refusals = scorer(), scorer(), []
 
     def intrude(done):
         if done == 2:
@@ -83,8 +83,8 @@ def test_a_second_run_is_refused_while_the_first_is_alive(tmp_path, monkeypatch)
                 second.score(TEXTS, out=tmp_path)
             refusals.append(contents(tmp_path) == before)
 
-    after_each_batch(monkeypatch, intrude)
-    assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
+    with Batches(intrude):
+        assert_whole(tmp_path, first.score(TEXTS, out=tmp_path).to_dict())
     assert refusals == [True]
 
 
@@ -99,7 +99,7 @@ def test_someone_elses_files_are_not_overwritten(tmp_path):
 
 def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ppl.PplError, match="--out is a URL"):
+    with pytest.raises(ppl.PplError, match="`out` is a URL"):
         scorer().score(TEXTS, out="memory://bucket/run")
     assert not list(tmp_path.iterdir())
 

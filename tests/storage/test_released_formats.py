@@ -1,36 +1,67 @@
-"""Folders as each released format wrote them still open. Never write these fixtures again: add new ones."""
+"""Folders as each released format wrote them still open. make_fixtures.py wrote them; never write them again."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppl
-from ppl.storage.manifest import FORMAT
 from tests import tiny
-from tests.storage.corpus import after_each_batch, tokens_in
+from tests.storage import make_fixtures
+from tests.storage.corpus import watched
+
+ROWS = json.loads((make_fixtures.INPUTS / "rows.json").read_bytes())
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), tmp_path / "stored")
+    return shutil.copytree(request.param, tmp_path / "stored")
 
 
-def test_a_complete_run_is_read_back_and_an_unfinished_one_resumes(stored, monkeypatch):
-    model, tokenizer = (
-        kind.from_pretrained(stored / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
-    )
-    documents = tokenizer(json.loads((stored / "rows.json").read_bytes())).input_ids
+def test_a_complete_run_is_read_back_and_an_unfinished_one_resumes(stored):
+    model, tokenizer = make_fixtures.model_and_tokenizer()
+    documents = tokenizer(ROWS).input_ids
     nll, tokens = map(sum, zip(*(tiny.plain_sliding(model, ids, 64, 32) for ids in documents), strict=True))
-    scorer = ppl.Scorer(stored / "model")
-    launched = after_each_batch(monkeypatch, lambda _: None)
+    scorer, rows = ppl.Scorer(make_fixtures.INPUTS / "model"), make_fixtures.INPUTS / "rows.json"
 
-    complete = scorer.score(ppl.read(stored / "rows.json"), out=stored / "complete")
-    assert not launched
-    resumed = scorer.score(ppl.read(stored / "rows.json"), out=stored / "unfinished")
-    assert 0 < tokens_in(launched) < tokens
+    complete, scored = watched(scorer.score, ppl.read(rows), out=stored / "complete")
+    assert scored == 0
+    resumed, scored = watched(scorer.score, ppl.read(rows), out=stored / "unfinished")
+    assert 0 < scored < tokens
     for result in (complete, resumed):
         assert (result.nll, result.tokens) == (pytest.approx(nll, rel=1e-6), tokens)
     assert ppl.compare_runs(stored / "complete", stored / "unfinished").ratio == pytest.approx(1)
+
+
+def assert_holds(found, released, tolerance=1e-4):
+    """Every key and value that the release wrote. Later ones may add keys."""
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert_holds(found[key], value, tolerance)
+    elif isinstance(released, list):
+        for pair in zip(found, released, strict=True):
+            assert_holds(*pair, tolerance)
+    elif isinstance(released, float):
+        assert math.isclose(found, released, rel_tol=tolerance, abs_tol=tolerance)
+    else:
+        assert found == released
+
+
+@pytest.mark.parametrize("name", [name for name in make_fixtures.RUNS if name])
+def test_a_run_that_is_resumed_or_made_afresh_ends_as_the_release_ended_it(stored, name):
+    complete = stored / f"{name}complete"
+    released = json.loads((complete / "result.json").read_bytes())
+    assert_holds(make_fixtures.run(name, complete, ROWS).to_dict(), released, tolerance=0)
+
+    scored = {}
+    for state in ("unfinished", "fresh"):
+        folder = stored / f"{name}{state}"
+        outcome, scored[state] = watched(make_fixtures.run, name, folder, ROWS)
+        assert_holds(outcome.to_dict(), released)
+        for path in complete.rglob("*.parquet"):
+            tables = pq.read_table(folder / path.relative_to(complete)), pq.read_table(path)
+            assert_holds(*(table.to_pydict() for table in tables))
+    assert scored["unfinished"] < scored["fresh"] / 2

@@ -10,49 +10,48 @@ from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
+from rich.progress import Progress
 
 import ppl
-from ppl.report.progress import Progress
 from tests import processes, tiny
-from tests.storage.corpus import TEXTS, after_each_batch, assert_whole, interrupted, scorer, tokens_in
+from tests.storage.corpus import TEXTS, assert_whole, interrupted, scorer, watched
 
 
 @pytest.mark.parametrize("save_tokens", [False, True])
-def test_resuming_with_another_batch_size_scores_only_what_is_missing(tmp_path, monkeypatch, save_tokens):
+def test_resuming_with_another_batch_size_scores_only_what_is_missing(tmp_path, save_tokens):
     before = interrupted(
         partial(scorer(batch_tokens=500).score, TEXTS, out=tmp_path, save_tokens=save_tokens), 14
     )
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    result = scorer(batch_tokens=1300).score(TEXTS, out=tmp_path, save_tokens=save_tokens)
-    assert 0 < before == result.tokens - tokens_in(launched)
+    result, scored = watched(scorer(batch_tokens=1300).score, TEXTS, out=tmp_path, save_tokens=save_tokens)
+    assert 0 < before == result.tokens - scored
     assert_whole(tmp_path, result.to_dict())
     unbroken = scorer().score(TEXTS)
     assert (result.signature, result.bytes) == (unbroken.signature, unbroken.bytes)
     assert result.interval == pytest.approx(unbroken.interval, rel=1e-6)
 
 
-def test_work_inside_one_long_document_is_kept(tmp_path, monkeypatch):
+def test_work_inside_one_long_document_is_kept(tmp_path):
     text = tiny.prose(2000)
     before = interrupted(partial(scorer(batch_tokens=200).score, text, out=tmp_path), 5)
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    result = scorer().score(text, out=tmp_path)
+    result, scored = watched(scorer().score, text, out=tmp_path)
     nll, tokens = tiny.plain_sliding(tiny.model(), tiny.tokenizer()(text).input_ids, 64, 32)
     assert (result.nll, result.tokens) == (pytest.approx(nll, rel=1e-6), tokens)
-    assert 0 < before == tokens - tokens_in(launched)
+    assert 0 < before == tokens - scored
 
 
 def test_progress_goes_on_from_the_work_that_is_saved(tmp_path, monkeypatch):
     text, shown = tiny.prose(2000), []
     before = interrupted(partial(scorer(batch_tokens=1000).score, text, out=tmp_path), 4)
-    monkeypatch.setattr(Progress, "show", lambda _, done, total, tally: shown.append(done / total))
+    monkeypatch.setattr(
+        Progress, "update", lambda *_, completed, total, **__: shown.append(completed / total)
+    )
     result = scorer().score(text, out=tmp_path)
-    assert (shown[0], shown[-1]) == (pytest.approx(before / result.tokens, abs=0.02), 1)
+    assert (shown[0], shown[-1]) == (pytest.approx(before / result.tokens, abs=0.02), pytest.approx(1))
 
 
-def test_a_complete_run_is_read_back_and_not_scored_again(tmp_path, monkeypatch):
+def test_a_complete_run_is_read_back_and_not_scored_again(tmp_path):
     result = scorer().score(TEXTS, out=tmp_path)
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    assert (scorer().score(TEXTS, out=tmp_path), launched) == (result, [])
+    assert watched(scorer().score, TEXTS, out=tmp_path) == (result, 0)
 
 
 def run_until_killed(folder, seed):
@@ -69,8 +68,7 @@ def run_until_killed(folder, seed):
         fsync(descriptor)
 
     os.fsync = dying
-    after_each_batch(pytest.MonkeyPatch(), lambda _: None)
-    scorer(batch_tokens=generator.randrange(64, 260)).score(TEXTS, out=folder, save_tokens=True)
+    watched(scorer(batch_tokens=generator.randrange(64, 260)).score, TEXTS, out=folder, save_tokens=True)
 
 
 def test_twenty_kills_change_no_row(tmp_path):
@@ -143,24 +141,22 @@ def test_damaged_and_doubled_parts_change_no_figure(tmp_path):
     assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
 
 
-def test_a_bad_row_keeps_the_work_before_it(tmp_path, monkeypatch):
+def test_a_bad_row_keeps_the_work_before_it(tmp_path):
     path, folder = tmp_path / "rows.jsonl", tmp_path / "run"
     lines = [json.dumps({"text": text}) for text in TEXTS]
     path.write_text("\n".join([*lines[:220], '{"text": "\\ud800"}', *lines[221:]]))
     with pytest.raises(ppl.PplError, match=r"rows\.jsonl, line 221.*surrogate"):
         scorer().score(ppl.read(path), out=folder)
     path.write_text("\n".join(lines))
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    result = scorer().score(ppl.read(path), out=folder)
+    result, scored = watched(scorer().score, ppl.read(path), out=folder)
     assert_whole(folder, result.to_dict())
-    assert tokens_in(launched) < result.tokens / 2
+    assert scored < result.tokens / 2
 
 
-def test_a_run_resumes_once_an_id_outside_the_vocabulary_is_mended(tmp_path, monkeypatch):
+def test_a_run_resumes_once_an_id_outside_the_vocabulary_is_mended(tmp_path):
     rows, score = [[5, 6, 7]] * 100, scorer().score
     with pytest.raises(ppl.PplError, match="outside the model's vocabulary"):
         score([*rows, [5, 999, 7]], out=tmp_path)
-    launched = after_each_batch(monkeypatch, lambda _: None)
-    result = score([*rows, [5, 6, 7]], out=tmp_path)
+    result, scored = watched(score, [*rows, [5, 6, 7]], out=tmp_path)
     assert result.nll == pytest.approx(101 * float(tiny.plain_nll(tiny.model(), rows[0]).sum()), rel=1e-5)
-    assert tokens_in(launched) < result.tokens == 202
+    assert scored < result.tokens == 202

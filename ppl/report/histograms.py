@@ -1,4 +1,4 @@
-"""What the page says of all the tokens, in fixed memory. Those of any split of the rows merge to the whole's."""
+"""The histograms behind the page's charts. They cover every token, in fixed memory."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from ppl.report.notation import LN2
 # The last bin of the spread holds all that is above, infinity included.
 MOST_BITS = 20
 _DOUBLINGS = 40
-_MOST_LEFT_OUT = 1000
 
 
 class Spread:
@@ -27,6 +26,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class ContextBin:
+    """Sums over the tokens that had from `least` to `most` tokens of context."""
+
     least: int
     most: int
     tokens: int
@@ -64,39 +65,3 @@ class LossByContext:
             for at, (tokens, size, nll, context) in enumerate(self._sums.T.tolist())
             if tokens
         ]
-
-
-class Heaviest:
-    """The largest values, and the sum of the rest. Taking them from a total would fail on an infinite one."""
-
-    def __init__(self) -> None:
-        self._largest = np.zeros(0)
-        self._rest = 0.0
-        self._count = 0
-
-    def add(self, values: np.ndarray) -> None:
-        self._count += len(values)
-        self._keep(values)
-
-    def merge(self, other: "Heaviest") -> None:
-        self._count += other._count
-        self._rest += other._rest
-        self._keep(other._largest)
-
-    def means_without(self) -> dict[int, float]:
-        """The mean without the largest 1, 10, 100 and 1000, as far as half of the values are left."""
-        descending = np.sort(self._largest)[::-1].tolist()
-        return {
-            left_out: sum(descending[left_out:], self._rest) / (self._count - left_out)
-            for left_out in (1, 10, 100, _MOST_LEFT_OUT)
-            if 2 * left_out <= self._count
-        }
-
-    def _keep(self, values: np.ndarray) -> None:
-        values = np.concatenate([self._largest, values])
-        surplus = max(len(values) - _MOST_LEFT_OUT, 0)
-        if surplus:
-            values.partition(surplus)
-        with np.errstate(invalid="ignore"):
-            self._rest += float(values[:surplus].sum())
-        self._largest = values[surplus:].copy()

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import ppl
-from ppl.api.loading import Side, load_pair
+from ppl.api.pairs import Side, load_pair
 from ppl.core.options import Options
 from tests import tiny
 from tests.analysis.reference import TEXTS, plain
@@ -39,7 +39,7 @@ def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
     assert_like_two_copies(ppl.compare(base, adapter, FEW), tiny.model(), adapted)
     assert_like_two_copies(ppl.compare(adapter, base, FEW), adapted, tiny.model())
     first, second = load_pair(*(Side(name, None, Options.parse({})) for name in (base, adapter)))
-    assert first.module is second.module
+    assert first.model.module is second.model.module
 
 
 def test_a_live_adapter_is_switched_off_for_its_base_and_on_again_afterwards():

@@ -1,0 +1,75 @@
+"""Keep the best few of a stream, whatever order it comes in."""
+
+import heapq
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+# A merit, then the document's index and the place in it. Those two are negated, so that ties go to the earlier.
+Standing = tuple[float, int, int]
+
+
+class Top(Generic[Item]):
+    """The items of highest merit. It also counts all that was offered, and sums the merits that it let go."""
+
+    def __init__(self, size: int, join: Callable[[Item, Item], Item] | None = None) -> None:
+        """`join` makes one item of two that have the same standing."""
+        self._size, self._join = size, join
+        self._items: dict[Standing, Item] = {}
+        self._heap: list[Standing] = []
+        self._offered = 0
+        self._let_go = 0.0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._heap) == self._size
+
+    def offer(
+        self, merits: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Item]
+    ) -> None:
+        """`make` is called only for the candidates that get in. One whose merit is NaN never does."""
+        (hopeful,) = np.nonzero(merits >= (self._heap[0][0] if self.is_full else -np.inf))
+        is_out = np.ones(len(merits), bool)
+        for at in hopeful[np.lexsort((places[hopeful], documents[hopeful], -merits[hopeful]))]:
+            standing = (float(merits[at]), -int(documents[at]), -int(places[at]))
+            if self.is_full and standing < self._heap[0]:
+                break
+            self._add(standing, make(at))
+            is_out[at] = False
+        self._offered += len(merits)
+        with np.errstate(invalid="ignore"):
+            self._let_go += float(merits[is_out].sum())
+
+    def merge(self, other: "Top[Item]") -> None:
+        self._offered += other._offered
+        self._let_go += other._let_go
+        for standing, item in other._items.items():
+            self._add(standing, item)
+
+    def best_first(self) -> dict[Standing, Item]:
+        return {standing: self._items[standing] for standing in sorted(self._items, reverse=True)}
+
+    def means_without_best(self, counts: tuple[int, ...]) -> dict[int, float]:
+        """The mean merit without the best so many, for each count that leaves at least half.
+
+        It adds up what is left. Subtracting from a total would fail on an infinite merit.
+        """
+        merits = [standing[0] for standing in self.best_first()]
+        return {
+            count: sum(merits[count:], self._let_go) / (self._offered - count)
+            for count in counts
+            if 2 * count <= self._offered
+        }
+
+    def _add(self, standing: Standing, item: Item) -> None:
+        if standing in self._items and self._join is not None:
+            self._items[standing] = self._join(self._items[standing], item)
+            return
+        self._items[standing] = item
+        heapq.heappush(self._heap, standing)
+        if len(self._heap) > self._size:
+            worst = heapq.heappop(self._heap)
+            self._let_go += worst[0]
+            del self._items[worst]

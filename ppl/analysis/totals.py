@@ -1,0 +1,115 @@
+"""From token figures to each model's totals, and from those to its result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ppl.core.intervals import BlockSums
+from ppl.core.protocols import LLAMA_CPP
+from ppl.core.signature import Signature
+from ppl.errors import PplError, option
+from ppl.inputs.corpus import Corpus
+from ppl.model.causal import CausalModel
+from ppl.results import Result, exp
+from ppl.scoring.figures import Figures
+from ppl.scoring.track import Track
+from ppl.scoring.window_table import Counts
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One model's sums, in float64. The totals of any split of the tokens add up to those of the whole."""
+
+    counts: Counts = field(default_factory=Counts)
+    nll: float = 0.0
+    squares: float = 0.0
+    kl: float = 0.0
+    tokens: int = 0
+    bytes: int = 0
+    blocks: BlockSums = field(default_factory=BlockSums)
+
+    @classmethod
+    def of(cls, figures: Figures, counts: Counts) -> "Totals":
+        """`figures` are one model's."""
+        blocks = BlockSums()
+        blocks.add(figures["block"], figures["nll"], figures["tokens"], figures["bytes"])
+        nll, squares, kl = (
+            float(figures[name].sum(dtype=float)) if name in figures else 0.0
+            for name in ("nll", "squares", "kl")
+        )
+        return cls(
+            counts, nll, squares, kl, int(figures["tokens"].sum()), int(figures["bytes"].sum()), blocks
+        )
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def llama_cpp_error(self) -> float | None:
+        """One standard error of the perplexity, if tokens were independent."""
+        if self.tokens < 2 or not math.isfinite(self.squares):
+            return None
+        mean = self.nll / self.tokens
+        variance = self.squares / self.tokens - mean * mean
+        return exp(mean) * math.sqrt(variance / (self.tokens - 1)) if variance > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A corpus that has been scored to its end, with each model's totals."""
+
+    corpus: Corpus
+    tracks: Sequence[Track]
+    totals: Sequence[Totals]
+
+    def results(self) -> list[Result]:
+        models = [(track, model) for track in self.tracks for model in track.models]
+        return [self._result(*each, totals) for each, totals in zip(models, self.totals, strict=True)]
+
+    def _result(self, track: Track, model: CausalModel, totals: Totals) -> Result:
+        corpus, counts = self.corpus, totals.counts
+        if not totals.tokens:
+            raise PplError(f"There is nothing to score: {_why_nothing(corpus, counts)}")
+        all_text = "ids" not in corpus.kinds
+        return Result(
+            nll=totals.nll,
+            tokens=totals.tokens,
+            signature=str(self._signature(track, model, counts.bos_rules)),
+            interval=totals.blocks.interval(),
+            bytes=totals.bytes if all_text else None,
+            words=counts.words if all_text and totals.tokens == counts.tokens else None,
+            unscored_tokens=counts.tokens - totals.tokens,
+            documents=corpus.documents,
+            skipped_rows=corpus.skipped_rows,
+            llama_cpp_error=totals.llama_cpp_error() if track.rules.protocol is LLAMA_CPP else None,
+            model=model.name,
+            path=model.path.name,
+            backend=model.backend,
+        )
+
+    def _signature(self, track: Track, model: CausalModel, bos_rules: Sequence[str]) -> Signature:
+        encoder = track.tokenizer.encoder if self.corpus.kinds - {"ids"} else None
+        return Signature(
+            protocol=track.rules.protocol.name,
+            window=track.rules.window,
+            stride=max(map(track.rules.stride_under, bos_rules)),
+            bos="+".join(bos_rules),
+            prefix=None if set(bos_rules) == {"never"} else (encoder or track.tokenizer).prefix,
+            dtype=model.dtype,
+            logits=model.rounded_logits,
+            tokenizer=None if encoder is None else encoder.digest,
+            text=self.corpus.text_digest,
+        )
+
+
+def _why_nothing(corpus: Corpus, counts: Counts) -> str:
+    if not counts.tokens:
+        skipped = f", apart from {corpus.skipped_rows} bad rows" if corpus.skipped_rows else ""
+        return f"the input is empty{skipped}."
+    if corpus.kinds == {"text"} or counts.tokens <= corpus.documents:
+        return (
+            "a document's first token has no context, and no document has a second. "
+            f"Give a longer text, or use {option('bos', 'document')}."
+        )
+    return "no document has a completion, an assistant's turn or a label to predict."

@@ -1,0 +1,105 @@
+"""Load the two models of a comparison, once where an adapter and its base can share their weights."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ppl.api.loading import checkpoint_of, load
+from ppl.checkpoints.locating import is_name
+from ppl.core.options import Options
+from ppl.errors import PplError, PplWarning
+from ppl.model import live
+from ppl.scoring.track import LoadedModel
+
+# Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
+_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One model of a comparison, as the caller gave it."""
+
+    model: Any
+    tokenizer: Any
+    options: Options
+
+    def load(self) -> LoadedModel:
+        return load(self.model, self.tokenizer, self.options)
+
+
+def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
+    if _adapts(other, base):
+        other_model, base_model = _with_its_base(other, base)
+    elif _adapts(base, other):
+        base_model, other_model = _with_its_base(base, other)
+    else:
+        base_model, other_model = base.load(), other.load()
+    if other.tokenizer is None:
+        other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
+    return base_model, other_model
+
+
+def _adapts(adapter: Side, base: Side) -> bool:
+    if is_name(adapter.model) and is_name(base.model):
+        under = checkpoint_of(adapter.model, adapter.options).adapter_base()
+        if under is None or adapter.options.dtype != base.options.dtype:
+            return False
+        return (Path(under.name).resolve(), under.revision) == (
+            Path(base.model).resolve(),
+            base.options.revision,
+        )
+    if is_name(adapter.model) or is_name(base.model):
+        return False
+    # PEFT puts its layers into the model that it is given, which then no longer runs as the base.
+    adapted, module = live.unwrap(adapter.model), live.unwrap(base.model)
+    return hasattr(adapted, "disable_adapter") and any(
+        module is inner for inner in list(adapted.modules())[1:]
+    )
+
+
+def _with_its_base(adapter: Side, base: Side) -> tuple[LoadedModel, LoadedModel]:
+    adapted = adapter.load()
+    if not _can_switch_off(adapted.model.module):
+        if is_name(base.model):
+            return adapted, base.load()
+        raise PplError(
+            "This adapter is merged into its base or has changed the base's own weights, so it cannot be "
+            "switched off. Give the base by name, or load a copy of it."
+        )
+    tokenizer = base.model if base.tokenizer is None and is_name(base.model) else base.tokenizer
+    # A model that is already loaded would refuse these.
+    options = (
+        replace(base.options, device=None, device_map=None, dtype=None)
+        if is_name(base.model)
+        else base.options
+    )
+    bare = load(adapted.model.module, tokenizer, options, without_adapter=True)
+    if is_name(base.model):
+        bare.model.name = str(base.model)
+    else:
+        adapted.model.name += " with its adapter"
+    return adapted, bare
+
+
+def _can_switch_off(model: Any) -> bool:
+    config = model.active_peft_config
+    is_merged = any(getattr(module, "merged", False) is True for module in model.modules())
+    trains_biases = getattr(config, "bias", "none") != "none"
+    return (
+        not is_merged and not trains_biases and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
+    )
+
+
+def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:
+    """The base's tokenizer serves both, unless the other model has a different one of its own."""
+    lent, own = base.tokenizer.encoder_if_any, other.tokenizer.encoder_if_any
+    if lent is None or (own is not None and not (was_given and own.digest == lent.digest)):
+        return other
+    if not was_given:
+        warnings.warn(
+            f"{other.model.name} has no tokenizer of its own, so it reads with that of {base.model.name}.",
+            PplWarning,
+            stacklevel=4,
+        )
+    return replace(other, tokenizer=replace(other.tokenizer, source=lent))

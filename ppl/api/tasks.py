@@ -1,0 +1,105 @@
+"""One process's work on one unit and one track: what is saved already, and which windows are left."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from ppl.errors import PplError
+from ppl.report.progress import Progress
+from ppl.scoring.figures import Figures
+from ppl.scoring.loop import score_windows
+from ppl.scoring.shares import Round, Share
+from ppl.scoring.team import Team
+from ppl.scoring.track import Track
+from ppl.scoring.window_table import Counts, WindowTable
+from ppl.tokenizing.ids import tokenize
+
+if TYPE_CHECKING:
+    from ppl.storage.parts import Parts
+
+Item = TypeVar("Item")
+Prepared = TypeVar("Prepared")
+_NO_FIGURES = Figures.concatenate([])
+
+
+@dataclass(frozen=True)
+class Task:
+    """A share of a unit, ready to be scored on track number `number`."""
+
+    share: Share
+    number: int
+    track: Track
+    counts: Counts
+    # The part of the corpus's bytes that this task stands for, in the progress bar.
+    size: float
+    saved: Figures
+    # The windows that are left to score. There is no table if the whole unit is saved.
+    windows: np.ndarray
+    table: WindowTable | None
+
+
+def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> list[Task]:
+    return [_task(share, number, tracks, parts) for share in round.shares for number in range(len(tracks))]
+
+
+def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | None") -> Task:
+    unit, track, size = share.unit, tracks[number], share.size / len(tracks)
+    work = None if parts is None else parts.load(unit.number, number)
+    saved = _NO_FIGURES if work is None else work.figures
+    own = saved.take(share.owns(saved["window"]))
+    if work is not None and work.counts is not None and work.is_whole:
+        return Task(share, number, track, work.counts, size, own, np.zeros(0, int), None)
+    table = WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, unit.start)
+    # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
+    for model in track.models:
+        table.check_ids(model.input_vocabulary, model.path.width)
+    left = np.setdiff1d(np.arange(len(table)), saved.window_numbers(), assume_unique=True)
+    return Task(share, number, track, table.counts, size, own, left[share.owns(left)], table)
+
+
+def score_task(
+    task: Task, parts: "Parts | None", team: Team, progress: Progress
+) -> Iterator[tuple[Figures, Counts]]:
+    """The saved figures, and then new ones. The unit's counts come once, on one process."""
+    unit, table = task.share.unit, task.table
+    if parts is not None:
+        parts.begin(unit)
+        if table is not None and not len(table):
+            parts.save(unit.number, task.number, task.counts, _NO_FIGURES)
+    window_size = task.size / max(len(task.saved.window_numbers()) + len(task.windows), 1)
+    progress.advance(task.size - window_size * len(task.windows), task.saved, is_new=False)
+    yield task.saved, task.counts if task.share.leads else Counts()
+    for figures in () if table is None else score_windows(task.track, table, task.windows):
+        if parts is not None:
+            parts.save(unit.number, task.number, task.counts, figures)
+        team.check()
+        progress.advance(window_size * len(figures.window_numbers()), figures, is_new=True)
+        yield figures, Counts()
+    team.check()
+
+
+def one_ahead(prepare: Callable[[Item], Prepared], items: Iterator[Item]) -> Iterator[tuple[Item, Prepared]]:
+    """Prepare each item on a thread, while the caller works on the one before.
+
+    The items themselves are drawn on the caller's thread, since a user's iterable may need that.
+    """
+    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ppl-tokenize")
+    ahead: list[tuple[Item, Future[Prepared]]] = []
+    try:
+        while True:
+            try:
+                item = next(items)
+            except (StopIteration, PplError) as end:
+                # What was read before a bad row is still scored, and saved.
+                yield from ((each, future.result()) for each, future in ahead)
+                if isinstance(end, PplError):
+                    raise
+                return
+            ready, ahead = ahead, [(item, pool.submit(copy_context().run, prepare, item))]
+            yield from ((each, future.result()) for each, future in ready)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

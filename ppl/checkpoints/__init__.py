@@ -1,0 +1,1 @@
+"""From a model's name to its files, which the tokenizer and the model are both loaded from."""

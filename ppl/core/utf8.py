@@ -1,0 +1,20 @@
+"""Cut UTF-8 between whole characters. A token can begin or end inside one."""
+
+
+def character_start(text: bytes, at: int) -> int:
+    """The first byte of the character that byte `at` is in."""
+    while 0 < at < len(text) and text[at] & 0xC0 == 0x80:
+        at -= 1
+    return at
+
+
+def text_between(text: bytes, start: int, stop: int) -> str:
+    """The characters that end within these bytes, so that neighbouring ranges join to the text."""
+    return text[character_start(text, max(start, 0)) : character_start(text, stop)].decode()
+
+
+def widened(text: bytes, start: int, stop: int) -> tuple[int, int]:
+    """The bytes of all the characters that these bytes touch."""
+    while character_start(text, stop) != stop:
+        stop += 1
+    return character_start(text, start), stop

@@ -18,20 +18,27 @@ _output = partial(Option, rich_help_panel="Output", show_default=False)
 @dataclass(frozen=True)
 class InputFlags:
     text: Annotated[list[str] | None, _input(help="Score this text. Repeat it for more documents.")] = None
-    dataset: Annotated[str | None, _input(help="Stream a Hugging Face data set.")] = None
-    subset: Annotated[str | None, _input(help="The data set's subset.")] = None
-    split: Annotated[str | None, _input(help="The data set's split.")] = None
+    # These are lists only so that giving one twice can be noticed. The last value counts.
+    dataset: Annotated[list[str] | None, _input(help="Stream a Hugging Face data set.")] = None
+    subset: Annotated[list[str] | None, _input(help="The data set's subset.")] = None
+    split: Annotated[list[str] | None, _input(help="The data set's split.")] = None
     format: Annotated[
-        str | None, _input(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
+        list[str] | None, _input(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
     ] = None
-    field: Annotated[str | None, _input(help="The column to score. Default: text, or the only one.")] = None
-    id_field: Annotated[str | None, _input(help="The column that names each document.")] = None
-    prompt_field: Annotated[str | None, _input(help="Score --field alone, given this column.")] = None
+    field: Annotated[
+        list[str] | None, _input(help="The column to score. Default: text, or the only one.")
+    ] = None
+    id_field: Annotated[list[str] | None, _input(help="The column that names each document.")] = None
+    prompt_field: Annotated[list[str] | None, _input(help="Score --field alone, given this column.")] = None
     chat: Annotated[bool, _input("--chat", help="Score the assistant's turns in rows of messages.")] = False
     lines: Annotated[bool, _input("--lines", help="Make each line of a text a document.")] = False
     join: Annotated[bool, _input("--join", help="Join all rows into one document, by two newlines.")] = False
     limit: Annotated[int | None, _input(help="Read only this many rows.")] = None
     encoding: Annotated[str | None, _input(help="The files' encoding. Default: UTF-8.")] = None
+    quotes: Annotated[
+        str | None,
+        _input(help="In CSV and TSV: parse (quotes enclose cells; the default) or text (they do not)."),
+    ] = None
     skip_bad_rows: Annotated[bool, _input("--skip-bad-rows", help="Count malformed rows and go on.")] = False
 
 

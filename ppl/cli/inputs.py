@@ -3,14 +3,16 @@
 import io
 import os
 import sys
+import warnings
 from dataclasses import asdict, replace
 from itertools import islice
+from typing import Any
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
-from ppl.errors import PplError
+from ppl.errors import PplError, PplWarning
 from ppl.inputs.readers.paths import MissingFileError
 from ppl.inputs.reading import limited, read
-from ppl.inputs.rows import Row, Source, as_source
+from ppl.inputs.rows import EncodedText, Row, Source, as_source, names_a_file
 
 _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200
@@ -29,17 +31,29 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
         raise PplError(
             f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
         )
-    settings = {name: value for name, value in asdict(flags).items() if name != "text"}
+    settings = {name: _last(name, value) for name, value in asdict(flags).items() if name != "text"}
     try:
         return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
     except MissingFileError as error:
-        raise PplError(f"{error} To score words, use --text.") from None
+        if " " not in str(error).partition(": no such file")[0]:
+            raise
+        raise PplError(f"{error} If these are the words to score, give them with --text.") from None
+
+
+def _last(name: str, value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    if len(set(value)) > 1:
+        message = f'{spelled(name)} takes one value, and was given {len(value)}. Only "{value[-1]}" is used.'
+        warnings.warn(message, PplWarning, stacklevel=1)
+    return value[-1]
 
 
 def short(source: Source) -> tuple[Source, list[Source]]:
     """Holds an input that is short enough to print. Gives it whole, and as one source for each document."""
     rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
-    if len(rows) > _SHOWN_ROWS or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:
+    is_long = len(rows) > _SHOWN_ROWS or any(isinstance(row.content, EncodedText) for row in rows)
+    if is_long or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:
         raise PplError(
             f"--show-tokens prints at most {_SHOWN_CHARACTERS:,} characters in {_SHOWN_ROWS} rows. "
             "Use --limit, or --html for a longer text."
@@ -57,6 +71,9 @@ def _typed(files: list[str], flags: InputFlags) -> Source:
     for name in given(flags).keys() - {"text", "lines", "join", "limit"}:
         raise PplError(f"{spelled(name)} is for files and data sets, not for --text. Leave it out.")
     texts = flags.text or []
+    for text in filter(names_a_file, texts):
+        message = f'--text scores the words "{text}". To score the file of that name, leave out --text.'
+        warnings.warn(message, PplWarning, stacklevel=1)
     if flags.lines:
         texts = [line.removesuffix("\n") for text in texts for line in io.StringIO(text, newline=None)]
-    return replace(limited(as_source(texts), flags.limit), join=flags.join)
+    return replace(limited(as_source(iter(texts)), flags.limit), join=flags.join)

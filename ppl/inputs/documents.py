@@ -50,13 +50,13 @@ def document_name(index: int, id: str | None) -> str:
 def utf8(text: object) -> bytes:
     if text is None:
         return b""
-    if not isinstance(text, str):
+    if not hasattr(text, "encode"):
         raise BadRowError(f"expected text, not {type(text).__name__}.")
     try:
         return text.encode()
     except UnicodeEncodeError as error:
         raise BadRowError(
-            f"character {error.start} is a lone surrogate (U+{ord(text[error.start]):04X}), which is not text."
+            f"character {error.start} is a lone surrogate (U+{ord(error.object[error.start]):04X}), which is not text."
         ) from None
 
 

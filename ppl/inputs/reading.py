@@ -34,6 +34,7 @@ def read(
     join: bool = False,
     limit: int | None = None,
     encoding: str | None = None,
+    quotes: str | None = None,
     skip_bad_rows: bool = False,
     exclude: Sequence[PathLike] = (),
 ) -> Source:
@@ -42,7 +43,7 @@ def read(
     Each keyword is the flag of the same name. `exclude` lists paths that folders and patterns leave out.
     A missing file, options that contradict each other and a bad first row are refused at once.
     """
-    options = ReadOptions(field, id_field, prompt_field, chat, lines, encoding or "UTF-8")
+    options = ReadOptions(field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes)
     _check_options(options, join)
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
@@ -55,7 +56,7 @@ def read(
         if paths:
             raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
         reason = f"is for files, not for {option('dataset')}. Leave it out."
-        _refuse(reason, format=format, encoding=encoding, lines=lines)
+        _refuse(reason, format=format, encoding=encoding, lines=lines, quotes=quotes)
         source = dataset_source(os.fspath(dataset), subset, split, options)
     return replace(limited(source, limit), join=join, skip_bad_rows=skip_bad_rows)
 
@@ -102,6 +103,8 @@ def _check_options(options: ReadOptions, join: bool) -> None:
             f"{option('field')} and {option('prompt_field')} name the same field. "
             f"Give {option('field')} the completion's."
         )
+    if options.quotes not in (None, "parse", "text"):
+        raise PplError(f"{option('quotes')} must be parse or text, not {options.quotes!r}.")
     try:
         io.TextIOWrapper(io.BytesIO(), options.encoding)
     except LookupError:
@@ -113,25 +116,26 @@ def _check_options(options: ReadOptions, join: bool) -> None:
 
 def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
     texts = [file for file in files if file.format == "text"]
+    first = f"{files[0].name} is read as {files[0].format}"
+    if not any(file.format in ("csv", "tsv") for file in files):
+        _refuse(f"is for CSV and TSV files, and {first}. Leave it out.", quotes=options.quotes)
     if not texts:
-        reason = f"is for text files, and {files[0].name} is read as {files[0].format}."
-        _refuse(f"{reason} Leave it out, or add {option('format', 'text')}.", lines=options.lines)
+        _refuse(
+            f"is for text files, and {first}, where each row is a document. Leave it out.",
+            lines=options.lines,
+        )
         return
-    reason = (
-        f"needs rows with fields, and {texts[0].name} is read as plain text. "
-        f"Name its format with {option('format')}, such as jsonl or csv."
-    )
+    remedy = f"Name its format with {option('format')}, such as jsonl or csv."
+    if len(texts) < len(files):
+        remedy = "To leave such files out, give a pattern that matches the tables alone."
+    reason = f"needs rows with fields, and {texts[0].name} is read as plain text. {remedy}"
     _refuse(reason, prompt_field=options.prompt_field, chat=options.chat)
     if len(texts) == len(files):
         _refuse(reason, field=options.field, id_field=options.id_field)
     else:
         # Beside shards, a text file is more often a list of checksums or a note than part of the corpus.
-        warnings.warn(
-            f"{texts[0].name} is scored as plain text, beside tables. "
-            "To leave such files out, give a pattern that matches the tables alone.",
-            PplWarning,
-            stacklevel=3,
-        )
+        message = f"{texts[0].name} is scored as plain text, beside tables. {remedy}"
+        warnings.warn(message, PplWarning, stacklevel=3)
 
 
 def _check_start(files: list[InputFile], options: ReadOptions) -> None:

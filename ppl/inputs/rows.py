@@ -1,14 +1,17 @@
 """Whatever a caller passes as `texts`, as a stream of rows."""
 
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Integral
-from os import PathLike
 from typing import Any
 
-from ppl.errors import PplError
+from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import is_sequence
+
+_LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,16 @@ class Row:
     # How a message points to it, such as "reviews.csv, line 3".
     where: str
     id: str | None = None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class EncodedText:
+    """A long text, kept in UTF-8. As a `str`, one emoji in it would make every character take four bytes."""
+
+    utf8: bytes
+
+    def encode(self) -> bytes:
+        return self.utf8
 
 
 @dataclass(frozen=True)
@@ -36,8 +49,19 @@ def as_source(texts: Any) -> Source:
     if isinstance(texts, Source):
         return texts
     documents = _documents_in(texts)
+    if isinstance(documents, list | tuple) and documents and names_a_file(documents[0]):
+        warnings.warn(
+            f"The string {documents[0]!r} is scored as it is, though a file has that name. "
+            f"To score the file, pass ppl.read({documents[0]!r}).",
+            PplWarning,
+            stacklevel=2,
+        )
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
     return counted(lambda: (Row(_plain(each), f"Document {n}") for n, each in enumerate(documents)), total)
+
+
+def names_a_file(text: object) -> bool:
+    return isinstance(text, str) and len(text) < _LONGEST_PATH and os.path.isfile(text)  # noqa: PTH113
 
 
 def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
@@ -63,7 +87,7 @@ def _plain(cell: Any) -> Any:
 def _documents_in(texts: Any) -> Iterable[Any]:
     if isinstance(texts, str):
         return [texts]
-    if isinstance(texts, PathLike):
+    if isinstance(texts, os.PathLike):
         raise PplError(f"texts is a path, not text. To score that file, pass ppl.read({str(texts)!r}).")
     if isinstance(texts, Mapping) and "input_ids" in texts:
         if _is_flat(texts["input_ids"]):

@@ -16,3 +16,12 @@ def messages_name_flags(request):
 @pytest.fixture
 def python_messages():
     """Leaves messages as a caller of `ppl.read` gets them."""
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    library = pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(library.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(library.config, "HF_HUB_OFFLINE", True)
+    return library

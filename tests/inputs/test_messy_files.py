@@ -35,6 +35,7 @@ def contents(rows):
         ("", "utf-16", "utf-16"),
         ("\ufeff", "utf-16-be", "utf-16-be"),
         ("", "cp1252", "cp1252"),
+        ("\ufeff", "gb18030", "gb18030"),
     ],
 )
 @pytest.mark.parametrize(

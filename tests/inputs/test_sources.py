@@ -147,6 +147,8 @@ def test_the_limit_counts_rows_across_files_and_reads_no_further():
         (["a.txt"], {"encoding": "klingon"}, "--encoding klingon"),
         (["a.txt"], {"encoding": "base64"}, "--encoding base64"),
         (["a.txt"], {"limit": 0}, "--limit"),
+        (["a.txt"], {"quotes": "none"}, "--quotes must be parse or text"),
+        (["a.jsonl"], {"quotes": "text"}, "--quotes is for CSV and TSV files"),
         (["a.txt"], {"split": "test"}, "--split chooses part of a data set"),
         (["a.txt"], {"dataset": "d"}, "Files and --dataset"),
         ([], {"dataset": "d", "lines": True}, "--lines is for files"),
@@ -176,15 +178,6 @@ def test_a_lone_surrogate_stops_the_corpus_or_is_skipped_and_counted():
         documents(read("a.jsonl"))
     assert documents(read("a.jsonl", skip_bad_rows=True)) == ([b"a", b"", b"b"], 2)
     assert documents(read("a.jsonl", skip_bad_rows=True, join=True)) == ([b"a\n\n\n\nb"], 2)
-
-
-@pytest.fixture
-def datasets(tmp_path, monkeypatch):
-    library = pytest.importorskip("datasets")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(library.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(library.config, "HF_HUB_OFFLINE", True)
-    return library
 
 
 def test_a_data_set_is_read_by_subset_and_split(datasets):

@@ -7,8 +7,11 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.readers.layout import find_layout, listed, object_rows
+from ppl.inputs.readers.opening import unreadable, without_secrets
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row, Source, counted
+
+_MOST_CSV_COLUMNS = 10_000
 
 
 def dataset_source(name: str, subset: str | None, split: str | None, options: ReadOptions) -> Source:
@@ -45,7 +48,22 @@ def _load(name: str, subset: str | None) -> Any:
             f"{name} was written by save_to_disk, and has no subsets. Leave out {option('subset')}."
         )
     with _explained(name):
-        return datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, streaming=True)
+        return (
+            datasets.load_from_disk(name) if saved else _streamed(datasets.load_dataset_builder(name, subset))
+        )
+
+
+def _streamed(builder: Any) -> Any:
+    if hasattr(builder.config, "converters"):
+        # CSV cells stay as they are written. pandas would read "NA" as null, and the id "007" as 7.
+        builder.config.converters = dict.fromkeys(range(_MOST_CSV_COLUMNS), str)
+        builder.config.na_filter = False
+        builder.config.features = builder.info.features = None
+    if hasattr(builder.config, "fragment_scan_options"):
+        from pyarrow.dataset import ParquetFragmentScanOptions
+
+        builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
+    return builder.as_streaming_dataset()
 
 
 def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:
@@ -73,10 +91,12 @@ def _explained(name: str) -> Iterator[None]:
         raise PplError(f"{name}: {error}") from None
     except PplError:
         raise
+    except MemoryError as error:
+        raise unreadable(name, error) from None
     # `datasets` passes on the errors of every format and network library under it.
     except Exception as error:
         cause = " ".join(str(error).split()[:80]) if "config" in str(error).lower() else first_line(error)
         raise PplError(
-            f"The data set {name} cannot be read: {cause.rstrip('.')}. "
+            f"The data set {without_secrets(name)} cannot be read: {without_secrets(cause).rstrip('.')}. "
             f"Check {option('dataset')} and {option('subset')}."
-        ) from error
+        ) from None

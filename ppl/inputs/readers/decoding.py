@@ -24,14 +24,18 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 @contextmanager
 def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
     """A byte that does not decode stays in the text as a surrogate, so that it spoils only its own row."""
-    codec = _codec(file.stream.peek(4), codecs.lookup(encoding).name)
+    codec = marked_codec(file.stream.peek(4)) or codecs.lookup(encoding).name
     errors = "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
     text = io.TextIOWrapper(file.stream, codec, errors, newline)
     try:
+        if codec == "gb18030" and file.stream.peek(4).startswith("\ufeff".encode(codec)):
+            # Python has no codec that drops this encoding's mark.
+            text.read(1)
         yield text
     except UnicodeError as error:
         raise BadRowError(
-            f"this is not {encoding} ({first_line(error)}). Name its encoding with {option('encoding')}."
+            f"this is not {encoding} ({first_line(error)}). Name its encoding with {option('encoding')}; "
+            "UTF-16 without a byte-order mark is utf-16-le or utf-16-be."
         ) from None
     finally:
         # Whoever opened the stream closes it, and standard input must stay open.
@@ -39,9 +43,8 @@ def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterat
             text.detach()
 
 
-def _codec(start: bytes, named: str) -> str:
-    marked = next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), named)
-    return marked if named.startswith(marked.removesuffix("-sig")) else named
+def marked_codec(start: bytes) -> str | None:
+    return next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), None)
 
 
 def undecodable(text: str, encoding: str) -> BadRowError | None:
@@ -50,7 +53,8 @@ def undecodable(text: str, encoding: str) -> BadRowError | None:
         return None
     return BadRowError(
         f"byte 0x{ord(found[0]) & 0xFF:02X} is not {encoding}. "
-        f"Name the file's encoding with {option('encoding')}, such as cp1252 or utf-16."
+        f"Name the file's encoding with {option('encoding')}, such as cp1252. "
+        f"If the rest of the file is {encoding}, mend this byte instead."
     )
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from ppl.errors import BadRowError, PplError, PplWarning
+from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.inputs.readers.header import Header, find_header, is_filled
@@ -18,6 +18,8 @@ from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row
 
 _HEADER_LINES = 50
+# A row's cells (None if its quotes are wrong), the lines that it takes, and its place.
+Record = tuple[list[str] | None, list[str], str]
 
 
 def delimited_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
@@ -31,12 +33,64 @@ def delimited_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         header, layout = find_header(first_lines, file, options)
         value = partial(_value, header, layout, options.encoding)
         below = chain(first_lines[header.last_line :], lines)
-        for cells, raw, where in _records(below, header, file.name):
+        records = _records(below, header, file.name, options)
+        if (
+            header.separator == "\t"
+            and options.quotes is None
+            and '"' not in first_lines[header.first_line - 1]
+        ):
+            records = _with_quotes_checked(records, len(header.names))
+        is_list = (
+            header.separator == ","
+            and len(header.names) == 1
+            and not _has_columns(first_lines[header.last_line :])
+        )
+        for cells, row_lines, where in records:
             if cells is None:
-                yield _misquoted(where)
-            elif _is_row(cells, raw, header, file.name):
-                error = _wrong_width(cells, header)
+                yield Row(_misquoted(), where)
+            elif _is_row(cells, row_lines, header, file.name):
+                if is_list and len(row_lines) == 1 and not row_lines[0].startswith('"'):
+                    # An Excel that separates cells by semicolons puts no quotes around a comma.
+                    cells = [row_lines[0].rstrip("\r\n")]
+                error = _wrong_width(cells, header, options)
                 yield Row(error, where) if error else layout.row(partial(value, cells), where)
+
+
+def _has_columns(lines: list[str]) -> bool:
+    """Whether the commas in these lines separate cells: each row has as many, and no space follows one."""
+    rows = [cells for cells in csv.reader(lines) if cells]
+    widths = {len(cells) for cells in rows}
+    return widths != {1} and len(widths) == 1 and not any(c.startswith(" ") for row in rows for c in row[1:])
+
+
+def _with_quotes_checked(records: Iterator[Record], width: int) -> Iterator[Record]:
+    """Some programs quote the cells of a TSV file and others do not. Says so where that changes a row."""
+    advice = (
+        f"Use {option('quotes', 'text')} if quotes are part of the text, or else {option('quotes', 'parse')}."
+    )
+    warned = False
+    for record in records:
+        cells, lines, where = record
+        unparsed = [line.rstrip("\r\n").split("\t") for line in lines if line.strip("\r\n")]
+        if cells and unparsed != [cells]:
+            fits = all(len(row) == width for row in unparsed)
+            if fits and len(unparsed) > 1 and width > 1:
+                raise PplError(
+                    f"{where}: these {len(lines)} lines are one row or several, as quotes are read. {advice}"
+                )
+            if not fits or any('""' in line for line in lines):
+                # Only a program that quotes its cells writes such a row.
+                yield from chain([record], records)
+                return
+            # Excel also quotes a cell that holds a comma.
+            if not warned and (
+                len(lines) > 1 or not any("," in cell for cell in set(cells) - set(unparsed[0]))
+            ):
+                warnings.warn(
+                    f"{where}: quotes are read as the ends of one cell. {advice}", PplWarning, stacklevel=1
+                )
+                warned = True
+        yield record
 
 
 def _first_lines(lines: Iterator[str | None], name: str) -> list[str]:
@@ -54,55 +108,53 @@ def _first_lines(lines: Iterator[str | None], name: str) -> list[str]:
 
 
 def _records(
-    lines: Iterator[str | None], header: Header, name: str
-) -> Iterator[tuple[list[str] | None, list[str], str]]:
-    """Each row's cells (None if its quotes are wrong), the lines that it takes, and its place."""
+    lines: Iterator[str | None], header: Header, name: str, options: ReadOptions
+) -> Iterator[Record]:
+    row_lines: list[str]
+    size: int
 
     def kept(line: str | None) -> str:
         nonlocal size
         size += len(line or "")
-        if line is None or (raw and size > limits.ROW_CHARACTERS):
+        if line is None or (row_lines and size > limits.ROW_CHARACTERS):
             # The row's end is not known, so it cannot be skipped.
             raise PplError(f"{where}: {limits.row_too_large()} Or close the quote that it leaves open.")
-        raw.append(line)
+        row_lines.append(line)
         return line
 
-    reader = csv.reader(
-        map(kept, lines), delimiter=header.separator, skipinitialspace=header.padded, strict=True
-    )
+    dialect: dict[str, Any] = {"delimiter": header.separator, "quotechar": options.quote_character}
+    reader = csv.reader(map(kept, lines), skipinitialspace=header.padded, strict=True, **dialect)
     while True:
-        raw: list[str] = []
-        size, where = 0, f"{name}, line {header.last_line + reader.line_num + 1}"
+        row_lines, size, where = [], 0, f"{name}, line {header.last_line + reader.line_num + 1}"
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
             cells = None
-            if len(raw) > 1:
+            if len(row_lines) > 1:
                 # Skipping would drop every row that the open quote has swallowed, and count them as one.
                 raise PplError(
-                    f"{where}: {_misquoted(where).content} The quote runs on to line "
+                    f"{where}: {_misquoted()} The quote runs on to line "
                     f"{header.last_line + reader.line_num}, so the rows after it cannot be told apart."
                 ) from None
-        yield cells, raw, where
+        yield cells, row_lines, where
 
 
-def _misquoted(where: str) -> Row:
-    cause = (
-        "a quote opens a cell and does not close it at its end. "
-        'Put a cell that holds quotes inside quotes, and double those in it ("").'
+def _misquoted() -> BadRowError:
+    return BadRowError(
+        "a quote opens a cell and does not close it at its end. If this file does not quote its cells, use "
+        f"{option('quotes', 'text')}. If it does, put such a cell inside quotes and double those in it."
     )
-    return Row(BadRowError(cause), where)
 
 
-def _is_row(cells: list[str], raw: list[str], header: Header, name: str) -> bool:
+def _is_row(cells: list[str], row_lines: list[str], header: Header, name: str) -> bool:
     """Whether these cells are data, and not a blank line or a repeated header."""
     if len(cells) != len(header.names):
         return any(cell.strip() for cell in cells)
     if len(cells) == 1:
         # A table of one column writes an empty text as "", so only a line without quotes is blank.
-        if blank := raw[-1].isspace():
+        if blank := row_lines[-1].isspace():
             message = f"{name}: lines of spaces alone are no rows. Quote any that is a document."
             warnings.warn(message, PplWarning, stacklevel=1)
         return not blank
@@ -110,7 +162,7 @@ def _is_row(cells: list[str], raw: list[str], header: Header, name: str) -> bool
     return any(cells) and not (cells[1:] == header.names[1:] and cells[0].strip('\ufeff"') == header.names[0])
 
 
-def _wrong_width(cells: list[str], header: Header) -> BadRowError | None:
+def _wrong_width(cells: list[str], header: Header, options: ReadOptions) -> BadRowError | None:
     """Empty cells after the last named column may be missing or extra."""
     if len(cells) == len(header.names):
         return None
@@ -119,7 +171,8 @@ def _wrong_width(cells: list[str], header: Header) -> BadRowError | None:
         return None
     return BadRowError(
         f"this row has {len(cells)} cell{'s' * (len(cells) > 1)} and the header has {len(header.names)}. "
-        f"A cell that holds {quoted(header.separator)} or a line break must be inside quotes."
+        f"A cell that holds {quoted(header.separator)} or a line break must be inside quotes"
+        + ("." if options.quote_character else f", and needs {option('quotes', 'parse')}.")
     )
 
 

@@ -1,9 +1,11 @@
 """Reads files one after another, each with the reader of its format."""
 
+import warnings
 from collections.abc import Iterator
 
-from ppl.errors import PplError
+from ppl.errors import PplError, PplWarning
 from ppl.inputs.readers.delimited import delimited_rows
+from ppl.inputs.readers.first_bytes import doubt, not_text
 from ppl.inputs.readers.json_values import json_rows
 from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
@@ -11,6 +13,7 @@ from ppl.inputs.readers.parquet import parquet_rows
 from ppl.inputs.readers.text import text_rows
 from ppl.inputs.rows import Row, Source
 
+_START_BYTES = 4096
 READERS = {
     "text": text_rows,
     "jsonl": json_rows,
@@ -32,11 +35,21 @@ def file_source(files: list[InputFile], options: ReadOptions) -> Source:
         nonlocal started, position
         if started and pipes:
             raise PplError(f"{pipes[0].name} can be read only once. Save it to a file first.")
-        started, finished = True, 0
+        started, finished, warned = True, 0, False
         for file in files:
             with file.open() as opened:
                 position = (finished, opened)
-                yield from READERS[file.format](opened, options)
+                start = b"" if file.format == "parquet" else opened.stream.peek(_START_BYTES)[:_START_BYTES]
+                if error := not_text(start, options.encoding):
+                    if file.format != "text" or options.lines:
+                        raise PplError(f"{file.name}, line 1: {error}")
+                    # The whole file is one row, which can be skipped like any other.
+                    yield Row(error, f"{file.name}, line 1", file.name)
+                else:
+                    if not warned and (message := doubt(start, opened, options)):
+                        warnings.warn(message, PplWarning, stacklevel=1)
+                        warned = True
+                    yield from READERS[file.format](opened, options)
             finished += file.size or 0
             position = (finished, None)
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
@@ -16,9 +17,15 @@ from ppl.inputs.readers.options import ReadOptions
 _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
 _CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
+_SENTENCE = re.compile(r"[.!?]$|(\S+ ){4}\S")
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*')
-# Up to three words, and no sentence's punctuation.
-_COLUMN_NAME = re.compile(r"[\w./-]+( [\w./-]+){0,2}(?<!\.)")
+# A table's only column is trusted to have a header if the name is made of these words, or has an underscore.
+_USUAL_WORD = (
+    "(abstract|answer|article|body|caption|code|comment|completion|content|data|description|doc|document|input"
+    "|line|message|output|paragraph|passage|post|prompt|query|question|response|review|sentence|story|summary"
+    "|text|title|transcript|tweet|utterance)s?"
+)
+_USUAL_NAME = re.compile(rf"{_USUAL_WORD}([ .-]?{_USUAL_WORD})?\d?|\w*_\w+|0", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ def find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> t
     lines = [line[:_LONGEST_HEADER] for line in lines]
     separators = dict.fromkeys(("\t" if file.format == "tsv" else ",") + _SEPARATORS)
     # The same lines as each separator splits them, with the format's own separator first.
-    readings = [_split(lines, separator) for separator in separators]
+    readings = [_split(lines, separator, options) for separator in separators]
     wanted = set(map(folded, options.document_fields))
     named = [row for rows in readings for row in rows if wanted.intersection(map(folded, row.names))]
     header = min(named, key=lambda row: (row.first_line, -row.width)) if named else _widest(readings)
@@ -51,7 +58,7 @@ def find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> t
             _check_is_not_data(header, readings, options)
         layout = find_layout(header.names, options)
         if layout.guessed:
-            _check_is_a_name(header, readings[0])
+            _check_is_a_name(header, readings[0], file.name)
     except BadRowError as error:
         # If some byte did not decode, the encoding is the likelier cause.
         faults = ((number, undecodable(line, options.encoding)) for number, line in enumerate(lines, 1))
@@ -69,12 +76,13 @@ def is_filled(line: str) -> bool:
     return bool(_CONTENT.search(line)) and not _EXCEL_HINT.fullmatch(line)
 
 
-def _split(lines: Sequence[str], separator: str) -> list[Header]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _split(lines: Sequence[str], separator: str, options: ReadOptions) -> list[Header]:
+    split = partial(csv.reader, delimiter=separator, quotechar=options.quote_character)
+    reader = split(lines, skipinitialspace=True)
     rows, line = [], 0
     for cells in reader:
         if any(map(is_filled, lines[line : reader.line_num])):
-            _, *later = next(csv.reader([lines[line]], delimiter=separator)) or [""]
+            _, *later = next(split([lines[line]])) or [""]
             padded = any(later) and all(cell.startswith(" ") for cell in later if cell)
             rows.append(Header(cells, separator, padded, line + 1, reader.line_num))
         line = reader.line_num
@@ -88,7 +96,7 @@ def _check_is_not_data(header: Header, readings: list[list[Header]], options: Re
     if below_a_name or any(_continues_table(rows, header.first_line) for rows in readings):
         raise BadRowError(
             f"this may be the header, or a row that happens to hold {quoted(options.document_fields[0])}. "
-            f"Remove what stands above the header, or choose a field with {option('field')}."
+            f"If it is the header, remove the lines above it. If not, name the field to score with {option('field')}."
         )
 
 
@@ -110,20 +118,26 @@ def _widest(readings: list[list[Header]]) -> Header:
     for rows in readings:
         table = [row for row in rows if row.width > 1]
         regular = len({len(row.names) for row in table}) == 1 and table == rows[-len(table) :]
-        if first.width == 1 and first.names[0] and len(table) > 1 and regular:
+        is_below_title = first.width == 1 and first.names[0] and len(table) > 1 and regular
+        if is_below_title and not any(map(_SENTENCE.search, table[0].names)):
             return table[0]
     return first
 
 
-def _check_is_a_name(header: Header, rows: list[Header]) -> None:
+def _check_is_a_name(header: Header, rows: list[Header], file: str) -> None:
     """In a table of one column, the first row could also be a title or the first document."""
     if header.width > 1 or not header.names[0]:
         return
     name = "".join(header.names).strip()
     below = next((row for row in rows if row.first_line > header.last_line), None)
     titled = below and " " in name and "".join(below.names).strip().isidentifier()
-    if titled or not _COLUMN_NAME.fullmatch(name):
-        raise BadRowError(
-            f"{quoted(name)} may be a title or a document rather than the column's name. Name the column "
-            f'with {option("field")}; if the file has no header, add the line "text" at its top.'
-        )
+    if _USUAL_NAME.fullmatch(name) and not titled:
+        return
+    message = (
+        f"{quoted(name)} may be a title or a document rather than the column's name. If it is the name, give it "
+        f'with {option("field")}. If the file has no header, add the line "text" at its top.'
+    )
+    # One word in lower case is most often a name, unless the file is a list of words.
+    if not (name.isidentifier() and name.islower() and any(" " in "".join(row.names) for row in rows)):
+        raise BadRowError(message)
+    warnings.warn(f"{file}, line {header.first_line} is not scored, but {message}", PplWarning, stacklevel=1)

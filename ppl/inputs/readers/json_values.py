@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
-from ppl.inputs.readers.layout import object_rows
+from ppl.inputs.readers.layout import folded, object_rows, quoted
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row
@@ -29,34 +30,64 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
         if _is_json_lines(start.strip(), file.format, options.chat):
             lines = enumerate(bounded_lines(text, start), line)
-            values = (
-                (_line_value(each, options.encoding), f"{file.name}, line {number}")
+            values: Iterator[tuple[Any, str]] = (
+                (_line_value(each, options.encoding, number == line), f"{file.name}, line {number}")
                 for number, each in lines
                 if each is None or (not each.isspace() and _NOT_SPACE.search(each))
             )
-            yield from object_rows(values, options)
         else:
-            yield from object_rows(_Cursor(text, start, line, file.name, options.encoding).values(), options)
+            values = _Cursor(text, start, line, file.name, options.encoding).values()
+        first = list(islice(values, 1))
+        rows = _table_inside(first[0][0], options) if first else None
+        first += [] if rows is None else islice(values, 1)
+        if rows is not None and len(first) == 1:
+            first = [(row, f"{file.name}, row {number}") for number, row in enumerate(rows, 1)]
+        yield from object_rows(chain(first, values), options)
+
+
+def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
+    """The rows of an object that is a whole table, as pandas' `to_json` writes one, or {"data": [...]}."""
+    if not value or not isinstance(value, dict):
+        return None
+    parts = list(value.values())
+    has_field = not set(map(folded, options.document_fields)).isdisjoint(map(folded, value))
+    is_grid = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+    if is_grid and (has_field or all(map(str.isdigit, parts[0]))):
+        return [{name: column[index] for name, column in value.items()} for index in parts[0]]
+    if has_field:
+        return None
+    if all(map(str.isdigit, value)):
+        return parts
+    rows = value.get("data", parts[0] if len(parts) == 1 else None)
+    match rows, value.get("columns"):
+        case [list(), *_], list(names) if all(isinstance(row, list) for row in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+        case [{"role": _}, *_], _:
+            # These are the messages of one chat.
+            return None
+        case [dict() | str() as row, *_], _ if "data" in value or isinstance(row, dict):
+            return rows
+    return None
 
 
 def _is_json_lines(first: str, format: str, chat: bool) -> bool:
     if format == "json":
         return not (first.startswith("[") or first.endswith(("{", "[", ",")))
     # A row of JSON Lines may be a list too: of token ids, or of a chat's messages.
-    return first != "[" and (chat or not first.startswith("[{"))
+    return first not in ("[", "{") and (chat or not first.startswith("[{"))
 
 
-def _line_value(line: str | None, encoding: str) -> Any:
+def _line_value(line: str | None, encoding: str, is_first: bool) -> Any:
     if line is None:
         return limits.row_too_large()
     try:
         return undecodable(line, encoding) or _DECODER.decode(line.lstrip(_SPACE).rstrip())
     except json.JSONDecodeError as error:
-        advice = "Give each line one value."
-        if line.rstrip().endswith(("[", "{", ",")):
+        advice = "Give each line one value, or remove the line."
+        if is_first and line.rstrip().endswith(("[", "{", ",")):
             advice = f"If rows take several lines, use {option('format', 'json')}."
-        column = error.colno + len(line) - len(line.lstrip(_SPACE))
-        return BadRowError(f"this is not JSON ({error.msg.removesuffix(' at')} at column {column}). {advice}")
+        place = f"{quoted(error.doc[error.pos : error.pos + 20])}, character {error.pos + 1}"
+        return BadRowError(f"this is not JSON ({error.msg.removesuffix(' at')} at {place}). {advice}")
     except (ValueError, RecursionError):
         return BadRowError(f"this JSON is {_TOO_DEEP}.")
 
@@ -101,7 +132,7 @@ class _Cursor:
             except (ValueError, RecursionError):
                 raise self._broken(_TOO_DEEP) from None
             if end - self._at > limits.ROW_CHARACTERS:
-                raise PplError(f"{where}: {limits.row_too_large()}")
+                raise PplError(f"{where}: {limits.row_too_large()} Save a large table as JSON Lines.")
             # Near the buffer's end, the value may only be cut short: read on, and parse it again.
             if end <= len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
                 break

@@ -1,6 +1,7 @@
 """Which fields of a row hold its document, and how their values become a `Row`."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -47,11 +48,11 @@ class Layout:
             return Row(error, where)
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
-        value = value_of(self.document)
+        value = _nan_as_null(value_of(self.document))
         if self.chat:
             return {"messages": _messages(value)}
         if self.prompt is not None:
-            prompt = _text(value_of(self.prompt), self.prompt)
+            prompt = _text(_nan_as_null(value_of(self.prompt)), self.prompt)
             return {"prompt": prompt, "completion": _text(value, self.document)}
         if not (self.lists or (isinstance(value, list) and all(type(first) is int for first in value[:1]))):
             return _text(value, self.document)
@@ -164,6 +165,11 @@ def _no_field(wanted: str, names: Sequence[str], keyword: str) -> BadRowError:
     )
 
 
+def _nan_as_null(value: Any) -> Any:
+    """pandas holds a missing text as NaN, and Python's `json` writes that out as it is."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def _text(value: object, name: str) -> str | None:
     if value is None:
         return None
@@ -173,7 +179,10 @@ def _text(value: object, name: str) -> str | None:
         return value
     subject = f"the field {quoted(name)}" if name else "this row"
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
-        raise BadRowError(f"{subject} holds messages, not text. Score them with {option('chat', True)}.")
+        field = f" and {option('field', name)}" if name else ""
+        raise BadRowError(
+            f"{subject} holds messages, not text. Score them with {option('chat', True)}{field}."
+        )
     if isinstance(value, list | Mapping):
         kind = "a list" if isinstance(value, list) else "an object"
         raise BadRowError(f"{subject} holds {kind}, not text. Save each document as a row of its own.")

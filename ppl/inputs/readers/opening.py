@@ -4,7 +4,8 @@ import bz2
 import gzip
 import io
 import lzma
-import zlib
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,29 +15,35 @@ from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, first_line
 
-_FORMATS = {
+FORMATS = {
     **{".jsonl": "jsonl", ".ndjson": "jsonl", ".jsonlines": "jsonl", ".json": "json"},
     **{".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"},
 }
+PARQUET_START = b"PAR1\x15"
 _UNREADABLE_SUFFIXES = {
     *(".zip", ".tar", ".tgz", ".7z", ".rar", ".arrow", ".feather", ".npy", ".pt", ".pkl"),
     *(".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf"),
 }
 
 
-def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
-    import pyarrow
+def _open_zstd(stream: IO[bytes]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
 
-    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
+    # By default, zstd refuses the large windows that `zstd --long` writes.
+    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+# For each kind of compression: its suffixes, its first bytes, and what opens it.
+_COMPRESSIONS: list[tuple[tuple[str, ...], bytes, Callable[[IO[bytes]], Any]]] = [
+    ((".gz", ".gzip"), b"\x1f\x8b", gzip.open),
+    ((".zst", ".zstd"), b"\x28\xb5\x2f\xfd", _open_zstd),
+    ((".bz2",), b"BZh91AY&SY", bz2.open),
+    ((".xz",), b"\xfd7zXZ", lzma.open),
+]
+_DECOMPRESSORS = {suffix: opener for suffixes, _, opener in _COMPRESSIONS for suffix in suffixes}
 
 
 @dataclass
@@ -61,6 +68,7 @@ class InputFile:
     # None for a pipe, which can be read only once.
     size: int | None
     open_raw: Callable[[], AbstractContextManager[Any]]
+    seekable: bool = True
 
     @property
     def compressed(self) -> bool:
@@ -75,16 +83,27 @@ class InputFile:
                 if not hasattr(raw, "peek"):
                     stream = io.BufferedReader(raw)
                     stack.callback(stream.detach)
-                if self.compressed:
-                    stream = stack.enter_context(_DECOMPRESSORS[_suffix(self.name)](stream))
-                size = None if self.compressed else self.size
+                if decompressor := self._decompressor(stream.peek(100)):
+                    stream = stack.enter_context(decompressor(stream))
+                size = self.size if self.seekable and not decompressor else None
                 yield OpenFile(self.name, self.format, stream, size, partial(self._position, raw))
         except BadRowError as error:
             raise PplError(f"{self.name}: {error}") from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
+        except (PplError, Warning):
+            raise
+        # Each decompressor and each remote file system has errors of its own.
+        except Exception as error:
             advice = " Check that it is whole, and compressed as its name says." if self.compressed else ""
-            raise PplError(f"{self.name} cannot be read: {cause.rstrip('.')}.{advice}") from error
+            raise unreadable(self.name, error, advice) from None
+
+    def _decompressor(self, start: bytes) -> Callable[[IO[bytes]], Any] | None:
+        if start.startswith(b"version https://git-lfs.github.com/spec/"):
+            raise BadRowError("this is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
+        if start.startswith(PARQUET_START):
+            # In "x.parquet.gzip", the suffix may name the compression inside the Parquet file.
+            return None
+        found = (opener for _, first, opener in _COMPRESSIONS if start.startswith(first))
+        return next(found, _DECOMPRESSORS.get(_suffix(self.name)))
 
     def _position(self, raw: IO[bytes]) -> int:
         try:
@@ -94,14 +113,31 @@ class InputFile:
             return self.size or 0
 
 
+def unreadable(name: str, error: Exception, advice: str = "") -> PplError:
+    """Raise it `from None`, since the error itself may quote a URL with its secrets."""
+    if isinstance(error, MemoryError):
+        return PplError(f"{name}: there is not enough memory to read it. Split it into smaller documents.")
+    cause = without_secrets(getattr(error, "strerror", None) or first_line(error))
+    return PplError(f"{name} cannot be read: {cause.rstrip('.')}.{advice}")
+
+
+def without_secrets(text: str) -> str:
+    """Removes the login and the query from a URL, or from a message that quotes one."""
+    text = re.sub(r"(:/+)[^/:]*:(?!\d+/).*@", r"\1", text)
+    text = re.sub(r"(?i)(https?:/+)([^/]*@)?([^?#\n]*)([?#]\S*)?", r"\1\3", text)
+    # In other protocols, a "?" with no key and value after it is a wildcard.
+    return re.sub(r"\?[\w.%-]+=\S*", "", text)
+
+
 def format_of(name: str) -> str:
     """Goes by the last suffix that names no compression. An unknown one, such as .raw or .md, is text."""
-    suffix = _suffix(PurePosixPath(name).stem if _suffix(name) in _DECOMPRESSORS else name)
+    is_inner = _suffix(name) in _DECOMPRESSORS or name.lower().endswith(".parquet.snappy")
+    suffix = _suffix(PurePosixPath(name).stem if is_inner else name)
     if suffix in _UNREADABLE_SUFFIXES:
         raise PplError(
             f"{name}: {suffix} files cannot be read. Unpack it, or save it as text, JSON, CSV or Parquet."
         )
-    return _FORMATS.get(suffix, "text")
+    return FORMATS.get(suffix, "text")
 
 
 def _suffix(name: str) -> str:

@@ -15,6 +15,14 @@ class ReadOptions:
     chat: bool
     lines: bool
     encoding: str
+    # None where the suffix is to decide.
+    format: str | None
+    # "parse", "text", or None where the user has not said.
+    quotes: str | None
+
+    @property
+    def quote_character(self) -> str | None:
+        return None if self.quotes == "text" else '"'
 
     @property
     def document_fields(self) -> tuple[str, ...]:

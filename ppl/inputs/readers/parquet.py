@@ -29,17 +29,21 @@ def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             shutil.copyfileobj(file.stream, stream)
         try:
             # Without a buffer size, pyarrow holds a whole row group, and many files have only one.
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            table = pyarrow.parquet.ParquetFile(
+                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
             layout, number = find_layout(table.schema_arrow.names, options), 0
             if size := file.seekable_size:
                 file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
             for number, record in enumerate(_records(table, layout.names), 1):
                 yield layout.row(partial(_value, record), f"{file.name}, row {number}")
+        except MemoryError:
+            raise
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise PplError(
                 f"{file.name} cannot be read as Parquet: {first_line(error).rstrip('.')}. "
-                f"Check that it is whole, or name its format with {option('format')}."
-            ) from error
+                f"Check that it is whole. If it is not Parquet, name its format with {option('format')}."
+            ) from None
 
 
 def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Plain text: one document for each file, or for each line."""
 
+import io
 from collections.abc import Iterator
 
 from ppl.errors import BadRowError
@@ -7,7 +8,9 @@ from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.rows import Row
+from ppl.inputs.rows import EncodedText, Row
+
+_LONGEST_STRING_BYTES = 1 << 22
 
 
 def text_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
@@ -21,18 +24,22 @@ def text_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
 
 
 def _whole_file(file: OpenFile, encoding: str) -> Row:
-    whole = bytearray()
+    whole, line = io.BytesIO(), 1
     try:
         with decoded(file, encoding) as text:
             while piece := text.read(PIECE_CHARACTERS):
                 try:
-                    whole += piece.encode()
+                    whole.write(piece.encode())
                 except UnicodeEncodeError as error:
-                    line = 1 + whole.count(b"\n") + piece.count("\n", 0, error.start)
+                    line += piece.count("\n", 0, error.start)
                     cause = undecodable(piece, encoding) or BadRowError("a lone surrogate is not text.")
                     return Row(cause, f"{file.name}, line {line}", file.name)
-                if len(whole) > limits.TEXT_FILE_BYTES:
+                line += piece.count("\n")
+                if whole.tell() > limits.TEXT_FILE_BYTES:
                     raise limits.text_file_too_large()
     except BadRowError as error:
         return Row(error, file.name, file.name)
-    return Row(whole.decode(), file.name, file.name)
+    data = whole.getvalue()
+    return Row(
+        EncodedText(data) if len(data) > _LONGEST_STRING_BYTES else data.decode(), file.name, file.name
+    )

@@ -1,0 +1,75 @@
+"""Checks a file's first bytes against the format and the encoding that it is about to be read in."""
+
+import codecs
+import re
+from pathlib import PurePosixPath
+
+from ppl.errors import BadRowError, option
+from ppl.inputs.readers.decoding import marked_codec
+from ppl.inputs.readers.opening import FORMATS, PARQUET_START, OpenFile
+from ppl.inputs.readers.options import ReadOptions
+
+_WIDE_CODECS = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# How the formats start that a file of another name may hold.
+_STARTS = {
+    "jsonl": re.compile(r'\s*\{"[^"\n]*"\s*:'),
+    "json": re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"'),
+    "tsv": re.compile(r'(?=.*\t)([\w "]*\t)*"?text"?(\t[\w "]*)*\r?\n', re.IGNORECASE),
+    "csv": re.compile(r'(?=.*[,;])([\w "]*[,;])*"?text"?([,;][\w"]*)*\r?\n', re.IGNORECASE),
+}
+
+
+def not_text(start: bytes, encoding: str) -> BadRowError | None:
+    """The error for a file that is not text in this encoding, where its start shows that."""
+    named = codecs.lookup(encoding).name
+    if start.startswith(PARQUET_START):
+        return BadRowError(f"this is a Parquet file. Read it with {option('format', 'parquet')}.")
+    is_utf8 = "\ufffd" not in start.decode(errors="replace")[:-1]
+    if marked := marked_codec(start):
+        actual = marked.removesuffix("-sig")
+        fits = named.startswith(actual)
+    else:
+        # UTF-8 may hold a zero byte too, but only UTF-8 has the letters of a word side by side.
+        actual = named if is_utf8 and re.search(b"[a-z]{3}", start) else _wide_codec(start) or named
+        fits = actual == named
+    if not fits:
+        return BadRowError(f"this file is {actual}, not {encoding}. Use {option('encoding', actual)}.")
+    has_controls = b"\0" in start and re.search(b"[\x01-\x08\x0e-\x1a]", start)
+    is_binary = has_controls and not is_utf8 and not named.startswith(("utf-16", "utf-32"))
+    if is_binary or start.startswith((b"PK\3\4", b"%PDF-")):
+        return BadRowError("this looks like a binary file. Unpack it, or save it as UTF-8 text or Parquet.")
+    return None
+
+
+def _wide_codec(start: bytes) -> str | None:
+    """UTF-16 or UTF-32 without a byte-order mark. Each ASCII character then has a zero byte beside it."""
+
+    def ascii_share(codec: str) -> float:
+        text = start.decode(codec, "replace")
+        return len(re.findall("[ -~\n]", text)) / len(text)
+
+    if not re.match(rb"[^\n]*\n?\0", start):
+        return None
+    best = max(_WIDE_CODECS, key=ascii_share)
+    return best if ascii_share(best) > 0.1 else None
+
+
+def doubt(start: bytes, file: OpenFile, options: ReadOptions) -> str | None:
+    """A warning for a file that can be read as asked, but was probably meant to be read otherwise."""
+    text = start.decode("utf-8-sig", "replace")
+    sound, broken = len(re.findall("[^\0-\x7f\ufffd]", text)), text.count("\ufffd")
+    if sound > 2 * broken and not codecs.lookup(options.encoding).name.startswith("utf"):
+        return f"{file.name} looks like UTF-8, not {options.encoding}. If so, leave out {option('encoding')}."
+    if file.format != "text" or options.format is not None:
+        return None
+    text = start.decode(marked_codec(start) or options.encoding, "replace")
+    suffixes = [suffix.lower() for suffix in PurePosixPath(file.name).suffixes]
+    formats = [FORMATS[suffix] for suffix in suffixes if suffix in FORMATS]
+    formats += [format for format, pattern in _STARTS.items() if pattern.match(text)]
+    if formats:
+        advice = f"looks like {formats[0]}. To score its rows, use {option('format', formats[0])}"
+    elif re.match(r"(?i)\s*<(!doctype )?html", text) and not {".html", ".htm"} & set(suffixes):
+        advice = "looks like a web page. Check that it is the file itself and not a page about it"
+    else:
+        return None
+    return f"{file.name} is scored as plain text, but {advice}. {option('format', 'text')} ends this warning."

@@ -1,11 +1,11 @@
 """The tokens and documents that make most of the gap between two models, in fixed memory."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic
 
 import numpy as np
 
-from ppl.analysis.top import Top
+from ppl.analysis.top import Item, Top
 from ppl.comparison import DocumentGap, TokenGap
 from ppl.core.utf8 import text_between, widened
 from ppl.inputs.corpus import Unit
@@ -14,34 +14,38 @@ from ppl.scoring.figures import Figures
 _KEPT = 10
 _CONTEXT_BYTES = 48
 
-Gap = TypeVar("Gap", TokenGap, DocumentGap)
-
 
 def gaps_between(base_nll: np.ndarray, nll: np.ndarray) -> np.ndarray:
     """What the other model loses against the base. It is 0 where both give probability 0."""
     return np.subtract(nll, base_nll, out=np.zeros(len(nll)), where=nll != base_nll)
 
 
-class LargestGaps(Generic[Gap]):
+class LargestGaps(Generic[Item]):
     """The largest gaps of both signs, since which model loses is known only at the end."""
 
-    def __init__(self) -> None:
-        self._by_sign: dict[int, Top[Gap]] = {sign: Top(_KEPT) for sign in (1, -1)}
+    def __init__(self, size: int = _KEPT) -> None:
+        self._by_sign: dict[float, Top[Item]] = {sign: Top(size) for sign in (1, -1)}
 
     def offer(
-        self, gaps: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Gap]
+        self, gaps: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Item]
     ) -> None:
         for sign, top in self._by_sign.items():
-            top.offer(np.where(sign * gaps > 0, sign * gaps, np.nan), documents, places, make)
+            top.offer(sign * gaps, documents, places, make)
 
-    def merge(self, other: "LargestGaps[Gap]") -> None:
+    def merge(self, other: "LargestGaps[Item]") -> None:
         for sign, top in self._by_sign.items():
             top.merge(other._by_sign[sign])
 
-    def toward(self, total_gap: float) -> tuple[Gap, ...]:
+    def toward(self, total_gap: float) -> tuple[Item, ...]:
         """Those with the sign of the total, largest first."""
-        top = self._by_sign.get(np.sign(total_gap))
-        return () if top is None else tuple(top.best_first().values())
+        top = self._by_sign.get(np.sign(total_gap), Top(0))
+        return tuple(item for (merit, _, _), item in top.best_first().items() if merit > 0)
+
+    def means_without_largest(self, total_gap: float, counts: tuple[int, ...]) -> dict[int, float]:
+        """The mean gap without so many of the largest that have the sign of the total."""
+        sign = float(np.sign(total_gap))
+        means = self._by_sign.get(sign, Top(0)).means_without_best(counts)
+        return {count: sign * mean for count, mean in means.items()}
 
 
 class DocumentGaps(LargestGaps[DocumentGap]):
@@ -51,9 +55,8 @@ class DocumentGaps(LargestGaps[DocumentGap]):
         gaps = gaps_between(base_nll, nll)
 
         def gap(row: int) -> DocumentGap:
-            return DocumentGap(
-                int(indices[row]), ids[row], float(base_nll[row]), float(nll[row]), float(gaps[row])
-            )
+            figures = (float(column[row]) for column in (base_nll, nll, gaps))
+            return DocumentGap(int(indices[row]), ids[row], *figures)
 
         self.offer(gaps, indices, np.zeros_like(indices), gap)
 

@@ -18,7 +18,7 @@ from ppl.cli.messages import is_one_of_many, quieten_libraries, reported
 from ppl.core.options import Options
 from ppl.errors import PplError, naming_flags
 from ppl.inputs.rows import Source
-from ppl.report.terminal import coloured_tokens
+from ppl.report.terminal import ColouredTokens
 from ppl.storage.manifest import is_saved_run
 
 if TYPE_CHECKING:
@@ -153,4 +153,4 @@ def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) ->
     for document in documents:
         # The corpus has been scored already, so the only possible error is a document with nothing to score.
         with suppress(PplError):
-            console.print(coloured_tokens(scorer.tokens(document)), "", soft_wrap=not console.is_terminal)
+            console.print(ColouredTokens(scorer.tokens(document)), "", soft_wrap=not console.is_terminal)

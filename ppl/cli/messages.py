@@ -13,7 +13,7 @@ from typing import Any
 from typer import Exit
 
 from ppl.errors import PplError, PplWarning
-from ppl.report.terminal import printable
+from ppl.report.characters import printable
 
 _STATUS_OF_ERROR = 2
 _STATUS_OF_INTERRUPT = 130

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ppl.comparison import Comparison
-from ppl.report.terminal import printable
+from ppl.report.characters import printable
 from ppl.results import Interval, Result, exp
 
 _LABEL_WIDTH = 18

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from ppl.report import colours
-from ppl.report.histograms import MOST_BITS, ContextBin, Spread
-from ppl.report.notation import LN2
+from ppl.report.model_notes import MOST_BITS, ModelNotes
 
 _GREY = "#55555e"
 _STYLE = {
@@ -39,12 +38,12 @@ _PAIR = (("base", colours.BASE, "-", "o"), ("other", colours.OTHER, "--", "s"))
 _ALONE = (("", colours.OTHER, "-", "o"),)
 
 
-def spread_chart(spreads: Sequence[Spread]) -> Markup:
-    shares = [spread.counts / spread.counts.sum() for spread in spreads]
+def spread_chart(models: Sequence[ModelNotes]) -> Markup:
+    shares = [notes.spread / notes.spread.sum() for notes in models]
     edges = np.arange(MOST_BITS + 2)
     with _axes("spread") as axes:
         if len(shares) == 1:
-            fills = [colours.SURPRISE[colours.surprise_level(bits)].background for bits in edges[:-1]]
+            fills = [colours.surprise_shade(bits).background for bits in edges[:-1]]
             axes.bar(edges[:-1] + 0.5, shares[0], 0.84, color=fills, edgecolor=_GREY, linewidth=0.6)
         else:
             for share, (label, colour, line, _) in zip(shares, _PAIR, strict=True):
@@ -58,15 +57,12 @@ def spread_chart(spreads: Sequence[Spread]) -> Markup:
         return _svg(axes)
 
 
-def context_chart(curves: Sequence[Sequence[ContextBin]], per: str) -> Markup:
+def context_chart(models: Sequence[ModelNotes], per: str) -> Markup:
+    curves, looks = [notes.by_context(per) for notes in models], _PAIR if len(models) == 2 else _ALONE
     with _axes("context") as axes:
-        for bins, (label, colour, line, marker) in zip(
-            curves, _PAIR if len(curves) == 2 else _ALONE, strict=True
-        ):
-            contexts, losses = [each.mean_context for each in bins], [mean_bits(each, per) for each in bins]
-            axes.plot(
-                contexts, losses, color=colour, linestyle=line, marker=marker, markersize=4, label=label
-            )
+        for bins, (label, colour, line, marker) in zip(curves, looks, strict=True):
+            points = [each.mean_context for each in bins], [each.bits for each in bins]
+            axes.plot(*points, color=colour, linestyle=line, marker=marker, markersize=4, label=label)
         longest = max((each.most for bins in curves for each in bins), default=1)
         doublings = max((longest - 1).bit_length(), 1)
         ticks = [2**power for power in range(0, doublings + 1, 1 + doublings // 8)]
@@ -79,10 +75,6 @@ def context_chart(curves: Sequence[Sequence[ContextBin]], per: str) -> Markup:
         if len(curves) == 2:
             axes.legend()
         return _svg(axes)
-
-
-def mean_bits(context: ContextBin, per: str) -> float:
-    return context.nll / LN2 / (max(context.bytes, 1) if per == "byte" else context.tokens)
 
 
 @contextmanager

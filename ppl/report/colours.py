@@ -1,7 +1,7 @@
-"""The scales of colour. They run from light to dark, and oppose blue to orange, which colour blindness spares."""
+"""The scales of colour. They run from light to dark, in blue and orange, which colour-blind readers tell apart."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -46,23 +46,18 @@ SHADES = (*SURPRISE, EVEN, *BASE_BETTER, *OTHER_BETTER)
 _GAP_STEPS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
-def surprise_level(bits: float) -> int:
-    return bisect_right(SURPRISE_EDGES, bits)
+def surprise_shade(bits: float) -> Shade:
+    return SURPRISE[bisect_right(SURPRISE_EDGES, bits)]
 
 
-@dataclass(frozen=True)
-class GapScale:
-    """Shades for the bits that the other model loses against the base."""
+def gap_edges(gaps: Iterable[float]) -> tuple[float, ...]:
+    """Edges that suit these gaps: a quantized model differs from its original far less than two models do."""
+    typical = median([abs(gap) for gap in gaps] or [0.0])
+    step = _GAP_STEPS[max(bisect_right(_GAP_STEPS, typical) - 1, 0)]
+    return step, 3 * step, 8 * step
 
-    edges: tuple[float, ...]
 
-    @classmethod
-    def fitting(cls, gaps: Iterable[float]) -> "GapScale":
-        """A quantized model differs from its original far less than two models do."""
-        typical = median([abs(gap) for gap in gaps] or [0.0])
-        step = _GAP_STEPS[max(bisect_right(_GAP_STEPS, typical) - 1, 0)]
-        return cls((step, 3 * step, 8 * step))
-
-    def shade(self, gap: float) -> Shade:
-        level = bisect_right(self.edges, abs(gap))
-        return (BASE_BETTER if gap > 0 else OTHER_BETTER)[level - 1] if level else EVEN
+def gap_shade(edges: Sequence[float], gap: float) -> Shade:
+    """For the bits that the other model loses against the base."""
+    level = bisect_right(edges, abs(gap))
+    return (BASE_BETTER if gap > 0 else OTHER_BETTER)[level - 1] if level else EVEN

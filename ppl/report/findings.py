@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ppl.report.excerpts import Excerpt
-from ppl.report.gathering import LEFT_OUT, PASSAGE_BYTES, PASSAGES, ModelNotes, PageCollector, Reason
-from ppl.report.passages import Passage, Reading, Surprise, aligned, passage, total_gap
+from ppl.report.gathering import PASSAGE_BYTES, PASSAGES, PageCollector, Reason
+from ppl.report.model_notes import LEFT_OUT, ModelNotes
+from ppl.report.passages import Passage, Surprise, aligned, passage, surprise, total_gap
 from ppl.report.spelling import Speller
 from ppl.results import exp
 from ppl.scoring.track import Track
@@ -23,13 +24,12 @@ class ModelFindings:
     notes: ModelNotes
     speller: Speller
 
-    def read(self, excerpt: Excerpt) -> Reading:
-        return Reading(
-            self.speller.as_text(replace(excerpt, rows=excerpt.rows.of_model(self.model))), self.speller
-        )
+    def read(self, excerpt: Excerpt) -> Excerpt:
+        """This model's rows of the excerpt, spelled."""
+        return self.speller.spelled(replace(excerpt, rows=excerpt.rows.of_model(self.model)))
 
     def surprises(self) -> list[Surprise]:
-        return [self.read(excerpt).surprise() for excerpt in self.notes.surprises.best_first().values()]
+        return [surprise(self.read(excerpt)) for excerpt in self.notes.surprises.best_first().values()]
 
     def perplexities_without(self) -> dict[int, float]:
         return {count: exp(mean) for count, mean in self.notes.losses.means_without_best(LEFT_OUT).items()}
@@ -45,54 +45,40 @@ class Findings:
             for number, track in enumerate(tracks)
             for at, notes in enumerate(collector.tracks[number].models)
         ]
+        self.has_whole_text = all(notes.is_whole for notes in self._tracks)
+        # Whether the telling passages are those of a sample, not of the whole corpus.
+        self.is_sampled = len(tracks) > 1 and self._tracks[0].passages[Reason.SAMPLED].is_full
 
-    @property
-    def has_whole_text(self) -> bool:
-        return all(notes.whole.is_kept for notes in self._tracks)
-
-    @property
-    def is_sampled(self) -> bool:
-        """Whether the telling passages are those of a sample, not of the whole corpus."""
-        sample = self._tracks[0].passages.get(Reason.SAMPLED)
-        return sample is not None and sample.is_full
-
-    def whole_text(self) -> list[Passage]:
-        tracks = [notes.whole.excerpts() for notes in self._tracks]
-        return [
-            passage(self._read([excerpts[index] for excerpts in tracks]))
-            for index in tracks[0]
-            if index in tracks[-1]
-        ]
-
-    def telling_passages(self) -> dict[Reason, list[Passage]]:
-        if len(self._tracks) == 2:
-            return self._from_sample()
-        return {
-            reason: [self._passage(excerpt) for excerpt in top.best_first().values()]
-            for reason, top in self._tracks[0].passages.items()
-        }
+    def passages(self, whole: bool) -> dict[Reason, list[Passage]]:
+        """With `whole`, every document. Without, the most telling passages, for each reason that has any."""
+        if whole:
+            return {Reason.WHOLE: self._whole_text()}
+        if len(self._tracks) > 1:
+            chosen = self._from_sample()
+        else:
+            kept = self._tracks[0].passages.items()
+            chosen = {reason: [[excerpt] for excerpt in top.best_first().values()] for reason, top in kept}
+        return {reason: list(map(self._short_passage, each)) for reason, each in chosen.items() if each}
 
     def ratios_without(self, ratio: float) -> dict[int, float]:
         """The ratio without the tokens that did most to move it from 1. It needs one tokenizer."""
-        sign = 1 if ratio > 1 else -1 if ratio < 1 else 0
-        largest = self._tracks[0].gaps.get(sign)
-        means = {} if largest is None else largest.means_without_best(LEFT_OUT)
-        return {count: exp(sign * mean) for count, mean in means.items()}
+        means = self._tracks[0].gaps.means_without_largest(ratio - 1, LEFT_OUT)
+        return {count: exp(mean) for count, mean in means.items()}
 
-    def _from_sample(self) -> dict[Reason, list[Passage]]:
+    def _from_sample(self) -> dict[Reason, list[Sequence[Excerpt]]]:
         base, other = (notes.passages[Reason.SAMPLED].best_first() for notes in self._tracks)
         pairs = filter(None, (aligned(base[place], other[place]) for place in base if place in other))
         ascending = sorted(pairs, key=lambda pair: total_gap(*pair))
-        chosen = {
+        return {
             Reason.BASE_BETTER: [pair for pair in ascending[::-1][:PASSAGES] if total_gap(*pair) > 0],
             Reason.OTHER_BETTER: [pair for pair in ascending[:PASSAGES] if total_gap(*pair) < 0],
         }
-        return {reason: [self._passage(*pair) for pair in pairs] for reason, pairs in chosen.items()}
 
-    def _passage(self, *excerpts: Excerpt) -> Passage:
-        bounded = [replace(excerpt, rows=excerpt.rows.take(slice(_MOST_TOKENS))) for excerpt in excerpts]
-        return passage(self._read(bounded), with_margins=False)
+    def _whole_text(self) -> list[Passage]:
+        by_track = [notes.whole_documents() for notes in self._tracks]
+        shared = (index for index in by_track[0] if index in by_track[-1])
+        return [passage([each.read(by_track[each.track][index]) for each in self.models]) for index in shared]
 
-    def _read(self, excerpts: Sequence[Excerpt]) -> list[Reading]:
-        """`excerpts` has one for each track."""
-        return [model.read(excerpts[model.track]) for model in self.models]
+    def _short_passage(self, by_track: Sequence[Excerpt]) -> Passage:
+        by_model = [each.read(by_track[each.track].take(slice(_MOST_TOKENS))) for each in self.models]
+        return passage(by_model, with_margins=False)

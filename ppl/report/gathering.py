@@ -1,27 +1,28 @@
 """Gather what the page shows while a run goes by, in bounded memory."""
 
 import random
+from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
 
 from ppl.analysis.collector import Collector, Scored
-from ppl.analysis.gaps import gaps_between
+from ppl.analysis.gaps import LargestGaps, gaps_between
 from ppl.analysis.top import Top
 from ppl.inputs.corpus import Unit
-from ppl.report.excerpts import Excerpt, WholeText
-from ppl.report.histograms import LossByContext, Spread
+from ppl.report.excerpts import Excerpt
+from ppl.report.model_notes import LEFT_OUT, ModelNotes
 from ppl.scoring.figures import Figures, run_starts
 from ppl.scoring.track import Track
 
-# A passage is the tokens that start in one such stretch of a document.
+# A corpus of up to this size is shown whole.
+WHOLE_BYTES = 1 << 16
+# Documents are cut into stretches of this size. A passage is the tokens that start in one of them.
 PASSAGE_BYTES = 512
 PASSAGES = 4
 SAMPLED_PASSAGES = 1024
-SURPRISES = 10
-# The page gives each figure again without this many of its worst tokens.
-LEFT_OUT = (1, 10, 100, 1000)
 # The text that is kept on both sides of a passage.
 _MARGIN_BYTES = 128
 # A few tokens can be easy by chance.
@@ -31,6 +32,7 @@ _LEAST_EASY_TOKENS = 24
 class Reason(Enum):
     """Why a passage is kept."""
 
+    WHOLE = auto()
     COSTLY = auto()
     EASY = auto()
     BASE_BETTER = auto()
@@ -39,78 +41,77 @@ class Reason(Enum):
     SAMPLED = auto()
 
 
-class ModelNotes:
-    """What the page says of one model's tokens."""
-
-    def __init__(self) -> None:
-        self.first_choices = 0
-        self.spread = Spread()
-        self.by_context = LossByContext()
-        self.losses: Top[int] = Top(max(LEFT_OUT))
-        self.surprises: Top[Excerpt] = Top(SURPRISES)
-
-    def add(self, own: Figures, passages: "_Passages") -> None:
-        nll, places = own["nll"], (own["document"], own["position"])
-        self.first_choices += int(np.count_nonzero(own["argmax"] == own["token"]))
-        self.spread.add(nll)
-        self.by_context.add(own["context"], nll, own["bytes"])
-        self.losses.offer(nll, *places, int)
-        self.surprises.offer(nll, *places, lambda row: passages.cut(row, row + 1))
-
-    def merge(self, other: "ModelNotes") -> None:
-        self.first_choices += other.first_choices
-        self.spread.merge(other.spread)
-        self.by_context.merge(other.by_context)
-        self.losses.merge(other.losses)
-        self.surprises.merge(other.surprises)
-
-
 class TrackNotes:
     """The text that the page may show of one track, and the notes on its models."""
 
     def __init__(self, models: int, is_only_track: bool, bos: int | None) -> None:
         """`bos` is the id that serves as the prefix where a document of ids begins with it."""
-        self._bos = bos
+        self._is_only_track, self._bos = is_only_track, bos
         self.models = [ModelNotes() for _ in range(models)]
-        self.whole = WholeText(bos)
-        # For two models: the largest gaps in favour of the base (1), and of the other model (-1).
-        self.gaps: dict[int, Top[int]] = {sign: Top(max(LEFT_OUT)) for sign in (1, -1) if models > 1}
-        reasons = (Reason.BASE_BETTER, Reason.OTHER_BETTER) if models > 1 else (Reason.COSTLY, Reason.EASY)
-        sizes = dict.fromkeys(reasons, PASSAGES) if is_only_track else {Reason.SAMPLED: SAMPLED_PASSAGES}
-        self.passages = {reason: Top(size, Excerpt.joined) for reason, size in sizes.items()}
+        self.gaps: LargestGaps[int] = LargestGaps(max(LEFT_OUT))
+        kept = PASSAGES if is_only_track else SAMPLED_PASSAGES
+        self.passages: dict[Reason, Top[Excerpt]] = defaultdict(partial(Top, kept, Excerpt.joined))
+        # All figures are kept, until the corpus turns out to be large.
+        self.is_whole = True
+        self._whole: list[tuple[Unit, Figures]] = []
 
     def add(self, unit: Unit, figures: Figures) -> None:
-        passages = _Passages(unit, figures, self._bos)
-        self.whole.add(unit, figures)
+        self.is_whole &= unit.start + unit.size <= WHOLE_BYTES
+        if self.is_whole:
+            self._whole.append((unit, figures))
+        cut = partial(self._cut, unit, figures)
         for at, notes in enumerate(self.models):
-            notes.add(figures.of_model(at), passages)
-        for sign, top in self.gaps.items():
-            top.offer(sign * gaps_between(*figures["nll"].T), figures["document"], figures["position"], int)
-        for reason, kept in self.passages.items():
-            kept.offer(passages.merits(reason), passages.documents, passages.places(reason), passages.excerpt)
+            notes.add(figures.of_model(at), cut)
+        if len(self.models) > 1:
+            self.gaps.offer(gaps_between(*figures["nll"].T), figures["document"], figures["position"], int)
+
+        # A passage also ends with its window, since the next window may come later.
+        stretches = figures["offset"] // PASSAGE_BYTES
+        starts = run_starts(figures["window"], stretches)
+        stops, documents = np.append(starts[1:], len(figures)), figures["document"][starts]
+        if self._is_only_track:
+            places, merits = figures["position"][starts], _merits(figures["nll"], starts, stops)
+        else:
+            places, merits = stretches[starts], {Reason.SAMPLED: _draws(documents, stretches[starts])}
+        for reason, merit in merits.items():
+            self.passages[reason].offer(merit, documents, places, lambda at: cut(starts[at], stops[at]))
 
     def merge(self, other: "TrackNotes") -> None:
-        self.whole.merge(other.whole)
+        self.is_whole &= other.is_whole
+        self._whole += other._whole
+        self.gaps.merge(other.gaps)
         for notes, theirs in zip(self.models, other.models, strict=True):
             notes.merge(theirs)
-        for sign, top in self.gaps.items():
-            top.merge(other.gaps[sign])
-        for reason, kept in self.passages.items():
-            kept.merge(other.passages[reason])
+        for reason, top in other.passages.items():
+            self.passages[reason].merge(top)
+
+    def whole_documents(self) -> dict[int, Excerpt]:
+        """Each document that has a scored token, by its index."""
+        documents = {document.index: document for unit, _ in self._whole for document in unit.documents}
+        rows = Figures.concatenate([figures for _, figures in self._whole])
+        order = np.lexsort((rows["position"], rows["document"]))
+        indices, starts = np.unique(rows["document"][order], return_index=True)
+        return {
+            index: Excerpt.of(documents[index], rows.take(own), 0, WHOLE_BYTES, self._bos)
+            for index, own in zip(indices.tolist(), np.split(order, starts[1:]), strict=True)
+        }
+
+    def _cut(self, unit: Unit, figures: Figures, first: int, stop: int) -> Excerpt:
+        """Rows of one passage, with the text of their whole stretch."""
+        rows = figures.take(slice(first, stop))
+        start = int(rows["offset"][0]) // PASSAGE_BYTES * PASSAGE_BYTES
+        span = start - _MARGIN_BYTES, start + PASSAGE_BYTES + _MARGIN_BYTES
+        return Excerpt.of(unit.document(rows["document"][0]), rows, *span, self._bos)
 
 
 class PageCollector(Collector):
     """Notes on each track, for the page."""
 
     def __init__(self, tracks: Sequence[Track]) -> None:
-        self.tracks = [
-            TrackNotes(
-                len(track.loaded),
-                len(tracks) == 1,
-                None if track.rules.bos == "never" else track.tokenizer.bos,
-            )
-            for track in tracks
-        ]
+        self.tracks = []
+        for track in tracks:
+            bos = None if track.rules.bos == "never" else track.tokenizer.bos
+            self.tracks.append(TrackNotes(len(track.loaded), len(tracks) == 1, bos))
 
     def add(self, scored: Scored) -> None:
         self.tracks[scored.track].add(scored.unit, scored.figures)
@@ -120,47 +121,19 @@ class PageCollector(Collector):
             notes.merge(theirs)
 
 
-class _Passages:
-    """Figures cut into passages. A passage also ends with its window, since the next window may come later."""
+def _merits(nll: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[Reason, np.ndarray]:
+    """How well each passage fits each reason, or NaN if not at all. `nll` has a column for each model."""
+    if nll.shape[1] == 1:
+        cost, tokens = np.add.reduceat(nll[:, 0], starts), stops - starts
+        ease = np.where(tokens >= _LEAST_EASY_TOKENS, -cost / tokens, np.nan)
+        return {Reason.COSTLY: cost, Reason.EASY: ease}
+    with np.errstate(invalid="ignore"):
+        gap = np.add.reduceat(gaps_between(*nll.T), starts)
+    leads = {Reason.BASE_BETTER: gap, Reason.OTHER_BETTER: -gap}
+    return {reason: np.where(lead > 0, lead, np.nan) for reason, lead in leads.items()}
 
-    def __init__(self, unit: Unit, figures: Figures, bos: int | None) -> None:
-        self._unit, self._figures, self._bos = unit, figures, bos
-        self._stretches = figures["offset"] // PASSAGE_BYTES
-        self._starts = run_starts(figures["window"], self._stretches)
-        self._stops = np.append(self._starts[1:], len(figures))
-        self.documents = figures["document"][self._starts]
 
-    def places(self, reason: Reason) -> np.ndarray:
-        return (self._stretches if reason is Reason.SAMPLED else self._figures["position"])[self._starts]
-
-    def merits(self, reason: Reason) -> np.ndarray:
-        if reason is Reason.SAMPLED:
-            # Seeded by the place, so that every track and process draws the same sample.
-            places = zip(self.documents.tolist(), self.places(reason).tolist(), strict=True)
-            return np.array([random.Random(document << 32 | place).random() for document, place in places])
-        if reason in (Reason.COSTLY, Reason.EASY):
-            nll, tokens = (
-                np.add.reduceat(self._figures["nll"][:, 0], self._starts),
-                self._stops - self._starts,
-            )
-            return (
-                nll
-                if reason is Reason.COSTLY
-                else np.where(tokens >= _LEAST_EASY_TOKENS, -nll / tokens, np.nan)
-            )
-        with np.errstate(invalid="ignore"):
-            gap = np.add.reduceat(gaps_between(*self._figures["nll"].T), self._starts)
-        lead = gap if reason is Reason.BASE_BETTER else -gap
-        return np.where(lead > 0, lead, np.nan)
-
-    def excerpt(self, at: int) -> Excerpt:
-        return self.cut(self._starts[at], self._stops[at])
-
-    def cut(self, first: int, stop: int) -> Excerpt:
-        """Rows of one passage, with the text of their whole stretch."""
-        document = self._unit.document(self._figures["document"][first])
-        start = int(self._stretches[first]) * PASSAGE_BYTES
-        rows = self._figures.take(slice(first, stop))
-        return Excerpt.of(
-            document, rows, start - _MARGIN_BYTES, start + PASSAGE_BYTES + _MARGIN_BYTES, self._bos
-        )
+def _draws(documents: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    """A random number for each passage, seeded by its place, so that every track and process draws the same."""
+    places = zip(documents.tolist(), stretches.tolist(), strict=True)
+    return np.array([random.Random(document << 32 | stretch).random() for document, stretch in places])

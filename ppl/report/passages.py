@@ -11,7 +11,6 @@ from ppl.core.utf8 import text_between, widened
 from ppl.report.characters import clusters, printable, shortened, shortened_from_left, token_name
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
-from ppl.report.spelling import Speller
 from ppl.scoring.figures import Figures
 
 BEFORE, _AFTER = 44, 16
@@ -82,47 +81,26 @@ class Surprise:
     token: Token
 
 
-@dataclass(frozen=True)
-class Reading:
-    """An excerpt of text, as one model read it."""
-
-    excerpt: Excerpt
-    speller: Speller
-
-    def tokens(self) -> list[Token]:
-        rows = self.excerpt.rows
-        kls = rows["kl"].tolist() if "kl" in rows else [None] * len(rows)
-        columns = (rows[name].tolist() for name in ("start", "stop", "position", "nll", "rank", "argmax"))
-        return [
-            Token(self._name(start, stop), position, nll, rank, self.speller.name(argmax), kl)
-            for start, stop, position, nll, rank, argmax, kl in zip(*columns, kls, strict=True)
-        ]
-
-    def surprise(self) -> Surprise:
-        """For an excerpt that has a single row."""
-        text, rows = self.excerpt.text, self.excerpt.rows
-        start, stop = widened(text, int(rows["start"][0]), int(rows["stop"][0]))
-        return Surprise(
-            self.excerpt.name,
-            shortened_from_left("…" * self.excerpt.is_cut[0] + text[:start].decode(), BEFORE),
-            shortened(text[start:stop].decode(), MOST_IN_TOKEN),
-            shortened(text[stop:].decode() + "…" * self.excerpt.is_cut[1], _AFTER),
-            self.tokens()[0],
-        )
-
-    def _name(self, start: int, stop: int) -> str:
-        whole = widened(self.excerpt.text, start, stop)
-        name = token_name(self.excerpt.text[slice(*whole)].decode())
-        return name if whole == (start, stop) or not name.startswith('"') else f"part of {name}"
+def surprise(excerpt: Excerpt) -> Surprise:
+    """For a spelled excerpt that has a single row."""
+    text, rows = excerpt.text, excerpt.rows
+    start, stop = widened(text, int(rows["start"][0]), int(rows["stop"][0]))
+    return Surprise(
+        excerpt.name,
+        shortened_from_left("…" * excerpt.is_cut[0] + text[:start].decode(), BEFORE),
+        shortened(text[start:stop].decode(), MOST_IN_TOKEN),
+        shortened(text[stop:].decode() + "…" * excerpt.is_cut[1], _AFTER),
+        _tokens(excerpt)[0],
+    )
 
 
-def passage(readings: Sequence[Reading], with_margins: bool = True) -> Passage:
-    """One or two readings of the same excerpt. Without margins, only a little of the text around its rows."""
-    excerpt = readings[0].excerpt
-    text, all_rows = excerpt.text, [reading.excerpt.rows for reading in readings]
+def passage(by_model: Sequence[Excerpt], with_margins: bool = True) -> Passage:
+    """From each model's spelled excerpt of one stretch. Without margins, little of the text around the rows stays."""
+    excerpt = by_model[0]
+    text, all_rows = excerpt.text, [own.rows for own in by_model]
     edges = _common_edges(all_rows, len(text))
     texts = [text_between(text, start, stop) for start, stop in pairwise(edges.tolist())]
-    tokens = [reading.tokens() for reading in readings]
+    tokens = [_tokens(own) for own in by_model]
     # Each model's first row in each stretch. A token of no bytes at the very end joins the last.
     firsts = [[*np.searchsorted(rows["start"], edges[:-1]).tolist(), len(rows)] for rows in all_rows]
     cells = [
@@ -142,18 +120,29 @@ def aligned(base: Excerpt, other: Excerpt) -> tuple[Excerpt, Excerpt] | None:
     starts, stops = (np.intersect1d(base.rows[name], other.rows[name]) for name in ("start", "stop"))
     if not len(starts) or not len(stops) or starts[0] >= stops[-1]:
         return None
-    base, other = (
-        replace(
-            side, rows=side.rows.take((side.rows["start"] >= starts[0]) & (side.rows["stop"] <= stops[-1]))
-        )
-        for side in (base, other)
-    )
-    return base, other
+    inside = [(side.rows["start"] >= starts[0]) & (side.rows["stop"] <= stops[-1]) for side in (base, other)]
+    return base.take(inside[0]), other.take(inside[1])
 
 
 def total_gap(base: Excerpt, other: Excerpt) -> float:
     gap = float(other.rows["nll"].sum()) - float(base.rows["nll"].sum())
     return 0.0 if math.isnan(gap) else gap
+
+
+def _tokens(excerpt: Excerpt) -> list[Token]:
+    rows = excerpt.rows
+    kls = rows["kl"].tolist() if "kl" in rows else [None] * len(rows)
+    columns = (rows[name].tolist() for name in ("start", "stop", "position", "nll", "rank", "first_choice"))
+    return [
+        Token(_name(excerpt.text, start, stop), *figures)
+        for start, stop, *figures in zip(*columns, kls, strict=True)
+    ]
+
+
+def _name(text: bytes, start: int, stop: int) -> str:
+    whole = widened(text, start, stop)
+    name = token_name(text[slice(*whole)].decode())
+    return name if whole == (start, stop) or not name.startswith('"') else f"part of {name}"
 
 
 def _common_edges(all_rows: Sequence[Figures], size: int) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""Fill in the page's templates. They escape all that is not marked as markup, which only the charts are."""
+"""Fill in the page's templates. They escape every value but the charts and the script."""
 
 import base64
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -13,7 +13,6 @@ from markupsafe import Markup
 from ppl.comparison import Comparison
 from ppl.report import charts, colours, notation
 from ppl.report.characters import shortened, shortened_from_left
-from ppl.report.colours import GapScale, Shade
 from ppl.report.excerpts import MOST_IN_ID
 from ppl.report.findings import Findings
 from ppl.report.gathering import PASSAGE_BYTES, SAMPLED_PASSAGES
@@ -31,40 +30,20 @@ def render(
     """With `whole`, all the text; without, its most telling passages."""
     names = [shortened_from_left(result.model or "model", _MOST_IN_MODEL_NAME) for result in results]
     values = {"results": results, "names": names, "comparison": comparison, "findings": findings}
+    values |= {"per": "token" if comparison is None else comparison.per}
     if findings is not None:
-        values |= _text(findings, whole) | _charts(
-            findings, "token" if comparison is None else comparison.per
-        )
+        values |= _coloured_text(findings, whole) | {"notes": [model.notes for model in findings.models]}
     template = _environment().get_template("score.html" if comparison is None else "comparison.html")
     return template.render(values).encode()
 
 
-def _text(findings: Findings, whole: bool) -> dict[str, Any]:
-    groups = (
-        {"WHOLE": findings.whole_text()}
-        if whole
-        else {why.name: passages for why, passages in findings.telling_passages().items() if passages}
-    )
+def _coloured_text(findings: Findings, whole: bool) -> dict[str, Any]:
+    groups = findings.passages(whole)
     cells = (cell for passages in groups.values() for passage in passages for cell in passage.cells)
-    scale = (
-        GapScale.fitting(cell.bits for cell in cells if cell.is_scored) if len(findings.models) == 2 else None
-    )
-
-    def shade(cell: Cell) -> Shade:
-        return (
-            colours.SURPRISE[colours.surprise_level(cell.bits)] if scale is None else scale.shade(cell.bits)
-        )
-
-    return {"whole": whole, "groups": groups, "scale": scale, "shade": shade}
-
-
-def _charts(findings: Findings, per: str) -> dict[str, Any]:
-    notes = [model.notes for model in findings.models]
-    return {
-        "per": per,
-        "spread_chart": charts.spread_chart([each.spread for each in notes]),
-        "context_chart": charts.context_chart([each.by_context.bins() for each in notes], per),
-    }
+    is_pair = len(findings.models) == 2
+    edges = colours.gap_edges(cell.bits for cell in cells if cell.is_scored) if is_pair else None
+    shade = colours.surprise_shade if edges is None else partial(colours.gap_shade, edges)
+    return {"whole": whole, "groups": groups, "gap_edges": edges, "shade": shade}
 
 
 def _tip(cell: Cell) -> str:
@@ -76,19 +55,12 @@ def _tip(cell: Cell) -> str:
         heading = lead if cell.nll else "no difference"
         if kls := [token.kl for token in cell.tokens[1] if token.kl is not None]:
             heading += f" · KL {notation.figure(sum(kls), 3)} nats"
-    lines = [
-        [
-            *[side] * is_pair,
-            token.name,
-            notation.bits(token.nll),
-            notation.probability(token.nll),
-            notation.place(token.rank),
-            token.first_choice,
-        ]
-        for side, tokens in zip(_SIDES, cell.tokens, strict=False)
-        for token in tokens
-    ]
-    return "\n".join([heading, *map("\t".join, lines)])
+    lines = [heading]
+    for side, tokens in zip(_SIDES, cell.tokens, strict=False):
+        for token in tokens:
+            figures = notation.bits(token.nll), notation.probability(token.nll), notation.place(token.rank)
+            lines.append("\t".join([*[side] * is_pair, token.name, *figures, token.first_choice]))
+    return "\n".join(lines)
 
 
 @cache
@@ -101,22 +73,16 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     script = files(__package__).joinpath("templates", "tips.js").read_text("utf-8")
-    environment.filters |= {
-        "figure": notation.figure,
-        "bits": notation.bits,
-        "gap": notation.gap,
-        "percent": notation.percent,
-        "probability": notation.probability,
-        "place": notation.place,
-        "counted": notation.counted,
+    notations = ("figure", "bits", "gap", "percent", "probability", "place", "counted")
+    environment.filters |= {name: getattr(notation, name) for name in notations} | {
         "commas": "{:,}".format,
-        "mean_bits": charts.mean_bits,
         "tip": _tip,
         "as_id": lambda text: shortened(text, MOST_IN_ID),
         "as_token": lambda text: shortened(text, MOST_IN_TOKEN),
         "as_context": lambda text: shortened_from_left(text, BEFORE),
     }
     environment.globals |= {
+        "charts": charts,
         "colours": colours,
         "figure": notation.figure,
         "ratio": notation.ratio,

@@ -1,6 +1,7 @@
 """Token ids as text that can be read."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -19,26 +20,17 @@ class Speller:
 
     def __init__(self, encoder: Encoder | None) -> None:
         self._encoder = encoder
-        self._texts: dict[int, str] = {}
+        self._text = cache(lambda id: encoder.token_text(id)[:_MOST_IN_TOKEN] if encoder else f"⟨{id}⟩")
 
-    def name(self, id: int) -> str:
-        return token_name(self._text(id))
-
-    def as_text(self, excerpt: Excerpt) -> Excerpt:
-        """An excerpt of ids, as if it had come as text."""
-        if excerpt.ids is None:
-            return excerpt
-        texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
-        edges = np.cumsum([0, *map(len, texts)])
-        moved = {name: edges[excerpt.rows[name] // BYTES_PER_ID] for name in ("start", "stop")}
-        return replace(excerpt, text=b"".join(texts), ids=None, rows=Figures(excerpt.rows.columns | moved))
-
-    def _text(self, id: int) -> str:
-        if id not in self._texts:
-            self._texts[id] = (
-                f"⟨{id}⟩" if self._encoder is None else self._encoder.token_text(id)[:_MOST_IN_TOKEN]
-            )
-        return self._texts[id]
+    def spelled(self, excerpt: Excerpt) -> Excerpt:
+        """One model's excerpt with each row's `first_choice` by name, and with text in place of token ids."""
+        names = [token_name(self._text(id)) for id in excerpt.rows["argmax"].tolist()]
+        text, columns = excerpt.text, excerpt.rows.columns | {"first_choice": np.array(names, object)}
+        if excerpt.ids is not None:
+            texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
+            text, edges = b"".join(texts), np.cumsum([0, *map(len, texts)])
+            columns |= {name: edges[columns[name] // BYTES_PER_ID] for name in ("start", "stop")}
+        return replace(excerpt, text=text, ids=None, rows=Figures(columns))
 
     def _texts_of(self, ids: list[int]) -> list[str]:
         """A character that several tokens share stands whole in the last of them."""

@@ -1,19 +1,17 @@
 """A text coloured by surprise, for a terminal. Where there is no colour, a line for each token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from ppl.report import notation
 from ppl.report.characters import clusters, printable, token_name
-from ppl.report.colours import SURPRISE, SURPRISE_EDGES, SURPRISE_LABELS, surprise_level
+from ppl.report.colours import SURPRISE, SURPRISE_EDGES, SURPRISE_LABELS, Shade, surprise_shade
 from ppl.tokens import TokenScore, TokenScores
-
-__all__ = ["coloured_tokens", "printable"]
 
 _STYLES = tuple(f"{shade.ink} on {shade.background}" for shade in SURPRISE)
 # Rounded to sixteen colours, neighbouring shades would be the same.
@@ -31,13 +29,9 @@ _TOKEN_COLUMN = 18
 _BAR_COLUMN = 10
 
 
-def coloured_tokens(tokens: TokenScores) -> RenderableType:
-    return _ColouredTokens(tokens)
-
-
 @dataclass(frozen=True)
-class _ColouredTokens:
-    """Renders itself in the colours that the console has."""
+class ColouredTokens:
+    """A text's tokens for rich to print, in the colours that the console has."""
 
     tokens: TokenScores
 
@@ -45,29 +39,32 @@ class _ColouredTokens:
         if console.color_system is None or console.no_color:
             yield from _lines(_named(self.tokens))
             return
-        styles = _STYLES if console.color_system in ("256", "truecolor") else _SIXTEEN_STYLES
-        yield _text(self.tokens, styles)
-        yield Text()
-        yield _legend(styles)
-        yield Text()
-        yield Text("Most surprising", "bold")
+        has_many = console.color_system in ("256", "truecolor")
+        styles = dict(zip(SURPRISE, _STYLES if has_many else _SIXTEEN_STYLES, strict=True))
+        yield from (
+            _text(self.tokens, styles),
+            Text(),
+            _legend(styles),
+            Text(),
+            Text("Most surprising", "bold"),
+        )
         scored = [(name, token) for name, token in _named(self.tokens) if token.bits is not None]
         yield from _lines(nlargest(_MOST_SURPRISING, scored, key=lambda named: named[1].bits or 0))
 
 
-def _text(tokens: TokenScores, styles: Sequence[str]) -> Text:
+def _text(tokens: TokenScores, styles: Mapping[Shade, str]) -> Text:
     text, texts = Text(), tokens.text
     for cluster in clusters(texts):
         bits = [token.bits for token in tokens[cluster] if token.bits is not None]
-        style = styles[surprise_level(sum(bits))] if bits else _UNSCORED
+        style = styles[surprise_shade(sum(bits))] if bits else _UNSCORED
         # A line break has no width to colour.
         text.append(printable("".join(texts[cluster]), keep="\n").replace("\n", "↵\n"), style)
     text.remove_suffix("\n")
     return text
 
 
-def _legend(styles: Sequence[str]) -> Text:
-    swatches = [(f" {label} ", style) for label, style in zip(SURPRISE_LABELS, styles, strict=True)]
+def _legend(styles: Mapping[Shade, str]) -> Text:
+    swatches = [(f" {label} ", style) for label, style in zip(SURPRISE_LABELS, styles.values(), strict=True)]
     return Text.assemble("Bits of surprise  ", *swatches, "  ", ("not scored", _UNSCORED))
 
 

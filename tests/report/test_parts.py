@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ppl.report import notation
 from ppl.report.characters import printable, shortened, shortened_from_left
 from ppl.report.excerpts import Excerpt
-from ppl.report.passages import Reading, passage
+from ppl.report.passages import passage
 from ppl.report.spelling import Speller
 from ppl.scoring.figures import Figures
 
@@ -70,7 +70,7 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
         # Each token's loss is its size, so a cell's tokens should cost both models alike.
         columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
         rows = Figures(columns | {"position": at, "rank": at, "argmax": at})
-        readings.append(Reading(Excerpt("", encoded, None, rows, (False, False)), Speller(None)))
+        readings.append(Speller(None).spelled(Excerpt("", encoded, None, rows, (False, False))))
         all_edges.append(set(edges.tolist()))
     cells = passage(readings).cells
     assert "".join(cell.text for cell in cells) == text

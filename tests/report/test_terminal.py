@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 import ppl
-from ppl.report.terminal import coloured_tokens
+from ppl.report.terminal import ColouredTokens
 from tests import tiny
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, SPLIT, Plain, bits, close, number
 
@@ -24,7 +24,7 @@ def scorer():
 
 def printed(tokens, **settings):
     file = io.StringIO()
-    Console(file=file, width=400, **{"no_color": False} | settings).print(coloured_tokens(tokens))
+    Console(file=file, width=400, **{"no_color": False} | settings).print(ColouredTokens(tokens))
     return file.getvalue()
 
 

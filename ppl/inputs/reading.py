@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.dataset import dataset_source
+from ppl.inputs.readers.dataset import open_dataset
 from ppl.inputs.readers.formats import READERS, file_source
 from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
@@ -45,20 +45,24 @@ def read(
     """
     options = ReadOptions(field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes)
     _check_options(options, join)
+    found: Source | Sequence[PathLike] = paths
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
-        files = _files(paths, format, exclude)
-        _check_formats(files, options)
-        if not skip_bad_rows:
-            _check_start(files, options)
-        source = file_source(files, options)
     else:
         if paths:
             raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
         reason = f"is for files, not for {option('dataset')}. Leave it out."
-        _refuse(reason, format=format, encoding=encoding, lines=lines, quotes=quotes)
-        source = dataset_source(os.fspath(dataset), subset, split, options)
-    return replace(limited(source, limit), join=join, skip_bad_rows=skip_bad_rows)
+        _refuse(reason, format=format, lines=lines)
+        found = open_dataset(os.fspath(dataset), subset, split, options)
+        if isinstance(found, Source):
+            _refuse(reason, encoding=encoding, quotes=quotes)
+    if not isinstance(found, Source):
+        files = _files(found, format, exclude)
+        _check_formats(files, options)
+        if not skip_bad_rows:
+            _check_start(files, options)
+        found = file_source(files, options)
+    return replace(limited(found, limit), join=join, skip_bad_rows=skip_bad_rows)
 
 
 def limited(source: Source, limit: int | None) -> Source:

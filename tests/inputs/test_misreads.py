@@ -319,6 +319,25 @@ def test_a_data_set_of_csv_files_gives_the_cells_as_written(datasets, card):
     assert rows == [("007", "NA"), ("008", "None"), ("009", "1.50")]
 
 
+def test_a_local_data_set_of_tables_gets_the_checks_that_its_files_get(datasets):
+    Path("set").mkdir()
+    saved("set/train.tsv", 'id\ttext\n1\t"It was.\n2\tIt ends."\n')
+    with pytest.raises(PplError, match=r"train\.tsv, line 2: .*--quotes text"):
+        contents(dataset="set")
+    assert contents(dataset="set", quotes="text") == ['"It was.', 'It ends."']
+
+
+def test_a_data_sets_card_may_say_how_to_parse_its_csv_files(datasets):
+    Path("set").mkdir()
+    saved("set/train.csv", "007,NA\n008,None\n")
+    config = "- {config_name: default, data_files: train.csv, column_names: [id, text]}"
+    saved("set/README.md", f"---\nconfigs:\n{config}\n---\n")
+    rows = [(row.id, row.content) for row in read(dataset="set", id_field="id").rows()]
+    assert rows == [("007", "NA"), ("008", "None")]
+    with pytest.raises(PplError, match="--quotes is for files"):
+        read(dataset="set", quotes="text")
+
+
 def test_a_data_sets_parquet_page_that_fails_its_checksum_is_refused(datasets):
     Path("set").mkdir()
     saved("set/train.parquet", damaged_parquet())

@@ -14,8 +14,13 @@ from ppl.inputs.rows import Row, Source, counted
 _MOST_CSV_COLUMNS = 10_000
 
 
-def dataset_source(name: str, subset: str | None, split: str | None, options: ReadOptions) -> Source:
+def open_dataset(
+    name: str, subset: str | None, split: str | None, options: ReadOptions
+) -> Source | list[str]:
+    """The split's rows, or its paths if it is only a set of local CSV files, which our own reader checks."""
     split, data = _choose(_load(name, subset), split, name)
+    if isinstance(data, list):
+        return data
     name = name if split is None else f"{name} ({split})"
     # A saved data set remembers a format such as "torch", and would give tensors.
     data = data.with_format(None)
@@ -49,12 +54,14 @@ def _load(name: str, subset: str | None) -> Any:
         )
     with _explained(name):
         return (
-            datasets.load_from_disk(name) if saved else _streamed(datasets.load_dataset_builder(name, subset))
+            datasets.load_from_disk(name) if saved else _splits(datasets.load_dataset_builder(name, subset))
         )
 
 
-def _streamed(builder: Any) -> Any:
+def _splits(builder: Any) -> Any:
     if hasattr(builder.config, "converters"):
+        if _is_plain_csv(builder.config):
+            return builder.config.data_files
         # CSV cells stay as they are written. pandas would read "NA" as null, and the id "007" as 7.
         builder.config.converters = dict.fromkeys(range(_MOST_CSV_COLUMNS), str)
         builder.config.na_filter = False
@@ -64,6 +71,17 @@ def _streamed(builder: Any) -> Any:
 
         builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
     return builder.as_streaming_dataset()
+
+
+def _is_plain_csv(config: Any) -> bool:
+    """Whether the files are local, and the data set's card says nothing of how to parse them."""
+    paths = [Path(path) for split in config.data_files.values() for path in split]
+    are_tables = all(path.is_file() and path.suffix in (".csv", ".tsv") for path in paths)
+    return (
+        are_tables
+        and config.pd_read_csv_kwargs == type(config)(sep=config.sep).pd_read_csv_kwargs
+        and config.sep in ",\t"
+    )
 
 
 def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:

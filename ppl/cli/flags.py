@@ -10,6 +10,8 @@ from typing import Annotated, Any
 from typer import Option
 
 _input = partial(Option, rich_help_panel="Input", show_default=False)
+# Takes one value. It is collected as a list only so that a repeated flag can get a warning.
+_once = partial(_input, metavar="<str>")
 _rule = partial(Option, rich_help_panel="Protocol", show_default=False)
 _run = partial(Option, rich_help_panel="Model and machine", show_default=False)
 _output = partial(Option, rich_help_panel="Output", show_default=False)
@@ -18,18 +20,17 @@ _output = partial(Option, rich_help_panel="Output", show_default=False)
 @dataclass(frozen=True)
 class InputFlags:
     text: Annotated[list[str] | None, _input(help="Score this text. Repeat it for more documents.")] = None
-    # These are lists only so that giving one twice can be noticed. The last value counts.
-    dataset: Annotated[list[str] | None, _input(help="Stream a Hugging Face data set.")] = None
-    subset: Annotated[list[str] | None, _input(help="The data set's subset.")] = None
-    split: Annotated[list[str] | None, _input(help="The data set's split.")] = None
+    dataset: Annotated[list[str] | None, _once(help="Stream a Hugging Face data set.")] = None
+    subset: Annotated[list[str] | None, _once(help="The data set's subset.")] = None
+    split: Annotated[list[str] | None, _once(help="The data set's split.")] = None
     format: Annotated[
-        list[str] | None, _input(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
+        list[str] | None, _once(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
     ] = None
-    field: Annotated[
-        list[str] | None, _input(help="The column to score. Default: text, or the only one.")
-    ] = None
-    id_field: Annotated[list[str] | None, _input(help="The column that names each document.")] = None
-    prompt_field: Annotated[list[str] | None, _input(help="Score --field alone, given this column.")] = None
+    field: Annotated[list[str] | None, _once(help="The column to score. Default: text, or the only one.")] = (
+        None
+    )
+    id_field: Annotated[list[str] | None, _once(help="The column that names each document.")] = None
+    prompt_field: Annotated[list[str] | None, _once(help="Score --field alone, given this column.")] = None
     chat: Annotated[bool, _input("--chat", help="Score the assistant's turns in rows of messages.")] = False
     lines: Annotated[bool, _input("--lines", help="Make each line of a text a document.")] = False
     join: Annotated[bool, _input("--join", help="Join all rows into one document, by two newlines.")] = False

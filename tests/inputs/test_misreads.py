@@ -90,6 +90,9 @@ def test_with_quotes_as_text_every_line_is_a_row(tmp_path_factory, texts):
     path = tmp_path_factory.getbasetemp() / "plain.tsv"
     path.write_text("id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts)))
     assert contents(path, quotes="text") == texts
+    lines = [f"{text}a" for text in texts] + ["End"]
+    path.write_text("\n".join(["text", *lines]))
+    assert contents(path, quotes="text", format="csv") == lines
 
 
 @pytest.mark.parametrize("name", ["rows.{}.txt", "rows.jl", "part-00000"])

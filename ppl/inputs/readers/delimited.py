@@ -32,63 +32,54 @@ def delimited_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             return
         header, layout = find_header(first_lines, file, options)
         value = partial(_value, header, layout, options.encoding)
-        below = chain(first_lines[header.last_line :], lines)
-        records = _records(below, header, file.name, options)
-        if (
-            header.separator == "\t"
-            and options.quotes is None
-            and '"' not in first_lines[header.first_line - 1]
-        ):
+        header_line, *below = first_lines[header.last_line - 1 :]
+        records = _records(chain(below, lines), header, file.name, options)
+        if header.separator == "\t" and options.quotes is None and '"' not in header_line:
             records = _with_quotes_checked(records, len(header.names))
-        is_list = (
-            header.separator == ","
-            and len(header.names) == 1
-            and not _has_columns(first_lines[header.last_line :])
+        # An Excel that separates cells by semicolons puts no quotes around a comma.
+        commas_are_text = (
+            header.separator == "," and len(header.names) == 1 and not _has_columns(below, options)
         )
         for cells, row_lines, where in records:
             if cells is None:
                 yield Row(_misquoted(), where)
             elif _is_row(cells, row_lines, header, file.name):
-                if is_list and len(row_lines) == 1 and not row_lines[0].startswith('"'):
-                    # An Excel that separates cells by semicolons puts no quotes around a comma.
+                if commas_are_text and len(row_lines) == 1 and row_lines[0][0] != options.quote_character:
                     cells = [row_lines[0].rstrip("\r\n")]
                 error = _wrong_width(cells, header, options)
                 yield Row(error, where) if error else layout.row(partial(value, cells), where)
 
 
-def _has_columns(lines: list[str]) -> bool:
+def _has_columns(lines: list[str], options: ReadOptions) -> bool:
     """Whether the commas in these lines separate cells: each row has as many, and no space follows one."""
-    rows = [cells for cells in csv.reader(lines) if cells]
+    rows = [cells for cells in csv.reader(lines, quotechar=options.quote_character) if cells]
     widths = {len(cells) for cells in rows}
     return widths != {1} and len(widths) == 1 and not any(c.startswith(" ") for row in rows for c in row[1:])
 
 
 def _with_quotes_checked(records: Iterator[Record], width: int) -> Iterator[Record]:
-    """Some programs quote the cells of a TSV file and others do not. Says so where that changes a row."""
+    """Some programs quote the cells of a TSV file and others do not. Tells the user where it matters."""
     advice = (
         f"Use {option('quotes', 'text')} if quotes are part of the text, or else {option('quotes', 'parse')}."
     )
     warned = False
     for record in records:
         cells, lines, where = record
+        # The rows that these lines would be if quotes were part of the text.
         unparsed = [line.rstrip("\r\n").split("\t") for line in lines if line.strip("\r\n")]
         if cells and unparsed != [cells]:
             fits = all(len(row) == width for row in unparsed)
             if fits and len(unparsed) > 1 and width > 1:
-                raise PplError(
-                    f"{where}: these {len(lines)} lines are one row or several, as quotes are read. {advice}"
-                )
+                raise PplError(f"{where}: a quote would merge {len(lines)} complete rows into one. {advice}")
             if not fits or any('""' in line for line in lines):
                 # Only a program that quotes its cells writes such a row.
                 yield from chain([record], records)
                 return
             # Excel also quotes a cell that holds a comma.
-            if not warned and (
-                len(lines) > 1 or not any("," in cell for cell in set(cells) - set(unparsed[0]))
-            ):
-                warnings.warn(
-                    f"{where}: quotes are read as the ends of one cell. {advice}", PplWarning, stacklevel=1
-                )
+            has_comma = len(lines) == 1 and any("," in cell for cell in set(cells) - set(unparsed[0]))
+            if not (warned or has_comma):
+                message = f"{where}: these quotes are taken to enclose one cell, and are not scored. {advice}"
+                warnings.warn(message, PplWarning, stacklevel=1)
                 warned = True
         yield record
 

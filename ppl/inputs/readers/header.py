@@ -17,7 +17,6 @@ from ppl.inputs.readers.options import ReadOptions
 _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
 _CONTENT = re.compile(rf'[^\s"{_SEPARATORS}]')
-_SENTENCE = re.compile(r"[.!?]$|(\S+ ){4}\S")
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*')
 # A table's only column is trusted to have a header if the name is made of these words, or has an underscore.
 _USUAL_WORD = (
@@ -25,7 +24,7 @@ _USUAL_WORD = (
     "|line|message|output|paragraph|passage|post|prompt|query|question|response|review|sentence|story|summary"
     "|text|title|transcript|tweet|utterance)s?"
 )
-_USUAL_NAME = re.compile(rf"{_USUAL_WORD}([ .-]?{_USUAL_WORD})?\d?|\w*_\w+|0", re.IGNORECASE)
+_USUAL_NAME = re.compile(rf"{_USUAL_WORD}([ .-]?{_USUAL_WORD})?\d?|(?=\w*_)\w+|0", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,13 @@ def _widest(readings: list[list[Header]]) -> Header:
         table = [row for row in rows if row.width > 1]
         regular = len({len(row.names) for row in table}) == 1 and table == rows[-len(table) :]
         is_below_title = first.width == 1 and first.names[0] and len(table) > 1 and regular
-        if is_below_title and not any(map(_SENTENCE.search, table[0].names)):
+        if is_below_title and not any(map(_is_sentence, table[0].names)):
             return table[0]
     return first
+
+
+def _is_sentence(cell: str) -> bool:
+    return cell.endswith((".", "!", "?")) or len(cell.split()) > 4
 
 
 def _check_is_a_name(header: Header, rows: list[Header], file: str) -> None:
@@ -140,4 +143,4 @@ def _check_is_a_name(header: Header, rows: list[Header], file: str) -> None:
     # One word in lower case is most often a name, unless the file is a list of words.
     if not (name.isidentifier() and name.islower() and any(" " in "".join(row.names) for row in rows)):
         raise BadRowError(message)
-    warnings.warn(f"{file}, line {header.first_line} is not scored, but {message}", PplWarning, stacklevel=1)
+    warnings.warn(f"{file}, line {header.first_line} is not scored: {message}", PplWarning, stacklevel=1)

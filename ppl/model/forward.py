@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ppl.errors import not_causal
-from ppl.model import live
-from ppl.model.onednn import fastest_linears
+from ppl.model import live, shortcuts
 
 
 class Forward:
@@ -41,9 +41,10 @@ class Forward:
             return (arguments[0][:1, -1:], *arguments[1:])
 
         assert self.head is not None
+        has_shortcuts = self.device.type == "cpu" and self.dtype is torch.float32
         with (
             self.head.register_forward_pre_hook(shrink, prepend=True),
-            fastest_linears(self.device, self.dtype),
+            shortcuts.taken(self.model, inputs.numel()) if has_shortcuts else nullcontext(),
         ):
             self._call(inputs)
         (hidden,) = seen

@@ -4,17 +4,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fused_logprobs.chunked import blocks
+from fused_logprobs.chunked import blocks, contest, onednn
 from fused_logprobs.gpu import cards
 from tests.op.support import Backend
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-pointers", "gpu-torch")]
 
 
-@pytest.fixture(params=["torch", "interpreted-tma", "interpreted-pointers", *ON_GPU])
+@pytest.fixture(params=["torch", "torch-onednn", "interpreted-tma", "interpreted-pointers", *ON_GPU])
 def backend(request, monkeypatch):
     """Each way to run the op, with blocks and cards so small that test inputs need several steps."""
-    if request.param == "torch":
+    if request.param.startswith("torch"):
+        monkeypatch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
+        monkeypatch.setattr(onednn, "LEAST_ROWS", 1)
+        monkeypatch.setattr(contest.Contest, "rival_wins", lambda _: request.param == "torch-onednn")
         monkeypatch.setattr(blocks, "CPU_BLOCK", (48, 200))
         return Backend("torch", "cpu")
     if request.param == "gpu-torch":

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fused_logprobs.chunked.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.chunked.blocks import block_shape, product_blocks
 from fused_logprobs.chunked.running import LOG2_E
 from fused_logprobs.head import Head
 
@@ -22,14 +22,15 @@ def anchored_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     columns = targets.clamp(0, head.vocab_size - 1)
     anchors = (hidden.float() * head.weight[columns]).sum(1)
     width = block_shape(hidden.device)[1]
-    places = (columns % width).unsqueeze(0)
+    places = (columns % width).unsqueeze(1)
     # For each block: its sum, and its weight at the place that each target has in its own block.
     totals, picks = anchors.new_empty(2, math.ceil(head.vocab_size / width), len(targets))
-    blocks = transposed_product_blocks(hidden, head.weight, -anchors)
-    for total, pick, block in zip(totals, picks.split(1), blocks, strict=True):
+    blocks = product_blocks(hidden, head.weight, -anchors)
+    for total, pick, block in zip(totals, picks.unsqueeze(2), blocks, strict=True):
+        # Scaling the hidden states instead would spare a pass, but add an error that grows with the logits.
         weights = block.mul_(head.scale * LOG2_E).exp2_()
-        torch.sum(weights, 0, out=total)
-        torch.gather(weights, 0, places if len(block) == width else places % len(block), out=pick)
+        torch.sum(weights, 1, out=total)
+        torch.gather(weights, 1, places if block.shape[1] == width else places % block.shape[1], out=pick)
 
     # The anchor is rounded differently from the block, so this is only near 1. Being a term of the sum, it
     # keeps the probability at or below 1.

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.chunked import onednn
+from fused_logprobs.chunked.heap import keep_freed_memory
 from fused_logprobs.chunked.products import multiplies_in_16_bits, product
 from fused_logprobs.head import Head
 
-CPU_BLOCK = (1024, 512)
+CPU_BLOCK = (1024, 1024)
 # The host launches some twenty kernels for each block, so a block must keep a GPU busy for that long.
 GPU_BLOCK = (4096, 4096)
 
@@ -21,32 +22,45 @@ def block_shape(device: torch.device) -> tuple[int, int]:
     return CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
 
 
-def product_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
-    """Yield hidden @ weight.T from left to right, in float32 blocks that the caller may overwrite."""
-    if not hidden.is_cpu:
-        # Fewer rows get wider blocks, and so fewer launches.
-        width = GPU_BLOCK[1] * (GPU_BLOCK[0] // max(1, len(hidden)))
-        hidden = hidden if multiplies_in_16_bits(hidden, weight) else hidden.float()
-        return (product(hidden, block) for block in weight.split(width))
-    count, hidden = len(hidden), hidden.float().contiguous()
-    if not _suits_onednn(hidden):
-        return (hidden @ block.T for block in _weight_blocks(weight))
-    hidden = onednn.padded(hidden)
-    return (onednn.linear(hidden, block.contiguous())[:count] for block in _weight_blocks(weight))
+def product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Iterator[Tensor]:
+    """Yield hidden @ weight.T from left to right, in float32. A block is the caller's until it asks for the next.
 
-
-def transposed_product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
-    """Yield weight @ hidden.T + offsets from top to bottom, where `offsets` has a value for each hidden state.
-
-    This way round oneDNN packs the hidden states once, and not each block of the weight. But a maximum over
-    the vocabulary is slower to find.
+    On a CPU, `offsets` may give a value to add to each row.
     """
-    count, hidden = len(hidden), hidden.float().contiguous()
-    if not _suits_onednn(hidden):
-        return (torch.nn.functional.linear(block, hidden, offsets) for block in _weight_blocks(weight))
-    hidden = onednn.packed(onednn.padded(hidden), CPU_BLOCK[1])
-    offsets = None if offsets is None else onednn.padded(offsets)
-    return (onednn.linear(block.contiguous(), hidden, offsets)[:, :count] for block in _weight_blocks(weight))
+    if not hidden.is_cpu:
+        return _gpu_blocks(hidden, weight)
+    keep_freed_memory()
+    blocks = onednn_blocks if onednn.is_faster(len(hidden), weight) else mm_blocks
+    return blocks(hidden.float().contiguous(), weight, offsets)
+
+
+def mm_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
+    """From PyTorch's BLAS library, which is MKL on x86. Every block has the same memory."""
+    memory = hidden.new_empty(len(hidden) * min(len(weight), CPU_BLOCK[1]))
+    for block in weight.split(CPU_BLOCK[1]):
+        out = memory[: len(hidden) * len(block)].view(len(hidden), len(block))
+        if offsets is None:
+            yield torch.mm(hidden, block.float().T, out=out)
+        else:
+            yield torch.addmm(offsets.unsqueeze(1), hidden, block.float().T, out=out)
+
+
+def onednn_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
+    count, hidden = len(hidden), onednn.padded(hidden)
+    blocks = (block.float().contiguous() for block in weight.split(CPU_BLOCK[1]))
+    if offsets is None:
+        return (onednn.linear(hidden, block)[:count] for block in blocks)
+    # Transposed, the offsets are a bias, and the hidden states are packed only once. But a row's maximum is
+    # slower to find, so the other callers do without.
+    hidden, offsets = onednn.packed(hidden, CPU_BLOCK[1]), onednn.padded(offsets)
+    return (onednn.linear(block, hidden, offsets).T[:count] for block in blocks)
+
+
+def _gpu_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
+    # Fewer rows get wider blocks, and so fewer launches.
+    width = GPU_BLOCK[1] * (GPU_BLOCK[0] // max(1, len(hidden)))
+    hidden = hidden if multiplies_in_16_bits(hidden, weight) else hidden.float()
+    return (product(hidden, block) for block in weight.split(width))
 
 
 def logit_blocks(hidden: Tensor, head: Head) -> Iterator[Tensor]:
@@ -86,11 +100,3 @@ def _restore_precision(settings: Any, precision: str) -> None:
     settings.fp32_precision = "none"
     if settings.fp32_precision != precision:
         settings.fp32_precision = precision
-
-
-def _weight_blocks(weight: Tensor) -> Iterator[Tensor]:
-    return (block.float() for block in weight.split(block_shape(weight.device)[1]))
-
-
-def _suits_onednn(hidden: Tensor) -> bool:
-    return hidden.device.type == "cpu" and len(hidden) > 0 and onednn.is_enabled()

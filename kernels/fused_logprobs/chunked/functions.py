@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused_logprobs.chunked.anchored import anchored_logprobs
 from fused_logprobs.chunked.blocks import block_shape, finish_logits, full_precision, logit_blocks
+from fused_logprobs.chunked.contest import expect_work
 from fused_logprobs.chunked.running import RunningSoftmax
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenDivergence, TokenStats
@@ -17,14 +18,14 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: in
     def score(rows: slice) -> list[Tensor]:
         return [_logprobs(hidden[rows], head, targets[rows], ignore_index)]
 
-    return _by_row_blocks(score, targets, ignore_index)[0]
+    return _by_row_blocks(score, targets, ignore_index, head)[0]
 
 
 def token_stats(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> TokenStats:
     def score(rows: slice) -> TokenStats:
         return _stats(hidden[rows], head, targets[rows])
 
-    return TokenStats(*_by_row_blocks(score, targets, ignore_index))
+    return TokenStats(*_by_row_blocks(score, targets, ignore_index, head))
 
 
 def token_divergence(
@@ -33,7 +34,7 @@ def token_divergence(
     def score(rows: slice) -> TokenDivergence:
         return _divergence(base_hidden[rows], base_head, hidden[rows], head, targets[rows])
 
-    return TokenDivergence(*_by_row_blocks(score, targets, ignore_index))
+    return TokenDivergence(*_by_row_blocks(score, targets, ignore_index, base_head, head))
 
 
 def logit_logprobs(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
@@ -51,9 +52,11 @@ def logit_logprobs(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor
 
 
 def _by_row_blocks(
-    score: Callable[[slice], Sequence[Tensor]], targets: Tensor, ignore_index: int
+    score: Callable[[slice], Sequence[Tensor]], targets: Tensor, ignore_index: int, *heads: Head
 ) -> list[Tensor]:
     """Run `score` on blocks of rows, join its results and blank the ignored rows."""
+    if targets.is_cpu:
+        expect_work(len(targets), sum(head.weight.numel() for head in heads))
     count = max(1, len(targets))
     # Equal blocks: a short last one would read the whole weight for a few rows.
     step = math.ceil(count / math.ceil(count / block_shape(targets.device)[0]))
@@ -83,15 +86,15 @@ def _running_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
 
 def _stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
     columns = targets.clamp(0, head.vocab_size - 1)
-    threshold = finish_logits((hidden.float() * head.weight[columns]).sum(1), head, columns).unsqueeze(1)
+    threshold = finish_logits((hidden.float() * head.weight[columns]).sum(1), head, columns)
     softmax = RunningSoftmax(targets, argmax=True, entropy=True)
     rank = torch.zeros_like(targets)
     for logits in logit_blocks(hidden, head):
-        above = torch.gt(logits, threshold, out=torch.empty_like(logits))
-        # The threshold is rounded differently from the block, so the target must not count itself.
-        column, inside = softmax.locate_targets(logits)
-        rank += (above.sum(1) - inside * above.gather(1, column).squeeze(1)).long()
+        # A CPU counts floats much faster than booleans.
+        rank += torch.gt(logits, threshold.unsqueeze(1), out=torch.empty_like(logits)).sum(1).long()
         softmax.fold(logits)
+    # The threshold is rounded differently from the blocks, so the target may have counted itself.
+    rank -= (softmax.target_logit > threshold).long()
     logprob = softmax.logprob()
     # Whether the target is a first choice is known exactly, whatever that rounding did.
     rank = torch.where(softmax.target_logit == softmax.maximum, 0, rank.clamp_min(1))

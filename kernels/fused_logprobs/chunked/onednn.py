@@ -1,11 +1,19 @@
-"""Float32 products through oneDNN. `torch.mm` calls MKL on x86, which leaves part of an AMD core idle."""
+"""Float32 products through oneDNN. `torch.mm` calls MKL on x86, which is half as fast on some CPUs."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fused_logprobs.chunked.contest import Call, Contest, sample
+
 # oneDNN generates code for each shape that it meets, and keeps hundreds of kilobytes for each.
 ROW_MULTIPLE = 32
+# A smaller product would not repay the generating.
+LEAST_MULTIPLICATIONS = 1 << 25
+# Padding would more than double the work for fewer.
+LEAST_ROWS = ROW_MULTIPLE // 2
 
 
 def is_enabled() -> bool:
@@ -14,6 +22,13 @@ def is_enabled() -> bool:
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def is_faster(rows: int, weight: Tensor) -> bool:
+    """Whether to multiply that many rows by an (outputs, inputs) weight here, rather than with `torch.mm`."""
+    if rows < LEAST_ROWS or rows * weight.numel() < LEAST_MULTIPLICATIONS or not is_enabled():
+        return False
+    return (BY_COLUMNS if weight.stride(0) == 1 else BY_ROWS).rival_wins()
 
 
 def padded(rows: Tensor) -> Tensor:
@@ -29,3 +44,13 @@ def packed(weight: Tensor, rows: int) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def _libraries(by_rows: bool) -> tuple[Call, Call]:
+    # Few rows or many outputs would flatter oneDNN: it can win there on a CPU where it loses a whole job.
+    rows, weight = sample(1024, 1024), sample(512, 1024) if by_rows else sample(1024, 512).T
+    return lambda: rows @ weight.T, lambda: linear(rows, weight)
+
+
+# oneDNN's speed depends on how the weight is stored, so each way has a contest of its own.
+BY_ROWS, BY_COLUMNS = Contest(partial(_libraries, by_rows=True)), Contest(partial(_libraries, by_rows=False))

@@ -35,8 +35,10 @@ class RunningSoftmax:
 
     def fold(self, logits: Tensor) -> Fold:
         """Take in the next (rows, columns) block, and overwrite it."""
-        column, inside = self.locate_targets(logits)
-        self.target_logit = torch.where(inside, logits.gather(1, column).squeeze(1), self.target_logit)
+        offset = self.targets - self.columns_seen
+        column = offset.clamp(0, logits.shape[1] - 1)
+        nearest = logits.gather(1, column.unsqueeze(1)).squeeze(1)
+        self.target_logit = torch.where(column == offset, nearest, self.target_logit)
         block_maximum = logits.amax(1)
         if self._wants_argmax:
             self._update_argmax(logits, block_maximum > self.maximum)
@@ -47,20 +49,16 @@ class RunningSoftmax:
         # On a CPU exp2 is up to three times as fast as exp.
         exponents = logits.sub_(maximum.unsqueeze(1)).mul_(LOG2_E)
         if self._wants_entropy:
-            weights = exponents.clamp_min_(LOWEST).exp2()
-            self.moment = decay * self.moment + decay * drop * self.total + exponents.mul_(weights).sum(1)
+            weights = exponents.exp2()
+            # A token that is ruled out gives -inf · 0, and adds nothing. A NaN logit shows in the total.
+            moment = exponents.mul_(weights).nansum(1)
+            self.moment = moment.addcmul_(decay, self.moment).addcmul_(decay * drop, self.total)
         else:
             weights = exponents.exp2_()
         self.total = weights.sum(1).addcmul_(decay, self.total)
         self.maximum = maximum
         self.columns_seen += logits.shape[1]
         return Fold(weights, decay)
-
-    def locate_targets(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """For the next block: the (rows, 1) column nearest to each target, and whether it is the target."""
-        offset = self.targets - self.columns_seen
-        column = offset.clamp(0, logits.shape[1] - 1)
-        return column.unsqueeze(1), column == offset
 
     def logprob(self) -> Tensor:
         # The total holds an exact 1 for the maximum, so this is never above 0.

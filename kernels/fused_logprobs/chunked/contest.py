@@ -1,0 +1,65 @@
+"""Which of two ways to do a thing is faster on this CPU. Neither its maker nor its instruction set tells."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+# In multiplications: about half a second for two cores, and some ten times what a contest takes.
+LEAST_WORK = 1 << 35
+# Fewer rows mostly wait for memory, whichever library reads it.
+_LEAST_ROWS = 64
+# The rival must win a round by a fifth: noise must not decide, and a small lead may not hold for other shapes.
+_MARGIN = 1.2
+_ROUNDS_TO_WIN = 3
+
+Call = Callable[[], object]
+
+_work = 0
+
+
+def expect_work(rows: int, weights: int) -> None:
+    """Call this before multiplying each row by that many weights, so that all of it is done in one way."""
+    global _work
+    if rows >= _LEAST_ROWS:
+        _work += rows * weights
+
+
+@dataclass(frozen=True)
+class Contest:
+    """PyTorch's usual way against a rival. It is timed once, when the process has met enough work to repay that."""
+
+    entrants: Callable[[], tuple[Call, Call]]
+    """Makes sample inputs, and returns the usual way and the rival as calls on them."""
+    verdicts: dict[int, bool] = field(default_factory=dict)
+    """For each number of threads."""
+
+    def rival_wins(self) -> bool:
+        if _work < LEAST_WORK or torch.are_deterministic_algorithms_enabled():
+            return False
+        threads = torch.get_num_threads()
+        if threads not in self.verdicts:
+            self.verdicts[threads] = _rival_is_faster(*self.entrants())
+        return self.verdicts[threads]
+
+
+def sample(*shape: int) -> torch.Tensor:
+    """Leaves the random state alone, and ignores the default dtype and device."""
+    return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
+
+
+def _rival_is_faster(usual: Call, rival: Call) -> bool:
+    # A first call generates code and touches new memory.
+    usual(), rival()
+    # The two take turns, since a shared machine's speed drifts, and no one disturbed round decides.
+    rounds: list[bool] = []
+    while max(rounds.count(True), rounds.count(False)) < _ROUNDS_TO_WIN:
+        rounds.append(_seconds(usual) > _MARGIN * _seconds(rival))
+    return rounds[-1]
+
+
+def _seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

@@ -1,0 +1,127 @@
+"""Quicker ways through a float32 body on a CPU. Each gives PyTorch's answer, up to rounding."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.activations import NewGELUActivation
+
+from fused_logprobs.chunked.contest import Call, Contest, expect_work, sample
+from fused_logprobs.chunked.heap import keep_freed_memory
+from ppl.model import onednn
+from ppl.model.float32 import is_dense
+
+# Every torch call takes a few microseconds longer meanwhile, which a smaller forward pass would not repay.
+LEAST_MULTIPLICATIONS = 1 << 32
+QUERY_BLOCK = 192
+# Attention in blocks must leave out this much of the work to repay its extra calls and copy.
+_LEAST_SAVING = 0.3
+
+
+@contextmanager
+def taken(model: nn.Module, tokens: int) -> Iterator[None]:
+    """For one forward pass over that many tokens. The model is as it was afterwards."""
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    with ExitStack() as stack:
+        if tokens * weights >= LEAST_MULTIPLICATIONS:
+            expect_work(tokens, weights)
+            keep_freed_memory()
+            stack.enter_context(Shortcuts())
+            for module in model.modules():
+                # GPT-2's GELU makes eight tensors, one for each step of its formula.
+                if type(module) is NewGELUActivation and "forward" not in vars(module):
+                    stack.callback(delattr, module, "forward")
+                    module.forward = _stepwise_gelu  # type: ignore[method-assign]
+        yield
+
+
+class Shortcuts(TorchFunctionMode):
+    """A shortcut returns None for a form of call that it does not suit, which then runs as it would have."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, output = kwargs or {}, None
+        if func is functional.linear and not kwargs and _are_plain(*args):
+            output = onednn.linear(*args)
+        elif func is torch.addmm and not kwargs and len(args) == 3 and _are_plain(*args):
+            output = onednn.addmm(*args)
+        elif func is functional.gelu and kwargs == {"approximate": "tanh"} and _are_plain(*args):
+            output = _sigmoid_gelu(*args) if _GELUS.rival_wins() else None
+        elif func is functional.scaled_dot_product_attention and len(args) == 3 and _are_plain(*args):
+            output = _attention_in_blocks(*args, **kwargs)
+        return func(*args, **kwargs) if output is None else output
+
+
+def _are_plain(*tensors: Any) -> bool:
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and all(
+        it is None
+        or (
+            is_dense(it)
+            and it.is_cpu
+            and it.dtype is torch.float32
+            and it.layout is torch.strided
+            and not it.is_nested
+        )
+        for it in tensors
+    )
+
+
+def _stepwise_gelu(input: Tensor) -> Tensor:
+    return _sigmoid_gelu(input) if _are_plain(input) else NewGELUActivation().forward(input)
+
+
+def _sigmoid_gelu(input: Tensor) -> Tensor:
+    """GELU's tanh formula in one tensor, by (1 + tanh(u)) / 2 = sigmoid(2u). PyTorch's tanh is slow."""
+    factor = 2 * math.sqrt(2 / math.pi)
+    output = torch.addcmul(input.new_tensor(factor), input, input, value=0.044715 * factor)
+    return output.mul_(input).sigmoid_().mul_(input)
+
+
+def _gelus() -> tuple[Call, Call]:
+    input = sample(512, 2048)
+    return lambda: functional.gelu(input, approximate="tanh"), lambda: _sigmoid_gelu(input)
+
+
+_GELUS = Contest(_gelus)
+
+
+def _attention_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
+) -> Tensor | None:
+    """Give each block of queries only the keys that it may see.
+
+    Under a mask, such as a sliding window's, PyTorch scores every pair and then throws most of them away.
+    """
+    if attn_mask is None or attn_mask.dtype is not torch.bool or options.get("is_causal"):
+        return None
+    queries, keys = query.shape[-2], key.shape[-2]
+    if queries <= QUERY_BLOCK or attn_mask.shape[-2:] != (queries, keys):
+        return None
+    blocks = [slice(start, start + QUERY_BLOCK) for start in range(0, queries, QUERY_BLOCK)]
+    spans = [_visible_keys(attn_mask[..., block, :]) for block in blocks]
+    masks = [attn_mask[..., block, span] for block, span in zip(blocks, spans, strict=True)]
+    if sum(mask.numel() for mask in masks) > (1 - _LEAST_SAVING) * attn_mask.numel():
+        return None
+    attend = partial(functional.scaled_dot_product_attention, **options)
+    outputs = [
+        attend(query[..., block, :], key[..., span, :], value[..., span, :], mask)
+        for block, span, mask in zip(blocks, spans, masks, strict=True)
+    ]
+    return torch.cat(outputs, -2)
+
+
+def _visible_keys(mask: Tensor) -> slice:
+    """From the first key that any of these queries sees to the last."""
+    visible = mask.flatten(0, -2).any(0).nonzero()
+    return slice(int(visible[0]), int(visible[-1]) + 1) if len(visible) else slice(0, mask.shape[-1])

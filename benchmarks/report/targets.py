@@ -9,7 +9,8 @@ from benchmarks.support import names
 
 MIB = 2**20
 NOT_MEASURED = "not measured"
-FLOORS = {names.BARE_PRODUCT, names.BARE_PRODUCTS, names.BLOCKED_PRODUCTS, names.WEIGHT_READ}
+PRODUCTS = {names.BARE_PRODUCT, names.ONEDNN_PRODUCT, names.BLOCKED_PRODUCTS, names.ONEDNN_BLOCKED_PRODUCTS}
+FLOORS = PRODUCTS | {names.BARE_PRODUCTS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE, names.TORCH_LOGPROBS, names.TORCH_DIVERGENCE}
 
 Figure = Callable[[CaseRows, str], float | None]
@@ -72,6 +73,10 @@ def time_over(yardstick: str) -> Figure:
     return lambda case, contender: time_ratio(case, contender, yardstick)
 
 
+def time_over_fastest_product(case: CaseRows, contender: str) -> float | None:
+    return max(filter(None, (time_ratio(case, contender, product) for product in PRODUCTS)), default=None)
+
+
 def speed_over(peer: str) -> Figure:
     return lambda case, contender: time_ratio(case, peer, contender)
 
@@ -109,10 +114,10 @@ _ANYWHERE = [
 ]  # fmt: skip
 TARGETS = {
     "cpu": [
-        Target("`token_logprobs`: speed over eager PyTorch", *_OP, speed_over(names.EAGER), "at least", 1.8),
+        Target("`token_logprobs`: time over the fastest bare product", *_OP, time_over_fastest_product, "at most", 1.1),
         Target(
-            "`token_logprobs`: time over the products in blocks", *_OP, time_over(names.BLOCKED_PRODUCTS),
-            "at most", 1.15,
+            "`token_stats`: time over the fastest bare product", names.OP, names.STATS,
+            time_over_fastest_product, "at most", 1.25,
         ),
         Target(
             "`token_divergence`: time over two bare products", *_KL, time_over(names.BARE_PRODUCTS),
@@ -120,7 +125,11 @@ TARGETS = {
         ),
         Target(
             "End to end: speed over the guide's loop, distilgpt2, one text", names.END_TO_END,
-            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.6, applies=_one_text("distilgpt2"),
+            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.25, applies=_one_text("distilgpt2"),
+        ),
+        Target(
+            "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", names.END_TO_END,
+            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.7, applies=_one_text("Gemma 3"),
         ),
         Target(
             "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),

@@ -1,15 +1,18 @@
 """Work that any contender must do, timed alone as a yardstick."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.support.harness import MissingError
 from benchmarks.support.heads import Inputs
-from fused_logprobs.chunked.blocks import block_shape, transposed_product_blocks
+from fused_logprobs.chunked import onednn
+from fused_logprobs.chunked.blocks import CPU_BLOCK, mm_blocks, onednn_blocks
+from fused_logprobs.chunked.heap import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,28 @@ def bare_product(inputs: Inputs) -> Floor:
     return Floor(lambda: inputs.hidden @ weight().T, check)
 
 
-def blocked_products(inputs: Inputs) -> Floor:
-    """The PyTorch path's quickest products, with nothing done to them."""
+def onednn_product(inputs: Inputs) -> Floor:
+    """The same through oneDNN. On x86, the other is MKL's."""
 
     def call() -> Tensor:
-        for hidden in inputs.hidden.split(block_shape(inputs.hidden.device)[0]):
-            for products in transposed_product_blocks(hidden, inputs.head.weight, None):
-                last = products[-1, -1]
-        return last
+        _require_onednn()
+        return onednn.linear(inputs.hidden, inputs.head.weight)
 
-    return Floor(call, lambda last: _check_last_product(last, inputs))
+    return Floor(call, lambda products: _check_last_product(products[-1, -1], inputs))
+
+
+def blocked_products(inputs: Inputs) -> Floor:
+    """The PyTorch path's products on a CPU, with nothing done to them."""
+    return _in_blocks(inputs, lambda hidden: mm_blocks(hidden, inputs.head.weight, None))
+
+
+def onednn_blocked_products(inputs: Inputs) -> Floor:
+    def blocks(hidden: Tensor) -> Iterator[Tensor]:
+        _require_onednn()
+        # With offsets it takes its quicker way, which packs the hidden states once.
+        return onednn_blocks(hidden, inputs.head.weight, hidden.new_zeros(len(hidden)))
+
+    return _in_blocks(inputs, blocks)
 
 
 def weight_read(inputs: Inputs) -> Floor:
@@ -53,6 +68,22 @@ def weight_read(inputs: Inputs) -> Floor:
         assert abs(total - words.sum(1).double().sum()) <= 1e-3 * words.norm()
 
     return Floor(words.sum, check)
+
+
+def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) -> Floor:
+    def call() -> Tensor:
+        keep_freed_memory()
+        for hidden in inputs.hidden.float().split(CPU_BLOCK[0]):
+            for products in blocks_of(hidden):
+                last = products[-1, -1]
+        return last
+
+    return Floor(call, lambda last: _check_last_product(last, inputs))
+
+
+def _require_onednn() -> None:
+    if not onednn.is_enabled():
+        raise MissingError("needs oneDNN on x86")
 
 
 def _check_last_product(found: Tensor, inputs: Inputs) -> None:

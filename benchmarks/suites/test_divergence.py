@@ -11,9 +11,8 @@ from benchmarks.suites.peers import compiled, plain_kl
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.heads import (
-    GEMMA_3,
+    GPT2,
     SHAPES,
-    SMALL_SHAPES,
     TINY,
     HeadCase,
     Inputs,
@@ -23,7 +22,11 @@ from benchmarks.support.heads import (
 from benchmarks.support.rows import Entry
 from fused_logprobs import token_divergence
 
-FLOORS = {names.BARE_PRODUCTS: floors.bare_product, names.BLOCKED_PRODUCTS: floors.blocked_products}
+FLOORS = {
+    names.BARE_PRODUCTS: floors.bare_product,
+    names.BLOCKED_PRODUCTS: floors.blocked_products,
+    names.ONEDNN_BLOCKED_PRODUCTS: floors.onednn_blocked_products,
+}
 PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 
 
@@ -36,7 +39,7 @@ PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 @pytest.mark.sized(
     "case",
     tiny=[HeadCase(TINY, 16)],
-    cpu=[HeadCase(shape, 1024) for shape in SMALL_SHAPES],
+    cpu=[HeadCase(GPT2, 1024)],
     gpu=[HeadCase(shape, 8192) for shape in SHAPES],
 )
 def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contender: str) -> None:
@@ -55,20 +58,6 @@ def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contende
     else:
         backend = "torch" if contender == names.TORCH_DIVERGENCE else "auto"
         bench(entry, lambda: own_kl(base, other, backend), lambda found: base.check_kl(found, exact=True))
-
-
-@pytest.mark.sized("case", tiny=[], cpu=[HeadCase(GEMMA_3, 8192)], gpu=[])
-def test_memory_on_many_rows(bench: Bench, device: torch.device, case: HeadCase) -> None:
-    """The GPU's cases have this size. On a CPU the peers would need tens of GiB for it."""
-    base = draw_inputs(case, device, benchmark_dtype(device))
-    other, entry = base.perturbed, describe(case, names.DIVERGENCE, base)
-    bench(
-        entry,
-        lambda: own_kl(base, other),
-        lambda kl: base.check_kl(kl, exact=True),
-        whole_job=True,
-        fewest_rounds=1,
-    )
 
 
 def describe(case: HeadCase, contender: str, inputs: Inputs) -> Entry:

@@ -9,7 +9,9 @@ LM_EVAL = "lm-eval"
 
 BARE_PRODUCT = "bare product"
 BARE_PRODUCTS = "two bare products"
+ONEDNN_PRODUCT = "bare product, oneDNN"
 BLOCKED_PRODUCTS = "products in blocks"
+ONEDNN_BLOCKED_PRODUCTS = "products in blocks, oneDNN"
 WEIGHT_READ = "reading the weight"
 
 LOGPROBS = "token_logprobs"

@@ -58,7 +58,6 @@ def read_and_tokenize(path: Path) -> str:
     from transformers import AutoTokenizer
 
     import ppl
-    from ppl.inputs.corpus import Corpus
     from ppl.scoring.window_table import WindowTable
     from ppl.tokenizing.ids import tokenize
     from tests import tiny
@@ -67,7 +66,7 @@ def read_and_tokenize(path: Path) -> str:
     track = ppl.Scorer(tiny.model(vocab_size=len(tokenizer), context=1024), tokenizer).track
 
     def units() -> Iterator:
-        return Corpus(ppl.read(path), track.rules.protocol, track.tokenizer.chat_document).units()
+        return track.corpus(ppl.read(path)).units()
 
     started = time.process_time()
     tables = (

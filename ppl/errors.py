@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 _on_command_line = ContextVar("on_command_line", default=False)
 
@@ -13,6 +14,14 @@ class PplError(Exception):
 
 class BadRowError(PplError):
     """One document is malformed, and those after it can still be read."""
+
+
+class PageError(PplError):
+    """The run is done, but its page could not be written. `outcome` is what the run found."""
+
+    def __init__(self, message: str, outcome: Any = None) -> None:
+        super().__init__(message)
+        self.outcome = outcome
 
 
 class PplWarning(UserWarning):

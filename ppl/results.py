@@ -38,6 +38,8 @@ class Result:
     # How the head was computed: "fused", "replay" or "logits".
     path: str | None = None
     backend: str | None = None
+    # The chats and completions that did not fit in one window, and so were scored without their beginning.
+    cut_documents: int = 0
 
     @property
     def mean_nll(self) -> float:

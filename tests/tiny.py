@@ -31,6 +31,27 @@ def tokenizer(size=320, adds_bos=False):
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=BOS, eos_token=BOS)
 
 
+def tokenizer_adding(template, **roles):
+    """With two more special tokens, <A> and <B>, and this rule for adding them."""
+    backend = tokenizer(300).backend_tokenizer
+    backend.add_special_tokens(["<A>", "<B>"])
+    special = [(token, backend.token_to_id(token)) for token in (BOS, "<A>", "<B>")]
+    backend.post_processor = processors.TemplateProcessing(template, special_tokens=special)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=BOS, **roles)
+
+
+def tokenizer_with_space_first():
+    """As SentencePiece: a space is put before a text, but not after a special token within it."""
+    backend = Tokenizer(models.BPE(unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    special = ["<s>", "</s>", "<unk>"]
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=special, show_progress=False)
+    backend.train_from_iterator([prose(2000), "</s>"], trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
 def model(seed=0, vocab_size=320, context=64, width=16):
     """Its weights are large, so that its logits are peaked and depend on the context."""
     config = GPT2Config(

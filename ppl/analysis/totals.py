@@ -1,19 +1,23 @@
 """From token figures to each model's totals, and from those to its result."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ppl.core.intervals import BlockSums
+from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
 from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
-from ppl.errors import PplError, option
+from ppl.errors import PplError, PplWarning, option
 from ppl.inputs.corpus import Corpus
 from ppl.model.causal import CausalModel
 from ppl.results import Result, exp
 from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
+from ppl.tokenizing.ids import added_tokens, text_prefix
+
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -27,18 +31,28 @@ class Totals:
     tokens: int = 0
     bytes: int = 0
     blocks: BlockSums = field(default_factory=BlockSums)
+    # The same sums by document, which give an interval where the text is too short for blocks.
+    documents: BlockSums = field(default_factory=BlockSums)
 
     @classmethod
     def of(cls, figures: Figures, counts: Counts) -> "Totals":
         """`figures` are one model's."""
-        blocks = BlockSums()
-        blocks.add(figures["block"], figures["nll"], figures["tokens"], figures["bytes"])
+        blocks, documents = BlockSums(), BlockSums()
+        for sums, key in ((blocks, "block"), (documents, "document")):
+            sums.add(figures[key], figures["nll"], figures["tokens"], figures["bytes"])
         nll, squares, kl = (
             float(figures[name].sum(dtype=float)) if name in figures else 0.0
             for name in ("nll", "squares", "kl")
         )
         return cls(
-            counts, nll, squares, kl, int(figures["tokens"].sum()), int(figures["bytes"].sum()), blocks
+            counts,
+            nll,
+            squares,
+            kl,
+            int(figures["tokens"].sum()),
+            int(figures["bytes"].sum()),
+            blocks,
+            documents,
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -67,6 +81,26 @@ class Evaluation:
         models = [(track, model) for track in self.tracks for model in track.models]
         return [self._result(*each, totals) for each, totals in zip(models, self.totals, strict=True)]
 
+    def warn(self) -> None:
+        """Of figures that are right for what was asked, but probably not what the user meant."""
+        models = [model for track in self.tracks for model in track.models]
+        for model, totals in zip(models, self.totals, strict=True):
+            if cut := totals.counts.cut_documents:
+                warnings.warn(
+                    f"{cut:,} of the chats and completions did not fit in one window, so their later tokens were "
+                    f"scored without their beginning. {_window_advice(totals.counts.window_needed, model)}",
+                    PplWarning,
+                    stacklevel=1,
+                )
+            if totals.nll > totals.tokens * math.log(model.path.width) * (1 + _ROUNDING):
+                warnings.warn(
+                    f"The loss is above that of a uniform guess among the {model.path.width:,} tokens of "
+                    f"{model.name}. Check that the tokenizer is this model's, "
+                    f"and whether it needs {option('bos', 'window')}.",
+                    PplWarning,
+                    stacklevel=1,
+                )
+
     def _result(self, track: Track, model: CausalModel, totals: Totals) -> Result:
         corpus, counts = self.corpus, totals.counts
         if not totals.tokens:
@@ -76,7 +110,7 @@ class Evaluation:
             nll=totals.nll,
             tokens=totals.tokens,
             signature=str(self._signature(track, model, counts.bos_rules)),
-            interval=totals.blocks.interval(),
+            interval=totals.blocks.interval() or totals.documents.interval(LEAST_DOCUMENTS),
             bytes=totals.bytes if all_text else None,
             words=counts.words if all_text and totals.tokens == counts.tokens else None,
             unscored_tokens=counts.tokens - totals.tokens,
@@ -86,21 +120,33 @@ class Evaluation:
             model=model.name,
             path=model.path.name,
             backend=model.backend,
+            cut_documents=counts.cut_documents,
         )
 
     def _signature(self, track: Track, model: CausalModel, bos_rules: Sequence[str]) -> Signature:
         encoder = track.tokenizer.encoder if self.corpus.kinds - {"ids"} else None
+        has_plain_text = encoder is not None and self.corpus.kinds & {"text", "completion"}
+        before, after = added_tokens(track.tokenizer.encoder, track.rules) if has_plain_text else ([], [])
+        prefix = track.tokenizer.prefix if encoder is None else text_prefix(encoder, track.rules)
         return Signature(
             protocol=track.rules.protocol.name,
             window=track.rules.window,
-            stride=max(map(track.rules.stride_under, bos_rules)),
+            stride=max(track.rules.stride_under(rule, 1 + len(before)) for rule in bos_rules),
             bos="+".join(bos_rules),
-            prefix=None if set(bos_rules) == {"never"} else (encoder or track.tokenizer).prefix,
+            prefix=None if set(bos_rules) == {"never"} else prefix,
+            added=",".join(map(str, before + after)) or None,
+            special_tokens=None if encoder is None else track.rules.changed_reading,
             dtype=model.dtype,
             logits=model.rounded_logits,
             tokenizer=None if encoder is None else encoder.digest,
             text=self.corpus.text_digest,
         )
+
+
+def _window_advice(needed: int, model: CausalModel) -> str:
+    if model.context is not None and needed > model.context:
+        return f"The longest needs {option('window', needed)}, which is above the model's context of {model.context}."
+    return f"Use {option('window', needed)} to hold them."
 
 
 def _why_nothing(corpus: Corpus, counts: Counts) -> str:

@@ -9,7 +9,6 @@ from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Corpus
 from ppl.scoring.track import LoadedModel, Track
 from ppl.tokenizing.encoder import Encoder
 
@@ -52,7 +51,7 @@ def compare(
             f"{_EVERY_BYTE}, but each writes a chat in its own way. Use prompts and completions."
         )
         refusals["ids"] = f"{_EVERY_BYTE}, and token ids mean different things to them. Give text."
-    corpus = Corpus(texts, tracks[0].rules.protocol, tracks[0].tokenizer.chat_document, refusals)
+    corpus = tracks[0].corpus(texts, refusals=refusals)
     return cast(Comparison, run(corpus, tracks, settings, outputs))
 
 
@@ -60,6 +59,9 @@ def _read_alike(first: Encoder, second: Encoder, options: Options) -> bool:
     """Whether the two would make the same tokens and windows of a text."""
     uses_prefix = first.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
     same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
+    same_start &= first.added[0][1:] == second.added[0][1:]
+    if PROTOCOLS[options.protocol].calls_tokenizer:
+        same_start = first.added == second.added
     same_prefix = first.prefix == second.prefix or not uses_prefix
     return first.digest == second.digest and (options.bos == "never" or (same_start and same_prefix))
 

@@ -10,6 +10,7 @@ from ppl.analysis.by_document import DocumentAdder
 from ppl.analysis.collector import Collector, DocumentSums, Scored
 from ppl.analysis.totals import Evaluation, Totals
 from ppl.api.tasks import one_ahead, score_task, tasks_of
+from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
 from ppl.report.progress import Progress
 from ppl.scoring.shares import rounds
@@ -81,7 +82,13 @@ def started(
         join_team(distributed, tracks[0].models[0].device) as team,
         Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
     ):
-        yield Job(corpus, tracks, team, bar)
+        try:
+            yield Job(corpus, tracks, team, bar)
+        except MemoryError:
+            raise PplError(
+                "Out of memory while reading or tokenizing. A document takes about 15 times its size, "
+                f"so split the largest, or do not {option('join')} them."
+            ) from None
 
 
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:

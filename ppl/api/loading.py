@@ -9,6 +9,7 @@ from ppl.model.causal import CausalModel
 from ppl.model.loading import load_model, refuse_load_options
 from ppl.scoring.track import LoadedModel
 from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.fit import warn_of_another_vocabulary
 from ppl.tokenizing.loading import ModelTokenizer, load_encoder
 
 
@@ -32,6 +33,9 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
     )
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     own = ModelTokenizer(checkpoint_of(name, options) if name else None, bos, eos if bos is None else bos)
+    if encoder is not None:
+        saved = own.encoder_if_any if is_name(model) else None
+        warn_of_another_vocabulary(encoder, saved, causal.input_vocabulary, causal.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
     encoder = encoder or (own.encoder_if_any if is_name(model) else None)
     return LoadedModel(causal, own if encoder is None else ModelTokenizer.of(encoder))

@@ -11,7 +11,7 @@ from ppl.analysis.totals import Evaluation
 from ppl.api.flow import Job, flow, started, to_end
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PplError, option
+from ppl.errors import PageError, PplError, option
 from ppl.inputs.corpus import Corpus
 from ppl.results import Result
 from ppl.scoring.track import Track
@@ -47,7 +47,10 @@ def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outp
     with started(corpus, tracks, options.distributed, options.progress) as job:
         outcome = _outcome(job, outputs, [] if page is None else [page.collector])
     if page is not None and job.team.rank == 0:
-        page.write(outcome)
+        try:
+            page.write(outcome)
+        except PplError as error:
+            raise PageError(str(error), outcome) from error
     return outcome
 
 
@@ -57,6 +60,7 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     evaluate = partial(flow, job, [differences, *collectors], by_document=is_comparison)
 
     def conclude(evaluation: Evaluation) -> Result | Comparison:
+        evaluation.warn()
         return differences.comparison(evaluation) if is_comparison else evaluation.results()[0]
 
     if outputs.out is None:
@@ -65,6 +69,7 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
 
     folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens)
     with folder.claimed(job.team) as parts:
+        job.corpus.checks.append(folder.check_unit)
         if parts is not None:
             evaluation = to_end(evaluate(parts))
             outcome = conclude(evaluation)

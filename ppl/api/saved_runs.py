@@ -1,18 +1,20 @@
 """Compare two saved runs, for models that do not fit in memory together."""
 
+import warnings
 from os import PathLike
 from pathlib import Path
 
 from ppl.analysis.gaps import DocumentGaps
 from ppl.comparison import Comparison, DocumentGap
+from ppl.core.protocols import LM_EVAL
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError, option
+from ppl.errors import PplError, PplWarning, option
 from ppl.results import Result
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
 from ppl.storage.tables import read_batches, read_blocks
 
-_WINDOWS = ("window", "stride", "bos", "prefix")
+_WINDOWS = ("window", "stride", "bos", "prefix", "added")
 
 
 def compare_runs(
@@ -42,7 +44,16 @@ def _result(folder: Path) -> Result:
         raise PplError(
             f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'
         )
-    Manifest.read(folder)
+    manifest = Manifest.read(folder)
+    for track in manifest.tracks if manifest.format == 1 else ():
+        _, adds_bos, _ = track["tokenizer"] or (None, False, None)
+        if adds_bos and track["protocol"] == LM_EVAL.name:
+            warnings.warn(
+                f'"{folder}" was saved by an earlier version, which gave each text one BOS where lm-eval gives two. '
+                "Score it again for lm-eval's figure.",
+                PplWarning,
+                stacklevel=3,
+            )
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
     figures = files.read_json(folder / files.RESULT)
@@ -63,7 +74,7 @@ def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -
     by_byte = first.get("tokenizer") != second.get("tokenizer") or len(prefixes) > 1
     differences = [
         f"{name} ({first.get(name, 'none')} and {second.get(name, 'none')})"
-        for name in ("text", "protocol", *(() if by_byte else _WINDOWS))
+        for name in ("text", "protocol", "special_tokens", *(() if by_byte else _WINDOWS))
         if first.get(name) != second.get(name)
     ]
     if differences:

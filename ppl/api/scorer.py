@@ -11,7 +11,6 @@ from ppl.api.loading import load
 from ppl.api.running import Location, Outputs, run
 from ppl.core.options import Options
 from ppl.errors import PplError
-from ppl.inputs.corpus import Corpus
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.rows import Source
 from ppl.results import CompletionScore, DocumentScore, Result
@@ -37,7 +36,7 @@ class Scorer:
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
         return cast(
-            Result, run(self._corpus(texts), [self.track], self.options, Outputs(out, save_tokens, html))
+            Result, run(self.track.corpus(texts), [self.track], self.options, Outputs(out, save_tokens, html))
         )
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
@@ -56,16 +55,16 @@ class Scorer:
     def tokens(self, text: Any) -> TokenScores:
         """One document, token by token."""
         transcript, track = Transcript(), replace(self.track, statistics=True)
-        with started(self._corpus(text), [track], progress=self.options.progress) as job:
+        with started(self.track.corpus(text), [track], progress=self.options.progress) as job:
             (result,) = to_end(flow(job, [transcript])).results()
         return TokenScores(transcript.tokens(track), result)
 
     def _sums_by_document(self, texts: Any, track: Track) -> Iterator[DocumentSums]:
-        with started(self._corpus(texts), [track], self.options.distributed, self.options.progress) as job:
-            yield from flow(job, by_document=True)
-
-    def _corpus(self, texts: Any) -> Corpus:
-        return Corpus(texts, self.track.rules.protocol, self.track.tokenizer.chat_document)
+        with started(
+            self.track.corpus(texts), [track], self.options.distributed, self.options.progress
+        ) as job:
+            evaluation = yield from flow(job, by_document=True)
+        evaluation.warn()
 
 
 def perplexity(

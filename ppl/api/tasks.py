@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass
+from threading import Event
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from ppl.scoring.shares import Round, Share
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts, WindowTable
+from ppl.tokenizing import pieces
 from ppl.tokenizing.ids import tokenize
 
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ class Task:
     counts: Counts
     # The part of the corpus's bytes that this task stands for, in the progress bar.
     size: float
-    saved: Figures
+    saved: Iterator[Figures]
+    saved_windows: int
     # The windows that are left to score. There is no table if the whole unit is saved.
     windows: np.ndarray
     table: WindowTable | None
@@ -49,16 +52,17 @@ def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> li
 def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | None") -> Task:
     unit, track, size = share.unit, tracks[number], share.size / len(tracks)
     work = None if parts is None else parts.load(unit.number, number)
-    saved = _NO_FIGURES if work is None else work.figures
-    own = saved.take(share.owns(saved["window"]))
+    done = np.zeros(0, int) if work is None else work.windows
+    own = done[share.owns(done)]
+    saved = iter(()) if work is None else work.figures(own)
     if work is not None and work.counts is not None and work.is_whole:
-        return Task(share, number, track, work.counts, size, own, np.zeros(0, int), None)
+        return Task(share, number, track, work.counts, size, saved, len(own), np.zeros(0, int), None)
     table = WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, unit.start)
     # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
     for model in track.models:
         table.check_ids(model.input_vocabulary, model.path.width)
-    left = np.setdiff1d(np.arange(len(table)), saved.window_numbers(), assume_unique=True)
-    return Task(share, number, track, table.counts, size, own, left[share.owns(left)], table)
+    left = np.setdiff1d(np.arange(len(table)), done, assume_unique=True)
+    return Task(share, number, track, table.counts, size, saved, len(own), left[share.owns(left)], table)
 
 
 def score_task(
@@ -70,9 +74,12 @@ def score_task(
         parts.begin(unit)
         if table is not None and not len(table):
             parts.save(unit.number, task.number, task.counts, _NO_FIGURES)
-    window_size = task.size / max(len(task.saved.window_numbers()) + len(task.windows), 1)
-    progress.advance(task.size - window_size * len(task.windows), task.saved, is_new=False)
-    yield task.saved, task.counts if task.share.leads else Counts()
+    window_size = task.size / max(task.saved_windows + len(task.windows), 1)
+    yield _NO_FIGURES, task.counts if task.share.leads else Counts()
+    progress.advance(task.size - window_size * len(task.windows), _NO_FIGURES, is_new=False)
+    for figures in task.saved:
+        progress.advance(0, figures, is_new=False)
+        yield figures, Counts()
     for figures in () if table is None else score_windows(task.track, table, task.windows):
         if parts is not None:
             parts.save(unit.number, task.number, task.counts, figures)
@@ -88,6 +95,9 @@ def one_ahead(prepare: Callable[[Item], Prepared], items: Iterator[Item]) -> Ite
     The items themselves are drawn on the caller's thread, since a user's iterable may need that.
     """
     pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ppl-tokenize")
+    abandoned = Event()
+    context = copy_context()
+    context.run(pieces.abandoned.set, abandoned)
     ahead: list[tuple[Item, Future[Prepared]]] = []
     try:
         while True:
@@ -99,7 +109,9 @@ def one_ahead(prepare: Callable[[Item], Prepared], items: Iterator[Item]) -> Ite
                 if isinstance(end, PplError):
                     raise
                 return
-            ready, ahead = ahead, [(item, pool.submit(copy_context().run, prepare, item))]
+            ready, ahead = ahead, [(item, pool.submit(context.run, prepare, item))]
             yield from ((each, future.result()) for each, future in ready)
     finally:
+        # Python waits for this thread before it exits, and a huge document takes it minutes.
+        abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)

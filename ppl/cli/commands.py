@@ -58,7 +58,7 @@ def score(
     ] = False,
 ) -> None:
     """Measure one model's perplexity on a text."""
-    with reported(outputs.out), naming_flags():
+    with reported(outputs.out, outputs.json), naming_flags():
         options = _options(scoring, outputs)
         source = source_of(files or [], inputs, outputs, options["distributed"])
         source, shown = short(source) if show_tokens else (source, [])
@@ -90,7 +90,7 @@ def compare(
         "other_revision": other_revision,
         "other_dtype": other_dtype,
     }
-    with reported(outputs.out), naming_flags():
+    with reported(outputs.out, outputs.json), naming_flags():
         options = _options(scoring, outputs)
         if is_saved_run(base) or is_saved_run(other):
             flags = (

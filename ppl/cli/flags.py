@@ -51,6 +51,10 @@ class ScoringFlags:
     window: Annotated[int | None, _rule(help="Tokens in a window. Default: the context, up to 2048.")] = None
     stride: Annotated[int | None, _rule(help="Tokens between windows. Default: half the window.")] = None
     bos: Annotated[str | None, _rule(help="The prefix token: auto, never, document or window.")] = None
+    special_tokens: Annotated[
+        str | None,
+        _rule(help="Read a special token in the text as text, or parse it. Default: the protocol's."),
+    ] = None
     tokenizer: Annotated[str | None, _run(help="A hub name or folder. Default: the model's own.")] = None
     revision: Annotated[str | None, _run(help="The model's branch, tag or commit.")] = None
     dtype: Annotated[

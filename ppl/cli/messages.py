@@ -5,18 +5,19 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from typer import Exit
 
-from ppl.errors import PplError, PplWarning
+from ppl.cli import summary
+from ppl.errors import PageError, PplError, PplWarning
 from ppl.report.characters import printable
 
 _STATUS_OF_ERROR = 2
-_STATUS_OF_INTERRUPT = 130
+STATUS_OF_INTERRUPT = 130
 
 
 def is_one_of_many() -> bool:
@@ -25,7 +26,7 @@ def is_one_of_many() -> bool:
 
 
 @contextmanager
-def reported(out: Path | None = None) -> Iterator[None]:
+def reported(out: Path | None = None, as_json: bool = False) -> Iterator[None]:
     def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
         if issubclass(category, PplWarning):
             _say(f"Warning: {message}")
@@ -37,6 +38,9 @@ def reported(out: Path | None = None) -> Iterator[None]:
         try:
             yield
         except PplError as error:
+            if isinstance(error, PageError):
+                with suppress(PplError):
+                    summary.show(error.outcome, as_json)
             _say(f"Error: {error}")
             raise Exit(_STATUS_OF_ERROR) from None
         except OSError as error:
@@ -52,7 +56,7 @@ def reported(out: Path | None = None) -> Iterator[None]:
                 _say(
                     f'Interrupted. The work so far is saved in "{out}": run the same command again to resume.'
                 )
-            raise Exit(_STATUS_OF_INTERRUPT) from None
+            raise Exit(STATUS_OF_INTERRUPT) from None
 
 
 def quieten_libraries(progress: bool) -> None:

@@ -1,13 +1,17 @@
 """Results as a person reads them."""
 
+import io
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from ppl.comparison import Comparison
+from ppl.core.intervals import LEAST_DOCUMENTS
+from ppl.errors import PplError
 from ppl.report.characters import printable
 from ppl.results import Interval, Result, exp
 
@@ -19,10 +23,15 @@ Line = tuple[str, str]
 
 
 def show(outcome: Result | Comparison, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False))
-    else:
-        _print(_of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome))
+    try:
+        if as_json:
+            print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False), flush=True)
+        else:
+            _print(_of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome))
+    except OSError as error:
+        # Or Python would try to write what is left as it exits, and fail again.
+        sys.stdout = io.StringIO()
+        raise PplError(f"The result cannot be written to standard output: {error.strerror}.") from error
 
 
 def _print(lines: Iterable[Line]) -> None:
@@ -38,12 +47,18 @@ def _print(lines: Iterable[Line]) -> None:
 def _of_result(result: Result) -> Iterator[Line]:
     error = "" if result.llama_cpp_error is None else f" ± {_figure(result.llama_cpp_error)}"
     yield "Perplexity", _figure(result.perplexity) + error
-    yield "95% interval", _interval(result.interval, result.nll)
+    yield (
+        "95% interval",
+        _interval(result.interval, result.nll, f"about 5 KB of text, or {LEAST_DOCUMENTS} documents"),
+    )
     documents = "1 document" if result.documents == 1 else f"{result.documents:,} documents"
     yield "Tokens scored", f"{result.tokens:,} of {result.tokens + result.unscored_tokens:,}, in {documents}"
     if result.skipped_rows:
         yield "Bad rows skipped", f"{result.skipped_rows:,}"
+    if result.cut_documents:
+        yield "Documents cut", f"{result.cut_documents:,} did not fit in one window"
     figures = {
+        "Mean loss, nats": result.mean_nll,
         "Bits per token": result.bits_per_token,
         "Bits per byte": result.bits_per_byte,
         "Byte perplexity": result.byte_perplexity,
@@ -93,10 +108,10 @@ def _figure(value: float) -> str:
     return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
 
 
-def _interval(interval: Interval | None, nll: float) -> str:
+def _interval(interval: Interval | None, nll: float, needs: str = "about 5 KB of text") -> str:
     if interval is not None:
         return " to ".join(map(_figure, interval))
-    return "none; a token has probability 0" if math.isinf(nll) else "none; it needs about 5 KB of text"
+    return "none; a token has probability 0" if math.isinf(nll) else f"none; it needs {needs}"
 
 
 def _quoted(text: str) -> str:

@@ -77,10 +77,11 @@ def _texts(predictions: Any) -> list[bytes]:
 def _token_ids(
     texts: list[bytes], encoder: Encoder, add_start_token: bool, max_length: int | None
 ) -> list[list[int]]:
-    if add_start_token and max_length and encoder.bos is None:
+    bos = encoder.tokenizer.bos_token_id
+    if add_start_token and max_length and bos is None:
         raise PplError("The tokenizer has no BOS token to start a text with. Pass add_start_token=False.")
     # Without max_length, evaluate lets a tokenizer that has no BOS go on without one.
-    start = [encoder.bos] if add_start_token and encoder.bos is not None else []
+    start = [bos] if add_start_token and bos is not None else []
     kept = slice(None)
     if max_length:
         room = max_length - len(start)

@@ -24,7 +24,7 @@ with importing("lm_eval", "lm-eval"):
     from lm_eval.__main__ import cli_evaluate
     from lm_eval.api.instance import Instance
     from lm_eval.api.registry import model_registry
-    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.huggingface import HFLM, eval_logger
     from tqdm import tqdm
 
 NAME = "fused"
@@ -51,6 +51,8 @@ class FusedLM(HFLM):
         return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        if self._has_own_model_call:
+            return super().loglikelihood_rolling(requests, disable_tqdm)
         logprobs = [0.0] * len(requests)
 
         def answer(index: int, score: CompletionScore) -> None:
@@ -66,6 +68,8 @@ class FusedLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[Pair], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
+        if self._has_own_model_call:
+            return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
         results = [(0.0, True)] * len(requests)
 
         def answer(index: int, score: CompletionScore) -> None:
@@ -80,8 +84,15 @@ class FusedLM(HFLM):
         return results
 
     def get_model_info(self) -> dict[str, Any]:
+        if self._has_own_model_call:
+            return super().get_model_info() | {"fused_path": "hf", "fused_backend": None}
         model = self._causal_model()
         return super().get_model_info() | {"fused_path": model.path.name, "fused_backend": model.backend}
+
+    @property
+    def _has_own_model_call(self) -> bool:
+        """A subclass that makes the logits in its own way is scored on those logits, by the code of `hf`."""
+        return getattr(self._model_call, "__func__", None) is not HFLM._model_call
 
     def _get_backend(self, *arguments: Any, **options: Any) -> None:
         # This runs before the weights are loaded.
@@ -100,6 +111,11 @@ class FusedLM(HFLM):
             )
         # lm-eval moves a context's trailing white space to the continuation, which can leave no context.
         context = context or [self._prefix()]
+        if (surplus := len(context) + len(continuation) - self.max_length - 1) > 0:
+            eval_logger.warning(
+                f"A context and its continuation ({len(context)} and {len(continuation)} tokens) exceed the model's "
+                f"maximum length ({self.max_length}). Truncating {surplus} tokens from the left."
+            )
         return Request(context + continuation, len(context))
 
     def _own_split(self, context: str, continuation: str) -> tuple[Ids, Ids]:

@@ -9,7 +9,6 @@ import numpy as np
 from ppl.analysis.collector import Collector, Scored
 from ppl.api.flow import flow, started, to_end
 from ppl.errors import PplError, PplWarning
-from ppl.inputs.corpus import Corpus
 from ppl.inputs.documents import Document
 from ppl.model import live
 from ppl.model.causal import CausalModel
@@ -62,7 +61,7 @@ def answer_requests(
     """Call `answer` with each request's index and score, in no set order. `is_greedy` needs statistics."""
     documents = [request.document(index) for index, request in enumerate(requests)]
     # They are all in memory anyway, and one unit sorts best into batches.
-    corpus = Corpus(documents, track.rules.protocol, track.tokenizer.chat_document, as_one_unit=True)
+    corpus = track.corpus(documents, as_one_unit=True)
     with started(corpus, [track]) as job:
         to_end(flow(job, [_Answers(requests, answer)]))
 

@@ -3,7 +3,8 @@
 import inspect
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -40,6 +41,7 @@ class PerplexityCallback(TrainerCallback):
         self._key = f"eval_{name}"
         self._scoring: tuple[Any, Scorer] | None = None
         self._training = False
+        self._first = _OnEvaluate(self.on_evaluate)
         # The step that was scored last in this run of training, and its figure.
         self._latest: tuple[int, float] | None = None
 
@@ -52,6 +54,9 @@ class PerplexityCallback(TrainerCallback):
                 "The Trainer would keep the model with the highest perplexity. Set greater_is_better=False."
             )
         self._training, self._latest = True, None
+        # Callbacks run in order, and one listed earlier, such as early stopping, needs the figure too.
+        handler = _calling_trainer().callback_handler
+        handler.callbacks = [self._first, *(each for each in handler.callbacks if each is not self._first)]
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         # Now every reporter has started, and bad input shows before any training is spent.
@@ -77,6 +82,8 @@ class PerplexityCallback(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._training, self._latest = False, None
+        handler = _calling_trainer().callback_handler
+        handler.callbacks = [each for each in handler.callbacks if each is not self._first]
 
     def _follows_log(self, args: TrainingArguments, control: TrainerControl) -> bool:
         return self._steps is None and args.eval_strategy == "no" and control.should_log
@@ -98,7 +105,8 @@ class PerplexityCallback(TrainerCallback):
 
     def _score(self, trainer: Trainer) -> float:
         try:
-            return self._scorer(trainer).score(self._texts).perplexity
+            with _evaluation_weights(trainer):
+                return self._scorer(trainer).score(self._texts).perplexity
         except PplError as error:
             if self._latest is None:
                 raise
@@ -113,6 +121,30 @@ class PerplexityCallback(TrainerCallback):
             options = {"distributed": dist.is_available() and dist.is_initialized()} | self._options
             self._scoring = trainer.model, Scorer(trainer.model, tokenizer, **options)
         return self._scoring[1]
+
+
+class _OnEvaluate(TrainerCallback):
+    """Passes on that one event."""
+
+    def __init__(self, action: Callable[..., None]) -> None:
+        self._action = action
+
+    def on_evaluate(self, *arguments: Any, **given: Any) -> None:
+        self._action(*arguments, **given)
+
+
+@contextmanager
+def _evaluation_weights(trainer: Trainer) -> Iterator[None]:
+    """A schedule-free optimizer keeps other weights in the model while it trains than it does for evaluation."""
+    optimizer: Any = trainer.optimizer
+    is_training = hasattr(optimizer, "eval") and optimizer.param_groups[0].get("train_mode", False)
+    if is_training:
+        optimizer.eval()
+    try:
+        yield
+    finally:
+        if is_training:
+            optimizer.train()
 
 
 def _calling_trainer() -> Trainer:

@@ -12,6 +12,8 @@ BLOCK_BYTES = 1024
 # A token id counts as four bytes, so a block of ids holds 256.
 BYTES_PER_ID = 4
 LEAST_BLOCKS = 5
+# A short document is a noisier sample than a block is, so an interval needs more of them.
+LEAST_DOCUMENTS = 20
 _MOST_GROUPS = 32
 _SLOTS = 4096
 _ROWS = {"nll": 0, "tokens": 1, "bytes": 2}
@@ -39,9 +41,9 @@ class BlockSums:
         total._sums = total._sums + other._sums
         return total
 
-    def interval(self) -> Interval | None:
+    def interval(self, least: int = LEAST_BLOCKS) -> Interval | None:
         """The 95% interval of the perplexity."""
-        groups = _groups(self._row("tokens") > 0)
+        groups = _groups(self._row("tokens") > 0, least)
         if groups is None or not np.isfinite(self._sums).all():
             return None
         return _interval(*self._linearized(groups, "tokens"))
@@ -79,10 +81,10 @@ class BlockSums:
             self._halvings += 1
 
 
-def _groups(used: np.ndarray) -> np.ndarray | None:
+def _groups(used: np.ndarray, least: int = LEAST_BLOCKS) -> np.ndarray | None:
     """Where each group of neighbouring blocks starts. Groups are long, so that they are nearly independent."""
     blocks = np.flatnonzero(used)
-    if len(blocks) < LEAST_BLOCKS:
+    if len(blocks) < least:
         return None
     count = min(max(math.isqrt(len(blocks)), LEAST_BLOCKS), _MOST_GROUPS)
     return blocks[np.arange(count) * len(blocks) // count]

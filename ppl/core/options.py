@@ -22,6 +22,7 @@ class Options:
     window: int | None = None
     stride: int | None = None
     bos: str = "auto"
+    special_tokens: str | None = None
     batch_tokens: int | None = None
     device: str | None = None
     dtype: str | None = None
@@ -36,6 +37,8 @@ class Options:
         _check_choice("protocol", self.protocol, PROTOCOLS)
         _check_choice("bos", self.bos, BOS_RULES)
         _check_choice("backend", self.backend, BACKENDS)
+        if self.special_tokens is not None:
+            _check_choice("special_tokens", self.special_tokens, ("text", "parse"))
         if self.dtype is not None:
             _check_choice("dtype", self.dtype, DTYPES)
         if self.device is not None and self.device_map is not None:

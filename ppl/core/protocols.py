@@ -28,6 +28,8 @@ class Protocol:
     least_chunks: int = 0
     # Whether "<s>" in a text is that special token, as the tool that we follow has it.
     parses_special_tokens: bool = False
+    # Whether that tool calls the tokenizer with its defaults, and so scores the tokens that it adds to a text.
+    calls_tokenizer: bool = False
 
 
 SLIDING = Protocol("sliding", windows.sliding, DEFAULT_WINDOW, "window")
@@ -39,11 +41,14 @@ GPTQ = Protocol(
     text="joined",
     least_chunks=1,
     parses_special_tokens=True,
+    calls_tokenizer=True,
 )
 LLAMA_CPP = Protocol(
     "llama.cpp", windows.llama_cpp, 512, "window", text="single", least_window=3, least_chunks=2
 )
-LM_EVAL = Protocol("lm-eval", windows.lm_eval, None, "document", "document", parses_special_tokens=True)
+LM_EVAL = Protocol(
+    "lm-eval", windows.lm_eval, None, "document", "document", parses_special_tokens=True, calls_tokenizer=True
+)
 PROTOCOLS = {protocol.name: protocol for protocol in (SLIDING, GPTQ, LLAMA_CPP, LM_EVAL)}
 
 
@@ -55,6 +60,19 @@ class Rules:
     window: int
     stride: int
     bos: str
+    # How a special token that a text spells out is read: "text", "parse", or None for the protocol's way.
+    special_tokens: str | None = None
+
+    @property
+    def parses_special_tokens(self) -> bool:
+        return self.special_tokens == "parse" if self.special_tokens else self.protocol.parses_special_tokens
+
+    @property
+    def changed_reading(self) -> str | None:
+        """`special_tokens`, if it differs from the protocol's way."""
+        return (
+            None if self.parses_special_tokens == self.protocol.parses_special_tokens else self.special_tokens
+        )
 
     @classmethod
     def settle(
@@ -96,21 +114,28 @@ class Rules:
             )
         return self.bos
 
-    def windows(self, count: int, bos: str) -> Iterator[Window]:
+    def windows(self, count: int, bos: str, prefix_length: int = 1) -> Iterator[Window]:
         length, needed = windows.sequence_length(count, bos), self.protocol.least_chunks * self.window
         if length < needed:
             raise PplError(
                 f"The {self.protocol.name} protocol with a window of {self.window} needs {needed} tokens, "
                 f"and the text has {length}. Use a longer text or a smaller {option('window')}."
             )
-        return self.protocol.windows(count, self.window, self.stride, bos)
+        return self.protocol.windows(count, self.window, self.stride_under(bos, prefix_length), bos)
 
-    def completion_windows(self, count: int, prompt: int, bos: str) -> Iterator[Window]:
+    def completion_windows(self, count: int, prompt: int, bos: str, prefix_length: int) -> Iterator[Window]:
         if self.protocol is not SLIDING:
             raise PplError(f"The {self.protocol.name} protocol has no prompts. Use the sliding protocol.")
-        return windows.completion(count, prompt, self.window, self.stride, bos)
-
-    def stride_under(self, bos: str) -> int:
-        return (
-            windows.sliding_stride(self.window, self.stride, bos) if self.protocol is SLIDING else self.stride
+        return windows.completion(
+            count, prompt, self.window, self.stride, bos, prefix_length if bos == "window" else 1
         )
+
+    def stride_under(self, bos: str, prefix_length: int = 1) -> int:
+        """A prefix in every window leaves less room for text."""
+        if self.protocol is not SLIDING or bos != "window":
+            return self.stride
+        if self.window <= prefix_length:
+            raise PplError(
+                f"This tokenizer puts {prefix_length} tokens before a text. Use a larger {option('window')}."
+            )
+        return min(self.stride, self.window - prefix_length)

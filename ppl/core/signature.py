@@ -14,6 +14,10 @@ class Signature:
     stride: int | None = None
     bos: str | None = None
     prefix: int | None = None
+    # The ids that the tokenizer adds to each text besides the prefix.
+    added: str | None = None
+    # Set only where it differs from the protocol's.
+    special_tokens: str | None = None
     dtype: str | None = None
     # Set only where the head could not give float32 logits.
     logits: str | None = None

@@ -31,16 +31,12 @@ def sequence_length(count: int, bos: str) -> int:
     return count + (bos != "never")
 
 
-def sliding_stride(window: int, stride: int, bos: str) -> int:
-    """A prefix in every window leaves room for one token less."""
-    return min(stride, window - 1) if bos == "window" else stride
-
-
 def sliding(count: int, window: int, stride: int, bos: str) -> Iterator[Window]:
     """Windows at multiples of the stride, each scoring what no earlier one reached."""
     length = sequence_length(count, bos)
     reached = 0
-    for start in range(0, length, sliding_stride(window, stride, bos)):
+    # A prefix in every window leaves room for one token less.
+    for start in range(0, length, min(stride, window - 1) if bos == "window" else stride):
         first_target, reached = max(reached, start + 1), min(start + window, length)
         if first_target < reached:
             yield _place(start, first_target, reached, bos)
@@ -68,12 +64,17 @@ def lm_eval(count: int, window: int, stride: int, bos: str) -> Iterator[Window]:
         yield _place(max(0, stop - window - 1), first_target, stop, bos)
 
 
-def completion(count: int, prompt: int, window: int, stride: int, bos: str) -> Iterator[Window]:
-    """Score every token after the first `prompt`: in one window if they fit, else sliding."""
+def completion(
+    count: int, prompt: int, window: int, stride: int, bos: str, reserved: int = 1
+) -> Iterator[Window]:
+    """Score every token after the first `prompt`: in one window if they fit, else sliding.
+
+    No window scores its first `reserved` tokens, which a prefix may overwrite.
+    """
     length = sequence_length(count, bos)
     first_target = sequence_length(prompt, bos)
-    stride = min(stride, window - 1)
-    fits = length - first_target < window
+    stride = min(stride, window - reserved)
+    fits = length - first_target <= window - reserved
     start = max(0, length - window if fits else first_target - (window - stride))
     while first_target < length:
         stop = min(start + window, length)

@@ -14,6 +14,7 @@ from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.documents import Document, completion_document, ids_document, is_sequence, utf8
+from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
 
 # Units start small, for an early first result, and double to a size that sorts well into batches.
@@ -48,6 +49,7 @@ class Corpus:
         texts: Any,
         protocol: Protocol,
         chat: Callable[[int, Any, str | None], Document],
+        vocabulary: int,
         refusals: Mapping[str, str] | None = None,
         as_one_unit: bool = False,
     ) -> None:
@@ -55,6 +57,7 @@ class Corpus:
         self._source = as_source(texts)
         self._protocol = protocol
         self._chat = chat
+        self._vocabulary = vocabulary
         self._refusals = refusals or {}
         self._as_one_unit = as_one_unit
         self._scored_hash = hashlib.sha256()
@@ -65,6 +68,8 @@ class Corpus:
         self.unit_count = 0
         self.skipped_rows = 0
         self.kinds: set[str] = set()
+        # Each may refuse a unit, as it is about to be scored.
+        self.checks: list[Callable[[Unit], None]] = []
 
     @property
     def text_digest(self) -> str:
@@ -103,7 +108,10 @@ class Corpus:
 
     def _unit(self, documents: list[Document], start: int) -> Unit:
         self.unit_count += 1
-        return Unit(self.unit_count - 1, documents, start, self.size - start, self.digest)
+        unit = Unit(self.unit_count - 1, documents, start, self.size - start, self.digest)
+        for check in self.checks:
+            check(unit)
+        return unit
 
     def _count(self, document: Document) -> None:
         self.documents += 1
@@ -124,7 +132,7 @@ class Corpus:
     def _documents(self) -> Iterator[Document]:
         for index, row in enumerate(self._source.rows()):
             try:
-                yield self._document(index, row)
+                yield self._checked(self._document(index, row))
             except BadRowError as error:
                 if not self._source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
@@ -155,6 +163,16 @@ class Corpus:
             f"this one has {', '.join(map(repr, content)) or 'no key'}."
         )
 
+    def _checked(self, document: Document) -> Document:
+        ids, size = document.ids, self._vocabulary
+        if ids is not None and len(ids) and not 0 <= ids.min() <= ids.max() < size:
+            at = np.argmax((ids < 0) | (ids >= size))
+            raise BadRowError(
+                f"token id {ids[at]} at position {at} is outside the model's vocabulary (0 to {size - 1}). "
+                "Use the tokenizer that belongs to this model."
+            )
+        return document
+
     def _refuse(self, kind: str) -> None:
         if kind in self._refusals:
             raise PplError(self._refusals[kind])
@@ -173,8 +191,13 @@ def _named(sequence: Any) -> Mapping[str, Any]:
 
 def _joined(documents: Iterator[Document]) -> Iterator[Document]:
     texts, ids = bytearray(), []
-    count = 0
+    count = size = 0
     for count, document in enumerate(documents, 1):
+        if (size := size + document.size) > limits.TEXT_FILE_BYTES:
+            raise PplError(
+                f"The joined text is over the limit of {limits.TEXT_FILE_BYTES:,} bytes for one document. "
+                f"Join fewer rows with {option('limit')}, or score each row by itself."
+            )
         if document.ids is not None and document.mask is None:
             ids.append(document.ids)
         elif document.kind == "text":

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ppl.report.gathering import PageCollector
 from ppl.report.rendering import render
 from ppl.results import Result
 from ppl.scoring.track import Track
+from ppl.storage.files import replacing
 
 MOST_BYTES = 5_000_000
 
@@ -37,19 +38,24 @@ class Page:
         if len(html) >= MOST_BYTES:
             # A short text can still have a token for every byte.
             html = render(results, comparison, findings, whole=False)
-        with self._writing():
-            self._path.write_bytes(html)
+        path = self._path.resolve()
+        # A device or a pipe, such as /dev/stdout, cannot be replaced.
+        is_special = self._path.exists() and not self._path.is_file()
+        with self._writing(), self._path.open("wb") if is_special else replacing(path, path.parent) as file:
+            file.write(html)
 
     def _check_path(self, out: str | PathLike[str] | None) -> None:
         """Fail before the run rather than after it, and without changing what is at the path."""
         with self._writing():
-            try:
+            with suppress(FileNotFoundError):
                 self._path.open("r+b", buffering=0).close()
-            except FileNotFoundError:
-                folder = self._path.parent.resolve()
-                # The run makes its own folder, and those above it.
-                if folder.exists() or out is None or not Path(out).resolve().is_relative_to(folder):
-                    tempfile.TemporaryFile(dir=folder).close()
+            folder = self._path.resolve().parent
+            # The run makes its own folder, and those above it.
+            is_made_later = (
+                not folder.exists() and out is not None and Path(out).resolve().is_relative_to(folder)
+            )
+            if not is_made_later and (self._path.is_file() or not self._path.exists()):
+                tempfile.TemporaryFile(dir=folder).close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -59,5 +65,5 @@ class Page:
             cause = getattr(error, "strerror", None) or error
             raise PplError(
                 f'The page cannot be written to "{self._path}": {cause}. '
-                f"Give {option('html')} a file in a folder that exists and that you may write to."
+                f"Give {option('html')} a file in a folder that exists, has room, and that you may write to."
             ) from error

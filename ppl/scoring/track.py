@@ -1,11 +1,13 @@
 """Which models score a corpus, and under which rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 from ppl.core.options import Options
 from ppl.core.protocols import Rules
+from ppl.inputs.corpus import Corpus
 from ppl.model.causal import CausalModel
 from ppl.scoring.batching import Batcher, default_batch_tokens
 from ppl.tokenizing.encoder import Encoder
@@ -37,9 +39,15 @@ class Track:
         """With the windows of the smallest context."""
         context = min(filter(None, (each.model.context for each in loaded)), default=None)
         rules = Rules.settle(options.protocol, options.window, options.stride, options.bos, context)
+        rules = replace(rules, special_tokens=options.special_tokens)
         return cls(
             loaded, rules, Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
         )
+
+    def corpus(self, texts: Any, **settings: Any) -> Corpus:
+        """The texts, read as this track needs them. `settings` are those of `Corpus`."""
+        vocabulary = min(min(model.input_vocabulary, model.path.width) for model in self.models)
+        return Corpus(texts, self.rules.protocol, self.tokenizer.chat_document, vocabulary, **settings)
 
     @property
     def models(self) -> list[CausalModel]:

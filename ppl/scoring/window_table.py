@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID
 from ppl.core.protocols import Rules
-from ppl.core.windows import Window
+from ppl.core.windows import Window, sequence_length
 from ppl.errors import PplError, option
 from ppl.tokenizing.ids import Tokenized
 
@@ -25,11 +25,18 @@ class Counts:
     words: int = 0
     windows: int = 0
     bos_rules: Sequence[str] = ()
+    # The chats and completions that do not fit in one window, and the window that would hold them all.
+    cut_documents: int = 0
+    window_needed: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        rules = sorted({*self.bos_rules, *other.bos_rules})
         return Counts(
-            self.tokens + other.tokens, self.words + other.words, self.windows + other.windows, rules
+            self.tokens + other.tokens,
+            self.words + other.words,
+            self.windows + other.windows,
+            sorted({*self.bos_rules, *other.bos_rules}),
+            self.cut_documents + other.cut_documents,
+            max(self.window_needed, other.window_needed),
         )
 
 
@@ -46,6 +53,7 @@ class WindowTable:
         self._is_text = np.array([item.edges is not None for item in tokenized])
         self.ids = _concatenate([item.ids for item in tokenized])
         self._edges = _concatenate([_edges(item) for item in tokenized])
+        self._prefix_tails = np.array([item.prefix_tail for item in tokenized], np.int64)
         self.mask = None
         if any(item.mask is not None for item in tokenized):
             masks = [np.ones(len(item.ids), bool) if item.mask is None else item.mask for item in tokenized]
@@ -67,7 +75,14 @@ class WindowTable:
         self.lengths = self.stop - 1 - self.start + (self.prefix != NO_PREFIX)
         words = sum(_words(item.document.text) for item in tokenized if len(item.ids))
         bos_rules = sorted({item.bos_rule for item in tokenized if item.bos_rule})
-        self.counts = Counts(len(self.ids), words, len(table), bos_rules)
+        needed = [
+            sequence_length(len(item.ids), item.bos_rule or "never")
+            for item in tokenized
+            if _has_prompt(item)
+        ]
+        cut = [length for length in needed if length > rules.window]
+        tokens = len(self.ids) - int(self._prefix_tails.sum())
+        self.counts = Counts(tokens, words, len(table), bos_rules, len(cut), max(cut, default=0))
 
     def __len__(self) -> int:
         return len(self.start)
@@ -103,6 +118,10 @@ class WindowTable:
         at = (self.start[windows] - prefixed)[:, None] + np.arange(self.lengths[windows].max())
         inputs = self.ids[np.minimum(at, self.stop[windows, None] - 1)].astype(np.int64)
         inputs[prefixed, 0] = prefix[prefixed]
+        for row in np.flatnonzero(prefixed & (self._prefix_tails[self.owner[windows]] > 0)):
+            owner = self.owner[windows[row]]
+            tail = self.ids[self.token_starts[owner] :][: self._prefix_tails[owner]]
+            inputs[row, 1 : 1 + len(tail)] = tail
         return inputs
 
     def targets(self, windows: np.ndarray) -> dict[str, np.ndarray]:
@@ -132,13 +151,20 @@ def _windows(item: Tokenized, rules: Rules) -> Iterable[Window]:
     if item.bos_rule is None:
         return ()
     if item.document.kind == "completion" and item.mask is not None:
-        return rules.completion_windows(len(item.ids), len(item.ids) - int(item.mask.sum()), item.bos_rule)
-    return rules.windows(len(item.ids), item.bos_rule)
+        return rules.completion_windows(
+            len(item.ids), len(item.ids) - int(item.mask.sum()), item.bos_rule, 1 + item.prefix_tail
+        )
+    return rules.windows(len(item.ids), item.bos_rule, 1 + item.prefix_tail)
+
+
+def _has_prompt(item: Tokenized) -> bool:
+    """Whether it is a chat or a completion, as text or as token ids with a mask."""
+    return item.mask is not None and item.document.kind != "text"
 
 
 def _words(text: bytes) -> int:
     """How many pieces a split on white space gives, empty ends included."""
-    return 1 + len(_WHITE_SPACE.findall(text.decode()))
+    return 1 + sum(1 for _ in _WHITE_SPACE.finditer(text.decode()))
 
 
 def _prefix(item: Tokenized, window: Window) -> int:

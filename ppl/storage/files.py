@@ -36,19 +36,26 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path, scratch: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
     """Write a draft in `scratch`, and rename it to `path` once it is whole."""
-    draft = scratch / f"{uuid.uuid4().hex}.draft"
+    draft = scratch / f".{uuid.uuid4().hex}.draft"
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path, scratch: Path) -> Iterator[BinaryIO]:
+    """`replacing`, for a file of a run folder."""
     with writing_in(path.parent):
         path.parent.mkdir(exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path, scratch) as file:
+            yield file
 
 
 def write_json(path: Path, value: Any, scratch: Path) -> None:

@@ -1,10 +1,12 @@
 """A run's folder: claim it, refuse another run's, and merge its parts at the end."""
 
+import math
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from ppl.comparison import Comparison
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Corpus
+from ppl.inputs.corpus import Corpus, Unit
 from ppl.model.identity import identity
 from ppl.results import Result
 from ppl.scoring.team import Team
@@ -22,6 +24,7 @@ from ppl.storage import files
 from ppl.storage.manifest import Manifest
 from ppl.storage.parts import Parts, another_input
 from ppl.storage.tables import writing_tables
+from ppl.tokenizing.ids import added_tokens, was_misread_in_format_1
 
 _LOCK = ".lock"
 _OUTPUTS = (files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.PARTS, *files.SIDES)
@@ -41,6 +44,7 @@ class RunFolder:
         self._tracks = tracks
         self._save_tokens = save_tokens
         self._scratch = self.path / files.PARTS
+        self._last_unit_of_format_1: float = -1
         self._manifest = Manifest([_settings(track) for track in tracks], tracks[0].statistics)
         models = sum(len(track.loaded) for track in tracks)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
@@ -62,6 +66,8 @@ class RunFolder:
             is_complete = (self.path / files.RESULT).exists()
             self._refuse_another_run(is_complete)
             parts = None if is_complete else Parts(self.path, self._tracks)
+            if Manifest.read(self.path).format == 1:
+                self._last_unit_of_format_1 = math.inf if parts is None else parts.last_begun
             # No process writes until all have seen what was there.
             team.gather(None)
             try:
@@ -73,10 +79,27 @@ class RunFolder:
                     (self.path / files.MANIFEST).unlink()
                 raise
 
+    def check_unit(self, unit: Unit) -> None:
+        """Format 1 gave some texts other ids than they get now. Those figures are never mixed in or passed on."""
+        if unit.number > self._last_unit_of_format_1:
+            return
+        for track, document in product(self._tracks, unit.documents):
+            if was_misread_in_format_1(document, track.tokenizer, track.rules):
+                raise PplError(
+                    f'"{self.path}" was saved by an earlier version, which misread the special token that '
+                    f"{document.name} spells out. Score the text again into another {option('out')} folder."
+                )
+
     def stored_outcome(self, corpus: Corpus) -> Result | Comparison:
         """What a complete run found, if `corpus`, which has been read to its end, was its input."""
         if Manifest.read(self.path).input != corpus.digest:
             raise another_input(self.path)
+        tables = (side / name for side in self._sides for name in (files.DOCUMENTS, files.BLOCKS))
+        if lost := next((path for path in tables if not path.is_file()), None):
+            raise PplError(
+                f'"{lost}" is missing. Restore it, or delete "{self.path / files.RESULT}" and run the same command '
+                "again, which scores the text afresh."
+            )
         # A run that was killed just after writing its result has left its parts behind.
         shutil.rmtree(self._scratch, ignore_errors=True)
         figures = files.read_json(self.path / files.RESULT)
@@ -108,9 +131,10 @@ class RunFolder:
                 for side, encoder in zip(self._sides, encoders, strict=True)
             ]
             for number in range(units):
-                documents, by_model = parts.finished(number)
-                for tables, figures in zip(sides, by_model, strict=True):
-                    tables.add(documents, figures)
+                documents, saved = parts.finished(number)
+                models = [(work, model) for work in saved for model in range(work.models)]
+                for tables, (work, model) in zip(sides, models, strict=True):
+                    tables.add(documents, (figures.of_model(model) for figures in work.figures(work.windows)))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -122,7 +146,9 @@ class RunFolder:
                 lock.acquire(timeout=0)
             except Timeout:
                 raise PplError(
-                    f'Another run is using "{self.path}". Wait for it to end, or choose another {option("out")} folder.'
+                    f'Another run is using "{self.path}". Wait for it to end, or choose another '
+                    f"{option('out')} folder. If that run was killed on a file system without locks, "
+                    f'delete "{self.path / _LOCK}".'
                 ) from None
         try:
             yield
@@ -165,6 +191,8 @@ def _settings(track: Track) -> dict[str, Any]:
         "window": rules.window,
         "stride": rules.stride,
         "bos": rules.bos,
+        "special_tokens": rules.changed_reading,
         "tokenizer": encoder and [encoder.digest, encoder.adds_bos, encoder.prefix],
+        "added": [] if encoder is None else [id for ids in added_tokens(encoder, rules) for id in ids],
         "models": [identity(model) for model in track.models],
     }

@@ -8,8 +8,9 @@ from typing import Any
 from ppl.errors import PplError
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
-FORMAT = 1
-_RULES = ("protocol", "window", "stride", "bos")
+FORMAT = 2
+_RULES = ("protocol", "window", "stride", "bos", "special_tokens")
+_OR_EARLIER = " (the earlier version that saved it left out some tokens that a tokenizer adds)"
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ class Manifest:
             return
         for stored, track in zip(self.tracks, wanted.tracks, strict=True):
             for name in _RULES:
-                if stored[name] != track[name]:
-                    yield f"another protocol ({name} {stored[name]}, not {track[name]})"
+                if stored.get(name) != track[name]:
+                    yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {track[name] or 'unset'})"
             for models in zip(stored["models"], track["models"], strict=True):
                 yield from _model_differences(*models)
             if stored["tokenizer"] != track["tokenizer"]:
-                yield "another tokenizer"
+                yield "another tokenizer" + _OR_EARLIER * (self.format == 1)
+            elif stored.get("added", []) != track["added"]:
+                yield "other tokens added to each text" + _OR_EARLIER * (self.format == 1)
 
 
 def is_saved_run(path: str) -> bool:

@@ -1,7 +1,9 @@
 """The work of an unfinished run: a folder for each unit, and a file for each second or so of scoring."""
 
+import hashlib
+import io
 import json
-import uuid
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,11 +17,13 @@ from ppl.inputs.corpus import Unit
 from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
-from ppl.storage.files import DOCUMENTS, PARTS, atomic
+from ppl.storage.files import PARTS, atomic
 
 # A part has a column for each of these and each model. The base model's names begin with "base_".
 _BY_MODEL = ("nll", "squares", "entropy", "rank", "argmax", "kl")
 _PREFIXES = ("base_", "")
+_DOCUMENTS = "documents"
+_CHECKSUM = re.compile("[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,33 @@ class SavedWork:
     """What is saved of one unit on one track. Its counts are None if nothing is."""
 
     counts: Counts | None
-    figures: Figures
+    models: int
+    # Each sound part, with the windows that are taken from it. No window is taken twice.
+    parts: dict[Path, np.ndarray]
+
+    @property
+    def windows(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, int), *self.parts.values()])
 
     @property
     def is_whole(self) -> bool:
-        return self.counts is not None and len(self.figures.window_numbers()) == self.counts.windows
+        return self.counts is not None and len(self.windows) == self.counts.windows
+
+    def figures(self, windows: np.ndarray) -> Iterator[Figures]:
+        """Those of these windows, in the text's order. Only a few parts are in memory at once."""
+        windows = np.sort(windows)
+        step = max(map(len, self.parts.values()), default=1) or 1
+        bounds = {path: (own.min(), own.max()) for path, own in self.parts.items() if len(own)}
+        for wanted in (windows[start : start + step] for start in range(0, len(windows), step)):
+            near = (path for path, (low, high) in bounds.items() if low <= wanted[-1] and wanted[0] <= high)
+            tables = [self._take(path, np.intersect1d(self.parts[path], wanted)) for path in near]
+            yield Figures.concatenate(tables).in_text_order()
+
+    def _take(self, path: Path, windows: np.ndarray) -> Figures:
+        if (table := _read(path)) is None:
+            raise _work_missing(path.parent)
+        figures = _figures(table, self.models)
+        return figures.take(np.isin(figures["window"], windows))
 
 
 class Parts:
@@ -42,87 +68,83 @@ class Parts:
         self._tracks = tracks
         # Whether this process has saved any token's figures.
         self.has_saved = False
-        # The digests are cumulative, so the last unit that was begun vouches for all before it.
-        begun = (int(path.parent.name) for path in self._root.glob(f"*/{DOCUMENTS}"))
-        self._last_begun = max(begun, default=-1)
+        # The digests are cumulative, so a unit's vouches for all before it.
+        begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{_DOCUMENTS}*.parquet"))
+        self.last_begun = max(begun, default=-1)
 
     def verified(self, units: Iterator[Unit]) -> Iterator[Unit]:
-        """The same units, checked against the saved digests. No new work starts until all of those have matched."""
+        """The same units, checked against the saved digests. One that has none waits for a later one's."""
         waiting: list[Unit] = []
         reached = -1
         for unit in units:
             reached = unit.number
-            if reached <= self._last_begun:
-                self._check(unit)
-            if reached < self._last_begun and (waiting or not self._is_finished(unit)):
-                waiting.append(unit)
-                continue
-            yield from waiting
-            waiting.clear()
-            yield unit
-        if reached < self._last_begun:
+            waiting.append(unit)
+            documents = self._documents(reached) if reached <= self.last_begun else None
+            if documents is not None and documents.schema.metadata[b"digest"].decode() != unit.digest:
+                raise another_input(self._root.parent)
+            if documents is not None or reached >= self.last_begun:
+                yield from waiting
+                waiting.clear()
+        if reached < self.last_begun:
             raise another_input(self._root.parent)
 
     def begin(self, unit: Unit) -> None:
         """Save the unit's digest and its documents' ids, before any of its figures."""
-        path = self._folder(unit.number) / DOCUMENTS
-        if _read(path) is None:
+        if self._documents(unit.number) is None:
             documents = {
                 "index": pa.array([document.index for document in unit.documents], pa.int64()),
                 "id": pa.array([document.id for document in unit.documents], pa.string()),
             }
-            self._write(path, pa.table(documents, metadata={"digest": unit.digest}))
+            self._write(unit.number, _DOCUMENTS, pa.table(documents, metadata={"digest": unit.digest}))
 
     def save(self, unit: int, track: int, counts: Counts, figures: Figures) -> None:
         models = len(self._tracks[track].loaded)
         if len(figures) and models == 1 and not self._tracks[track].statistics:
             figures = figures.compacted()
         table = pa.table(_flat_columns(figures), metadata={"facts": json.dumps(asdict(counts))})
-        self._write(self._folder(unit) / f"{track}-{uuid.uuid4().hex}.parquet", table)
+        self._write(unit, str(track), table)
         self.has_saved |= len(figures) > 0
 
     def load(self, unit: int, track: int) -> SavedWork:
-        counts, tables = None, []
+        counts, parts = None, {}
         seen: set[int] = set()
         for path in sorted(self._folder(unit).glob(f"{track}-*.parquet")):
-            if (table := _read(path)) is None:
-                continue
-            counts = Counts(**json.loads(table.schema.metadata[b"facts"]))
-            figures = _figures(table, len(self._tracks[track].loaded))
-            # A process that outlived its run may have saved windows that the next run scored as well.
-            windows = set(figures.window_numbers().tolist())
-            tables.append(figures.take(~np.isin(figures["window"], list(windows & seen))))
-            seen |= windows
-        return SavedWork(counts, Figures.concatenate(tables))
+            if (table := _read(path, ["window"])) is not None:
+                counts = Counts(**json.loads(table.schema.metadata[b"facts"]))
+                # A process that outlived its run may have saved windows that the next run scored as well.
+                windows = set(np.unique(table["window"]).tolist()) - seen
+                parts[path] = np.array(sorted(windows), int)
+                seen |= windows
+        return SavedWork(counts, len(self._tracks[track].loaded), parts)
 
-    def finished(self, unit: int) -> tuple[pa.Table, list[Figures]]:
-        """A unit's documents, and each model's figures in the text's order."""
-        documents = _read(self._folder(unit) / DOCUMENTS)
+    def finished(self, unit: int) -> tuple[pa.Table, list[SavedWork]]:
+        """A unit's documents, and its work on each track."""
+        documents = self._documents(unit)
         saved = [self.load(unit, track) for track in range(len(self._tracks))]
         if documents is None or not all(work.is_whole for work in saved):
-            raise PplError(
-                f'Part of the work is missing from "{self._folder(unit)}". '
-                "Run the same command again, which scores what is missing."
-            )
-        ordered = zip(self._tracks, (work.figures.in_text_order() for work in saved), strict=True)
-        return documents, [
-            figures.of_model(at) for track, figures in ordered for at in range(len(track.loaded))
-        ]
+            raise _work_missing(self._folder(unit))
+        return documents, saved
 
-    def _check(self, unit: Unit) -> None:
-        documents = _read(self._folder(unit.number) / DOCUMENTS)
-        if documents is not None and documents.schema.metadata[b"digest"].decode() != unit.digest:
-            raise another_input(self._root.parent)
-
-    def _is_finished(self, unit: Unit) -> bool:
-        return all(self.load(unit.number, track).is_whole for track in range(len(self._tracks)))
+    def _documents(self, unit: int) -> pa.Table | None:
+        tables = map(_read, self._folder(unit).glob(f"{_DOCUMENTS}*.parquet"))
+        return next((table for table in tables if table is not None), None)
 
     def _folder(self, number: int) -> Path:
         return self._root / f"{number:08}"
 
-    def _write(self, path: Path, table: pa.Table) -> None:
-        with atomic(path, self._root) as file:
-            pq.write_table(table, file, write_page_checksum=True, write_statistics=False)
+    def _write(self, unit: int, stem: str, table: pa.Table) -> None:
+        """The file's name holds its checksum, which covers the footer too."""
+        content = io.BytesIO()
+        pq.write_table(table, content, write_page_checksum=True, write_statistics=False)
+        checksum = hashlib.sha256(content.getbuffer()).hexdigest()
+        with atomic(self._folder(unit) / f"{stem}-{checksum}.parquet", self._root) as file:
+            file.write(content.getbuffer())
+
+
+def _work_missing(folder: Path) -> PplError:
+    return PplError(
+        f'Part of the work is missing from "{folder}". Run the same command again, which scores what is missing.'
+    )
 
 
 def another_input(folder: Path) -> PplError:
@@ -157,11 +179,15 @@ def _figures(table: pa.Table, models: int) -> Figures:
     return Figures(columns)
 
 
-def _read(path: Path) -> pa.Table | None:
+def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:
     """A damaged part counts as missing, so its work is done again."""
     try:
-        # Given a path, pyarrow would take one such as "llama3:8b/…" for a URL.
-        with path.open("rb") as stream, pq.ParquetFile(stream, page_checksum_verification=True) as file:
-            return file.read(use_threads=False)
-    except (OSError, pa.ArrowException):
+        content, checksum = path.read_bytes(), _CHECKSUM.search(path.name)
+        if checksum and checksum[0] != hashlib.sha256(content).hexdigest():
+            return None
+        # Format 1 has checksums for its pages alone, and those are verified only as they are read.
+        with pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True) as file:
+            table = file.read(columns if checksum else None, use_threads=False)
+    except (OSError, ValueError, pa.ArrowException):
         return None
+    return table if {b"facts", b"digest"} & set(table.schema.metadata or ()) else None

@@ -1,6 +1,6 @@
 """One model's final tables, written unit by unit and read back in batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -59,21 +59,22 @@ class Tables:
         # A block can reach into the next unit, so a unit's last block is written with the next.
         self._open_block = Figures({name: np.zeros(0, int) for name in _SCHEMAS[BLOCKS].names})
 
-    def add(self, documents: pa.Table, figures: Figures) -> None:
-        self._add_documents(documents, figures)
-        if len(figures):
+    def add(self, documents: pa.Table, in_text_order: Iterable[Figures]) -> None:
+        nll, tokens = sums = np.zeros((2, len(documents)))
+        for figures in in_text_order:
+            owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
+            sums += [np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens")]
             self._add_blocks(figures)
             if TOKENS in self._tables:
                 self._add_tokens(figures)
+        self._add_documents(documents, nll, tokens)
 
     def finish(self) -> None:
         self._tables[BLOCKS].add(dict(self._open_block.columns))
         for table in self._tables.values():
             table.flush()
 
-    def _add_documents(self, documents: pa.Table, figures: Figures) -> None:
-        owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
-        nll, tokens = (np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens"))
+    def _add_documents(self, documents: pa.Table, nll: np.ndarray, tokens: np.ndarray) -> None:
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
         sums = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Tokenizer, pre_tokenizers
 
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
@@ -18,6 +19,8 @@ from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
 
 _STRETCH_TOKENS = 1 << 20
+# Stands in for the special token before a stretch of text.
+_MARKER = "\ue000fused-ppl\ue000"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +36,6 @@ class Encoder(ABC):
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.bos: int | None = tokenizer.bos_token_id
-        self.prefix: int | None = tokenizer.eos_token_id if self.bos is None else self.bos
-        self.bos_text: bytes = b"" if self.bos is None else str(tokenizer.bos_token).encode()
 
     @staticmethod
     def of(tokenizer: Any) -> "Encoder":
@@ -49,10 +49,34 @@ class Encoder(ABC):
         return RustEncoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else PythonEncoder(tokenizer)
 
     @cached_property
+    def added(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before every text, and those that it puts after."""
+        whole, plain = self._with_special_tokens("a"), self._anchor
+        start = next((at for at in range(len(whole)) if whole[at : at + len(plain)] == plain), None)
+        return ([], []) if start is None else (whole[:start], whole[start + len(plain) :])
+
+    @property
     def adds_bos(self) -> bool:
-        return self._with_special_tokens("a")[:1] == [self.bos] and self.encode([b"a"])[0].ids[
-            :1
-        ].tolist() != [self.bos]
+        return bool(self.added[0])
+
+    @cached_property
+    def bos(self) -> int | None:
+        """The token that the tokenizer puts first, whatever its name. If there is none, the BOS that it names."""
+        return self.added[0][0] if self.adds_bos else self.tokenizer.bos_token_id
+
+    @cached_property
+    def prefix(self) -> int | None:
+        return self.tokenizer.eos_token_id if self.bos is None else self.bos
+
+    @cached_property
+    def spelled_special(self) -> re.Pattern[bytes]:
+        """Finds the special tokens that a text spells out."""
+        spellings = sorted(filter(str.strip, self.special_tokens.values()), key=len, reverse=True)
+        return re.compile(b"|".join(re.escape(each.encode()) for each in spellings) or b"(?!)")
+
+    def spelling(self, id: int | None) -> bytes | None:
+        """How a text would spell out this special token."""
+        return None if id is None else str(self.tokenizer.convert_ids_to_tokens(id)).encode()
 
     @cached_property
     def digest(self) -> str:
@@ -93,6 +117,10 @@ class Encoder(ABC):
         begun = np.searchsorted(encoded.ends, at) + (at > 0)
         return int(min(ended, begun))
 
+    def encode_after_special(self, text: bytes) -> Encoded:
+        """A stretch that follows a special token. Some tokenizers put a space only before a whole text."""
+        return self.encode([text])[0]
+
     @abstractmethod
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
         """Without added special tokens. One that a text spells stays text, unless `parse_special`."""
@@ -114,7 +142,14 @@ class RustEncoder(Encoder):
         self._backends: dict[bool, Tokenizer] = {}
 
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
-        backend = self._backend(parse_special)
+        return self._encode(texts, self._backend(parse_special))
+
+    def encode_after_special(self, text: bytes) -> Encoded:
+        marker = _MARKER.encode()
+        (encoded,) = self._encode([marker + text], self._backend_with_marker)
+        return Encoded(encoded.ids[1:], encoded.ends[1:] - len(marker))
+
+    def _encode(self, texts: Sequence[bytes], backend: Tokenizer) -> list[Encoded]:
         short = [text.decode() for text in texts if len(text) <= PIECE_CHARACTERS]
         encodings = iter(backend.encode_batch(short, add_special_tokens=False))
         return [
@@ -124,14 +159,23 @@ class RustEncoder(Encoder):
 
     def _backend(self, parse_special: bool) -> Tokenizer:
         if parse_special not in self._backends:
-            backend = Tokenizer.from_str(self._definition)
-            backend.no_padding()
-            backend.no_truncation()
-            # A post-processor would trim the spaces from the tokens' offsets.
-            backend.post_processor = None
-            backend.encode_special_tokens = not parse_special
-            self._backends[parse_special] = backend
+            self._backends[parse_special] = self._new_backend(parse_special)
         return self._backends[parse_special]
+
+    @cached_property
+    def _backend_with_marker(self) -> Tokenizer:
+        backend = self._new_backend(parse_special=False)
+        backend.add_tokens([AddedToken(_MARKER, normalized=False)])
+        return backend
+
+    def _new_backend(self, parse_special: bool) -> Tokenizer:
+        backend = Tokenizer.from_str(self._definition)
+        backend.no_padding()
+        backend.no_truncation()
+        # A post-processor would trim the spaces from the tokens' offsets.
+        backend.post_processor = None
+        backend.encode_special_tokens = not parse_special
+        return backend
 
     def _short(self, text: bytes, encoding: Encoding) -> Encoded:
         ids = np.array(encoding.ids, np.int32)
@@ -159,7 +203,8 @@ class RustEncoder(Encoder):
         if not _is_byte_level(backend.pre_tokenizer):
             return None
         vocabulary = backend.get_vocab()
-        sizes = np.zeros(max(vocabulary.values()) + 1, np.int32)
+        # The id after the last is the marker's.
+        sizes = np.full(max(vocabulary.values()) + 2, len(_MARKER.encode()), np.int32)
         sizes[list(vocabulary.values())] = [len(token) for token in vocabulary]
         for id, token in backend.get_added_tokens_decoder().items():
             sizes[id] = len(token.content.encode())

@@ -1,13 +1,14 @@
 """From documents to token ids, with the BOS rule applied and the scored tokens marked."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from ppl.core.protocols import Rules
-from ppl.errors import PplError, option
+from ppl.core.protocols import LM_EVAL, SLIDING, Rules
+from ppl.errors import PplError, PplWarning, option
 from ppl.inputs.documents import Document
 from ppl.tokenizing.encoder import Encoded, Encoder
 from ppl.tokenizing.loading import ModelTokenizer
@@ -26,6 +27,8 @@ class Tokenized:
     # The BOS rule that applies. An empty document has none.
     bos_rule: str | None = None
     prefix: int | None = None
+    # Some tokenizers put several tokens before a text. The first is the prefix; these many more begin `ids`.
+    prefix_tail: int = 0
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
@@ -40,66 +43,137 @@ def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Ru
             given = Tokenized(document, document.ids, mask=document.mask, prefix=tokenizer.prefix)
             return _with_own_bos(given, tokenizer.bos, rules)
         if document.kind == "chat":
-            encoder = tokenizer.encoder
-            return _with_own_bos(
-                _marked(document, encoder, _encode_chat(document, encoder)), encoder.bos, rules
-            )
+            encoder, literals = tokenizer.encoder, () if rules.parses_special_tokens else document.literals
+            encoded = _encode_markup(document.text, literals, encoder)
+            return _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules)
         return next(texts)
 
     return [_check_prefix(tokenized(document)) for document in documents]
 
 
+def text_prefix(encoder: Encoder, rules: Rules) -> int | None:
+    """The prefix token of a text. lm-eval goes by the tokenizer's names, and not by what it puts first."""
+    if rules.protocol is not LM_EVAL:
+        return encoder.prefix
+    named = encoder.tokenizer
+    return named.eos_token_id if named.bos_token_id is None else named.bos_token_id
+
+
+def added_tokens(encoder: Encoder, rules: Rules) -> tuple[list[int], list[int]]:
+    """The tokenizer's own ids that go between the prefix and a text, and those that go after the text."""
+    before, after = ([], []) if rules.bos == "never" else encoder.added
+    # lm-eval puts its prefix token in front of the tokenizer's own BOS.
+    return before[rules.protocol is not LM_EVAL :], after if rules.protocol.calls_tokenizer else []
+
+
 def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[Tokenized]:
-    rule = rules.bos_rule(encoder.adds_bos)
-    # A text that begins by spelling out the BOS has its prefix already.
-    bos = b"" if rule == "never" else encoder.bos_text
-    skips = [len(bos) * document.text.startswith(bos) for document in documents]
-    texts = [document.text[skip:] for document, skip in zip(documents, skips, strict=True)]
-    encodings = encoder.encode(texts, rules.protocol.parses_special_tokens)
+    rule, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
+    added = added_tokens(encoder, rules)
+    # A text that begins by spelling out the BOS has its prefix already, except to the tools that add one anyway.
+    own_bos = None if rule == "never" or rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos)
+    # lm-eval lets the tokenizer add nothing to a text that begins by spelling out the prefix token.
+    bare_start = encoder.spelling(prefix) if rules.protocol is LM_EVAL else None
+    starts = [len(own_bos) * document.text.startswith(own_bos) if own_bos else 0 for document in documents]
+    plain = [document.text for document, start in zip(documents, starts, strict=True) if not start]
+    encodings = iter(encoder.encode(plain, rules.parses_special_tokens))
+    _warn_of_misreadings(documents, starts, encoder, rules)
+
     tokenized = []
-    for document, encoded, skip in zip(documents, encodings, skips, strict=True):
-        item = _marked(document, encoder, encoded, skip, rule)
+    for document, start in zip(documents, starts, strict=True):
+        if start:
+            spelled = (
+                () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
+            )
+            encoded = _encode_markup(document.text, [match.start() for match in spelled], encoder)
+            item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
+        else:
+            item = _marked(document, encoder, next(encodings), rule, prefix)
+            if any(added) and not (bare_start and document.text.startswith(bare_start)):
+                item = _with_added(item, *added, are_scored=rules.protocol.calls_tokenizer)
         has_no_prompt = rule == "never" and item.mask is not None and item.mask[:1].any()
         tokenized.append(replace(item, bos_rule="document") if has_no_prompt else item)
     return tokenized
 
 
-def _encode_chat(document: Document, encoder: Encoder) -> Encoded:
-    whole = encoder.encode([document.text], parse_special=True)[0]
-    if not document.literals:
+def _warn_of_misreadings(
+    documents: list[Document], starts: list[int], encoder: Encoder, rules: Rules
+) -> None:
+    """Where a default may not be what the user means. Giving the option settles it."""
+    if rules.protocol is not SLIDING:
+        return
+    template = str(getattr(encoder.tokenizer, "chat_template", None))
+    has_own_bos = encoder.bos not in (None, encoder.tokenizer.eos_token_id)
+    if rules.bos == "auto" and not encoder.adds_bos and has_own_bos and "bos_token" in template:
+        warnings.warn(
+            "This tokenizer adds no BOS to plain text, but its chat template writes one, so the model may need it. "
+            f"Use {option('bos', 'window')} to give it one, or {option('bos', 'never')} to go without.",
+            PplWarning,
+            stacklevel=1,
+        )
+    texts = (document.text for document in documents)
+    if rules.special_tokens is None and any(map(encoder.spelled_special.search, texts, starts)):
+        warnings.warn(
+            "The text spells out special tokens, which are read as ordinary text. If they are markup, as from a chat "
+            f"template, use {option('special_tokens', 'parse')}; if not, {option('special_tokens', 'text')}.",
+            PplWarning,
+            stacklevel=1,
+        )
+
+
+def _encode_markup(text: bytes, literals: Sequence[int], encoder: Encoder) -> Encoded:
+    """The special tokens that the text spells out are markup, except for those at the bytes in `literals`."""
+    whole = encoder.encode([text], parse_special=True)[0]
+    if not literals:
         return whole
-    # A message spells a special token. Between the template's own special tokens, encode it again as text.
+    # Each stretch between two tokens of markup is encoded again, as text, if it holds a literal.
     edges = np.concatenate([[0], whole.ends])
-    literal = np.diff(np.searchsorted(document.literals, edges)) > 0
+    literal = np.diff(np.searchsorted(literals, edges)) > 0
     markup = np.flatnonzero(np.isin(whole.ids, list(encoder.special_tokens)) & ~literal)
     parts = []
     for start, stop in pairwise(sorted({0, *markup, *(markup + 1), len(whole.ids)})):
         part = Encoded(whole.ids[start:stop], whole.ends[start:stop] - edges[start])
         if literal[start:stop].any():
-            part = encoder.encode([document.text[edges[start] : edges[stop]]])[0]
+            stretch = text[edges[start] : edges[stop]]
+            part = encoder.encode_after_special(stretch) if start else encoder.encode([stretch])[0]
         parts.append((part.ids, part.ends + edges[start]))
     return Encoded(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
 def _marked(
-    document: Document, encoder: Encoder, encoded: Encoded, skip: int = 0, bos_rule: str | None = None
+    document: Document,
+    encoder: Encoder,
+    encoded: Encoded,
+    bos_rule: str | None = None,
+    prefix: int | None = None,
 ) -> Tokenized:
-    """With a mask over the document's spans. `encoded` leaves out the text's first `skip` bytes."""
+    """With a mask over the document's spans."""
     mask = None
     if document.kind != "text":
-        mask, text = np.zeros(len(encoded.ids), bool), document.text[skip:]
+        mask = np.zeros(len(encoded.ids), bool)
         for span in document.spans:
-            start, stop = (encoder.tokens_before(text, encoded, max(at - skip, 0)) for at in span)
+            start, stop = (encoder.tokens_before(document.text, encoded, at) for at in span)
             mask[start:stop] = True
     edges = np.concatenate([[0], encoded.ends])
-    edges += skip
-    return Tokenized(document, encoded.ids, edges, mask, bos_rule, encoder.prefix)
+    return Tokenized(
+        document, encoded.ids, edges, mask, bos_rule, encoder.prefix if prefix is None else prefix
+    )
 
 
-def _with_own_bos(item: Tokenized, bos: int | None, rules: Rules) -> Tokenized:
-    """Token ids and chats bring their own BOS, if they have one. It serves as the prefix."""
+def _with_added(item: Tokenized, before: list[int], after: list[int], are_scored: bool) -> Tokenized:
+    """With the tokenizer's own ids around the text. They have no bytes."""
+    assert item.edges is not None
+    ids = np.concatenate([before, item.ids, after], dtype=item.ids.dtype, casting="unsafe")
+    edges = np.pad(item.edges, (len(before), len(after)), "edge")
+    if are_scored:
+        return replace(item, ids=ids, edges=edges)
+    mask = np.pad(np.ones(len(item.ids), bool) if item.mask is None else item.mask, (len(before), 0))
+    return replace(item, ids=ids, edges=edges, mask=mask, prefix_tail=len(before))
+
+
+def _with_own_bos(item: Tokenized, bos: int | None, rules: Rules, rule: str | None = None) -> Tokenized:
+    """A BOS that the document begins with serves as the prefix. It settles the rule too, unless one is given."""
     has_bos = len(item.ids) > 0 and item.ids[0] == bos
-    rule = rules.bos_rule(has_bos)
+    rule = rule or rules.bos_rule(has_bos)
     if not has_bos or rule == "never":
         return Tokenized(item.document, item.ids, item.edges, item.mask, rule, item.prefix)
     edges, mask = (None if column is None else column[1:] for column in (item.edges, item.mask))
@@ -113,3 +187,19 @@ def _check_prefix(item: Tokenized) -> Tokenized:
             f"serve as one. Give a tokenizer that has one, or use {option('bos', 'never')} and no empty prompt."
         )
     return item
+
+
+def was_misread_in_format_1(document: Document, tokenizer: ModelTokenizer, rules: Rules) -> bool:
+    """Whether the release that wrote run folders of format 1 may have given this document other ids."""
+    if not document.text:
+        return False
+    encoder = tokenizer.encoder
+    starts = filter(None, map(encoder.spelling, (encoder.bos, text_prefix(encoder, rules))))
+    takes_prefix = rules.bos_rule(encoder.adds_bos) != "never"
+    if document.literals or (
+        document.kind != "chat" and takes_prefix and document.text.startswith(tuple(starts))
+    ):
+        # It encoded the stretch after a special token as if a text began there.
+        alone, after = encoder.encode([b"a"])[0], encoder.encode_after_special(b"a")
+        return rules.protocol.calls_tokenizer or alone.ids.tolist() != after.ids.tolist()
+    return False

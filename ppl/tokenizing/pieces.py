@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -11,6 +14,8 @@ PIECE_CHARACTERS = 1 << 17
 # Two pieces must agree on a seam of this many characters, with as many again on each side of it.
 _MARGIN = 256
 _LONE_SPACE = re.compile(r"(?<=\w) (?=\w)")
+# Set once nobody waits for the ids any more, as after Ctrl-C.
+abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Piece:
 
 def pieces(tokenizer: Tokenizer, text: str, size: int = PIECE_CHARACTERS) -> Iterator[Piece]:
     def encode(start: int, stop: int) -> Piece:
+        if (event := abandoned.get()) and event.is_set():
+            raise CancelledError
         # Unlike encode, encode_batch lets other threads run.
         return Piece.of(tokenizer.encode_batch([text[start:stop]], add_special_tokens=False)[0], start)
 

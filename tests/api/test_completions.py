@@ -129,3 +129,20 @@ def test_a_chat_needs_a_template_and_pairs_need_two_parts():
         scorer.score([[{"role": "user", "content": "a"}]])
     with pytest.raises(ppl.PplError, match="pairs"):
         list(scorer.completions(("a prompt", "its completion")))
+
+
+def test_what_does_not_fit_in_a_window_is_counted_and_the_window_that_is_named_holds_it():
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    rows = [{"prompt": tiny.prose(words), "completion": " the river"} for words in (1, 8, 12)]
+    lengths = [len(tokenizer(row["prompt"] + row["completion"]).input_ids) for row in rows]
+    with pytest.warns(ppl.PplWarning, match=f"2 of the chats and completions.*`window={lengths[2]}`"):
+        assert (
+            ppl.perplexity(
+                model, [*rows, tiny.prose(50)], tokenizer=tokenizer, window=lengths[0]
+            ).cut_documents
+            == 2
+        )
+    held, whole = (
+        ppl.perplexity(model, rows, tokenizer=tokenizer, window=window) for window in (lengths[2], 64)
+    )
+    assert (held.cut_documents, held.nll) == (0, pytest.approx(whole.nll))

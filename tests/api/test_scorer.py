@@ -205,7 +205,7 @@ def test_the_triton_kernel_gives_the_same_figure():
         (TEXT, {"save_tokens": True}, "`out`"),
         (TEXT, {"distributed": True}, "torchrun"),
         (TEXT, {"tokenizer": None}, "no tokenizer"),
-        ([[1, 2], [3, 320]], {}, "320 at position 1 of document 1 is outside"),
+        ([[1, 2], [3, 320]], {}, "Document 1: token id 320 at position 1 is outside"),
         ([[1, -1]], {}, "outside the model's vocabulary"),
         ([[1.5, 2.0]], {}, "whole numbers"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "must match"),

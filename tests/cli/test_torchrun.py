@@ -52,7 +52,7 @@ def test_two_nodes_share_a_run_and_one_process_prints(tmp_path, score):
 
 def test_an_error_that_all_processes_meet_is_said_once(score):
     ((status, output, errors),) = torchrun(1, 2, [*score, "--window", "1"])
-    assert (status != 0, output, errors.count("Error: window must be")) == (True, "", 1)
+    assert (status != 0, output, errors.count("Error: --window must be")) == (True, "", 1)
 
 
 @pytest.mark.gpu

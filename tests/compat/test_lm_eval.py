@@ -310,3 +310,32 @@ def test_distilgpt2_gets_the_figures_of_lm_eval():
     straddling = -tiny.plain_nll(fused.model, fused.tok_encode("He was unbelievable"))[-1].item()
     expected = [(logprob, False) for logprob in (-5.89129, -5.89129, -15.85734, straddling)]
     assert_same(fused.loglikelihood(pairs), expected)
+
+
+def test_a_subclass_that_makes_its_own_logits_is_scored_on_them():
+    class Tempered:
+        def _model_call(self, *arguments, **keywords):
+            return super()._model_call(*arguments, **keywords) / 2
+
+    model, text = tiny.model(), tiny.prose(10)
+    ours, theirs, plain = (
+        type("Sub", bases, {})(model, tokenizer=tiny.tokenizer(), device="cpu")
+        for bases in ((Tempered, FusedLM), (Tempered, HFLM), (FusedLM,))
+    )
+    rolling, pair = [Instance("loglikelihood_rolling", {}, (text,), 0)], [(None, [5, 6], [7])]
+    assert ours.loglikelihood_rolling(rolling) == theirs.loglikelihood_rolling(rolling)
+    assert ours._loglikelihood_tokens(pair) == theirs._loglikelihood_tokens(pair)
+    assert ours._loglikelihood_tokens(pair)[0][0] != pytest.approx(
+        plain._loglikelihood_tokens(pair)[0][0], rel=0.01
+    )
+
+
+def test_a_context_that_is_cut_gets_a_warning_where_hf_gives_one(monkeypatch):
+    logged = []
+    monkeypatch.setattr(huggingface.eval_logger, "warning", logged.append)
+    for kind in (HFLM, FusedLM):
+        lm = kind(tiny.model(), tokenizer=tiny.tokenizer(), device="cpu", max_length=8)
+        for context, warnings in ((8, 0), (9, 1)):
+            logged.clear()
+            lm._loglikelihood_tokens([(None, [5] * context, [7])])
+            assert sum("Truncating" in message for message in logged) == warnings

@@ -35,3 +35,14 @@ def test_documents_get_lm_evals_rolling_figures(folder, window):
     scores = list(ppl.Scorer(folder, protocol="lm-eval", window=window, device="cpu").documents(texts))
     assert [-score.nll for score in scores] == pytest.approx(expected, rel=1e-6)
     assert [score.tokens for score in scores] == [len(hf.tok_encode(text)) for text in texts]
+
+
+@pytest.mark.parametrize("template", [f"{tiny.BOS} $A", "<A> $A", "<A> <B> $A <B>"])
+def test_what_a_tokenizer_adds_is_scored_as_lm_eval_scores_it(template):
+    model, tokenizer = tiny.model(), tiny.tokenizer_adding(template, bos_token=tiny.BOS)
+    texts = ["a", tiny.prose(30), f"{tiny.BOS}a stone"]
+    hf = HFLM(model, tokenizer=tokenizer, device="cpu", max_length=10)
+    expected = hf.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts])
+    scores = list(ppl.Scorer(model, tokenizer, protocol="lm-eval", window=10).documents(texts))
+    assert [-score.nll for score in scores] == pytest.approx(expected, rel=1e-6)
+    assert [score.tokens for score in scores] == [len(hf.tok_encode(text)) for text in texts]

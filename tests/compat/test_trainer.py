@@ -66,8 +66,9 @@ def test_each_due_step_is_logged_once(tmp_path, steps, settings, expected):
     assert [step for step, _ in logged(run.state.log_history)] == expected
 
 
-def test_the_figure_can_choose_the_best_model_and_stop_training(tmp_path):
-    callbacks = [PerplexityCallback(TEXTS), EarlyStoppingCallback(1, early_stopping_threshold=1e9)]
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_figure_can_choose_the_best_model_and_stop_training(tmp_path, order):
+    callbacks = [PerplexityCallback(TEXTS), EarlyStoppingCallback(1, early_stopping_threshold=1e9)][::order]
     # Learning one token alone makes the held-out text ever less likely.
     run = trainer(
         tmp_path, callbacks, greater_is_better=False, max_steps=20, learning_rate=0.3, **KEEPING_BEST
@@ -122,3 +123,15 @@ def test_a_sharded_model_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("ppl.compat.trainer.is_deepspeed_zero3_enabled", lambda: True)
     with pytest.raises(PplError, match="whole model on each process"):
         trained(tmp_path, [PerplexityCallback(TEXTS)])
+
+
+def test_a_schedule_free_optimizer_is_scored_on_its_evaluation_weights(tmp_path):
+    settings = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+    run = trained(tmp_path, [PerplexityCallback(TEXTS, steps=1)], **settings)
+    without = trained(tmp_path, [], **settings)
+    losses, expected = (dict(logged(each.state.log_history, "loss")) for each in (run, without))
+    assert losses == pytest.approx(expected, rel=1e-4)
+    while_training = plain_perplexity(without.model)
+    without.optimizer.eval()
+    assert logged(run.state.log_history)[-1][1] == pytest.approx(plain_perplexity(without.model), rel=1e-4)
+    assert logged(run.state.log_history)[-1][1] != pytest.approx(while_training, rel=1e-3)

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.signal import lfilter
 from scipy.stats import t
 
-from ppl.core.intervals import BlockSums
+import ppl
+from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
+from tests import tiny
 
 TRIALS = 600
 BLOCK = 256
@@ -60,3 +63,23 @@ def test_the_interval_does_not_depend_on_how_the_rows_are_split_or_ordered():
         part.add(rows // 2, nll[rows], np.ones(len(rows)), np.ones(len(rows)))
         merged += part
     assert merged.interval() == pytest.approx(sums_of(nll, block=2).interval())
+
+
+def test_an_interval_from_short_documents_covers_the_truth_about_95_times_in_100():
+    generator, covered = np.random.default_rng(0), 0
+    for _ in range(600):
+        tokens, sums = generator.integers(1, 15, LEAST_DOCUMENTS), BlockSums()
+        # Each document has a difficulty of its own, around 3 nats a token.
+        nll = generator.gamma(tokens, generator.uniform(1.5, 4.5, len(tokens)))
+        sums.add(np.arange(len(tokens)), nll, tokens, tokens)
+        low, high = sums.interval(LEAST_DOCUMENTS)
+        covered += low < np.exp(3) < high
+    assert 0.92 <= covered / 600 <= 0.98
+
+
+def test_twenty_short_documents_give_the_interval_of_five_groups_of_them():
+    model, rows = tiny.model(), np.random.default_rng(0).integers(320, size=(20, 4)).tolist()
+    means = np.array([float(tiny.plain_nll(model, ids).mean()) for ids in rows]).reshape(5, 4).mean(1)
+    expected = stats.t.interval(0.95, 4, means.mean(), stats.sem(means))
+    assert np.log(ppl.perplexity(model, rows).interval) == pytest.approx(expected, rel=1e-5)
+    assert ppl.perplexity(model, rows[1:]).interval is None

@@ -45,7 +45,8 @@ def test_llama_cpp_gives_its_figure_and_its_error(tokenizer):
 
 
 def test_lm_eval_predicts_a_whole_window_at_a_time(tokenizer):
-    ids = [0, *tokenizer(TEXTS[0], add_special_tokens=False).input_ids]
+    # Its prefix token stands before the tokenizer's own BOS, if there is one.
+    ids = [0, *tokenizer(TEXTS[0]).input_ids]
     stops = [*range(WINDOW + 1, len(ids), WINDOW), len(ids)]
     nll = sum(
         float(tiny.plain_nll(MODEL, ids[stop - WINDOW - 1 : stop])[start - stop :].sum())

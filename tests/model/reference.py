@@ -7,7 +7,6 @@ import torch
 
 from ppl.analysis.collector import Collector
 from ppl.api.flow import flow, started, to_end
-from ppl.inputs.corpus import Corpus
 from ppl.scoring.figures import Figures
 
 # Close enough in length for the batcher to pad them into one batch.
@@ -37,7 +36,7 @@ def own_nll(model, texts):
 def our_nll(scorer, texts):
     """The same from the flow itself. The public `tokens` would not batch documents."""
     recorder, track = Recorder(), scorer.track
-    with started(Corpus(texts, track.rules.protocol, track.tokenizer.chat_document), [track]) as job:
+    with started(track.corpus(texts), [track]) as job:
         (result,) = to_end(flow(job, [recorder])).results()
     figures = Figures.concatenate([scored.figures for scored in recorder.scored]).of_model(0)
     assert math.isclose(result.nll, figures["nll"].sum())

@@ -64,5 +64,5 @@ def test_what_is_no_model_is_refused():
 
 
 def test_text_needs_a_tokenizer():
-    with pytest.raises(ppl.PplError, match="Pass tokenizer="):
+    with pytest.raises(ppl.PplError, match="Pass `tokenizer`"):
         ppl.perplexity(tiny.model(), "a penguin")

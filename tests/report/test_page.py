@@ -9,7 +9,7 @@ import pytest
 
 import ppl
 from ppl.api.flow import flow, started, to_end
-from ppl.inputs.corpus import Corpus, Unit
+from ppl.inputs.corpus import Unit
 from ppl.inputs.documents import Document
 from ppl.report.gathering import TrackNotes
 from ppl.report.page import Page
@@ -95,7 +95,7 @@ def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypa
     pair = replace(base, loaded=[*base.loaded, *other.loaded])
     tracks = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
     path, random, recorder = tmp_path / "page.html", np.random.default_rng(0), Recorder()
-    corpus = Corpus([tiny.prose(words), tiny.prose(40, 1)], base.rules.protocol, base.tokenizer.chat_document)
+    corpus = base.corpus([tiny.prose(words), tiny.prose(40, 1)])
     with started(corpus, tracks) as job:
         results = to_end(flow(job, [recorder])).results()
 

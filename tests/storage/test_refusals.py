@@ -34,6 +34,7 @@ def with_epsilon(epsilon):
         (lambda: ppl.Scorer(tiny.model(), tiny.tokenizer(300)), TEXTS, "another tokenizer"),
         (lambda: scorer(stride=16), TEXTS, "stride 32, not 16"),
         (lambda: scorer(protocol="lm-eval"), TEXTS, "protocol sliding, not lm-eval"),
+        (lambda: scorer(special_tokens="parse"), TEXTS, "special_tokens unset, not parse"),
         (scorer, ["changed", *TEXTS[1:]], "another text"),
         (scorer, [*TEXTS[:70], TEXTS[70].upper(), *TEXTS[71:]], "another text"),
         (scorer, TEXTS[:64], "another text"),
@@ -57,8 +58,8 @@ def test_tokens_cannot_be_saved_where_the_run_did_not_keep_them(folder):
 def test_a_later_format_asks_for_an_upgrade(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     manifest = json.loads((tmp_path / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format": 2, "new": True}))
-    with pytest.raises(ppl.PplError, match=r"format 2.*Upgrade"):
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format": 99, "new": True}))
+    with pytest.raises(ppl.PplError, match=r"format 99.*Upgrade"):
         scorer().score(TEXTS, out=tmp_path)
 
 
@@ -79,7 +80,7 @@ def test_a_second_run_is_refused_while_the_first_is_alive(tmp_path):
     def intrude(done):
         if done == 2:
             before = contents(tmp_path)
-            with pytest.raises(ppl.PplError, match="Another run is using"):
+            with pytest.raises(ppl.PplError, match=r"Another run is using.*delete .*\.lock"):
                 second.score(TEXTS, out=tmp_path)
             refusals.append(contents(tmp_path) == before)
 

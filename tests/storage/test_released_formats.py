@@ -65,3 +65,29 @@ def test_a_run_that_is_resumed_or_made_afresh_ends_as_the_release_ended_it(store
             tables = pq.read_table(folder / path.relative_to(complete)), pq.read_table(path)
             assert_holds(*(table.to_pydict() for table in tables))
     assert scored["unfinished"] < scored["fresh"] / 2
+
+
+def as_format_1(folder):
+    manifest = json.loads((folder / "run.json").read_text())
+    for track in manifest["tracks"]:
+        del track["added"], track["special_tokens"]
+    (folder / "run.json").write_text(json.dumps(manifest | {"format": 1}))
+
+
+def test_a_figure_of_format_1_that_has_been_corrected_is_not_passed_on(tmp_path):
+    lm_eval = ppl.Scorer(tiny.model(), tiny.tokenizer(adds_bos=True), protocol="lm-eval")
+    spaced = ppl.Scorer(tiny.model(), tiny.tokenizer_with_space_first())
+    for name, scorer, text in (("lm-eval", lm_eval, "the river"), ("spaced", spaced, "<s>the river")):
+        scorer.score(text, out=tmp_path / name)
+        as_format_1(tmp_path / name)
+        with pytest.raises(ppl.PplError, match="earlier version"):
+            scorer.score(text, out=tmp_path / name)
+    with pytest.warns(ppl.PplWarning, match="one BOS where lm-eval gives two"):
+        assert ppl.compare_runs(tmp_path / "lm-eval", tmp_path / "lm-eval").ratio == 1
+
+
+def test_a_spelled_bos_that_format_1_read_rightly_is_no_obstacle(tmp_path):
+    scorer, text = ppl.Scorer(tiny.model(), tiny.tokenizer(adds_bos=True)), f"{tiny.BOS}the river"
+    result = scorer.score(text, out=tmp_path)
+    as_format_1(tmp_path)
+    assert watched(scorer.score, text, out=tmp_path) == (result, 0)

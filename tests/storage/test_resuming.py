@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import threading
 from functools import partial
@@ -14,7 +15,7 @@ from rich.progress import Progress
 
 import ppl
 from tests import processes, tiny
-from tests.storage.corpus import TEXTS, assert_whole, interrupted, scorer, watched
+from tests.storage.corpus import TEXTS, Batches, assert_whole, interrupted, scorer, watched
 
 
 @pytest.mark.parametrize("save_tokens", [False, True])
@@ -141,6 +142,40 @@ def test_damaged_and_doubled_parts_change_no_figure(tmp_path):
     assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
 
 
+def test_a_damaged_footer_and_a_stray_folder_change_no_figure(tmp_path):
+    interrupted(partial(scorer(batch_tokens=500).score, TEXTS, out=tmp_path), 14)
+    shutil.copytree(tmp_path / "parts" / "00000001", tmp_path / "parts" / "00000001 (1)")
+    counts = json.loads(pq.read_schema(next(tmp_path.glob("parts/00000000/0-*"))).metadata[b"facts"])
+    for path in tmp_path.glob("parts/00000000/0-*"):
+        table = pq.read_table(path).replace_schema_metadata({"facts": json.dumps(counts | {"tokens": 1})})
+        pq.write_table(table, path, write_page_checksum=True)
+    result = scorer().score(TEXTS, out=tmp_path)
+    assert_whole(tmp_path, result.to_dict())
+    assert result.unscored_tokens == sum(map(bool, TEXTS))
+
+
+def test_a_damaged_early_part_does_not_make_a_resume_read_ahead(tmp_path):
+    rows, read = [[5, 6, 7]] * 3000, []
+    with pytest.raises(ppl.PplError, match="Document 3000"):
+        scorer().score([*rows, 0.5], out=tmp_path)
+    for path in tmp_path.glob("parts/00000000/*"):
+        path.write_bytes(b"")
+    score, read_at_first_batch = scorer().score, []
+    with Batches(lambda _: read_at_first_batch.append(len(read))):
+        result = score((read.append(row) or row for row in rows), out=tmp_path)
+    assert read_at_first_batch[0] == 64 + 128
+    assert result.nll == pytest.approx(3000 * float(tiny.plain_nll(tiny.model(), rows[0]).sum()), rel=1e-5)
+
+
+def test_a_complete_run_that_lost_a_table_says_so_and_its_remedy_works(tmp_path):
+    scorer().score(TEXTS, out=tmp_path)
+    (tmp_path / "documents.parquet").unlink()
+    with pytest.raises(ppl.PplError, match=r"documents\.parquet. is missing.*delete .*result\.json"):
+        scorer().score(TEXTS, out=tmp_path)
+    (tmp_path / "result.json").unlink()
+    assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
+
+
 def test_a_bad_row_keeps_the_work_before_it(tmp_path):
     path, folder = tmp_path / "rows.jsonl", tmp_path / "run"
     lines = [json.dumps({"text": text}) for text in TEXTS]
@@ -155,7 +190,7 @@ def test_a_bad_row_keeps_the_work_before_it(tmp_path):
 
 def test_a_run_resumes_once_an_id_outside_the_vocabulary_is_mended(tmp_path):
     rows, score = [[5, 6, 7]] * 100, scorer().score
-    with pytest.raises(ppl.PplError, match="outside the model's vocabulary"):
+    with pytest.raises(ppl.PplError, match=r"Document 100: token id 999 .* outside the model's vocabulary"):
         score([*rows, [5, 999, 7]], out=tmp_path)
     result, scored = watched(score, [*rows, [5, 6, 7]], out=tmp_path)
     assert result.nll == pytest.approx(101 * float(tiny.plain_nll(tiny.model(), rows[0]).sum()), rel=1e-5)

@@ -55,7 +55,7 @@ class Differences(Collector):
                 "a token across the end of a prompt is scored whole. Move a prompt's last space or "
                 "part of a word to its completion.",
                 PplWarning,
-                stacklevel=4,
+                stacklevel=6,
             )
         interval = totals.blocks.ratio_interval(base_blocks, "bytes")
         return Comparison(base, other, interval, "byte", top_documents=self._documents.toward(gap))

@@ -51,6 +51,7 @@ def flow(
                 # Token figures → totals.
                 for model, own in scored.by_model():
                     totals[model] += Totals.of(own, counts)
+                job.progress.show(totals[scored.models[-1]])
                 for collector in (*collectors, adder) if len(figures) else ():
                     collector.add(scored)
         team.advance(_MOST_LEAD)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from types import TracebackType
 
 from rich import progress
 from rich.console import Console
 
+from ppl.analysis.totals import Totals
 from ppl.results import exp
 from ppl.scoring.figures import Figures
 
@@ -33,37 +33,33 @@ class Progress:
             disable=not enabled or self._logs,
         )
         self._task = self._bar.add_task("tokenizing", total=None)
-        self._done = self._nll = 0.0
-        self._tokens = self._new_tokens = 0
+        self._done = self._new_tokens = 0.0
         self._started = self._logged = time.monotonic()
 
     def __enter__(self) -> "Progress":
         self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
     def advance(self, size: float, figures: Figures, is_new: bool) -> None:
         """`size` bytes of the corpus are done. Figures that were saved earlier do not count toward the speed."""
         self._done += size
-        if not len(figures):
+        self._new_tokens += is_new * int(figures["tokens"].sum())
+
+    def show(self, totals: Totals) -> None:
+        """`totals` are those of the model that is being scored."""
+        if not totals.tokens:
             return
-        tokens = int(figures["tokens"].sum())
-        self._nll += float(figures["nll"][:, -1].sum())
-        self._tokens += tokens
-        self._new_tokens += is_new * tokens
         now, done, total = time.monotonic(), self._done, self._corpus_size()
         speed = self._processes * self._new_tokens / max(now - self._started, 1e-9)
-        status = f"{speed:,.0f} tokens/s  perplexity {exp(self._nll / self._tokens):.5g}"
+        status = f"{speed:,.0f} tokens/s  perplexity {exp(totals.nll / totals.tokens):.5g}"
         self._bar.update(self._task, completed=done, total=total, description=status)
         if self._logs and now - self._logged >= _LOG_SECONDS:
             self._logged = now
-            left = self._bar.tasks[0].time_remaining
+            seconds = self._bar.tasks[0].time_remaining
             share = f"{done / total:.0%}  " if total else ""
-            self._console.print(
-                share + status + ("" if left is None else f"  {left:,.0f} s left"), markup=False
-            )
+            left = "" if seconds is None else f"  {seconds:,.0f} s left"
+            self._console.print(share + status + left, markup=False)

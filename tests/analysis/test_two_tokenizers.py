@@ -44,8 +44,21 @@ def test_no_byte_of_a_long_text_is_left_out(options):
 
 def test_a_join_that_the_tokenizers_cut_differently_gets_a_warning():
     last = [tiny.tokenizer(size).tokenize("a north")[-1] for size in SIZES]
-    with pytest.warns(ppl.PplWarning, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"):
+    with pytest.warns(
+        ppl.PplWarning, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"
+    ) as caught:
         compare([{"prompt": "a nort", "completion": "h"}])
+    assert [each.filename for each in caught if each.category is ppl.PplWarning] == [__file__]
+
+
+def test_the_progress_bar_shows_one_models_perplexity_and_not_a_mixture(monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        "rich.progress.Progress.update", lambda *_, description, **__: shown.append(description)
+    )
+    found, _ = compare(tiny.prose(100))
+    figures = {float(status.split()[-1]) for status in shown}
+    assert sorted(figures) == pytest.approx(sorted([found.base.perplexity, found.other.perplexity]), rel=1e-4)
 
 
 @pytest.mark.parametrize(

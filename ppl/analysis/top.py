@@ -12,10 +12,10 @@ Standing = tuple[float, int, int]
 
 
 class Top(Generic[Item]):
-    """The items of highest merit. It also counts all that was offered, and sums the merits that it let go."""
+    """The items of highest merit. Of all the others, it keeps only the count and the sum of their merits."""
 
     def __init__(self, size: int, join: Callable[[Item, Item], Item] | None = None) -> None:
-        """`join` makes one item of two that have the same standing."""
+        """`join` combines two items that have the same standing, such as two parts of one passage."""
         self._size, self._join = size, join
         self._items: dict[Standing, Item] = {}
         self._heap: list[Standing] = []

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ppl.analysis.by_document import DocumentAdder
-from ppl.analysis.collector import Collector, DocumentSums, Scored
+from ppl.analysis.collector import Collector, DocumentAdder, DocumentSums, Scored
 from ppl.analysis.totals import Evaluation, Totals
 from ppl.api.tasks import one_ahead, score_task, tasks_of
 from ppl.errors import PplError, option

@@ -7,12 +7,12 @@ from itertools import accumulate
 
 import regex
 
-# Controls, surrogates, and the invisible characters that reorder or hide text. Joiners are left, for emoji.
+# Controls, surrogates, and the invisible characters that reorder or hide text. Joiners stay: emoji need them.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff\ufff9-\ufffb]"
 )
 _GRAPHEME = regex.compile(r"\X")
-# Combining marks can pile up without end.
+# The most tokens in one coloured cell. A character can have any number of combining marks.
 _MOST_IN_CLUSTER = 32
 _MOST_IN_NAME = 24
 # What a tokenizer decodes part of a character to.
@@ -38,7 +38,7 @@ def shortened_from_left(text: str, most: int) -> str:
 
 
 def _fitting(characters: list[str], most: int) -> list[str]:
-    """The first that fit once they are spelled out, so that no cut falls within an escape or an emoji."""
+    """The leading characters that fit, each made printable first so that no escape or emoji is cut in two."""
     spelled = [printable(character) for character in characters]
     lengths = list(accumulate(map(len, spelled), initial=0))
     return spelled if lengths[-1] <= most else [*spelled[: bisect_left(lengths, most) - 1], "…"]
@@ -52,7 +52,7 @@ def token_name(text: str) -> str:
 
 
 def clusters(texts: Sequence[str]) -> list[slice]:
-    """Runs of tokens that show as whole characters. A token with no text is the start of the next one's."""
+    """Runs of tokens that show as whole characters. A token with no text joins the next one."""
     edges = {match.end() for match in _GRAPHEME.finditer("".join(texts))}
     runs, first, length = [], 0, 0
     for stop, text in enumerate(texts, 1):

@@ -79,7 +79,7 @@ def context_chart(models: Sequence[ModelNotes], per: str) -> Markup:
 
 @contextmanager
 def _axes(name: str) -> Iterator[Axes]:
-    """Without pyplot, and apart from the caller's own settings. The salt makes each chart's ids its own."""
+    """Axes that use neither pyplot nor the caller's style. The salt keeps two charts' SVG ids apart."""
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]):
         yield Figure(layout="constrained").subplots()
 

@@ -1,16 +1,20 @@
-"""Parts of documents with their tokens' figures, as they are kept during a run."""
+"""Parts of documents with their tokens' figures, as they are kept during a run and spelled after it."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.core.utf8 import character_start
 from ppl.inputs.documents import Document, document_name
-from ppl.report.characters import shortened
+from ppl.report.characters import BROKEN, shortened, token_name
 from ppl.scoring.figures import Figures
+from ppl.tokenizing.encoder import Encoder
 
 MOST_IN_ID = 80
+_LONGEST_DECODED_TOKEN = 64
+_MOST_DECODED_TOGETHER = 16
 _FIGURES = ("position", "nll", "rank", "argmax", "kl")
 
 
@@ -27,11 +31,12 @@ class Excerpt:
 
     @classmethod
     def of(cls, document: Document, rows: Figures, start: int, stop: int, bos: int | None) -> "Excerpt":
-        """A copy, so that the document can be freed. Where ids begin with `bos`, the rows' offsets skip it."""
+        """A copy of these bytes, so that the document can be freed."""
         start, stop = (character_start(document.text, at) for at in (max(start, 0), min(stop, document.size)))
         starts, sizes, ids = rows["offset"] - start, rows["bytes"], None
         if document.ids is not None:
             ids = document.ids[start // BYTES_PER_ID : stop // BYTES_PER_ID].copy()
+            # The offsets do not count a leading BOS, which served as the prefix.
             starts += BYTES_PER_ID * int(document.ids[0] == bos)
             sizes = np.full_like(starts, BYTES_PER_ID)
         columns = {name: rows[name].copy() for name in _FIGURES if name in rows}
@@ -46,3 +51,36 @@ class Excerpt:
         """The same stretch, with the rows of both."""
         rows = Figures.concatenate([self.rows, other.rows])
         return replace(self, rows=rows.take(np.argsort(rows["position"])))
+
+
+class Speller:
+    """Gives token ids their text, or their number where there is no tokenizer."""
+
+    def __init__(self, encoder: Encoder | None) -> None:
+        self._encoder = encoder
+        self._text = cache(
+            lambda id: encoder.token_text(id)[:_LONGEST_DECODED_TOKEN] if encoder else f"⟨{id}⟩"
+        )
+
+    def spelled(self, excerpt: Excerpt) -> Excerpt:
+        """One model's excerpt with each row's `first_choice` by name, and with text in place of token ids."""
+        names = [token_name(self._text(id)) for id in excerpt.rows["argmax"].tolist()]
+        text, columns = excerpt.text, excerpt.rows.columns | {"first_choice": np.array(names, object)}
+        if excerpt.ids is not None:
+            texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
+            text, edges = b"".join(texts), np.cumsum([0, *map(len, texts)])
+            columns |= {name: edges[columns[name] // BYTES_PER_ID] for name in ("start", "stop")}
+        return replace(excerpt, text=text, ids=None, rows=Figures(columns))
+
+    def _texts_of(self, ids: list[int]) -> list[str]:
+        """Where several tokens make one character, the last of them gets it and the others get no text."""
+        texts = [self._text(id) for id in ids]
+        first = 0
+        for stop, text in enumerate(texts.copy(), 1):
+            if BROKEN in text and self._encoder is not None:
+                together = self._encoder.tokenizer.decode(ids[first:stop], clean_up_tokenization_spaces=False)
+                if together.endswith(BROKEN) and stop - first < _MOST_DECODED_TOGETHER:
+                    continue
+                texts[first:stop] = [""] * (stop - first - 1) + [together]
+            first = stop
+        return texts

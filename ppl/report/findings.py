@@ -1,13 +1,12 @@
 """What was gathered during a run, arranged for the page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ppl.report.excerpts import Excerpt
+from ppl.report.excerpts import Excerpt, Speller
 from ppl.report.gathering import PASSAGE_BYTES, PASSAGES, PageCollector, Reason
-from ppl.report.model_notes import LEFT_OUT, ModelNotes
-from ppl.report.passages import Passage, Surprise, aligned, passage, surprise, total_gap
-from ppl.report.spelling import Speller
+from ppl.report.model_notes import LEFT_OUT
+from ppl.report.passages import Passage, aligned, passage, surprise, total_gap
 from ppl.results import exp
 from ppl.scoring.track import Track
 
@@ -15,35 +14,18 @@ from ppl.scoring.track import Track
 _MOST_TOKENS = PASSAGE_BYTES
 
 
-@dataclass(frozen=True)
-class ModelFindings:
-    """The notes on model number `model` of track number `track`."""
-
-    track: int
-    model: int
-    notes: ModelNotes
-    speller: Speller
-
-    def read(self, excerpt: Excerpt) -> Excerpt:
-        """This model's rows of the excerpt, spelled."""
-        return self.speller.spelled(replace(excerpt, rows=excerpt.rows.of_model(self.model)))
-
-    def surprises(self) -> list[Surprise]:
-        return [surprise(self.read(excerpt)) for excerpt in self.notes.surprises.best_first().values()]
-
-    def perplexities_without(self) -> dict[int, float]:
-        return {count: exp(mean) for count, mean in self.notes.losses.means_without_best(LEFT_OUT).items()}
-
-
 class Findings:
     """The passages and figures of a page: of one model, of two on one track, or of two on a track each."""
 
     def __init__(self, tracks: Sequence[Track], collector: PageCollector) -> None:
         self._tracks = collector.tracks
-        self.models = [
-            ModelFindings(number, at, notes, Speller(track.any_encoder))
-            for number, track in enumerate(tracks)
-            for at, notes in enumerate(collector.tracks[number].models)
+        self._spellers = [Speller(track.any_encoder) for track in tracks]
+        # These two have an entry for each model.
+        self.notes = [model for track in self._tracks for model in track.models]
+        self.surprises = [
+            [surprise(speller.spelled(excerpt)) for excerpt in model.surprises.best_first().values()]
+            for track, speller in zip(self._tracks, self._spellers, strict=True)
+            for model in track.models
         ]
         self.has_whole_text = all(notes.is_whole for notes in self._tracks)
         # Whether the telling passages are those of a sample, not of the whole corpus.
@@ -77,8 +59,16 @@ class Findings:
     def _whole_text(self) -> list[Passage]:
         by_track = [notes.whole_documents() for notes in self._tracks]
         shared = (index for index in by_track[0] if index in by_track[-1])
-        return [passage([each.read(by_track[each.track][index]) for each in self.models]) for index in shared]
+        return [passage(self._by_model([documents[index] for documents in by_track])) for index in shared]
 
     def _short_passage(self, by_track: Sequence[Excerpt]) -> Passage:
-        by_model = [each.read(by_track[each.track].take(slice(_MOST_TOKENS))) for each in self.models]
-        return passage(by_model, with_margins=False)
+        bounded = [excerpt.take(slice(_MOST_TOKENS)) for excerpt in by_track]
+        return passage(self._by_model(bounded), with_margins=False)
+
+    def _by_model(self, by_track: Sequence[Excerpt]) -> list[Excerpt]:
+        """From an excerpt for each track to a spelled one for each model."""
+        return [
+            speller.spelled(replace(excerpt, rows=excerpt.rows.of_model(at)))
+            for excerpt, track, speller in zip(by_track, self._tracks, self._spellers, strict=True)
+            for at in range(len(track.models))
+        ]

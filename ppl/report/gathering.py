@@ -59,9 +59,9 @@ class TrackNotes:
         self.is_whole &= unit.start + unit.size <= WHOLE_BYTES
         if self.is_whole:
             self._whole.append((unit, figures))
-        cut = partial(self._cut, unit, figures)
         for at, notes in enumerate(self.models):
-            notes.add(figures.of_model(at), cut)
+            own = figures.of_model(at)
+            notes.add(own, partial(self._cut, unit, own))
         if len(self.models) > 1:
             self.gaps.offer(gaps_between(*figures["nll"].T), figures["document"], figures["position"], int)
 
@@ -73,6 +73,7 @@ class TrackNotes:
             places, merits = figures["position"][starts], _merits(figures["nll"], starts, stops)
         else:
             places, merits = stretches[starts], {Reason.SAMPLED: _draws(documents, stretches[starts])}
+        cut = partial(self._cut, unit, figures)
         for reason, merit in merits.items():
             self.passages[reason].offer(merit, documents, places, lambda at: cut(starts[at], stops[at]))
 

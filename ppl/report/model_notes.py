@@ -8,6 +8,7 @@ import numpy as np
 from ppl.analysis.top import Top
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
+from ppl.results import exp
 from ppl.scoring.figures import Figures
 
 # The page gives each figure again without this many of its worst tokens.
@@ -61,6 +62,9 @@ class ModelNotes:
         self._by_context += other._by_context
         self.losses.merge(other.losses)
         self.surprises.merge(other.surprises)
+
+    def perplexities_without(self) -> dict[int, float]:
+        return {count: exp(mean) for count, mean in self.losses.means_without_best(LEFT_OUT).items()}
 
     def by_context(self, per: str) -> list[ContextBin]:
         """The bins that hold a token. Their loss is `per` "token" or "byte"."""

@@ -14,9 +14,12 @@ def figure(value: float | None, digits: int = 4) -> str:
         return "∞" if value > 0 else "-∞"
     if not value:
         return "0"
+    scientific = f"{value:.{digits - 1}e}"
     if not 1e-4 <= abs(value) < 1e9:
-        return f"{value:.{digits - 1}e}"
-    return f"{value:,.{max(digits - 1 - _exponent(value, digits), 0)}f}"
+        return scientific
+    # The exponent after rounding, so that 99.999 gives 100.0 and not 100.00.
+    exponent = int(scientific.partition("e")[2])
+    return f"{value:,.{max(digits - 1 - exponent, 0)}f}"
 
 
 def ratio(value: float) -> str:
@@ -52,12 +55,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _exponent(value: float, digits: int) -> int:
-    """The power of ten of the first digit, after rounding."""
-    return int(f"{value:.{digits - 1}e}".partition("e")[2])
-
-
 def _nines(value: float) -> int:
-    """In how many decimal places a value agrees with 1, up to the five that float32 can vouch for."""
+    """In how many decimal places a value agrees with 1, up to five, beyond which float32 is noise."""
     distance = abs(value - 1)
     return min(math.floor(-math.log10(distance)), 5) if 0 < distance < 1 else 0

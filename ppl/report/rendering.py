@@ -29,18 +29,18 @@ def render(
 ) -> bytes:
     """With `whole`, all the text; without, its most telling passages."""
     names = [shortened_from_left(result.model or "model", _MOST_IN_MODEL_NAME) for result in results]
-    values = {"results": results, "names": names, "comparison": comparison, "findings": findings}
-    values |= {"per": "token" if comparison is None else comparison.per}
+    per = "token" if comparison is None else comparison.per
+    values: dict[str, Any] = {"results": results, "names": names, "comparison": comparison, "per": per}
     if findings is not None:
-        values |= _coloured_text(findings, whole) | {"notes": [model.notes for model in findings.models]}
+        values |= _coloured_text(findings, whole) | {"notes": findings.notes}
     template = _environment().get_template("score.html" if comparison is None else "comparison.html")
-    return template.render(values).encode()
+    return template.render(values, findings=findings).encode()
 
 
 def _coloured_text(findings: Findings, whole: bool) -> dict[str, Any]:
     groups = findings.passages(whole)
     cells = (cell for passages in groups.values() for passage in passages for cell in passage.cells)
-    is_pair = len(findings.models) == 2
+    is_pair = len(findings.notes) == 2
     edges = colours.gap_edges(cell.bits for cell in cells if cell.is_scored) if is_pair else None
     shade = colours.surprise_shade if edges is None else partial(colours.gap_shade, edges)
     return {"whole": whole, "groups": groups, "gap_edges": edges, "shade": shade}

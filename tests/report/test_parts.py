@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from ppl.report import notation
 from ppl.report.characters import printable, shortened, shortened_from_left
-from ppl.report.excerpts import Excerpt
+from ppl.report.excerpts import Excerpt, Speller
 from ppl.report.passages import passage
-from ppl.report.spelling import Speller
 from ppl.scoring.figures import Figures
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}

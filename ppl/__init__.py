@@ -50,28 +50,20 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import ppl` brings in neither torch nor transformers.
-_LAZY = {
-    "fused_logprobs": (
-        "Head",
-        "TokenDivergence",
-        "TokenStats",
-        "logit_logprobs",
-        "token_divergence",
-        "token_logprobs",
-        "token_stats",
-    ),
-    "ppl.api.comparing": ("compare",),
-    "ppl.api.saved_runs": ("compare_runs",),
-    "ppl.analysis.probabilities": ("from_probabilities",),
-    "ppl.api.scorer": ("Scorer", "perplexity"),
-    "ppl.inputs.reading": ("read",),
+# The public names that are not listed here or imported above are those of the op.
+_MODULES = {
+    "Scorer": "ppl.api.scorer",
+    "compare": "ppl.api.comparing",
+    "compare_runs": "ppl.api.saved_runs",
+    "from_probabilities": "ppl.analysis.probabilities",
+    "perplexity": "ppl.api.scorer",
+    "read": "ppl.inputs.reading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _LAZY.items():
-        if name in names:
-            return getattr(import_module(module), name)
+    if name in __all__:
+        return getattr(import_module(_MODULES.get(name, "fused_logprobs")), name)
     if name == "compat":
         return import_module("ppl.compat")
     raise AttributeError(f"module 'ppl' has no attribute {name!r}")

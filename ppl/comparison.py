@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from ppl.results import Interval, Result, exp, json_ready
 
+_SUMMARY = ("ratio", "ratio_interval", "winner", "verdict", "per", "kl", "kl_percentiles", "top1_agreement")
+
 
 @dataclass(frozen=True)
 class TokenGap:
@@ -85,19 +87,9 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, ready for strict JSON."""
-        names = (
-            "ratio",
-            "ratio_interval",
-            "winner",
-            "verdict",
-            "per",
-            "kl",
-            "kl_percentiles",
-            "top1_agreement",
-        )
         return json_ready(
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
-            | {name: getattr(self, name) for name in names}
+            | {name: getattr(self, name) for name in _SUMMARY}
             | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
         )
 

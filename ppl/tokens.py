@@ -1,7 +1,7 @@
 """A text's figures, token by token."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -12,7 +12,7 @@ from ppl.results import Result, exp
 class TokenScore:
     """One token. Its figures are None if it is not scored, as a document's first often is not."""
 
-    # A character that several tokens share stands whole in the last of them.
+    # Where several tokens make one character, the last of them gets it and the others get no text.
     text: str
     id: int
     logprob: float | None = None
@@ -46,25 +46,22 @@ class TokenScores(Sequence[TokenScore]):
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __iter__(self) -> Iterator[TokenScore]:
-        return iter(self.tokens)
-
     @property
     def text(self) -> list[str]:
-        return [token.text for token in self]
+        return [token.text for token in self.tokens]
 
     @property
     def logprob(self) -> list[float | None]:
-        return [token.logprob for token in self]
+        return [token.logprob for token in self.tokens]
 
     @property
     def entropy(self) -> list[float | None]:
-        return [token.entropy for token in self]
+        return [token.entropy for token in self.tokens]
 
     @property
     def rank(self) -> list[int | None]:
-        return [token.rank for token in self]
+        return [token.rank for token in self.tokens]
 
     @property
     def first_choice(self) -> list[str | None]:
-        return [token.first_choice for token in self]
+        return [token.first_choice for token in self.tokens]

@@ -39,7 +39,9 @@ class Perplexity(text.Perplexity):
         try:
             with torch.no_grad():
                 if head is None:
-                    logprobs = logit_logprobs(_narrowed(preds), target, ignore_index=ignored)
+                    # torchmetrics takes float64, and the op does not.
+                    logits = preds.float() if getattr(preds, "dtype", None) is torch.float64 else preds
+                    logprobs = logit_logprobs(logits, target, ignore_index=ignored)
                 else:
                     logprobs = token_logprobs(preds, head, target, ignore_index=ignored)
         except InputError as error:
@@ -56,7 +58,7 @@ class Perplexity(text.Perplexity):
         return (self.total_log_probs / self.count).exp().float()
 
     def _refuse_unmarked_padding(self, target: Tensor) -> None:
-        """On a GPU this would need a sync, so there the figure is NaN instead."""
+        """Only on the CPU: on a GPU the check would make the host wait, and the figure is NaN instead."""
         if self.ignore_index is None and isinstance(target, Tensor) and target.is_cpu and (target < 0).any():
             raise MetricInputError(
                 f"Target {int(target.min())} is no token. If it marks padding, pass it as ignore_index."
@@ -73,8 +75,3 @@ class Perplexity(text.Perplexity):
             return tensor.float().to(device) if device.type == "mps" else tensor.to(device)
 
         return super()._apply(keeping_sum, *arguments, **options)  # type: ignore[return-value]
-
-
-def _narrowed(logits: Tensor) -> Tensor:
-    """torchmetrics takes float64, and the op does not."""
-    return logits.float() if getattr(logits, "dtype", None) is torch.float64 else logits

@@ -13,9 +13,9 @@ from ppl.model.forward import Forward
 from ppl.model.paths import Path
 
 _LENGTH = 10
-# Below this, a logit stands for a forbidden token and says nothing of the others' rounding.
+# A logit below this marks a forbidden token. It is left out when rounding errors are measured.
 _MASKED = -1e4
-# What reordered sums explain in float32, relative to the logits.
+# The relative error that float32 can make by adding in another order.
 _FLOAT32_NOISE = 2e-5
 
 
@@ -76,7 +76,7 @@ class Sample:
         return self._close(actual[:, None], expected, max(1e-4, _matmul_eps(self._forward.device)))
 
     def narrowest_dtype(self, *stages: Tensor) -> torch.dtype:
-        """float32, unless a stage holds rounded values. Its dtype does not tell: it may have been widened."""
+        """float32, unless a stage's values all fit in 16 bits. They may have been rounded and then widened."""
         narrow = self.coarsest_dtype
         is_rounded = narrow.itemsize < 4 and any(torch.equal(it.to(narrow).to(it.dtype), it) for it in stages)
         return narrow if is_rounded else torch.float32
@@ -86,7 +86,7 @@ class Sample:
         return self.logits.flatten(0, 1).flip(0)
 
     def _close(self, actual: Tensor, expected: Tensor, eps: float | None = None) -> bool:
-        """Within what rounding each row's largest logit explains."""
+        """Whether they differ by no more than the rounding error of each row's largest logit."""
         if actual.shape != expected.shape:
             return False
         eps = eps or self._eps
@@ -145,7 +145,7 @@ def _ordinary_tokens(model: nn.Module) -> Tensor:
 
 
 def _matmul_eps(device: torch.device) -> float:
-    """A user may have let float32 products round their operands."""
+    """The rounding of float32 products where the user has allowed TF32 or bfloat16 for them, or else 0."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0.0)
 

@@ -1,21 +1,14 @@
 """The ways from token ids to figures for each token, fastest first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fused_logprobs import (
-    Head,
-    TokenDivergence,
-    logit_logprobs,
-    token_divergence,
-    token_logprobs,
-    token_stats,
-)
+from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
 from ppl.model import float32, live
 from ppl.model.forward import Forward
 from ppl.model.spot_checks import DeviceFigures, Rows, SpotChecks
@@ -93,13 +86,10 @@ class FusedPath(Path):
     def head(self) -> Head:
         """Read afresh, since a live model goes on training."""
         weight, bias = (getattr(self.forward.head, name) for name in ("weight", "bias"))
-        head = Head(
-            weight.detach(),
-            None if bias is None else bias.detach(),
-            self.transform.scale,
-            self.transform.softcap,
+        bias = None if bias is None else bias.detach()
+        return Head(weight.detach(), bias, self.transform.scale, self.transform.softcap).columns(
+            0, self.width
         )
-        return head.columns(0, self.width)
 
     def logits(self, rows: Tensor) -> Tensor:
         head = self.head
@@ -132,7 +122,7 @@ class ReplayPath(Path):
 
     def held(self) -> AbstractContextManager[None]:
         assert self.forward.head is not None
-        # Any other tail runs the whole model, whose layers need the room.
+        # Without a Transform the whole model runs for each chunk, and its layers need the memory.
         return live.kept_loaded(self.forward.head) if isinstance(self._after, Transform) else nullcontext()
 
     def head_outputs(self, rows: Tensor) -> Tensor:
@@ -147,7 +137,7 @@ class ReplayPath(Path):
 
 
 class LogitsPath(Path):
-    """The model's own logits, one window at a time: right for any model, at the old cost in memory."""
+    """The model's own logits, one window at a time: right for any model, but all the window's logits are in memory."""
 
     name = "logits"
 
@@ -162,24 +152,17 @@ def figures_by_model(
     paths: Sequence[Path], rows: Sequence[Tensor], targets: Tensor, statistics: bool
 ) -> list[DeviceFigures]:
     """Each model's figures. With several models, each also has its first choices and KL(first model ‖ itself)."""
-    first, *others = models = list(zip(paths, rows, strict=True))
+    first, *others = zip(paths, rows, strict=True)
     if not others:
         return [paths[0].figures(rows[0], targets, statistics)]
-    pairs = [TokenDivergence(**_divergence(*first, *other, targets)) for other in others]
-    by_model = [
-        {
-            "kl": torch.zeros_like(pairs[0].kl),
-            "logprob": pairs[0].base_logprob,
-            "argmax": pairs[0].base_argmax,
-        }
+    pairs = [_divergence(*first, *other, targets) for other in others]
+    base = {"logprob": pairs[0]["base_logprob"], "argmax": pairs[0]["base_argmax"]}
+    base["kl"] = torch.zeros_like(pairs[0]["kl"])
+    by_model = [base, *({name: pair[name] for name in base} for pair in pairs)]
+    return [
+        path.figures(own, targets, True) | paired if statistics else paired
+        for path, own, paired in zip(paths, rows, by_model, strict=True)
     ]
-    by_model += [{"kl": pair.kl, "logprob": pair.logprob, "argmax": pair.argmax} for pair in pairs]
-    if statistics:
-        return [
-            path.figures(own, targets, True) | paired
-            for (path, own), paired in zip(models, by_model, strict=True)
-        ]
-    return by_model
 
 
 def _divergence(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> DeviceFigures:
@@ -194,11 +177,11 @@ def _divergence(base: Path, base_rows: Tensor, other: Path, rows: Tensor, target
         both = (base.logits(base_rows[chunk]).to(logits.device), logits)
         wanted = targets[chunk].to(logits.device)
         p, q = (side[:, : min(base.width, other.width)].log_softmax(-1) for side in both)
-        kl = torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)
-        logprobs = (logit_logprobs(side, wanted, backend=other.backend) for side in both)
-        return dict(
-            zip(TokenDivergence._fields, (kl, *logprobs, *(side.argmax(-1) for side in both)), strict=True)
-        )
+        figures = {"kl": torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)}
+        for prefix, side in zip(("base_", ""), both, strict=True):
+            figures[prefix + "logprob"] = logit_logprobs(side, wanted, backend=other.backend)
+            figures[prefix + "argmax"] = side.argmax(-1)
+        return figures
 
     with base.held(), other.held():
         return _in_chunks(of_chunk, rows, base.width + other.width)
@@ -218,10 +201,6 @@ def _fused_pair(
 
 
 def _in_chunks(figures_of: Callable[[slice], DeviceFigures], rows: Tensor, width: int) -> DeviceFigures:
-    chunks = [figures_of(chunk) for chunk in _chunks(rows, width)]
-    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
-
-
-def _chunks(rows: Tensor, width: int) -> Iterator[slice]:
     step = max(_LEAST_CHUNK_ROWS, (_GPU_CHUNK_LOGITS if rows.is_cuda else _CHUNK_LOGITS) // width)
-    return (slice(start, start + step) for start in range(0, len(rows), step))
+    chunks = [figures_of(slice(start, start + step)) for start in range(0, len(rows), step)]
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}

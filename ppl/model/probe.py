@@ -99,7 +99,7 @@ def _goes_row_by_row(
     fed, answers = _feed(
         forward, sample.inputs[:1], lambda own: _spread(own, powers=(-6, 5)).to(dtype or own.dtype)
     )
-    # Not the same number of rows, in case they are pooled.
+    # Drop a row and reverse the rest, which exposes a model that pools rows or depends on their order.
     return _same(after(fed[:, 1:].flip(1)).flip(1), answers[:, 1:], floor=1e-5)
 
 
@@ -117,7 +117,7 @@ def _feed(forward: Forward, inputs: Tensor, choose: Callable[[Tensor], Tensor]) 
 
 
 def _spread(like: Tensor, powers: tuple[int, int]) -> Tensor:
-    """Both signs and many magnitudes, to expose a clamp or a masked token. A cast to bfloat16 keeps them."""
+    """Values of both signs and many magnitudes, to expose a clamp or a masked token. All are exact in bfloat16."""
     generator = torch.Generator().manual_seed(0)
     power, digits, sign = (
         torch.randint(*ends, (_PATTERN,), generator=generator, dtype=torch.float32, device="cpu")

@@ -1,6 +1,6 @@
 """A few rows of real batches, worked out again without the Triton kernels.
 
-The check at load meets only one kernel, with the tile for few rows. Scoring uses others.
+The check at load runs one kernel on a few rows. Scoring uses other kernels and other tiles.
 """
 
 from collections.abc import Callable

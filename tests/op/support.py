@@ -1,12 +1,18 @@
 """Inputs, and the comparison with the float64 reference."""
 
+import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
 import fused_logprobs
 from fused_logprobs import Head, reference
 
+ROOT = Path(__file__).parents[2]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -29,6 +35,13 @@ class Backend:
             return replace(value, weight=self.move(value.weight), bias=self.move(value.bias))
         storage = value.new_empty(0).set_(value.untyped_storage()).to(self.device)
         return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def printed_by(*command):
+    """The JSON that a module prints in a process that compiles kernels. This one interprets them."""
+    paths = os.pathsep.join(filter(None, [str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output([sys.executable, "-m", *command], cwd=ROOT, env=environment))
 
 
 def draw(rows=70, width=700, size=72, dtype=torch.float32, *, bias=False, spread=4.0, seed=0, **options):

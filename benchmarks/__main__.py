@@ -1,9 +1,12 @@
 """Tune tiles, test and benchmark on this machine's GPU. It needs no installation and no network.
 
-python -m benchmarks FOLDER
+python -m benchmarks FOLDER [--from EARLIER]
+
+It stops on time. A later call goes on from what FOLDER holds, or from an EARLIER call's folder.
 """
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -14,13 +17,22 @@ from pathlib import Path
 
 from benchmarks.support import record, wheels
 from benchmarks.support.limits import run_within
-from benchmarks.support.steps import ROOT, STEPS, Setting, Step, default_workers
+from benchmarks.support.schedule import Schedule
+from benchmarks.support.steps import ROOT, STEPS, TUNING, Setting, Step, default_workers
 
 DEFAULT_MINUTES = 8.0
 # For stopping the last step and writing the report.
 CLOSING_SECONDS = 20
 # Less than this would go on imports alone.
 SHORTEST_STEP_SECONDS = 10
+MISSING_PEERS = (
+    'MISSING PEERS: {}.\nTheir rows will say "missing", and the targets will leave them out.\n'
+    "Run `make wheels` where there is a network, and bring .wheels along with this checkout."
+)
+UNTUNED = (
+    "UNTUNED TILES: tuning has not passed in this folder.\n"
+    "The shipped tiles are used wherever a tuned one is missing. --from takes an earlier call's tiles."
+)
 
 
 def main() -> int:
@@ -30,21 +42,30 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if arguments.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with tempfile.TemporaryDirectory(prefix="fused-ppl-wheels-") as unpacked:
-        carried = wheels.unpack(arguments.wheels, Path(unpacked))
-        sys.path.insert(0, unpacked)
-        setting, run = prepare(arguments, Path(unpacked))
-        print(f"{run.machine['device']}, {run.machine['versions']}")
+    with tempfile.TemporaryDirectory(prefix="fused-ppl-wheels-") as scratch:
+        carried = wheels.unpack(arguments.wheels, Path(scratch))
+        sys.path.insert(0, scratch)
+        warnings = []
+        if missing := wheels.missing_peers():
+            warnings.append(shout(MISSING_PEERS.format(", ".join(missing))))
         print(f"From wheels: {', '.join(carried) or 'nothing'}", flush=True)
-        steps = share_time(arguments.only, arguments.minutes, arguments.rehearse)
+        schedule = prepare(arguments, Path(scratch))
+        folder, machine = schedule.setting.folder, schedule.record.machine
+        print(f"{machine['device']}, {machine['versions']}", flush=True)
         deadline = began + 60 * arguments.minutes - CLOSING_SECONDS
-        for step in steps:
-            run.add(run_step(step, setting, min(step.seconds, deadline - time.monotonic())))
-        print_report(setting.folder)
-        if setting.rehearsal:
-            print("This was a rehearsal: figures at these sizes mean nothing.")
-    print(f"{time.monotonic() - began:.0f} s in all. The results and {record.LOG} are in {setting.folder}")
-    return int(any(outcome.status != "passed" for outcome in run.outcomes[-len(steps) :]))
+        for step in filter(schedule.is_due, schedule.steps):
+            is_tuned = schedule.status(TUNING) == "passed" and (folder / record.TILES).exists()
+            if step.name != TUNING and not is_tuned and UNTUNED not in warnings and has_time(deadline):
+                warnings.append(shout(UNTUNED))
+            run_step(step, schedule, deadline)
+        print_report(folder)
+    if arguments.rehearse:
+        print("This was a rehearsal: figures at these sizes mean nothing.")
+    # Again, for whoever sees only the end of the output.
+    for warning in warnings:
+        shout(warning)
+    print(f"{time.monotonic() - began:.0f} s in all. The results and {record.LOG} are in {folder}")
+    return conclude(schedule)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -54,10 +75,16 @@ def parse_arguments() -> argparse.Namespace:
     names = [step.name for step in STEPS]
     parser.add_argument("folder", type=Path, help="gets each result as soon as it is measured")
     parser.add_argument(
-        "--minutes", type=float, default=DEFAULT_MINUTES, help="for the whole run (default: 8)"
+        "--from", dest="earlier", type=Path, metavar="EARLIER", help="an earlier call's folder, to go on from"
     )
+    parser.add_argument("--minutes", type=float, default=DEFAULT_MINUTES, help="for this call (default: 8)")
     parser.add_argument(
-        "--only", nargs="+", choices=names, default=names, metavar="STEP", help=", ".join(names)
+        "--only",
+        nargs="+",
+        choices=names,
+        default=[],
+        metavar="STEP",
+        help=f"run even if finished: {', '.join(names)}",
     )
     parser.add_argument(
         "--workers", type=int, help="processes that share the GPU in the steps that time nothing"
@@ -65,51 +92,74 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--wheels", type=Path, default=ROOT / ".wheels", help="what `make wheels` filled")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at tiny sizes")
     arguments = parser.parse_args()
-    if arguments.rehearse and all(step.large for step in STEPS if step.name in arguments.only):
+    if (
+        arguments.rehearse
+        and arguments.only
+        and all(step.large for step in STEPS if step.name in arguments.only)
+    ):
         parser.error("a rehearsal has no case that large")
     return arguments
 
 
-def prepare(arguments: argparse.Namespace, unpacked: Path) -> tuple[Setting, record.Record]:
+def prepare(arguments: argparse.Namespace, scratch: Path) -> Schedule:
     # Late, so that --help is quick and a rehearsal has hidden the GPU.
     from benchmarks.support.machine import default_device, describe_machine
 
     device, folder = default_device(), arguments.folder.resolve()
     if device.type != "cuda" and not arguments.rehearse:
         sys.exit("PyTorch sees no GPU. Add --rehearse to try this command on the CPU, at tiny sizes.")
-    workers = arguments.workers or default_workers(device)
-    return Setting(folder, unpacked, workers, arguments.rehearse), record.Record.begin(
-        folder, describe_machine(device)
+    setting = Setting(folder, scratch, arguments.workers or default_workers(device), arguments.rehearse)
+    earlier = arguments.earlier and arguments.earlier.resolve()
+    begun = record.Record.begin(folder, describe_machine(device), earlier)
+    steps = choose_steps(arguments.only, arguments.minutes, arguments.rehearse)
+    return Schedule(steps, begun, setting, set(arguments.only))
+
+
+def choose_steps(only: list[str], minutes: float, rehearsal: bool) -> list[Step]:
+    """Limits grow with a longer call, for a slower machine. A shorter call cuts a step short by its own end."""
+    chosen = [step for step in STEPS if step.name in (only or [step.name]) and not (rehearsal and step.large)]
+    return [replace(step, seconds=step.seconds * max(1, minutes / DEFAULT_MINUTES)) for step in chosen]
+
+
+def has_time(deadline: float) -> bool:
+    return deadline - time.monotonic() >= SHORTEST_STEP_SECONDS
+
+
+def run_step(step: Step, schedule: Schedule, deadline: float) -> None:
+    if not has_time(deadline):
+        schedule.record.add(record.Outcome(step.name, "not started", 0, "no time was left"))
+        return
+    began, setting = (
+        time.monotonic(),
+        replace(schedule.setting, resuming=schedule.status(step.name) == "out of time"),
     )
-
-
-def share_time(names: list[str], minutes: float, rehearsal: bool) -> list[Step]:
-    """The chosen steps, with limits that grow with the run's and take over those of the steps left out."""
-    chosen = [step for step in STEPS if step.name in names and not (rehearsal and step.large)]
-    scale = (
-        minutes / DEFAULT_MINUTES * sum(step.seconds for step in STEPS) / sum(step.seconds for step in chosen)
-    )
-    return [replace(step, seconds=scale * step.seconds) for step in chosen]
-
-
-def run_step(step: Step, setting: Setting, seconds: float) -> record.Outcome:
-    if seconds < SHORTEST_STEP_SECONDS:
-        outcome = record.Outcome(
-            step.name, "not started", 0, f"no time was left: run it with --only {step.name}"
-        )
-    else:
-        began = time.monotonic()
-        command = step.command(setting, seconds)
-        code, output = run_within(
-            seconds, command, step.environment(setting), ROOT, setting.folder / record.LOG
-        )
-        status: record.StepStatus = "out of time" if code is None else "failed" if code else "passed"
-        lines = output.strip().splitlines() or [""]
-        outcome = record.Outcome(step.name, status, round(time.monotonic() - began), lines[-1].strip("= "))
-        if status != "passed":
-            print(*(f"    {line[:160]}" for line in lines[-7:-1]), sep="\n")
+    setting.progress.write_text(json.dumps(schedule.tests_to_leave_out(step)))
+    seconds, log = min(step.seconds, deadline - began), setting.folder / record.LOG
+    code, output = run_within(seconds, step.command(setting), step.environment(setting), ROOT, log)
+    status: record.StepStatus = "out of time" if code is None else "failed" if code else "passed"
+    lines = output.strip().splitlines() or [""]
+    taken = round(time.monotonic() - began)
+    outcome = record.Outcome(step.name, status, taken, lines[-1].strip("= "), setting.tiles_digest())
+    schedule.add(outcome, {} if step.prepares else json.loads(setting.progress.read_text()))
+    if status != "passed":
+        print(*(f"    {line[:160]}" for line in lines[-7:-1]), sep="\n")
     print(f"{outcome.step}: {outcome.status}, {outcome.seconds} s. {outcome.summary}", flush=True)
-    return outcome
+
+
+def conclude(schedule: Schedule) -> int:
+    """Say what is left, and return the exit status. A warm-up that was cut short only made others slower."""
+    left = [step.name for step in schedule.steps if not step.prepares and schedule.is_due(step)]
+    failed = [step.name for step in schedule.steps if schedule.status(step.name) == "failed"]
+    if left:
+        print(f"Not finished: {', '.join(left)}. To go on, name this folder again, or give it to --from.")
+    if failed:
+        print(f"Failed: {', '.join(failed)}. Once mended, run again with --only {' '.join(failed)}.")
+    return int(bool(left or failed))
+
+
+def shout(warning: str) -> str:
+    print("!" * 100, warning, "!" * 100, sep="\n", flush=True)
+    return warning
 
 
 def print_report(folder: Path) -> None:

@@ -7,7 +7,7 @@ import argparse
 import json
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from multiprocessing import get_context
 from typing import Any
 
@@ -19,7 +19,7 @@ from benchmarks.support.machine_code import compile_launch, read_machine_code
 from fused_logprobs import Head
 from fused_logprobs.gpu import plan
 from fused_logprobs.gpu.cards import KNOWN_CARDS, Card
-from fused_logprobs.gpu.tiles import Job, Kernel, Tile, choose_tile, rules_for
+from fused_logprobs.gpu.tiles import Kernel, Problem, Tile, choose_tile, rules_for
 
 PLANNERS: dict[Kernel, Any] = {
     "logprobs": plan.plan_logprobs,
@@ -42,16 +42,22 @@ class Variant:
     weight_dtype: torch.dtype | None = None
     hidden_size: int = 768
     vocab_size: int = 50257
+    other_hidden_size: int | None = None
+    """The second head's, if it differs from the first's."""
 
     def tile(self) -> Tile:
-        return choose_tile(self.card, Job(self.kernel, self.dtype, self.rows, self.hidden_size, self.aligned))
+        return choose_tile(
+            self.card,
+            Problem(self.kernel, self.dtype, self.rows, self.hidden_size, self.aligned, not self.extras),
+        )
 
     def launches(self) -> list[plan.Launch]:
-        hidden = torch.empty(self.rows, self.hidden_size, dtype=self.dtype, device="meta")
         targets = torch.empty(self.rows, dtype=torch.int64, device="meta")
-        operands = [hidden, self._head(self.vocab_size)]
+        operands = self._operands(self.hidden_size, self.vocab_size)
         if self.kernel == "divergence":
-            operands += [hidden, self._head(self.vocab_size + 47 * self.extras)]
+            operands += self._operands(
+                self.other_hidden_size or self.hidden_size, self.vocab_size + 47 * self.extras
+            )
         # The tile is passed in, so that Hopper's pointer tiles are compiled for rows that can be prefetched.
         launches = PLANNERS[self.kernel](*operands, targets, -100, self.card, lambda *_: self.tile()).launches
         if self.kernel == "logprobs":
@@ -59,9 +65,10 @@ class Variant:
             launches += plan.plan_logits(logits, targets, -100).launches
         return launches
 
-    def _head(self, width: int) -> Head:
-        weight = torch.empty(width, self.hidden_size, dtype=self.weight_dtype or self.dtype, device="meta")
-        return Head(weight, weight.new_empty(width), 0.5, 30.0) if self.extras else Head(weight)
+    def _operands(self, hidden_size: int, width: int) -> tuple[torch.Tensor, Head]:
+        hidden = torch.empty(self.rows, hidden_size, dtype=self.dtype, device="meta")
+        weight = hidden.new_empty(width, hidden_size, dtype=self.weight_dtype or self.dtype)
+        return hidden, Head(weight, weight.new_empty(width), 0.5, 30.0) if self.extras else Head(weight)
 
 
 def variants(card: Card) -> list[Variant]:
@@ -70,13 +77,18 @@ def variants(card: Card) -> list[Variant]:
         for kernel in rule.kernels:
             dtype = torch.bfloat16 if rule.bits == 16 else torch.float32
             variant = Variant(card, kernel, dtype, rule.max_rows or 8192, aligned=rule.tile.tma)
-            by_tile[kernel, dtype, variant.tile()] = variant
+            # A tuned table tells deep heads from shallow ones, and plain heads from the others.
+            for each in (variant, replace(variant, hidden_size=4096), replace(variant, extras=True)):
+                by_tile.setdefault((kernel, dtype, each.tile()), each)
     found = list(by_tile.values())
     if card.arch in ("sm_80", "sm_90"):
         found += [Variant(card, kernel, torch.float16, extras=True) for kernel in PLANNERS]
         found.append(Variant(card, "logprobs", torch.float32, weight_dtype=torch.bfloat16))
         # Llama 3's vocabulary is a multiple of every tile, so the mask of the last one is compiled out.
         found.append(Variant(card, "logprobs", torch.bfloat16, hidden_size=4096, vocab_size=128256))
+    if card.arch == "sm_90":
+        # Two heads share a loop only if their hidden sizes are equal.
+        found.append(Variant(card, "divergence", torch.bfloat16, other_hidden_size=512))
     if card.arch == "sm_75":
         # Turing's own 16-bit type.
         found.append(Variant(card, "logprobs", torch.float16))
@@ -91,6 +103,7 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
             "kernel": launch.kernel.__name__,
             "dtype": str(variant.dtype).removeprefix("torch."),
             "extras": variant.extras,
+            "one_hidden_size": variant.other_hidden_size is None,
             "tile": asdict(variant.tile()),
             **asdict(read_machine_code(compile_launch(launch, variant.card))),
         }

@@ -15,6 +15,8 @@ from fused_logprobs.gpu.plan import Launch
 
 @dataclass(frozen=True)
 class MachineCode:
+    """What the compile checks and the tuner read from a compiled kernel."""
+
     shared_memory: int
     registers: int
     spilled_bytes: int
@@ -29,6 +31,8 @@ class MachineCode:
     """Whether a wait for wgmma results sits in a branch of the softmax, so that other paths read too early."""
     scratch_bytes: int = 0
     """Global memory that Triton would ask of an allocator, which the launcher does not set."""
+    loops: int = 1
+    """A flattened kernel has one."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ def read_machine_code(kernel: Any) -> MachineCode:
         prefetch=_prefetch(kernel.asm["ttgir"], assembly),
         plain_tf32=_has_plain_tf32(kernel.asm["ttir"], assembly),
         serialized=0 < listing.count("HGMMA") <= listing.count("WARPGROUP.ARRIVE"),
+        loops=kernel.asm["ttgir"].count("scf.for"),
         scratch_bytes=getattr(kernel.metadata, "global_scratch_size", 0),
         skippable_wait=_has_skippable_wait(kernel.asm["ttgir"]),
     )

@@ -1,7 +1,8 @@
 """The files of a results folder, and its record of what ran where."""
 
 import json
-from dataclasses import asdict, dataclass
+import shutil
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,43 +16,73 @@ StepStatus = Literal["passed", "failed", "out of time", "not started"]
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one step ended in one call."""
+
     step: str
     status: StepStatus
     seconds: int
     summary: str
+    tiles: str = ""
+    """A digest of the tuned table that it ran on, or "shipped"."""
 
 
 @dataclass
 class Record:
+    """What run.json holds."""
+
     folder: Path
     machine: dict[str, Any]
     """The fields of a `Machine`."""
     outcomes: list[Outcome]
-    """In the order in which the steps ran, those of earlier commands included."""
+    """In the order in which the steps ran, those of earlier calls included."""
+    finished_tests: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """For each step, the tests that it has finished and whether each passed."""
 
     @classmethod
-    def begin(cls, folder: Path, machine: Any) -> "Record":
-        run = cls(folder, asdict(machine), [])
-        if (folder / RUN).exists():
-            earlier = cls.read(folder)
-            if earlier.machine["device"] != machine.device:
-                raise SystemExit(
-                    f"{folder} holds results from {earlier.machine['device']}. Name another folder."
-                )
-            run.outcomes = earlier.outcomes
+    def begin(cls, folder: Path, machine: Any, earlier: Path | None = None) -> "Record":
+        """Go on from what `folder` holds, or from a copy of the `earlier` folder."""
+        source = folder if earlier is None else earlier
+        if earlier and not (earlier / RUN).exists():
+            raise SystemExit(f"{earlier} has no {RUN}, so it is not an earlier call's folder.")
+        if source != folder and (folder / RUN).exists():
+            raise SystemExit(
+                f"{folder} holds results already. Go on from them without --from, or name another folder."
+            )
+        record = cls.read(source) if (source / RUN).exists() else cls(folder, asdict(machine), [])
+        if record.machine["device"] != machine.device:
+            raise SystemExit(f"{source} holds results from {record.machine['device']}. Name another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        run._write()
-        return run
+        if source != folder:
+            for path in filter(Path.is_file, source.iterdir()):
+                # Contents alone, since the earlier files may be read-only.
+                shutil.copyfile(path, folder / path.name)
+        record.folder, record.machine = folder, asdict(machine)
+        record._write()
+        return record
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
         saved = json.loads((folder / RUN).read_text())
-        return cls(folder, saved["machine"], [Outcome(**each) for each in saved["steps"]])
+        outcomes = [Outcome(**each) for each in saved["steps"]]
+        return cls(folder, saved["machine"], outcomes, saved.get("finished_tests", {}))
+
+    def last_started(self, step: str) -> Outcome | None:
+        started = [each for each in self.outcomes if each.step == step and each.status != "not started"]
+        return started[-1] if started else None
 
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         self._write()
 
+    def forget_finished_steps_tests(self) -> None:
+        """Their names would fill a file that is kept with the results."""
+        statuses = {each.step: each.status for each in self.outcomes if each.status != "not started"}
+        self.finished_tests = {
+            step: tests for step, tests in self.finished_tests.items() if statuses[step] == "out of time"
+        }
+        self._write()
+
     def _write(self) -> None:
-        saved = {"machine": self.machine, "steps": [asdict(each) for each in self.outcomes]}
+        steps = [asdict(each) for each in self.outcomes]
+        saved = {"machine": self.machine, "steps": steps, "finished_tests": self.finished_tests}
         (self.folder / RUN).write_text(json.dumps(saved, indent=1) + "\n")

@@ -1,5 +1,6 @@
 """The steps of `python -m benchmarks`. Each is a process of its own, since a CUDA error spoils all later calls."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from benchmarks.support import record
 
 ROOT = Path(__file__).parents[2]
 TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
+TUNING = "tiles"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -19,10 +21,28 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 @dataclass(frozen=True)
 class Setting:
+    """What a step's command depends on."""
+
     folder: Path
-    unpacked_wheels: Path
+    scratch: Path
+    """A temporary folder, which holds the unpacked wheels."""
     workers: int
     rehearsal: bool
+    resuming: bool = False
+    """Whether an earlier call cut the step short."""
+
+    @property
+    def progress(self) -> Path:
+        """The file in which a step's pytest notes the tests that it has finished."""
+        return self.scratch / "progress.json"
+
+    @property
+    def pytest(self) -> list[str]:
+        return [*PYTEST, "-p", "benchmarks.support.progress", f"--progress={self.progress}"]
+
+    def tiles_digest(self) -> str:
+        tuned = self.folder / record.TILES
+        return hashlib.sha256(tuned.read_bytes()).hexdigest()[:12] if tuned.exists() else "shipped"
 
     @property
     def size(self) -> str:
@@ -35,26 +55,30 @@ class Setting:
         return ["-p", "xdist.plugin", f"-n{self.workers}", "--dist=worksteal"]
 
 
-Arguments = Callable[[Setting, float], list[str]]
+Arguments = Callable[[Setting], list[str]]
 
 
 @dataclass(frozen=True)
 class Step:
+    """One process of the GPU command."""
+
     name: str
     seconds: float
-    """Its limit. The limits add up to more than the run's, which then cuts the last steps short."""
+    """Its limit, in case it hangs: about twice what it should take on an H100 with 16 cores."""
     arguments: Arguments
     variables: dict[str, str] = field(default_factory=dict)
     interpreted: bool = False
     """Whether a rehearsal runs it in Triton's interpreter, which cannot run every peer."""
     large: bool = False
     """Whether it has no case of a rehearsal's size."""
+    prepares: tuple[str, ...] = ()
+    """The steps whose contenders it compiles."""
 
-    def command(self, setting: Setting, seconds: float) -> list[str]:
-        return [sys.executable, *self.arguments(setting, seconds)]
+    def command(self, setting: Setting) -> list[str]:
+        return [sys.executable, *self.arguments(setting)]
 
     def environment(self, setting: Setting) -> dict[str, str]:
-        paths = [ROOT, ROOT / "kernels", setting.unpacked_wheels, os.environ.get("PYTHONPATH")]
+        paths = [ROOT, ROOT / "kernels", setting.scratch, os.environ.get("PYTHONPATH")]
         tuned = setting.folder / record.TILES
         return {
             **os.environ,
@@ -90,24 +114,24 @@ def gpu_test_files() -> list[str]:
     return [str(file.relative_to(ROOT)) for file in dict.fromkeys(files)]
 
 
-def _tiles(setting: Setting, seconds: float) -> list[str]:
-    return ["-m", "benchmarks.tuning", str(setting.folder), setting.size, f"--seconds={seconds:.0f}"]
+def _tiles(setting: Setting) -> list[str]:
+    return ["-m", "benchmarks.tuning", str(setting.folder), setting.size, *["--resume"] * setting.resuming]
 
 
-def _tests(setting: Setting, seconds: float) -> list[str]:
+def _tests(setting: Setting) -> list[str]:
     options = ["-m", "gpu and not hub", "--continue-on-collection-errors", "-rfEs", "--durations=10"]
-    return [*PYTEST, *options, *setting.in_parallel, *gpu_test_files()]
+    return [*setting.pytest, *options, *setting.in_parallel, *gpu_test_files()]
 
 
-def _warm_up(setting: Setting, seconds: float) -> list[str]:
+def _warm_up(setting: Setting) -> list[str]:
     suites = ["benchmarks/suites/test_op.py", "benchmarks/suites/test_divergence.py"]
-    return [*PYTEST, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
+    return [*setting.pytest, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
-    def arguments(setting: Setting, seconds: float) -> list[str]:
+    def arguments(setting: Setting) -> list[str]:
         return [
-            *PYTEST,
+            *setting.pytest,
             f"benchmarks/suites/test_{name}.py",
             setting.size,
             f"--results={setting.folder}",
@@ -119,12 +143,12 @@ def _suite(name: str, *options: str) -> Arguments:
 
 # Tiles come first, so that the tests and the benchmarks run on the winners.
 STEPS = [
-    Step("tiles", 105, _tiles, ONE_THREAD, interpreted=True),
-    Step("tests", 150, _tests, ONE_THREAD),
-    Step("warm-up", 45, _warm_up, ONE_THREAD),
-    Step("op", 110, _suite("op", "-k", "not 65536")),
-    Step("divergence", 45, _suite("divergence")),
-    Step("end-to-end", 120, _suite("end_to_end")),
-    Step("op-65536", 80, _suite("op", "-k", "65536"), large=True),
-    Step("lm-eval", 45, _suite("lm_eval")),
+    Step(TUNING, 400, _tiles, ONE_THREAD, interpreted=True),
+    Step("tests", 300, _tests, ONE_THREAD),
+    Step("warm-up", 90, _warm_up, ONE_THREAD, prepares=("op", "divergence", "op-65536")),
+    Step("op", 240, _suite("op", "-k", "not 65536")),
+    Step("divergence", 90, _suite("divergence")),
+    Step("end-to-end", 300, _suite("end_to_end")),
+    Step("op-65536", 160, _suite("op", "-k", "65536"), large=True),
+    Step("lm-eval", 90, _suite("lm_eval")),
 ]

@@ -2,7 +2,10 @@
 
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
+
+PEERS = {"cut_cross_entropy": "Cut Cross-Entropy", "liger_kernel": "Liger-Kernel", "lm_eval": "lm-eval"}
 
 
 def unpack(wheels: Path, target: Path) -> list[str]:
@@ -19,3 +22,7 @@ def unpack(wheels: Path, target: Path) -> list[str]:
                 archive.extractall(target)
             unpacked.append(name)
     return unpacked
+
+
+def missing_peers() -> list[str]:
+    return [name for module, name in PEERS.items() if find_spec(module) is None]

@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.support import record
-from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Kernel, Rule, read_rules, write_rules
+from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Kernel, Rule, Table, TorchRule, read_rules, write_rules
 
 
-def merge_rules(winners: list[Rule], table: list[Rule]) -> list[Rule]:
+def merge_rules(winners: Table, table: Table) -> Table:
     """The winners come first. Of the other rules, what can no longer be reached is dropped."""
-    kept = [
-        replace(rule, kernels=[kernel for kernel in rule.kernels if not _hidden(rule, kernel, winners)])
-        for rule in table
-    ]
-    return winners + [rule for rule in kept if rule.kernels]
+    merged = list(winners)
+    for rule in table:
+        rivals = [each for each in winners if (each.archs, each.bits) == (rule.archs, rule.bits)]
+        if isinstance(rule, TorchRule):
+            merged += [] if rivals else [rule]
+        elif kernels := [kernel for kernel in rule.kernels if not _hidden(rule, kernel, rivals)]:
+            merged.append(replace(rule, kernels=kernels))
+    return merged
 
 
 def obstacle(folder: Path, untested: bool) -> str | None:
@@ -24,19 +27,24 @@ def obstacle(folder: Path, untested: bool) -> str | None:
     run = record.Record.read(folder)
     if run.machine["kind"] != "cuda":
         return f"{folder} holds a rehearsal, whose times say nothing about a GPU."
-    steps = [(each.step, each.status) for each in run.outcomes if each.step in ("tiles", "tests")]
+    steps = [
+        (each.step, each.status)
+        for each in run.outcomes
+        if each.step in ("tiles", "tests") and each.status != "not started"
+    ]
     if not untested and steps[-1:] != [("tests", "passed")]:
         return f"The GPU tests have not passed on these tiles: see {folder / record.LOG}. --untested overrides this."
     return None
 
 
-def _hidden(rule: Rule, kernel: Kernel, winners: list[Rule]) -> bool:
+def _hidden(rule: Rule, kernel: Kernel, winners: Table) -> bool:
     return any(
-        (winner.archs, winner.bits) == (rule.archs, rule.bits)
+        isinstance(winner, Rule)
         and kernel in winner.kernels
         and (winner.max_rows or math.inf) >= (rule.max_rows or math.inf)
         and (winner.max_hidden_size or math.inf) >= (rule.max_hidden_size or math.inf)
         and winner.tile.tma <= rule.tile.tma
+        and winner.plain <= rule.plain
         for winner in winners
     )
 

@@ -6,9 +6,9 @@ The kernels stay in Triton's cache on disk, so timing them compiles nothing.
 import contextlib
 import multiprocessing
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from multiprocessing.pool import Pool
 from unittest import mock
 
 import torch
@@ -21,11 +21,14 @@ from fused_logprobs import Head
 from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.tiles import Kernel, Tile
 
-NOT_COMPILED = "not compiled in time"
+# One build takes a few seconds. A compiler that takes this long has crashed or hangs.
+BUILD_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Build:
+    """One compilation of one tile."""
+
     kernel: Kernel
     tile: Tile
     case: HeadCase
@@ -43,20 +46,29 @@ class Build:
         )
 
 
+@contextlib.contextmanager
+def compilers(card: Card) -> Iterator[Pool]:
+    """Unlike an executor, this pool outlives a compiler that crashes, and can stop one that hangs."""
+    workers = 1 if card.interpreted else min(32, len(os.sched_getaffinity(0)))
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
+        multiprocessing.get_context("spawn").Pool(workers) as pool,
+    ):
+        yield pool
+
+
 def screen(
-    contests: list[Contest], card: Card, dtype: torch.dtype, seconds: float
+    contests: list[Contest], card: Card, dtype: torch.dtype, pool: Pool
 ) -> dict[Contest, dict[Tile, str]]:
     """Each contest's tiles, with the reason against each, or "". The table's own tile always runs."""
     entries = [(contest, *each) for contest in contests for each in enumerate(contest.tiles(card))]
-    # Every contest's likeliest tiles first, should time run out.
-    entries.sort(key=lambda entry: entry[1])
     builds = {
         (contest, tile): list(_builds(contest, tile, place, card, dtype)) for contest, place, tile in entries
     }
-    faults = _compile_all([build for each in builds.values() for build in each], card, seconds)
+    faults = _compile_all([build for each in builds.values() for build in each], card, pool)
     verdicts: dict[Contest, dict[Tile, str]] = {contest: {} for contest in contests}
     for contest, place, tile in entries:
-        found = (faults.get(build, NOT_COMPILED) for build in builds[contest, tile])
+        found = (faults[build] for build in builds[contest, tile])
         verdicts[contest][tile] = next(filter(None, found), "") if place else ""
     return verdicts
 
@@ -88,20 +100,15 @@ def _builds(contest: Contest, tile: Tile, place: int, card: Card, dtype: torch.d
     if place or not card.interpreted:
         yield from (Build(contest.kernel, tile, case, dtype) for case in contest.cases)
     if place and not card.interpreted:
-        yield Build(contest.kernel, tile, HeadCase(GPT2, contest.rows), dtype, extras=True)
+        # GPT-2's last tile needs a mask, which the contest's own shapes may not.
+        yield Build(contest.kernel, tile, HeadCase(GPT2, contest.rows), dtype, extras=not contest.plain)
 
 
-def _compile_all(builds: list[Build], card: Card, seconds: float) -> dict[Build, str]:
-    deadline, card = time.monotonic() + seconds, replace(card, interpreted=False)
-    workers = 1 if len(builds) < 8 else min(32, len(os.sched_getaffinity(0)))
-    # Unlike an executor, this pool outlives a compiler that crashes, and can stop one that hangs.
-    with (
-        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
-        multiprocessing.get_context("spawn").Pool(workers) as pool,
-    ):
-        pending = {build: pool.apply_async(compile_build, (build, card)) for build in dict.fromkeys(builds)}
-        faults = {}
-        for build, result in pending.items():
-            with contextlib.suppress(multiprocessing.TimeoutError):
-                faults[build] = result.get(max(0, deadline - time.monotonic()))
+def _compile_all(builds: list[Build], card: Card, pool: Pool) -> dict[Build, str]:
+    card = replace(card, interpreted=False)
+    pending = {build: pool.apply_async(compile_build, (build, card)) for build in dict.fromkeys(builds)}
+    faults = dict.fromkeys(pending, f"not compiled in {BUILD_SECONDS} s")
+    for build, result in pending.items():
+        with contextlib.suppress(multiprocessing.TimeoutError):
+            faults[build] = result.get(BUILD_SECONDS)
     return faults

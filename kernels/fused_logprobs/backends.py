@@ -9,7 +9,7 @@ import torch
 
 from fused_logprobs.errors import InputError
 from fused_logprobs.gpu.cards import card_of
-from fused_logprobs.gpu.tiles import has_tiles
+from fused_logprobs.gpu.tiles import has_tiles, prefers_torch
 
 BACKENDS = ("auto", "triton", "torch")
 
@@ -23,7 +23,8 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> L
         return "torch"
     obstacle = _triton_obstacle(device, dtype)
     if obstacle is None:
-        return "triton"
+        card = card_of(device)
+        return "torch" if backend == "auto" and card and prefers_torch(card, dtype) else "triton"
     if backend == "triton":
         raise InputError(f'The Triton backend cannot run: {obstacle}. The "torch" backend runs anywhere.')
     _warn_once(f"Using the slower PyTorch path: {obstacle}.")

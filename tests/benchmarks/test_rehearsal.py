@@ -99,8 +99,10 @@ def test_later_steps_get_the_wheels_and_the_winning_tiles(rehearsal):
 
 def test_each_kernel_gets_a_measured_rule_whose_tile_was_timed(rehearsal):
     times = [json.loads(line) for line in rehearsal.text("tile_times.jsonl").splitlines()]
-    assert [each["fault"] for each in times] == [""] * 6
-    rules = read_rules(rehearsal.folder / "tiles.json")
+    assert [each["fault"] for each in times] == [""] * 9
+    # The interpreter is far slower than PyTorch.
+    torch_rule, *rules = read_rules(rehearsal.folder / "tiles.json")
+    assert (torch_rule.backend, torch_rule.archs) == ("torch", ["sm_90"])
     assert [rule.kernels for rule in rules] == [["logprobs"], ["stats"], ["divergence"]]
     assert [vars(rule.tile) for rule in rules] == [each["tile"] for each in times if each["won"]]
     assert all(times[0]["machine"]["device"] in rule.measured for rule in rules)

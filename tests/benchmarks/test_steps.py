@@ -1,16 +1,18 @@
 """Time limits, failures and wheels in the one GPU command."""
 
 import json
+import re
 import signal
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks.support import limits, record
+from benchmarks.support import limits, record, wheels
 from benchmarks.support.steps import STEPS, Step
 from benchmarks.support.wheels import unpack
 from tests.benchmarks.support import machine, write_wheel
@@ -24,18 +26,18 @@ print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).p
 
 
 def script(name, source, seconds=600):
-    return Step(name, seconds, lambda setting, seconds: ["-c", source])
+    return Step(name, seconds, lambda setting: ["-c", source])
 
 
 @pytest.fixture
 def run_steps(monkeypatch, tmp_path):
-    def run(steps, *flags):
+    def run(steps, *flags, folder=tmp_path):
         monkeypatch.setattr(command, "STEPS", steps)
         monkeypatch.setattr(
-            sys, "argv", ["benchmarks", str(tmp_path), "--wheels", str(tmp_path / "none"), *flags]
+            sys, "argv", ["benchmarks", str(folder), "--wheels", str(tmp_path / "wheels"), *map(str, flags)]
         )
         code = command.main()
-        return code, [(each.step, each.status) for each in record.Record.read(tmp_path).outcomes]
+        return code, [(each.step, each.status) for each in record.Record.read(folder).outcomes]
 
     monkeypatch.setattr(command, "SHORTEST_STEP_SECONDS", 0)
     monkeypatch.setattr(limits, "GRACE_SECONDS", 0.2)
@@ -97,11 +99,105 @@ def test_without_a_gpu_it_points_to_the_rehearsal(run_steps, monkeypatch):
         run_steps([script("a", "")])
 
 
-def test_limits_grow_with_the_minutes_and_take_over_those_of_steps_left_out():
-    limits = [step.seconds for step in STEPS]
-    doubled = command.share_time([step.name for step in STEPS], 16, rehearsal=False)
-    assert [step.seconds for step in doubled] == pytest.approx([2 * limit for limit in limits])
-    assert command.share_time(["op"], 8, rehearsal=False)[0].seconds == pytest.approx(sum(limits))
+def test_limits_grow_with_a_longer_call_and_do_not_shrink_with_a_shorter_one():
+    for minutes, scale in (16, 2), (2, 1):
+        limits = [step.seconds for step in command.choose_steps([], minutes, rehearsal=False)]
+        assert limits == pytest.approx([scale * step.seconds for step in STEPS])
+
+
+# Its second case interrupts it once, as the end of a call would.
+SUITE = """
+from pathlib import Path
+import pytest
+from benchmarks.support.progress import UNFINISHED
+
+HERE = Path(__file__).parent
+
+@pytest.mark.parametrize("contender", ["a", "b"])
+@pytest.mark.parametrize("case", [1, 2, 3])
+def test_it(request, case, contender):
+    with (HERE / "ran").open("a") as file:
+        file.write(f"{case}{contender} ")
+    if contender == "a":
+        request.node.user_properties.append(UNFINISHED)
+    elif case == 2 and not (HERE / "interrupted").exists():
+        (HERE / "interrupted").touch()
+        raise KeyboardInterrupt
+    assert (case, contender) != FAILING
+"""
+
+
+@pytest.mark.parametrize(("failing", "status"), [(None, "passed"), ((1, "b"), "failed")])
+def test_a_later_call_goes_on_at_the_case_that_was_cut_short(
+    run_steps, monkeypatch, tmp_path, failing, status
+):
+    def run_within(*arguments):
+        code, output = limits.run_within(*arguments)
+        return None if code == pytest.ExitCode.INTERRUPTED else code, output
+
+    monkeypatch.setattr(command, "run_within", run_within)
+    (tmp_path / "test_suite.py").write_text(SUITE.replace("FAILING", str(failing)))
+    suite = Step("suite", 600, lambda setting: [*setting.pytest, str(tmp_path / "test_suite.py")])
+    steps, first, second = [script("once", ""), suite], tmp_path / "first", tmp_path / "second"
+    cut_short = [("once", "passed"), ("suite", "out of time")]
+    assert run_steps(steps, "--rehearse", folder=first) == (1, cut_short)
+    code, outcomes = run_steps(steps, "--rehearse", "--from", first, folder=second)
+    assert (code, outcomes) == (status == "failed", [*cut_short, ("suite", status)])
+    assert (tmp_path / "ran").read_text().split() == ["1a", "1b", "2a", "2b", "2a", "2b", "3a", "3b"]
+    assert len(record.Record.read(first).outcomes) == 2
+
+
+def tuner(table):
+    return Step(
+        "tiles",
+        600,
+        lambda setting: ["-c", f"open({str(setting.folder / 'tiles.json')!r}, 'w').write({table!r})"],
+    )
+
+
+SHOWS_TILES = script(
+    "op", "import os; print(open(os.environ.get('FUSED_LOGPROBS_TILES', os.devnull)).read())"
+)
+
+
+def test_a_later_call_runs_on_the_earlier_tiles_or_says_loudly_that_it_does_not(run_steps, tmp_path, capsys):
+    steps, first = [tuner("tuned"), SHOWS_TILES], tmp_path / "first"
+    run_steps(steps, "--rehearse", "--only", "tiles", folder=first)
+    run_steps(steps, "--rehearse", "--from", first, folder=tmp_path / "second")
+    printed = capsys.readouterr().out
+    assert re.search(r"op: passed, \d+ s. tuned", printed)
+    assert "UNTUNED" not in printed
+    run_steps(steps, "--rehearse", "--only", "op", folder=tmp_path / "third")
+    before, after = capsys.readouterr().out.split("op: passed")
+    assert "UNTUNED TILES" in before
+    assert "UNTUNED TILES" in after
+
+
+def test_what_ran_on_other_tiles_runs_again_and_nothing_else_does(run_steps):
+    warm_up = replace(script("warm-up", ""), prepares=("op",))
+    steps = [tuner("tuned"), warm_up, SHOWS_TILES]
+    run_steps(steps, "--rehearse", "--only", "warm-up", "op")
+    run_steps(steps, "--rehearse")
+    code, outcomes = run_steps(steps, "--rehearse")
+    assert (code, [step for step, _ in outcomes]) == (0, ["warm-up", "op", "tiles", "warm-up", "op"])
+
+
+def test_a_wrong_earlier_folder_is_refused_and_nothing_is_overwritten(run_steps, tmp_path):
+    steps, first, second = [script("a", "")], tmp_path / "first", tmp_path / "second"
+    with pytest.raises(SystemExit, match="not an earlier call's folder"):
+        run_steps(steps, "--rehearse", "--from", first, folder=second)
+    run_steps(steps, "--rehearse", folder=first)
+    run_steps([script("b", "")], "--rehearse", folder=second)
+    with pytest.raises(SystemExit, match="holds results already"):
+        run_steps(steps, "--rehearse", "--from", first, folder=second)
+    assert [each.step for each in record.Record.read(second).outcomes] == ["b"]
+
+
+def test_missing_peers_are_named_before_anything_else(run_steps, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(wheels, "PEERS", {"carried_peer": "Carried", "absent_peer": "Absent"})
+    write_wheel(tmp_path / "wheels", "carried_peer")
+    run_steps([script("a", "")], "--rehearse")
+    assert capsys.readouterr().out.splitlines()[1] == "MISSING PEERS: Absent."
 
 
 def test_a_folder_of_another_cards_results_is_refused(tmp_path):

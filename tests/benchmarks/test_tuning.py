@@ -3,6 +3,8 @@
 import itertools
 import shutil
 from dataclasses import replace
+from fnmatch import fnmatch
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -15,14 +17,16 @@ from benchmarks.support.machine_code import MachineCode
 from benchmarks.tuning import adopt, screening, timing
 from benchmarks.tuning.answers import check_results
 from benchmarks.tuning.contests import contests
+from benchmarks.tuning.standings import Standings
 from benchmarks.tuning.timing import Trial, time_trials, winner
 from fused_logprobs import reference
 from fused_logprobs.gpu.cards import KNOWN_CARDS, card_of
-from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Job, Tile, read_rules, write_rules
+from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Problem, Tile, TorchRule, read_rules, write_rules
 from tests.benchmarks.support import machine
 
 H100 = KNOWN_CARDS["H100"]
 KERNELS = ["logprobs", "stats", "divergence"]
+EVERY_CONTEST = [contest for kernel in KERNELS for contest in contests(kernel, tiny=False)]
 TILES = [Tile(64, columns, 32, 4, 2) for columns in (32, 64, 128)]
 
 
@@ -105,26 +109,92 @@ def test_machine_code_that_could_not_ship_is_refused(flaw):
 
 @pytest.mark.parametrize("name", KNOWN_CARDS)
 def test_every_card_has_challengers_in_every_contest(name):
-    for contest in (each for kernel in KERNELS for each in contests(kernel, tiny=False)):
+    for contest in EVERY_CONTEST:
         assert len(contest.tiles(KNOWN_CARDS[name])) >= 3
+
+
+@pytest.mark.parametrize("contest", EVERY_CONTEST, ids=str)
+def test_every_contest_on_hopper_has_tiles_of_which_two_programs_fit_a_processor(contest):
+    """A processor has 228 KiB of shared memory and 65,536 registers. A program takes 1 KiB beyond its own."""
+    overlapping = [tile for tile in contest.tiles(H100) if tile.registers]
+    assert len(overlapping) >= 2
+    for tile in overlapping:
+        assert 2 * (tile.operand_bytes(contest.kernel, 2) + 2048) <= 228 * 1024
+        assert 2 * 32 * tile.warps * tile.registers <= 65536
+
+
+def test_a_tile_whose_softcap_build_spills_still_competes_for_plain_heads(monkeypatch):
+    def compile_build(build, card):
+        return "spills" if build.inputs().head.softcap else ""
+
+    monkeypatch.setattr(screening, "compile_build", compile_build)
+    with ThreadPool(1) as pool:
+        verdicts = screening.screen(EVERY_CONTEST, H100, torch.bfloat16, pool)
+    for contest, faults in verdicts.items():
+        _, *challengers = faults.values()
+        assert set(challengers) == {"" if contest.plain else "spills"}
+    assert {contest.kernel for contest in verdicts if contest.plain} == set(KERNELS)
+
+
+def decide(folder, chosen, torch_trial, resume=False):
+    """In each contest, the second tile wins in 1 s."""
+    standings = Standings(folder, EVERY_CONTEST, H100, replace(machine(), versions={"triton": "3.6"}), resume)
+    for contest in (each for kernel in KERNELS for each in standings.undecided(kernel) if each in chosen):
+        standings.add(contest, [trial(0, 2.0), trial(1, 1.0), torch_trial])
+    return read_rules(folder / "tiles.json")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fault", "named"), [(0.9, "", True), (0.99, "", False), (0.1, "wrong", False)]
+)
+def test_the_torch_backend_is_named_only_where_it_is_right_and_clearly_faster(
+    tmp_path, seconds, fault, named
+):
+    table = decide(tmp_path, EVERY_CONTEST, Trial(None, fault, {"a": seconds}))
+    assert isinstance(table[0], TorchRule) == named
+    assert [rule.tile for rule in table[named:]] == len(EVERY_CONTEST) * [TILES[1]]
+
+
+def test_tuning_in_three_parts_gives_the_table_and_the_times_of_one_run(tmp_path):
+    quick = Trial(None, "", {"a": 0.5})
+    for stop in 2, 7, None:
+        table = decide(tmp_path / "parts", EVERY_CONTEST[:stop], quick, resume=True)
+        assert len(table) == (stop or len(EVERY_CONTEST) + 1)
+    decide(tmp_path / "whole", EVERY_CONTEST, quick)
+    for name in "tiles.json", "tile_times.jsonl":
+        assert (tmp_path / "parts" / name).read_text() == (tmp_path / "whole" / name).read_text()
+
+
+def test_adopting_tiles_drops_an_older_rule_for_the_torch_backend():
+    old, other_card = TorchRule(["sm_90"], 16), TorchRule(["sm_75"], 16)
+    new = EVERY_CONTEST[0].rule(H100, TILES[0], "H100")
+    assert adopt.merge_rules([new], [old, other_card]) == [new, other_card]
 
 
 @pytest.fixture
 def tuned(tmp_path):
     """An H100's results, in which each contest has a winner of its own, and a copy of the shipped table."""
-    every = [contest for kernel in KERNELS for contest in contests(kernel, tiny=False)]
     rules = [
-        each.rule(H100, Tile(64, 64, 32, 4, 2 + place, tma=True), "H100") for place, each in enumerate(every)
+        each.rule(H100, Tile(64, 64, 32, 4, 2 + place, tma=True), "H100")
+        for place, each in enumerate(EVERY_CONTEST)
     ]
     run = record.Record.begin(tmp_path / "results", machine())
     write_rules(run.folder / "tiles.json", rules)
     for step in "tiles", "tests":
         run.add(record.Outcome(step, "passed", 1, ""))
-    return run, shutil.copy(SHIPPED_TABLE, tmp_path / "table.json"), dict(zip(every, rules, strict=True))
+    return (
+        run,
+        shutil.copy(SHIPPED_TABLE, tmp_path / "table.json"),
+        dict(zip(EVERY_CONTEST, rules, strict=True)),
+    )
 
 
-def first_rule(table, card, job):
-    return next(rule for rule in read_rules(table) if rule.serves(card) and rule.covers(job))
+def first_rule(table, card, problem):
+    return next(
+        rule
+        for rule in read_rules(table)
+        if any(fnmatch(card.arch, arch) for arch in rule.archs) and rule.covers(problem)
+    )
 
 
 def test_adopted_winners_serve_their_own_jobs_and_no_others(tuned):
@@ -132,10 +202,12 @@ def test_adopted_winners_serve_their_own_jobs_and_no_others(tuned):
     adopt.main([str(run.folder), "--table", str(table)])
     for contest, rule in winners.items():
         for shape in contest.shapes:
-            job = Job(contest.kernel, torch.bfloat16, contest.rows, shape.hidden_size, tma_aligned=True)
-            assert first_rule(table, H100, job) == rule
-            others = [(KNOWN_CARDS["B200"], job), (H100, replace(job, dtype=torch.float32))]
-            for card, other in [*others, (H100, replace(job, tma_aligned=False))]:
+            problem = Problem(
+                contest.kernel, torch.bfloat16, contest.rows, shape.hidden_size, True, contest.plain
+            )
+            assert first_rule(table, H100, problem) == rule
+            others = [(KNOWN_CARDS["B200"], problem), (H100, replace(problem, dtype=torch.float32))]
+            for card, other in [*others, (H100, replace(problem, tma_aligned=False))]:
                 assert first_rule(table, card, other) == first_rule(SHIPPED_TABLE, card, other)
 
 

@@ -1,31 +1,20 @@
 """The machine code of every shipped tile, compiled ahead of time from the launcher's own plans."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 
 from fused_logprobs.gpu.cards import KNOWN_CARDS
-from fused_logprobs.gpu.tiles import SHIPPED_TABLE, read_rules
+from fused_logprobs.gpu.tiles import SHIPPED_TABLE, Rule, read_rules
+from tests.op.support import printed_by
 
 pytest.importorskip("triton")
-ROOT = Path(__file__).parents[2]
 CARDS = {card.arch: card for card in KNOWN_CARDS.values()}
-
-
-def compiled_by(*command):
-    """Another process compiles, since this one interprets."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "kernels"), "TRITON_INTERPRET": "0"}
-    return json.loads(subprocess.check_output([sys.executable, "-m", *command], cwd=ROOT, env=environment))
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    return compiled_by("benchmarks.compile_report", "--json")
+    return printed_by("benchmarks.compile_report", "--json")
 
 
 def select(kernels, **wanted):
@@ -39,7 +28,7 @@ def scans(kernels, arch, dtypes=("float16", "bfloat16")):
 
 
 def test_every_shipped_tile_is_compiled(kernels):
-    for rule in read_rules(SHIPPED_TABLE):
+    for rule in (rule for rule in read_rules(SHIPPED_TABLE) if isinstance(rule, Rule)):
         assert {each["op"] for each in select(kernels, tile=[asdict(rule.tile)])} >= set(rule.kernels)
 
 
@@ -74,6 +63,15 @@ def test_hopper_overlaps_its_products_and_always_waits_for_them(kernels):
     assert [each for each in scans(kernels, "sm_90") if each["serialized"]] == []
 
 
+def test_two_heads_of_one_hidden_size_share_one_loop_on_hopper(kernels):
+    flat = [
+        each
+        for each in scans(kernels, "sm_90")
+        if each["kernel"] == "scan_two_heads" and each["tile"]["flatten"]
+    ]
+    assert {(each["one_hidden_size"], each["loops"]) for each in flat} == {(True, 1), (False, 3)}
+
+
 def test_float32_never_uses_plain_tf32(kernels):
     assert [each for each in select(kernels, dtype=["float32"]) if each["plain_tf32"]] == []
 
@@ -83,7 +81,7 @@ def test_no_kernel_needs_an_allocator(kernels):
 
 
 def test_the_checks_see_the_flaws_of_a_careless_kernel():
-    code = compiled_by("tests.op.careless_kernel")
+    code = printed_by("tests.op.careless_kernel")
     assert code["plain_tf32"]
     assert code["spilled_bytes"] > 0
     assert code["prefetch"] is None

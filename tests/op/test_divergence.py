@@ -24,6 +24,14 @@ def test_heads_of_different_hidden_sizes_are_within_the_bound(backend, dtype):
     check_divergence(backend, *base, *other, targets)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_heads_of_one_hidden_size_are_within_the_bound(backend, dtype):
+    """On Hopper they share a loop. Each program has several tiles, and each tile several steps."""
+    *base, targets = draw(140, 400, dtype=dtype)
+    other = draw(140, 400, dtype=dtype, seed=1, bias=True, scale=0.5, softcap=6.0)[:2]
+    check_divergence(backend, *base, *other, targets)
+
+
 @pytest.mark.parametrize("widths", [(300, 333), (600, 300)], ids=str)
 def test_kl_renormalizes_over_shared_columns_and_logprobs_do_not(backend, widths):
     base, other = (draw(20, width, dtype=torch.bfloat16, seed=width, bias=True)[:2] for width in widths)

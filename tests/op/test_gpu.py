@@ -13,6 +13,8 @@ from fused_logprobs import (
     token_logprobs,
     token_stats,
 )
+from fused_logprobs.gpu.cards import card_of
+from fused_logprobs.gpu.tiles import prefers_torch
 from tests.op.support import DTYPES, assert_within, bound, check_divergence, check_head
 
 pytestmark = pytest.mark.gpu
@@ -32,9 +34,9 @@ def in_place(function, *arguments):
 
 def every_result(hidden, head, targets):
     return [
-        token_logprobs(hidden, head, targets),
-        *token_stats(hidden, head, targets),
-        *token_divergence(hidden, head, hidden.flip(1), head, targets),
+        in_place(token_logprobs, hidden, head, targets),
+        *in_place(token_stats, hidden, head, targets),
+        *in_place(token_divergence, hidden, head, hidden.flip(1), head, targets),
     ]
 
 
@@ -43,8 +45,9 @@ def need_memory(gib):
         pytest.skip(f"needs {gib} GiB of free GPU memory")
 
 
-def test_triton_is_the_default():
-    assert resolve_backend("auto", CUDA, torch.float16) == "triton"
+def test_triton_is_the_default_unless_the_table_names_the_torch_backend():
+    expected = "torch" if prefers_torch(card_of(CUDA), torch.float16) else "triton"
+    assert resolve_backend("auto", CUDA, torch.float16) == expected
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -55,6 +58,8 @@ def test_real_sizes_are_within_the_bound(dtype, width, size, softcap):
     hidden[::2] += head.weight[targets[::2]]
     check_head(in_place, hidden, head, targets)
     check_divergence(in_place, hidden, head, *draw_on_gpu(1000, width + 47, 256, dtype, seed=1)[:2], targets)
+    # With one hidden size, the two heads share a loop.
+    check_divergence(in_place, hidden, head, *draw_on_gpu(1000, width, size, dtype, seed=1)[:2], targets)
 
 
 @pytest.mark.parametrize("size", [8192, 8191], ids=["aligned", "pointers"])
@@ -65,7 +70,10 @@ def test_a_head_of_over_2_to_the_31_elements(size):
     assert targets[0] * size > 2**31
     parts = [head.columns(start, start + 10000) for start in range(0, 270000, 10000)]
     logits = torch.cat([reference.head_logits(hidden, part) for part in parts], 1)
-    for found in token_logprobs(hidden, head, targets), token_stats(hidden, head, targets).logprob:
+    for found in (
+        in_place(token_logprobs, hidden, head, targets),
+        in_place(token_stats, hidden, head, targets).logprob,
+    ):
         assert_within(found, reference.logit_logprobs(logits, targets), bound(logits, head))
 
 
@@ -75,8 +83,8 @@ def test_hidden_states_and_logits_of_over_2_to_the_31_elements():
     last = slice(-200, None)
     logits = reference.head_logits(hidden[last], head)
     for found, given, own_head in (
-        (token_logprobs(hidden, head, targets), logits, head),
-        (logit_logprobs(hidden, targets), hidden[last], None),
+        (in_place(token_logprobs, hidden, head, targets), logits, head),
+        (in_place(logit_logprobs, hidden, targets), hidden[last], None),
     ):
         assert_within(found[last], reference.logit_logprobs(given, targets[last]), bound(given, own_head))
 
@@ -115,8 +123,11 @@ def test_a_new_number_of_rows_compiles_nothing(monkeypatch):
 
 def test_8192_rows_need_under_32_mib():
     hidden, head, targets = draw_on_gpu(8192, 262144, 640)
-    assert peak_extra_bytes(lambda: token_stats(hidden, head, targets), CUDA) <= 32 * 2**20
-    assert peak_extra_bytes(lambda: token_divergence(hidden, head, hidden, head, targets), CUDA) <= 32 * 2**20
+    assert peak_extra_bytes(lambda: in_place(token_stats, hidden, head, targets), CUDA) <= 32 * 2**20
+    assert (
+        peak_extra_bytes(lambda: in_place(token_divergence, hidden, head, hidden, head, targets), CUDA)
+        <= 32 * 2**20
+    )
 
 
 def test_the_kernel_runs_on_the_inputs_own_gpu():

@@ -14,6 +14,8 @@ from fused_logprobs.head import Head
 
 
 class HeadArguments(NamedTuple):
+    """All that kernels read of a head and its hidden states, but for the two matrices."""
+
     hidden_strides: tuple[int, ...]
     weight_strides: tuple[int, ...]
     bias: Tensor | None

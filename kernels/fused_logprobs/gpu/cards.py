@@ -11,6 +11,8 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU, or Triton's interpreter in its place."""
+
     arch: str
     """Such as "sm_90" or "gfx942"."""
     processors: int

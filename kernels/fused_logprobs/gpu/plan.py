@@ -16,7 +16,7 @@ from fused_logprobs.gpu import merge, scan, stored
 from fused_logprobs.gpu.arguments import Partials, empty_partials, head_operands, tile_arguments, tma_aligned
 from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.grid import MAX_SPLITS, Grid, ceil_div, plan_grid
-from fused_logprobs.gpu.tiles import Job, Kernel, Tile, choose_tile
+from fused_logprobs.gpu.tiles import Kernel, Problem, Tile, choose_tile
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenStats
 
@@ -24,11 +24,13 @@ from fused_logprobs.results import TokenStats
 PARTIAL_BYTES = {"logprobs": 8, "stats": 20, "divergence": 28}
 STORED_COLUMNS = 4096
 
-TileChoice = Callable[[Card, Job], Tile]
+TileChoice = Callable[[Card, Problem], Tile]
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One call of one kernel."""
+
     kernel: Any
     programs: int
     arguments: tuple[Any, ...]
@@ -45,6 +47,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
+    """The launches of one call of the op."""
+
     launches: list[Launch]
     results: list[Tensor]
     """Filled once the launches have run, in order."""
@@ -152,7 +156,8 @@ def _layout(
     matrices = states + [head.weight for head in heads]
     dtype = functools.reduce(torch.promote_types, (matrix.dtype for matrix in matrices))
     rows, hidden_size = len(states[0]), max(head.hidden_size for head in heads)
-    tile = choose(card, Job(kernel, dtype, rows, hidden_size, all(map(tma_aligned, matrices))))
+    plain = all(head.bias is None and not head.softcap for head in heads)
+    tile = choose(card, Problem(kernel, dtype, rows, hidden_size, all(map(tma_aligned, matrices)), plain))
     columns = min(head.vocab_size for head in heads)
     hidden_bytes = sum(hidden.shape[1] * hidden.itemsize for hidden in states)
     grid = plan_grid(rows, columns, tile, card.processors, hidden_bytes, PARTIAL_BYTES[kernel])

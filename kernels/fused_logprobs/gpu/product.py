@@ -4,6 +4,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from fused_logprobs.gpu.softmax import LOG2_E, column_parts
 
@@ -14,18 +15,62 @@ SIGN_BIT = tl.constexpr(-(2**31))
 @triton.jit
 def logit_tile(hidden, weight, head, first_row, row_count, first_column, tile):
     """The (rows, columns) logits that start at `first_row` and `first_column`, with -inf past the end."""
-    rows = first_row + tl.arange(0, tile.rows)
-    columns = first_column + tl.arange(0, tile.columns)
+    corner = first_row, row_count, first_column
     products = tl.zeros((tile.rows, tile.columns), tl.float32)
     for first_feature in range(0, head.hidden_size, tile.depth):
-        if tile.tma:
-            states = hidden.load([first_row, first_feature])
-            weights = weight.load([first_column, first_feature])
-        else:
-            states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, tile)
-            weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, tile)
-        products = multiply(states, weights, products, head, tile)
+        products = add_products(products, hidden, weight, head, corner, first_feature, tile)
+    return masked_logits(products, head, first_column, tile)
 
+
+@triton.jit
+def paired_logit_tiles(
+    base_hidden, base_weight, base_head, hidden, weight, head, first_row, row_count, first_column, tile
+):
+    """The `logit_tile` of each of two heads of one hidden size. They share a loop, and so a pipeline."""
+    corner = first_row, row_count, first_column
+    base_products = tl.zeros((tile.rows, tile.columns), tl.float32)
+    products = tl.zeros((tile.rows, tile.columns), tl.float32)
+    for first_feature in range(0, head.hidden_size, tile.depth):
+        base_products = add_products(
+            base_products, base_hidden, base_weight, base_head, corner, first_feature, tile
+        )
+        products = add_products(products, hidden, weight, head, corner, first_feature, tile)
+    base_logits = masked_logits(base_products, base_head, first_column, tile)
+    return base_logits, masked_logits(products, head, first_column, tile)
+
+
+@triton.jit
+def end_paired_tiles(head):
+    """On Hopper, wait for the tensor cores once more. They are idle by now, so this costs nothing.
+
+    Triton waits for two tiles of products with two instructions in a row. ptxas then loses track of them, and
+    would make each tensor-core instruction of the loop wait for the one before.
+    """
+    if not head.upcast:  # noqa: SIM102 (the interpreter always upcasts, and has no target to ask about)
+        if cuda_capability_geq(9) and not cuda_capability_geq(10):
+            tl.inline_asm_elementwise(
+                "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+            )
+
+
+@triton.jit
+def add_products(products, hidden, weight, head, corner, first_feature, tile):
+    """Add the next tile.depth features' share to a tile of products."""
+    first_row, row_count, first_column = corner
+    if tile.tma:
+        states = hidden.load([first_row, first_feature])
+        weights = weight.load([first_column, first_feature])
+    else:
+        rows = first_row + tl.arange(0, tile.rows)
+        columns = first_column + tl.arange(0, tile.columns)
+        states = load_rows(hidden, head.hidden_strides, rows, row_count, first_feature, head, tile)
+        weights = load_rows(weight, head.weight_strides, columns, head.width, first_feature, head, tile)
+    return multiply(states, weights, products, head, tile)
+
+
+@triton.jit
+def masked_logits(products, head, first_column, tile):
+    columns = first_column + tl.arange(0, tile.columns)
     logits = finish_logits(products, columns, head)
     if head.ragged:  # noqa: SIM102 (decided when compiling; the next one at run time)
         # Mask after the softcap, which would turn -inf into -cap.

@@ -8,7 +8,14 @@
 import triton
 import triton.language as tl
 
-from fused_logprobs.gpu.product import finish_logits, load_rows, logit_tile, multiply
+from fused_logprobs.gpu.product import (
+    end_paired_tiles,
+    finish_logits,
+    load_rows,
+    logit_tile,
+    multiply,
+    paired_logit_tiles,
+)
 from fused_logprobs.gpu.softmax import (
     empty_softmax,
     fold_argmax,
@@ -33,7 +40,6 @@ def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_
     first_row, split = locate_program(row_count, splits, group_blocks, tile)
     rows = first_row + tl.arange(0, tile.rows)
     start = head.first_column + split * split_columns
-    stop = tl.minimum(start + split_columns, head.width)
     row_targets = load_targets(targets, rows, row_count, head.width)
     pending = next_target(row_targets, start)
 
@@ -44,10 +50,7 @@ def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_
     if partials.above is not None:
         threshold = tl.load(partials.threshold + rows, rows < row_count, other=0.0)
 
-    # The bounds prove that the flattened loop runs at least once, and that its count cannot overflow.
-    # With a path around that loop, ptxas makes each tensor-core instruction wait for the one before.
-    tiles = tl.minimum(tl.maximum(tl.cdiv(stop - start, tile.columns), 1), MAX_TILES)
-    for index in tl.range(tiles, flatten=tile.flatten):
+    for index in tl.range(count_tiles(start, split_columns, head, tile), flatten=tile.flatten):
         column = start + index * tile.columns
         logits = logit_tile(hidden, weight, head, first_row, row_count, column, tile)
         if pending < column + tile.columns:
@@ -102,9 +105,17 @@ def scan_two_heads(
     base_argmax = tl.zeros((tile.rows,), tl.int32)
     argmax = tl.zeros_like(base_argmax)
 
-    for column in range(start, tl.minimum(start + split_columns, head.width), tile.columns):
-        base_logits = logit_tile(base_hidden, base_weight, base_head, first_row, row_count, column, tile)
-        logits = logit_tile(hidden, weight, head, first_row, row_count, column, tile)
+    # Heads of different hidden sizes need a loop each, and the pipeline then restarts for each.
+    paired: tl.constexpr = tile.flatten and base_head.hidden_size == head.hidden_size
+    for index in tl.range(count_tiles(start, split_columns, head, tile), flatten=paired):
+        column = start + index * tile.columns
+        if paired:
+            base_logits, logits = paired_logit_tiles(
+                base_hidden, base_weight, base_head, hidden, weight, head, first_row, row_count, column, tile
+            )
+        else:
+            base_logits = logit_tile(base_hidden, base_weight, base_head, first_row, row_count, column, tile)
+            logits = logit_tile(hidden, weight, head, first_row, row_count, column, tile)
         if pending < column + tile.columns:
             store_target_logits(base_partials.target_logit + rows, row_targets, base_logits, column)
             store_target_logits(partials.target_logit + rows, row_targets, logits, column)
@@ -120,6 +131,8 @@ def scan_two_heads(
         base_argmax = fold_argmax(base_argmax, base_maximum, new_maximum, base_logits, column)
         gap = fold_sum(gap, base_maximum, new_maximum, tile_weights(base_logits, new_maximum) * differences)
         base_maximum = new_maximum
+        if paired:
+            end_paired_tiles(head)
 
     slots = split * partials.stride + rows
     store_softmax(base_partials, slots, rows < row_count, base_maximum, base_total, base_argmax)
@@ -152,6 +165,15 @@ def locate_program(row_count, splits, group_blocks, tile):
     place = tl.program_id(0) % (group_blocks * splits)
     blocks = tl.minimum(group_blocks, tl.cdiv(row_count, tile.rows) - group * group_blocks)
     return (group * group_blocks + place % blocks) * tile.rows, place // blocks
+
+
+@triton.jit
+def count_tiles(start, split_columns, head, tile):
+    """How many tiles this program's split has."""
+    columns = tl.minimum(start + split_columns, head.width) - start
+    # The bounds prove that a flattened loop runs at least once, and that its count cannot overflow.
+    # With a path around that loop, ptxas makes each tensor-core instruction wait for the one before.
+    return tl.minimum(tl.maximum(tl.cdiv(columns, tile.columns), 1), MAX_TILES)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,20 +30,21 @@ class Tile:
     stages: int
     tma: bool = False
     flatten: bool = False
-    """Load the next tile's operands during this tile's softmax."""
+    """Load the next tile's operands during this tile's softmax. Two heads of one hidden size then share a loop."""
     registers: int | None = None
-    """A cap for each thread, so that two programs can share a processor."""
+    """A cap for each thread, so that two programs share a processor: one's softmax overlaps the other's product."""
     tf32x3: bool = False
     """Multiply float32 as three TF32 products on tensor cores, which keeps its accuracy."""
 
-    def operand_bytes(self, itemsize: int) -> int:
+    def operand_bytes(self, kernel: Kernel, itemsize: int) -> int:
         """The shared memory that the pipeline's buffers take. Without TMA one stage is often in registers."""
         buffers = self.stages if self.tma else max(1, self.stages - 1)
-        return (self.rows + self.columns) * self.depth * itemsize * buffers
+        heads = 2 if kernel == "divergence" and self.flatten else 1
+        return (self.rows + self.columns) * self.depth * itemsize * buffers * heads
 
 
 @dataclass(frozen=True)
-class Job:
+class Problem:
     """What a tile is chosen for."""
 
     kernel: Kernel
@@ -51,11 +52,13 @@ class Job:
     rows: int
     hidden_size: int
     tma_aligned: bool
+    plain: bool = False
+    """Whether no head has a bias or a softcap, which take more registers."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One line of the table. The first rule that covers a job gives its tile."""
+    """One line of the table. The first rule that covers a problem gives its tile."""
 
     archs: list[str]
     """Shell patterns, such as "sm_1??"."""
@@ -66,46 +69,72 @@ class Rule:
     max_hidden_size: int | None = None
     measured: str | None = None
     """The card and date on which this tile won. Without it, the tile was chosen from compiled code."""
+    plain: bool = False
+    """Whether it covers plain heads alone."""
 
-    def serves(self, card: Card) -> bool:
+    def fitted_to(self, card: Card) -> "Rule":
+        """This rule, for those of its kernels whose buffers fit the card."""
+        sizes = {kernel: self.tile.operand_bytes(kernel, self.bits // 8) for kernel in self.kernels}
+        return replace(self, kernels=[kernel for kernel, size in sizes.items() if size <= card.shared_memory])
+
+    def covers(self, problem: Problem) -> bool:
         return (
-            any(fnmatch.fnmatchcase(card.arch, pattern) for pattern in self.archs)
-            and self.tile.operand_bytes(self.bits // 8) <= card.shared_memory
+            problem.kernel in self.kernels
+            and problem.dtype.itemsize * 8 == self.bits
+            and problem.rows <= (self.max_rows or problem.rows)
+            and problem.hidden_size <= (self.max_hidden_size or problem.hidden_size)
+            and (problem.tma_aligned or not self.tile.tma)
+            and (problem.plain or not self.plain)
         )
 
-    def covers(self, job: Job) -> bool:
-        return (
-            job.kernel in self.kernels
-            and job.dtype.itemsize * 8 == self.bits
-            and job.rows <= (self.max_rows or job.rows)
-            and job.hidden_size <= (self.max_hidden_size or job.hidden_size)
-            and (job.tma_aligned or not self.tile.tma)
-        )
+
+@dataclass(frozen=True)
+class TorchRule:
+    """A line that names the torch backend for a card, unless a `Rule` for that card and `bits` comes before it."""
+
+    archs: list[str]
+    bits: int
+    measured: str | None = None
+    backend: Literal["torch"] = "torch"
 
 
-def choose_tile(card: Card, job: Job) -> Tile:
+Table = list[Rule | TorchRule]
+
+
+def choose_tile(card: Card, problem: Problem) -> Tile:
     for rule in rules_for(card):
-        if rule.covers(job):
+        if rule.covers(problem):
             return rule.tile
-    raise InputError(f'No tile fits {card.arch} for {job.dtype}. Use the "torch" backend.')
+    raise InputError(f'No tile fits {card.arch} for {problem.dtype}. Use the "torch" backend.')
 
 
 @functools.cache
 def has_tiles(card: Card, dtype: torch.dtype) -> bool:
     """Whether every kernel has a tile on this card, for inputs of any size and alignment."""
     kernels: tuple[Kernel, ...] = ("logprobs", "stats", "divergence")
-    jobs = [Job(kernel, dtype, 2**31, 2**31, tma_aligned=False) for kernel in kernels]
-    return all(any(rule.covers(job) for rule in rules_for(card)) for job in jobs)
+    problems = [Problem(kernel, dtype, 2**31, 2**31, tma_aligned=False) for kernel in kernels]
+    return all(any(rule.covers(problem) for rule in rules_for(card)) for problem in problems)
+
+
+def prefers_torch(card: Card, dtype: torch.dtype) -> bool:
+    first = next((rule for rule in table_for(card) if rule.bits == dtype.itemsize * 8), None)
+    return isinstance(first, TorchRule)
+
+
+def rules_for(card: Card) -> list[Rule]:
+    return [rule for rule in table_for(card) if isinstance(rule, Rule)]
 
 
 @functools.cache
-def rules_for(card: Card) -> list[Rule]:
+def table_for(card: Card) -> Table:
     own_table = os.environ.get(TABLE_VARIABLE)
-    rules = (read_rules(Path(own_table)) if own_table else []) + read_rules(SHIPPED_TABLE)
-    return [rule for rule in rules if rule.serves(card)]
+    table = (read_rules(Path(own_table)) if own_table else []) + read_rules(SHIPPED_TABLE)
+    own = [rule for rule in table if any(fnmatch.fnmatchcase(card.arch, pattern) for pattern in rule.archs)]
+    fitted = [rule if isinstance(rule, TorchRule) else rule.fitted_to(card) for rule in own]
+    return [rule for rule in fitted if isinstance(rule, TorchRule) or rule.kernels]
 
 
-def write_rules(path: Path, rules: list[Rule]) -> None:
+def write_rules(path: Path, rules: Table) -> None:
     """One rule a line, without the fields that are unset."""
 
     def set_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -115,11 +144,17 @@ def write_rules(path: Path, rules: list[Rule]) -> None:
     path.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
-def read_rules(path: Path) -> list[Rule]:
+def read_rules(path: Path) -> Table:
     try:
-        return [Rule(**line | {"tile": Tile(**line["tile"])}) for line in json.loads(path.read_text())]
+        return [_parse_rule(line) for line in json.loads(path.read_text())]
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise InputError(
             f"{path} is not a tile table ({error}). Unset {TABLE_VARIABLE}, or point it to the "
             "tiles.json that `python -m benchmarks` writes."
         ) from error
+
+
+def _parse_rule(line: dict[str, Any]) -> Rule | TorchRule:
+    if "backend" in line and line["backend"] == "torch":
+        return TorchRule(**line)
+    return Rule(**line | {"tile": Tile(**line["tile"])})

@@ -46,15 +46,11 @@ class Build:
         )
 
 
-@contextlib.contextmanager
-def compilers(card: Card) -> Iterator[Pool]:
+def compilers(card: Card) -> Pool:
     """Unlike an executor, this pool outlives a compiler that crashes, and can stop one that hangs."""
     workers = 1 if card.interpreted else min(32, len(os.sched_getaffinity(0)))
-    with (
-        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
-        multiprocessing.get_context("spawn").Pool(workers) as pool,
-    ):
-        yield pool
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        return multiprocessing.get_context("spawn").Pool(workers)
 
 
 def screen(

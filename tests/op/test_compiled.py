@@ -63,13 +63,9 @@ def test_hopper_overlaps_its_products_and_always_waits_for_them(kernels):
     assert [each for each in scans(kernels, "sm_90") if each["serialized"]] == []
 
 
-def test_two_heads_of_one_hidden_size_share_one_loop_on_hopper(kernels):
-    flat = [
-        each
-        for each in scans(kernels, "sm_90")
-        if each["kernel"] == "scan_two_heads" and each["tile"]["flatten"]
-    ]
-    assert {(each["one_hidden_size"], each["loops"]) for each in flat} == {(True, 1), (False, 3)}
+def test_a_flattened_tile_gives_two_heads_of_one_hidden_size_one_loop(kernels):
+    for each in select(scans(kernels, "sm_90"), kernel=["scan_two_heads"]):
+        assert each["loops"] == (1 if each["tile"]["flatten"] and each["one_hidden_size"] else 3)
 
 
 def test_float32_never_uses_plain_tf32(kernels):

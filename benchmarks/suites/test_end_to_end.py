@@ -35,7 +35,7 @@ ATTENTION = {
 @pytest.mark.sized(
     "job",
     tiny=[WholeJob(TINY_MODEL, (128,), 64, 64)],
-    cpu=[WholeJob(DISTILGPT2, (2048,), 1024, 1024), WholeJob(TINY_MODEL, (131072,), 256, 256)],
+    cpu=[WholeJob(TINY_MODEL, (32768,), 256, 256)],
     gpu=[WholeJob(GEMMA_3_MODEL, (32768,), 2048, 2048)],
 )
 def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
@@ -44,11 +44,20 @@ def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: s
     _measure(bench, Entry(names.SCALING, str(job), contender, names.ONE_TEXT), prepared, _scorer(prepared))
 
 
-@pytest.mark.sized("contender", tiny=[*CONTENDERS, *ATTENTION], cpu=CONTENDERS, gpu=[*CONTENDERS, *ATTENTION])
+@pytest.mark.sized(
+    "contender",
+    tiny=[*CONTENDERS, *ATTENTION],
+    cpu=[names.GUIDE_LOOP, names.SCORER],
+    gpu=[*CONTENDERS, *ATTENTION],
+)
 @pytest.mark.sized(
     "job",
     tiny=[WholeJob(TINY_MODEL, (300,), 64, 32), short_documents(TINY_MODEL, 12, 64)],
-    cpu=[WholeJob(DISTILGPT2, (6144,), 1024, 512), short_documents(DISTILGPT2, 64, 128)],
+    cpu=[
+        WholeJob(DISTILGPT2, (4096,), 1024, 512),
+        short_documents(DISTILGPT2, 32, 128),
+        WholeJob(GEMMA_3_MODEL, (2048,), 1024, 512),
+    ],
     # The most telling first, should time run out.
     gpu=[
         WholeJob(GEMMA_3_MODEL, (65536,), 2048, 1024),

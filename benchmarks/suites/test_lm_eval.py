@@ -40,7 +40,7 @@ class RollingTask:
 @pytest.mark.sized(
     "case",
     tiny=[RollingTask(TINY_MODEL, 2, 64, 2)],
-    cpu=[RollingTask(DISTILGPT2, 2, 1024, batch_size) for batch_size in (1, 4)],
+    cpu=[RollingTask(DISTILGPT2, 2, 1024, 4)],
     gpu=[RollingTask(GEMMA_3_MODEL, 16, 2048, batch_size) for batch_size in (1, 8)],
 )
 def test_lm_eval(bench: Bench, device: torch.device, case: RollingTask, contender: str) -> None:

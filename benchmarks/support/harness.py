@@ -27,6 +27,7 @@ Size = Literal["tiny", "cpu", "gpu"]
 
 # How long a contender's timed rounds last on average, within the limits on their number.
 SECONDS_FOR_A_ROW: dict[Size, float] = {"tiny": 0.0, "cpu": 6.0, "gpu": 0.2}
+FEWEST_ROUNDS: dict[Size, int] = {"tiny": 1, "cpu": 3, "gpu": 5}
 MOST_ROUNDS = 50
 
 
@@ -87,7 +88,7 @@ class Bench:
         check: Callable[[Answer], object],
         *,
         whole_job: bool = False,
-        fewest_rounds: int = 5,
+        fewest_rounds: int | None = None,
     ) -> None:
         """Check `function` now, and enter it for timing. It runs without gradients, and always gets a row.
 
@@ -100,7 +101,7 @@ class Bench:
                 so the checked one also gives the peak memory: do any set-up beforehand.
             fewest_rounds: timed calls. A quick case gets more, and tiny sizes get one.
         """
-        contender = Contender(entry, function, whole_job, fewest_rounds)
+        contender = Contender(entry, function, whole_job, fewest_rounds or FEWEST_ROUNDS[self.size])
         self.waiting.append(contender)
         try:
             return self._check(contender, check)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 GPU_BATCH_TOKENS = 16384
-# Small enough for a layer's activations to stay in cache.
+# Enough rows for the products to run at full speed. Larger activations are paged in afresh for each layer.
 CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
 # A forward pass costs more than this many tokens of padding do.

@@ -62,9 +62,9 @@ class Figures:
     def window_numbers(self) -> np.ndarray:
         return self["window"][run_starts(self["window"])]
 
-    def compacted(self) -> "Figures":
-        """One row of sums for each stretch of tokens in the same window and block."""
-        starts = run_starts(self["window"], self["block"])
+    def compacted(self, by: Sequence[str] = ("window", "block")) -> "Figures":
+        """One row of sums for each stretch of tokens that agree in the columns `by`."""
+        starts = run_starts(*(self[name] for name in by))
         keys = {name: self[name][starts] for name in _KEYS}
         return Figures(keys | {name: np.add.reduceat(self[name], starts) for name in _SUMS})
 

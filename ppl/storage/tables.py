@@ -1,6 +1,6 @@
 """One model's final tables, written unit by unit and read back in batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.core.intervals import BlockSums
-from ppl.scoring.figures import Figures, run_starts
+from ppl.scoring.figures import Figures
 from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic, reading
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
@@ -18,101 +18,75 @@ _SCHEMAS = {
     DOCUMENTS: pa.schema({"index": _WHOLE, "id": _TEXT, "nll": _REAL, "tokens": _WHOLE, "perplexity": _REAL}),
     BLOCKS: pa.schema({"block": _WHOLE, "nll": _REAL, "tokens": _WHOLE, "bytes": _WHOLE}),
     TOKENS: pa.schema(
-        {
-            "index": _WHOLE,
-            "position": _WHOLE,
-            "token": _WHOLE,
-            "text": _TEXT,
-            "offset": _WHOLE,
-            "bytes": _WHOLE,
-        }
-        | {"context": _WHOLE, "logprob": _REAL, "entropy": pa.float32(), "rank": _WHOLE, "argmax": _WHOLE}
+        {"index": _WHOLE, "position": _WHOLE, "token": _WHOLE, "text": _TEXT}
+        | {"offset": _WHOLE, "bytes": _WHOLE, "context": _WHOLE}
+        | {"logprob": _REAL, "entropy": pa.float32(), "rank": _WHOLE, "argmax": _WHOLE}
     ),
 }
 _GROUP_ROWS = 1 << 16
 
-
-class _RowGroups:
-    """Gathers small tables into row groups of a size that reads well."""
-
-    def __init__(self, writer: pq.ParquetWriter) -> None:
-        self._writer = writer
-        self._waiting: list[pa.Table] = []
-
-    def add(self, columns: dict[str, object]) -> None:
-        self._waiting.append(pa.table(columns, schema=self._writer.schema))
-        if sum(map(len, self._waiting)) >= _GROUP_ROWS:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._waiting:
-            self._writer.write_table(pa.concat_tables(self._waiting))
-        self._waiting = []
+# Appends rows to a file. It takes the columns of the file's schema, and ignores any others.
+_Append = Callable[[Mapping[str, object]], None]
 
 
 class Tables:
     """Writes one model's final tables, a unit at a time."""
 
-    def __init__(self, tables: dict[str, _RowGroups], token_text: Callable[[int], str] | None) -> None:
-        self._tables = tables
+    def __init__(self, append: dict[str, _Append], token_text: Callable[[int], str] | None) -> None:
+        self._append = append
         self._token_text = cache(token_text or (lambda _: None))
-        # A block can reach into the next unit, so a unit's last block is written with the next.
-        self._open_block = Figures({name: np.zeros(0, int) for name in _SCHEMAS[BLOCKS].names})
+        # A block can reach into the next unit, so the last block waits for the figures that follow.
+        self.open_block = Figures.concatenate([])
 
     def add(self, documents: pa.Table, in_text_order: Iterable[Figures]) -> None:
         nll, tokens = sums = np.zeros((2, len(documents)))
         for figures in in_text_order:
             owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
             sums += [np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens")]
-            self._add_blocks(figures)
-            if TOKENS in self._tables:
+            blocks = Figures.concatenate([self.open_block, figures]).compacted(by=["block"])
+            self._append[BLOCKS](blocks.take(slice(-1)).columns)
+            self.open_block = blocks.take(slice(-1, None))
+            if TOKENS in self._append:
                 self._add_tokens(figures)
-        self._add_documents(documents, nll, tokens)
-
-    def finish(self) -> None:
-        self._tables[BLOCKS].add(dict(self._open_block.columns))
-        for table in self._tables.values():
-            table.flush()
-
-    def _add_documents(self, documents: pa.Table, nll: np.ndarray, tokens: np.ndarray) -> None:
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
-        sums = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}
-        self._tables[DOCUMENTS].add({"index": documents["index"], "id": documents["id"]} | sums)
-
-    def _add_blocks(self, figures: Figures) -> None:
-        rows = {
-            name: np.concatenate([last, figures[name]]) for name, last in self._open_block.columns.items()
-        }
-        starts = run_starts(rows["block"])
-        sums = {name: np.add.reduceat(column, starts) for name, column in rows.items()}
-        blocks = Figures(sums | {"block": rows["block"][starts]})
-        self._tables[BLOCKS].add(dict(blocks.take(slice(-1)).columns))
-        self._open_block = blocks.take(slice(-1, None))
+        columns = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}
+        self._append[DOCUMENTS]({"index": documents["index"], "id": documents["id"]} | columns)
 
     def _add_tokens(self, figures: Figures) -> None:
         ids, places = np.unique(figures["token"], return_inverse=True)
         texts = pa.array(map(self._token_text, ids.tolist()), _TEXT).take(places)
-        columns = figures.columns | {
-            "index": figures["document"],
-            "logprob": 0.0 - figures["nll"],
-            "text": texts,
-        }
-        self._tables[TOKENS].add({name: columns[name] for name in _SCHEMAS[TOKENS].names})
+        columns = {"index": figures["document"], "logprob": 0.0 - figures["nll"], "text": texts}
+        self._append[TOKENS](figures.columns | columns)
 
 
 @contextmanager
 def writing_tables(
     folder: Path, scratch: Path, save_tokens: bool, token_text: Callable[[int], str] | None
 ) -> Iterator[Tables]:
+    names = (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS)
     with ExitStack() as stack:
-        opened = {}
-        for name in (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS):
-            file = stack.enter_context(atomic(folder / name, scratch))
-            opened[name] = _RowGroups(stack.enter_context(pq.ParquetWriter(file, _SCHEMAS[name])))
-        tables = Tables(opened, token_text)
+        append = {name: stack.enter_context(_appending(folder / name, scratch)) for name in names}
+        tables = Tables(append, token_text)
         yield tables
-        tables.finish()
+        append[BLOCKS](tables.open_block.columns)
+
+
+@contextmanager
+def _appending(path: Path, scratch: Path) -> Iterator[_Append]:
+    """Gathers small tables into row groups of a size that reads well."""
+    waiting: list[pa.Table] = []
+    with atomic(path, scratch) as file, pq.ParquetWriter(file, _SCHEMAS[path.name]) as writer:
+
+        def append(columns: Mapping[str, object]) -> None:
+            waiting.append(pa.table(columns, schema=writer.schema))
+            if sum(map(len, waiting)) >= _GROUP_ROWS:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting.clear()
+
+        yield append
+        if waiting:
+            writer.write_table(pa.concat_tables(waiting))
 
 
 def read_batches(path: Path) -> Iterator[pa.RecordBatch]:

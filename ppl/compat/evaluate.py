@@ -51,12 +51,11 @@ def compute(
     answer_requests([Request(ids, context=1) for ids in rows], track, answers.__setitem__)
     scores = [answers[index] for index in range(len(rows))]
     perplexities = [exp(-score.logprob / score.tokens) for score in scores]
+    logprob, tokens = sum(score.logprob for score in scores), sum(score.tokens for score in scores)
     return {
         "perplexities": perplexities,
         "mean_perplexity": fmean(perplexities),
-        "corpus_perplexity": exp(
-            -sum(score.logprob for score in scores) / sum(score.tokens for score in scores)
-        ),
+        "corpus_perplexity": exp(-logprob / tokens),
     }
 
 

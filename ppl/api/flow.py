@@ -11,6 +11,7 @@ from ppl.analysis.totals import Evaluation, Totals
 from ppl.api.tasks import one_ahead, score_task, tasks_of
 from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
+from ppl.model.sharding import check_shared_run
 from ppl.report.progress import Progress
 from ppl.scoring.shares import rounds
 from ppl.scoring.team import Team, join_team
@@ -75,11 +76,17 @@ def started(
     corpus: Corpus, tracks: Sequence[Track], distributed: bool = False, progress: bool = False
 ) -> Iterator[Job]:
     """Check the models again, meet the other processes and open the progress bar."""
-    for track in tracks:
-        for model in track.models:
-            model.refresh()
+    models = [model for track in tracks for model in track.models]
+    for model in models:
+        check_shared_run(model.module, distributed)
+        model.refresh()
+    sharded = [model for model in models if model.is_sharded]
+    if sharded and len(models) > 1:
+        raise PplError(
+            "A sharded model cannot be compared live. Score each model by itself, and compare the saved runs."
+        )
     with (
-        join_team(distributed, tracks[0].models[0].device) as team,
+        join_team(distributed, models[0].device, sharded[0].idle_pass if sharded else None) as team,
         Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
     ):
         try:
@@ -89,6 +96,9 @@ def started(
                 "Out of memory while reading or tokenizing. A document takes about 15 times its size, "
                 f"so split the largest, or do not {option('join')} them."
             ) from None
+        finally:
+            for model in sharded:
+                model.path.forward.release()
 
 
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:

@@ -7,6 +7,7 @@ from ppl.core.options import Options
 from ppl.model import live
 from ppl.model.causal import CausalModel
 from ppl.model.loading import load_model, refuse_load_options
+from ppl.model.sharding import check_shared_run
 from ppl.scoring.track import LoadedModel
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.fit import warn_of_another_vocabulary
@@ -23,6 +24,7 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
+        check_shared_run(module, options.distributed)
         refuse_load_options(module, options)
     causal = CausalModel(
         module,

@@ -80,7 +80,7 @@ def score_task(
     for figures in task.saved:
         progress.advance(0, figures, is_new=False)
         yield figures, Counts()
-    for figures in () if table is None else score_windows(task.track, table, task.windows):
+    for figures in () if table is None else score_windows(task.track, table, task.windows, team):
         if parts is not None:
             parts.save(unit.number, task.number, task.counts, figures)
         team.check()

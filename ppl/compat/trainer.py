@@ -158,11 +158,10 @@ def _calling_trainer() -> Trainer:
 
 
 def _refuse_sharded(trainer: Trainer) -> None:
-    """A sharded forward pass waits for every process, and ours each score their own windows."""
-    assert trainer.model is not None
-    split = any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
-    if split or trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled():
+    """The Trainer may not have split its model yet, so the scorer's own check would not see it."""
+    version = getattr(getattr(trainer.accelerator.state, "fsdp_plugin", None), "fsdp_version", 2)
+    if is_deepspeed_zero3_enabled() or version != 2:
         raise PplError(
-            "PerplexityCallback needs the whole model on each process, and FSDP, ZeRO-3 and tensor "
-            "parallelism split it. Score the saved checkpoints with `ppl score` instead."
+            "PerplexityCallback needs FSDP2 or the whole model on each process, and FSDP1 and ZeRO-3 are neither. "
+            "Score the saved checkpoints with `ppl score` instead."
         )

@@ -12,7 +12,8 @@ from ppl.model import live
 from ppl.model.checks import Sample
 from ppl.model.forward import Forward
 from ppl.model.paths import LogitsPath
-from ppl.model.probe import find_path, find_transform, is_plain_linear
+from ppl.model.probe import find_path, find_transform
+from ppl.model.sharding import ShardedForward, is_sharded
 
 
 class CausalModel:
@@ -30,16 +31,27 @@ class CausalModel:
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             raise not_causal(f"{type(module).__name__} is an encoder-decoder model")
         self.context = live.context_length(module, without_adapter)
-        self._check(Forward(module, without_adapter))
+        self._check(self._new_forward())
 
     def refresh(self) -> None:
         """Check the model again if its owner has moved it, adapted its head or changed what follows that."""
-        forward = Forward(self.module, self.without_adapter)
+        forward = self._new_forward()
         # A scale or a bias after the head may be learned, and only a probe shows that it has moved.
         if _layout(forward) != self._layout or (
             self._is_live and find_transform(forward, self._probe_inputs) != self._transform
         ):
             self._check(forward)
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.path.forward, ShardedForward)
+
+    def idle_pass(self) -> None:
+        """Join a forward pass of the other processes, which need this one's shards."""
+        self.path.forward.logits(self._probe_inputs[:1])
+
+    def _new_forward(self) -> Forward:
+        return (ShardedForward if is_sharded(self.module) else Forward)(self.module, self.without_adapter)
 
     def _check(self, forward: Forward) -> None:
         self.device = forward.device
@@ -53,6 +65,7 @@ class CausalModel:
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
+        forward.release()
         if self.rounded_logits:
             warnings.warn(
                 f"This head gives only {self.rounded_logits} logits, whose rounding can raise the perplexity. "
@@ -76,5 +89,5 @@ class CausalModel:
 def _layout(forward: Forward) -> tuple[object, ...]:
     """The facts that decide a model's path, as far as they can be read without running it."""
     weight = getattr(forward.head, "weight", None)
-    facts = (type(weight), getattr(weight, "shape", None), is_plain_linear(forward.head))
+    facts = (type(weight), getattr(weight, "shape", None), forward.has_plain_head, type(forward))
     return (forward.head, *facts, vars(forward.model).get("forward"), forward.device, forward.dtype)

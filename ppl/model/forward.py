@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from ppl.errors import not_causal
 from ppl.model import live, shortcuts
+from ppl.model.float32 import is_dense
+
+_OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Forward:
@@ -24,6 +27,28 @@ class Forward:
         takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._by_name = takes_more or "input_ids" in parameters
         self._arguments = {"use_cache": False} if takes_more or "use_cache" in parameters else {}
+
+    @property
+    def has_plain_head(self) -> bool:
+        """Whether the head is a weight and a bias alone: no adapter, quantizer, offloading or hook."""
+        head = self.head
+        if not isinstance(head, nn.Linear) or head._forward_hooks or head._forward_pre_hooks:
+            return False
+        # This hook of accelerate's wraps forward only to move tensors. An offloaded weight shows below.
+        only_moves = type(getattr(head, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+        forward = head._old_forward if only_moves else head.forward
+        weight = head._parameters.get("weight")
+        present = (
+            weight is not None and is_dense(weight) and not weight.is_meta and weight.dtype in _OP_DTYPES
+        )
+        return present and getattr(forward, "__func__", None) is nn.Linear.forward
+
+    def head_parameters(self) -> list[Any]:
+        """A plain head's weight and bias. They are read afresh, since a live model goes on training."""
+        return [getattr(self.head, name) for name in ("weight", "bias")]
+
+    def release(self) -> None:
+        """Free what was kept from the last pass."""
 
     def borrowed(self) -> AbstractContextManager[None]:
         return live.borrowed(self.model, self.device, self._without_adapter)

@@ -67,7 +67,10 @@ def _update(digest: Any, module: nn.Module) -> None:
 
 def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
     """A quantized weight is a wrapper around its values and scales."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if hasattr(tensor, "full_tensor"):
+        # A sharded weight is gathered, so that every process finds the digest of the whole model.
+        yield from _plain_parts(tensor.full_tensor())
+    elif hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _plain_parts(getattr(tensor, name))
     elif not tensor.is_meta:

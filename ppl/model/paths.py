@@ -84,8 +84,7 @@ class FusedPath(Path):
 
     @property
     def head(self) -> Head:
-        """Read afresh, since a live model goes on training."""
-        weight, bias = (getattr(self.forward.head, name) for name in ("weight", "bias"))
+        weight, bias = self.forward.head_parameters()
         bias = None if bias is None else bias.detach()
         return Head(weight.detach(), bias, self.transform.scale, self.transform.softcap).columns(
             0, self.width

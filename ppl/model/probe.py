@@ -5,14 +5,14 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fused_logprobs import resolve_backend
 from ppl.errors import PplError, first_line, is_out_of_memory, option
 from ppl.model.checks import Sample
-from ppl.model.float32 import is_dense
 from ppl.model.forward import Forward
 from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
+from ppl.model.sharding import ShardedForward
 from ppl.model.spot_checks import disagreement
 
 # A softcap leaves the tiny value as it is, which shows the scale. It clips the huge one, which shows the cap.
@@ -20,7 +20,6 @@ _TINY, _HUGE = 2.0**-20, 2.0**40
 # Probing repeats a pattern of this many random values, since drawing one for each logit is slow.
 # The length is a prime, so that no two rows get the same values.
 _PATTERN = 16381
-_OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _Answer = TypeVar("_Answer")
 
@@ -45,23 +44,14 @@ def find_transform(forward: Forward, inputs: Tensor) -> Transform | None:
     return None if forward.head is None else _attempt(partial(_read_transform, forward, inputs[:1]))
 
 
-def is_plain_linear(head: nn.Module | None) -> bool:
-    """Whether its weight and bias are all there is to it: no adapter, quantizer, offloading or hook."""
-    if not isinstance(head, nn.Linear) or head._forward_hooks or head._forward_pre_hooks:
-        return False
-    # This hook of accelerate's wraps forward only to move tensors. An offloaded weight shows below.
-    only_moves = type(getattr(head, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-    forward = head._old_forward if only_moves else head.forward
-    weight = head._parameters.get("weight")
-    present = weight is not None and is_dense(weight) and not weight.is_meta and weight.dtype in _OP_DTYPES
-    return present and getattr(forward, "__func__", None) is nn.Linear.forward
-
-
 def _candidates(
     forward: Forward, sample: Sample, transform: Transform | None, backend: str
 ) -> Iterator[Path]:
-    if transform is not None and is_plain_linear(forward.head):
+    if transform is not None and forward.has_plain_head:
         yield FusedPath(forward, transform, backend)
+    if isinstance(forward, ShardedForward):
+        # Its head cannot be replayed outside a forward pass, which every process must join.
+        return
     models_own = partial(_rest_of_model, forward, sample.inputs[-1:, -1:])
     for widen in (True, False):
         dtype = torch.float32 if widen else None

@@ -15,6 +15,7 @@ from ppl.model.paths import figures_by_model
 from ppl.model.spot_checks import DeviceFigures
 from ppl.scoring.batching import Batcher
 from ppl.scoring.figures import Figures, run_starts
+from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import WindowTable
 
@@ -30,11 +31,11 @@ class _Launched:
     by_model: list[DeviceFigures]
 
 
-def score_windows(track: Track, table: WindowTable, windows: np.ndarray) -> Iterator[Figures]:
+def score_windows(track: Track, table: WindowTable, windows: np.ndarray, team: Team) -> Iterator[Figures]:
     """The figures of these windows of the table, about a second's worth at a time."""
     launched: list[_Launched] = []
     fetched_at = time.monotonic()
-    for batch in _batches(track, table, windows):
+    for batch in _batches(track, table, windows, team):
         launched.append(batch)
         if time.monotonic() - fetched_at >= _FETCH_SECONDS:
             yield _fetch(track, table, launched)
@@ -43,7 +44,7 @@ def score_windows(track: Track, table: WindowTable, windows: np.ndarray) -> Iter
         yield _fetch(track, table, launched)
 
 
-def _batches(track: Track, table: WindowTable, windows: np.ndarray) -> Iterator[_Launched]:
+def _batches(track: Track, table: WindowTable, windows: np.ndarray, team: Team) -> Iterator[_Launched]:
     # A window's source is the window whose forward pass it reads.
     sources = table.first_with_same_input(windows) if track.shares_inputs else windows
     # Longest first: there is little padding, and a batch that is too large fails at once.
@@ -57,11 +58,16 @@ def _batches(track: Track, table: WindowTable, windows: np.ndarray) -> Iterator[
     while done < len(lengths):
         count = track.batcher.take(lengths[done:], switches) if can_batch else 1
         members = slice(starts[done], starts[done + count])
+        team.before_batch()
         try:
             batch = _launch(track, table, windows[members], sources[members])
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
+            if not team.may_retry:
+                raise PplError(
+                    f"Out of memory on a sharded model. Use a smaller {option('batch_tokens')}."
+                ) from error
         else:
             yield batch
             done += count

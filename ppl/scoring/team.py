@@ -3,8 +3,8 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ _STEPS_PER_GATHER = 1 << 32
 _PEER_STOPPED = "Another process of this run has stopped, so this one stops too."
 # A machine that vanishes closes no connection, so only silence reveals it.
 _SILENCE = timedelta(minutes=5)
+_IDLE, _WORKING, _LEAVING = range(3)
 
 T = TypeVar("T")
 
@@ -32,6 +33,11 @@ class Team:
 
     rank = 0
     size = 1
+    # Whether a batch that ran out of memory may be tried again.
+    may_retry = True
+
+    def before_batch(self) -> None:
+        """Wait until the next forward pass may begin."""
 
     def check(self) -> None:
         """Raise if another process has stopped."""
@@ -107,8 +113,53 @@ class DistributedTeam(Team):
             self._hurry.clear()
 
 
+class LockstepTeam(DistributedTeam):
+    """For a sharded model, whose every forward pass needs every process. One with no batch runs an idle pass."""
+
+    # A pass that was broken off leaves the others in the middle of theirs.
+    may_retry = False
+
+    def __init__(self, heartbeats: dist.ProcessGroup, idle_pass: Callable[[], None]) -> None:
+        self._turns, self._idle_pass = dist.new_group(backend="gloo"), idle_pass
+        self._has_stopped = False
+        super().__init__(heartbeats)
+
+    def before_batch(self) -> None:
+        self._take_turn(_WORKING)
+
+    def advance(self, lead: int) -> None:
+        """Joint passes keep the processes together already, and waiting here would hold up the others' passes."""
+
+    def gather(self, value: T, about: object = None) -> list[T]:
+        while self._take_turn(_IDLE) == _WORKING:
+            self._idle_pass()
+        return super().gather(value, about)
+
+    def leave(self) -> None:
+        if not self._has_stopped:
+            with suppress(PeerStoppedError):
+                self._take_turn(_LEAVING)
+        super().leave()
+        dist.destroy_process_group(self._turns)
+
+    def _take_turn(self, state: int) -> int:
+        """Tell the others this process's state, and return the highest of all."""
+        highest = torch.tensor(state, device="cpu")
+        try:
+            dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._turns)
+        except RuntimeError:
+            highest.fill_(_LEAVING)
+        if highest == _LEAVING:
+            self._has_stopped = True
+            raise PeerStoppedError(_PEER_STOPPED)
+        return int(highest)
+
+
 @contextmanager
-def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
+def join_team(
+    distributed: bool, device: torch.device, idle_pass: Callable[[], None] | None = None
+) -> Iterator[Team]:
+    """A sharded model needs `idle_pass`, which runs a forward pass on no input of its own."""
     if distributed and not dist.is_initialized():
         _start_process_group(device)
     if not distributed or dist.get_world_size() == 1:
@@ -117,7 +168,7 @@ def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
     # Others may still be loading the model, for longer than the heartbeat's timeout.
     dist.barrier()
     heartbeats = dist.new_group(backend="gloo", timeout=_SILENCE)
-    team = DistributedTeam(heartbeats)
+    team = DistributedTeam(heartbeats) if idle_pass is None else LockstepTeam(heartbeats, idle_pass)
     try:
         yield team
     finally:

@@ -1,10 +1,12 @@
 """The commands."""
 
+import gc
 import io
 import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
@@ -62,6 +64,7 @@ def score(
         options = _options(scoring, outputs)
         source = source_of(files or [], inputs, outputs, options["distributed"])
         source, shown = short(source) if show_tokens else (source, [])
+        _import_engine()
         scorer = ppl.Scorer(model, scoring.tokenizer, **options)
         result = scorer.score(source, out=outputs.out, save_tokens=outputs.save_tokens, html=outputs.html)
         if _prints(options):
@@ -111,6 +114,7 @@ def compare(
                 "save_tokens": outputs.save_tokens,
                 "html": outputs.html,
             }
+            _import_engine()
             comparison = ppl.compare(
                 base, other, source, tokenizer=scoring.tokenizer, **(others | written | options)
             )
@@ -143,6 +147,15 @@ def _options(scoring: ScoringFlags, outputs: OutputFlags) -> dict[str, Any]:
         raise PplError("--save-tokens needs a folder to save them in. Give one with --out.")
     quieten_libraries(scoring.progress and _prints(options))
     return options
+
+
+def _import_engine() -> None:
+    """torch and transformers make a million objects that live for ever. Collecting among them wastes seconds."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("ppl.api.scorer")
+        gc.freeze()
+        gc.enable()
 
 
 def _prints(options: dict[str, Any]) -> bool:

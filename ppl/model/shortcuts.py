@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -113,9 +112,10 @@ def _attention_in_blocks(
     masks = [attn_mask[..., block, span] for block, span in zip(blocks, spans, strict=True)]
     if sum(mask.numel() for mask in masks) > (1 - _LEAST_SAVING) * attn_mask.numel():
         return None
-    attend = partial(functional.scaled_dot_product_attention, **options)
     outputs = [
-        attend(query[..., block, :], key[..., span, :], value[..., span, :], mask)
+        functional.scaled_dot_product_attention(
+            query[..., block, :], key[..., span, :], value[..., span, :], mask, **options
+        )
         for block, span, mask in zip(blocks, spans, masks, strict=True)
     ]
     return torch.cat(outputs, -2)

@@ -134,7 +134,9 @@ def run_step(step: Step, schedule: Schedule, deadline: float) -> None:
         replace(schedule.setting, resuming=schedule.status(step.name) == "out of time"),
     )
     setting.progress.write_text(json.dumps(schedule.tests_to_leave_out(step)))
-    seconds, log = min(step.seconds, deadline - began), setting.folder / record.LOG
+    # A warm-up is lost with its call, so it must leave time for the steps that it prepares.
+    seconds = min(step.seconds, (deadline - began) / (2 if step.prepares else 1))
+    log = setting.folder / record.LOG
     code, output = run_within(seconds, step.command(setting), step.environment(setting), ROOT, log)
     status: record.StepStatus = "out of time" if code is None else "failed" if code else "passed"
     lines = output.strip().splitlines() or [""]

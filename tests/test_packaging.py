@@ -1,14 +1,19 @@
 """The built wheel works by itself, and the checkout shadows no other package."""
 
+import ast
 import json
 import subprocess
 import sys
+import tomllib
 from importlib.machinery import PathFinder
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests import processes, tiny
 
@@ -68,3 +73,24 @@ def test_the_checkout_has_no_package_named_kernels():
     # transformers imports another package of that name, and then cannot load Llama.
     spec = PathFinder.find_spec("kernels", [str(ROOT), str(ROOT / "tests")])
     assert spec.origin is None
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (
+        each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra
+    )
+    declared = {canonicalize_name(Requirement(each).name) for each in (*project["dependencies"], *extras)}
+    nodes = (
+        node
+        for package in ("ppl", "kernels")
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    )
+    imported = {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in nodes}
+    owners = packages_distributions()
+    foreign = imported - {"ppl", "fused_logprobs", "compression", *sys.stdlib_module_names}
+    assert not {
+        name for name in foreign if not declared & set(map(canonicalize_name, owners.get(name, [name])))
+    }

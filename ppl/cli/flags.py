@@ -19,6 +19,8 @@ _output = partial(Option, rich_help_panel="Output", show_default=False)
 
 @dataclass(frozen=True)
 class InputFlags:
+    """Where the text comes from, and how its rows are read."""
+
     text: Annotated[list[str] | None, _input(help="Score this text. Repeat it for more documents.")] = None
     dataset: Annotated[list[str] | None, _once(help="Stream a Hugging Face data set.")] = None
     subset: Annotated[list[str] | None, _once(help="The data set's subset.")] = None

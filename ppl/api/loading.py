@@ -1,12 +1,17 @@
 """Load a model together with its tokenizer."""
 
+import warnings
+from pathlib import Path
 from typing import Any
 
 from ppl.checkpoints.locating import Checkpoint, is_name
+from ppl.checkpoints.origin import Origin
 from ppl.core.options import Options
+from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
+from ppl.model.adapters import check_live_adapters
 from ppl.model.causal import CausalModel
-from ppl.model.loading import load_model, refuse_load_options
+from ppl.model.loading import load_model, refuse_load_options, warn_of_skipped_quantization
 from ppl.model.sharding import check_shared_run
 from ppl.scoring.track import LoadedModel
 from ppl.tokenizing.encoder import Encoder
@@ -20,12 +25,16 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
     encoder = None if tokenizer is None else _encoder(tokenizer, options)
     if is_name(model):
         name = str(model)
-        module = load_model(checkpoint_of(name, options), options)
+        checkpoint = checkpoint_of(name, options)
+        module = load_model(checkpoint, options)
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
         check_shared_run(module, options.distributed)
+        checkpoint = checkpoint_of(name, options)
         refuse_load_options(module, options)
+        check_live_adapters(module)
+        warn_of_skipped_quantization(module)
     causal = CausalModel(
         module,
         name or type(module).__name__,
@@ -34,9 +43,12 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
         without_adapter=without_adapter,
     )
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
-    own = ModelTokenizer(checkpoint_of(name, options) if name else None, bos, eos if bos is None else bos)
+    source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
+    own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
     if encoder is not None:
-        saved = own.encoder_if_any if is_name(model) else None
+        # Doubts about the model's own tokenizer do not matter, since it is not the one that reads.
+        with warnings.catch_warnings(action="ignore", category=PplWarning):
+            saved = own.encoder_if_any if is_name(model) else None
         warn_of_another_vocabulary(encoder, saved, causal.input_vocabulary, causal.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
     encoder = encoder or (own.encoder_if_any if is_name(model) else None)
@@ -44,10 +56,18 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
 
 
 def checkpoint_of(name: Any, options: Options) -> Checkpoint:
-    return Checkpoint(str(name), options.revision, options.trust_remote_code)
+    base = options.base_model
+    if is_name(base):
+        base = Checkpoint(str(base), None, options.trust_remote_code)
+    elif not isinstance(base, Checkpoint | None):
+        raise PplError(f"{option('base_model')} must be a name or a folder, not {type(base).__name__}.")
+    return Checkpoint(str(name), options.revision, options.trust_remote_code, base)
 
 
 def _encoder(tokenizer: Any, options: Options) -> Encoder:
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        # It gives no offsets and cannot read a spelled special token, so its file is loaded in the usual way.
+        tokenizer = Path(tokenizer._tokenizer_path).parent
     if is_name(tokenizer):
         return load_encoder(Checkpoint(str(tokenizer), None, options.trust_remote_code))
     return Encoder.of(tokenizer)

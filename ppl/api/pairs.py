@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ppl.api.loading import checkpoint_of, load
-from ppl.checkpoints.locating import is_name
+from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
+from ppl.model.adapters import SavedAdapter
 from ppl.scoring.track import LoadedModel
 
 # Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
@@ -24,31 +25,71 @@ class Side:
     tokenizer: Any
     options: Options
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return checkpoint_of(self.model, self.options)
+
+    @property
+    def is_saved_adapter(self) -> bool:
+        return is_name(self.model) and self.checkpoint.is_adapter()
+
+    @property
+    def is_gguf(self) -> bool:
+        return is_name(self.model) and self.checkpoint.is_gguf
+
+    def with_base_model(self, base_model: Any) -> "Side":
+        return replace(self, options=replace(self.options, base_model=base_model))
+
     def load(self) -> LoadedModel:
         return load(self.model, self.tokenizer, self.options)
 
 
 def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
+    base, other = _with_a_base(base, other), _with_a_base(other, base)
     if _adapts(other, base):
         other_model, base_model = _with_its_base(other, base)
     elif _adapts(base, other):
         base_model, other_model = _with_its_base(base, other)
     else:
         base_model, other_model = base.load(), other.load()
+    if other.tokenizer is None and base.is_gguf != other.is_gguf and _share_ids(base_model, other_model):
+        return base_model, replace(other_model, tokenizer=base_model.tokenizer)
     if other.tokenizer is None:
         other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
     return base_model, other_model
 
 
+def _with_a_base(side: Side, partner: Side) -> Side:
+    """`base_model` is for the side that is an adapter. One whose own base is gone takes its partner for it."""
+    if not side.is_saved_adapter:
+        return side.with_base_model(None) if partner.is_saved_adapter else side
+    if side.options.base_model is not None or not is_name(partner.model) or partner.is_saved_adapter:
+        return side
+    try:
+        named = side.checkpoint.adapter_base()
+    except PplError:
+        named = None
+    if named is not None and named.exists():
+        return side
+    if named is not None and not named.is_path:
+        warnings.warn(
+            f'The base of "{side.model}", "{named.name}", is neither here nor to be had from the hub, so '
+            f'"{partner.model}" is taken for it. Name the base with {option("base_model")} to be sure.',
+            PplWarning,
+            stacklevel=4,
+        )
+    return side.with_base_model(partner.checkpoint)
+
+
 def _adapts(adapter: Side, base: Side) -> bool:
     if is_name(adapter.model) and is_name(base.model):
-        under = checkpoint_of(adapter.model, adapter.options).adapter_base()
+        under, named = adapter.checkpoint.adapter_base(), base.checkpoint
         if under is None or adapter.options.dtype != base.options.dtype:
             return False
-        return (Path(under.name).resolve(), under.revision) == (
-            Path(base.model).resolve(),
-            base.options.revision,
-        )
+        if (Path(under.name).resolve(), under.revision) != (Path(named.name).resolve(), named.revision):
+            return False
+        with adapter.checkpoint.explaining_errors("adapter"):
+            return not SavedAdapter.read(adapter.checkpoint).changes_its_base
     if is_name(adapter.model) or is_name(base.model):
         return False
     # PEFT puts its layers into the model that it is given, which then no longer runs as the base.
@@ -103,3 +144,22 @@ def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool)
             stacklevel=4,
         )
     return replace(other, tokenizer=replace(other.tokenizer, source=lent))
+
+
+def _share_ids(first: LoadedModel, second: LoadedModel) -> bool:
+    """Whether both have the same tokens and start a text alike, as a model and its GGUF file do.
+
+    Their tokenizers are still written down differently, and as two tokenizers they would allow no KL.
+    """
+    encoders = [encoder for each in (first, second) if (encoder := each.tokenizer.encoder_if_any)]
+    if len(encoders) < 2 or encoders[0].added[0] != encoders[1].added[0]:
+        return False
+    # A converter pads the vocabulary, and may write the spaces in an added token plainly.
+    fewer, more = sorted(
+        (
+            {(token.replace("▁", " "), id) for token, id in each.tokenizer.get_vocab().items()}
+            for each in encoders
+        ),
+        key=len,
+    )
+    return fewer <= more

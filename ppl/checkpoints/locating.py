@@ -2,22 +2,40 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import find_adapter_config_file
+from huggingface_hub.errors import GatedRepoError
+from transformers.utils import cached_file, find_adapter_config_file
 
+from ppl.checkpoints.gguf_file import GgufFile, parts_of
 from ppl.errors import PplError, first_line, is_out_of_memory, not_causal, option
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+# The files that a folder is loaded from, in transformers' order of choice.
+_LOADED_FILES = (
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model-*-of-*.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 
 
 def is_name(model: object) -> bool:
     return isinstance(model, str | os.PathLike)
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder holds a whole model, as save_pretrained writes one."""
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
 
 @dataclass(frozen=True)
@@ -27,40 +45,66 @@ class Checkpoint:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    # For an adapter: its base, in place of the one that its config names.
+    base_model: "Checkpoint | None" = None
 
     def __post_init__(self) -> None:
         # transformers takes any true value for consent, "no" too, and asks at the terminal when given None.
         if not isinstance(self.trust_remote_code, bool):
-            raise PplError(f"trust_remote_code must be True or False, not {self.trust_remote_code!r}.")
+            raise PplError(
+                f"{option('trust_remote_code')} must be True or False, not {self.trust_remote_code!r}."
+            )
+        object.__setattr__(self, "name", os.path.expanduser(self.name))  # noqa: PTH111
+
+    @property
+    def is_path(self) -> bool:
+        """Whether this is not a name on the hub."""
+        path = Path(self.name)
+        return path.is_absolute() or self.name.startswith((".", "~")) or path.exists()
 
     @property
     def is_gguf(self) -> bool:
-        return self.name.lower().endswith(".gguf") and not Path(self.name).is_dir()
+        return self._gguf_name is not None
 
     def locate(self) -> tuple[str, dict[str, Any]]:
-        """The first argument and the keywords of `from_pretrained`."""
-        name = self.name
-        keywords: dict[str, Any] = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        if not self.is_gguf:
-            return name, keywords
+        """The first argument of `from_pretrained`, and the keywords that find the files."""
+        if self.is_path or self.name.count("/") < 2:
+            return self.name, {"revision": self.revision}
+        owner, repository, subfolder = self.name.split("/", 2)
+        return f"{owner}/{repository}", {"revision": self.revision, "subfolder": subfolder}
+
+    def file(self, name: str) -> Path | None:
+        """A file of this checkpoint, downloaded if need be. None if it has no such file."""
+        source, keywords = self.locate()
+        path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **keywords)
+        return None if path is None else Path(path)
+
+    def exists(self) -> bool:
+        if self.is_path:
+            return Path(self.name).exists()
+        try:
+            return self.is_gguf or self.file("config.json") is not None
+        except (OSError, ValueError):
+            return False
+
+    def read_gguf(self) -> GgufFile:
         if not find_spec("gguf"):
-            raise PplError(f'"{name}" is a GGUF file. Install gguf to load it: pip install gguf')
-        path = Path(name)
-        if path.is_file():
-            return str(path.parent.absolute()), keywords | {"gguf_file": path.name}
-        if name.count("/") < 2 or self._is_path:
-            raise PplError(f'There is no file "{name}". Name one on the hub as owner/repository/file.gguf.')
-        owner, repository, file = name.split("/", 2)
-        return f"{owner}/{repository}", keywords | {"gguf_file": file}
+            raise PplError(f'"{self.name}" is a GGUF file. Install gguf to load it: pip install gguf')
+        return GgufFile.read(self.name, [self._gguf_part(part) for part in parts_of(str(self._gguf_name))])
+
+    def is_adapter(self, what: str = "model") -> bool:
+        return self._adapter_config(what) is not None
 
     def adapter_base(self, what: str = "model") -> "Checkpoint | None":
         """The model that this adapter was trained on, or None if this is no adapter."""
-        with self.explaining_errors(what):
-            path = None if self.is_gguf else find_adapter_config_file(self.name, revision=self.revision)
-            if path is None:
-                return None
-            config = json.loads(Path(path).read_text())
-            self._check_adapter(config)
+        if (config := self._adapter_config(what)) is None:
+            return None
+        if self.base_model is not None:
+            return self.base_model
+        if not config.get("base_model_name_or_path"):
+            raise PplError(
+                f'The adapter "{self.name}" names no base model. Name it with {option("base_model")}.'
+            )
         return replace(self, name=config["base_model_name_or_path"], revision=config.get("revision"))
 
     @contextmanager
@@ -74,18 +118,49 @@ class Checkpoint:
         except Exception as error:
             raise PplError(f'Cannot load the {what} "{self.name}". {self._advice(what, error)}') from error
 
-    @property
-    def _is_path(self) -> bool:
-        """Whether this cannot be a name on the hub."""
-        return Path(self.name).is_absolute() or self.name.startswith((".", "~"))
+    @cached_property
+    def _gguf_name(self) -> str | None:
+        """The GGUF file that was named, or the only model in the folder that was."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            return self.name if self.name.lower().endswith(".gguf") else None
+        if has_weights(folder) or (folder / "adapter_config.json").exists():
+            return None
+        # A projector for images, or a quantizer's importance matrix, often lies beside the model.
+        files = (file for file in folder.glob("*.gguf") if not re.search(r"mmproj|imatrix\.gguf", file.name))
+        names = sorted({parts_of(str(file))[0] for file in files})
+        if len(names) > 1:
+            raise PplError(f'"{self.name}" holds {len(names)} GGUF models. Name one, such as "{names[0]}".')
+        return names[0] if names else None
+
+    def _gguf_part(self, name: str) -> Path:
+        if Path(name).is_file():
+            return Path(name)
+        folder, _, file = name.rpartition("/")
+        is_on_hub = "/" in folder and not replace(self, name=folder).is_path
+        if is_on_hub and (path := replace(self, name=folder).file(file)):
+            return path
+        if len(parts_of(name)) > 1:
+            raise PplError(
+                f'There is no file "{name}". A split GGUF model needs all its parts in one folder.'
+            )
+        raise PplError(f'There is no file "{name}". Name one on the hub as owner/repository/file.gguf.')
+
+    def _adapter_config(self, what: str) -> dict[str, Any] | None:
+        with self.explaining_errors(what):
+            source, keywords = self.locate()
+            path = None if self.is_gguf else find_adapter_config_file(source, **keywords)
+            if path is None:
+                return None
+            config = json.loads(Path(path).read_text())
+            self._check_adapter(config)
+        return config
 
     def _check_adapter(self, config: dict[str, Any]) -> None:
         name = self.name
         if config.get("task_type") not in (None, "CAUSAL_LM"):
             raise not_causal(f'"{name}" is an adapter for {config["task_type"]}')
-        if not config.get("base_model_name_or_path"):
-            raise PplError(f'The adapter "{name}" names no base model. Set it in its adapter_config.json.')
-        if any(any(Path(name).glob(pattern)) for pattern in _WEIGHT_FILES):
+        if has_weights(Path(name)):
             raise PplError(
                 f'"{name}" holds both an adapter and a whole model, which may have that adapter merged in '
                 "already. Move the one that you mean to a folder of its own."
@@ -101,14 +176,30 @@ class Checkpoint:
             return f"It does not fit in memory. Use {option('dtype', 'bfloat16')}, or {option('device_map', 'auto')}."
         if "ignore_mismatched_sizes" in str(error) or "size mismatch" in str(error):
             return "Some of its weights do not have the shapes that its config calls for."
-        if self._is_path and not path.exists():
-            return "There is no such folder."
+        if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
+            return "It is gated. Accept its terms on its page on the hub, then log in with: hf auth login"
+        other_base = f" Name the base with {option('base_model')}." * (what == "adapter's base model")
+        if self.is_path and not path.exists():
+            return f"There is no such folder.{other_base}"
         if path.is_file() and not self.is_gguf:
-            return "That is a file. Name the folder that holds it."
+            return _advice_on_file(path)
         if what == "tokenizer":
             return f"Name another with {option('tokenizer')}, or give token ids. {cause}"
-        if path.is_dir() and what != "adapter" and not (path / "config.json").exists():
+        if path.is_dir() and what != "adapter" and not self.is_gguf and not (path / "config.json").exists():
             return "The folder has no config.json. Name one that save_pretrained wrote."
         if path.exists() or not isinstance(error, OSError):
             return cause
-        return f"Check the name and the revision, and that you can reach the hub. {cause}"
+        return (
+            "It is no folder here. Check the name and the revision, and that you can reach the hub."
+            f"{other_base} {cause}"
+        )
+
+
+def _advice_on_file(path: Path) -> str:
+    """Naming the folder of model-int8.safetensors would score the model.safetensors beside it."""
+    loaded = next(filter(None, (list(path.parent.glob(pattern)) for pattern in _LOADED_FILES)), [])
+    if path in loaded or path.suffix == ".json":
+        return "That is a file. Name the folder that holds it."
+    return (
+        "That is a file, and not the one that its folder is loaded from. Save its model with save_pretrained."
+    )

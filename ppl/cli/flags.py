@@ -59,6 +59,7 @@ class ScoringFlags:
     ] = None
     tokenizer: Annotated[str | None, _run(help="A hub name or folder. Default: the model's own.")] = None
     revision: Annotated[str | None, _run(help="The model's branch, tag or commit.")] = None
+    base_model: Annotated[str | None, _run(help="An adapter's base. Default: the one that it names.")] = None
     dtype: Annotated[
         str | None, _run(help="float32, float16 or bfloat16. Default: the checkpoint's; float32 on a CPU.")
     ] = None

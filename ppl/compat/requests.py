@@ -1,6 +1,5 @@
 """Another tool's requests, as documents of token ids for the flow."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,9 +7,7 @@ import numpy as np
 
 from ppl.analysis.collector import Collector, Scored
 from ppl.api.flow import flow, started, to_end
-from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import Document
-from ppl.model import live
 from ppl.model.causal import CausalModel
 from ppl.results import CompletionScore
 from ppl.scoring.track import Track
@@ -67,13 +64,4 @@ def answer_requests(
 
 
 def check_context(model: CausalModel, longest_input: int) -> None:
-    """The tools that we stand in for let RoPE run past the context. A table of positions would crash."""
-    if model.context is None or longest_input <= model.context:
-        return
-    message = (
-        f"An input of {longest_input} tokens is above the model's context ({model.context} tokens). "
-        f"Set max_length to at most {model.context}."
-    )
-    if not getattr(live.text_config(model.module), "rope_parameters", None):
-        raise PplError(message)
-    warnings.warn(message, PplWarning, stacklevel=2)
+    model.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")

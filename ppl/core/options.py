@@ -28,6 +28,8 @@ class Options:
     dtype: str | None = None
     backend: str = "auto"
     revision: str | None = None
+    # The name or folder of an adapter's base.
+    base_model: Any = None
     device_map: str | Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     distributed: bool = False

@@ -81,11 +81,6 @@ class Rules:
         protocol = PROTOCOLS[name]
         if window is None:
             window = min(filter(None, (protocol.default_window, context)), default=DEFAULT_WINDOW)
-        if context is not None and window > context:
-            raise PplError(
-                f"The window ({window}) is above the model's context ({context} tokens). "
-                f"Set {option('window')} to at most {context}."
-            )
         if window < protocol.least_window:
             raise PplError(f"The {name} protocol needs a window of at least {protocol.least_window} tokens.")
         if protocol is not SLIDING and stride not in (None, window):

@@ -1,43 +1,113 @@
 """Put a saved PEFT adapter on the model that it was trained on."""
 
+import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ppl.checkpoints.locating import Checkpoint
-from ppl.errors import PplError
+from ppl.errors import PplError, PplWarning, option
 
 
-def apply_adapter(adapter: Checkpoint, model: Any) -> nn.Module:
-    from peft import PeftModel, load_peft_weights
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter's config, and the names and rows of its weights, which tell what its base must be like."""
 
-    _fit_vocabulary(model, load_peft_weights(adapter.name, device="cpu", revision=adapter.revision))
-    with warnings.catch_warnings():
-        # Otherwise peft goes on with a fresh adapter, which scores as the base model does.
-        warnings.filterwarnings("error", message=".*missing adapter keys")
-        try:
-            return PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision).eval()
-        except UserWarning as warning:
-            if "missing adapter keys" not in str(warning):
-                raise
-    raise PplError(
-        f'The adapter "{adapter.name}" lacks weights that its config calls for on "{model.name_or_path}". '
-        "Check that this is the model that it was trained on."
-    )
+    checkpoint: Checkpoint
+    config: Any
+    rows: dict[str, int]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "SavedAdapter":
+        from peft import PeftConfig, load_peft_weights
+
+        source, keywords = checkpoint.locate()
+        config = PeftConfig.from_pretrained(source, **keywords)
+        _refuse_activated_lora(config)
+        weights = load_peft_weights(source, device="cpu", **keywords)
+        return cls(checkpoint, config, {name: len(weight) for name, weight in weights.items() if weight.ndim})
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether it was trained on the class that takes images too, whose layers have other names."""
+        return any(".language_model." in name for name in self.rows)
+
+    @property
+    def changes_its_base(self) -> bool:
+        """Whether it grows or overwrites the base's own weights, which switching it off would not undo."""
+        whole_layer = re.compile(r"(base_layer|embed_\w+|word_embeddings|wte|lm_head)\.weight$")
+        has_tokens = bool(getattr(self.config, "trainable_token_indices", None))
+        return has_tokens or any(map(whole_layer.search, self.rows))
+
+    def on(self, model: Any) -> nn.Module:
+        from peft import PeftModel
+
+        name, (source, keywords) = self.checkpoint.name, self.checkpoint.locate()
+        self._fit_vocabulary(model)
+        with warnings.catch_warnings():
+            # Otherwise peft goes on with a fresh adapter, which scores as the base model does.
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            try:
+                adapted = PeftModel.from_pretrained(model, source, **keywords)
+            except UserWarning as warning:
+                if "missing adapter keys" not in str(warning):
+                    raise
+                raise PplError(
+                    f'The adapter "{name}" lacks weights that its config calls for on "{model.name_or_path}". '
+                    f"If it was trained on another model, name that with {option('base_model')}."
+                ) from None
+        # from_pretrained keeps to itself which weights found no layer, and a second loading tells.
+        if unused := adapted.load_adapter(source, "default", torch_device="cpu", **keywords).unexpected_keys:
+            warnings.warn(
+                f'The adapter "{name}" holds {len(unused)} weights that match no layer of its base, '
+                f"such as {unused[0]}. The figures are those of the model without them.",
+                PplWarning,
+                stacklevel=2,
+            )
+        return adapted.eval()
+
+    def _fit_vocabulary(self, model: Any) -> None:
+        """Grow the base by the tokens that were added for training, if the adapter holds all their rows."""
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        names = {module: name for name, module in model.named_modules()}
+        layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+        rows = len(embedding.weight)
+        sizes = {self._size(names[layer], rows, layer is embedding) for layer in layers}
+        if len(sizes) > 1 or None in sizes:
+            raise PplError(
+                f'The adapter "{self.checkpoint.name}" was trained with added tokens, and lacks some of their '
+                "rows of the embedding or the head, so the shapes differ from its base's. "
+                "Save it again with save_embedding_layers=True."
+            )
+        if sizes != {rows}:
+            model.resize_token_embeddings(*sizes, mean_resizing=False)
+
+    def _size(self, layer: str, base_rows: int, is_embedding: bool) -> int | None:
+        """How many rows the layer had in training. None if some of them are in neither adapter nor base."""
+        leaves = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+        ends = tuple(f".{layer}.{leaf}" for leaf in leaves)
+        if saved := [rows for name, rows in self.rows.items() if name.endswith(ends)]:
+            return saved[0]
+        trained = getattr(self.config, "trainable_token_indices", None) or []
+        if isinstance(trained, dict):
+            trained = [id for name, ids in trained.items() if layer.endswith(name) for id in ids]
+        elif not is_embedding:
+            trained = []
+        added = {id for id in trained if id >= base_rows}
+        return base_rows + len(added) if added == set(range(base_rows, base_rows + len(added))) else None
 
 
-def _fit_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
-    """An adapter that was trained with added tokens holds the whole of the grown embedding and head."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {module: name for name, module in model.named_modules()}
+def check_live_adapters(model: nn.Module) -> None:
+    for module in model.modules():
+        for config in (vars(module).get("peft_config") or {}).values():
+            _refuse_activated_lora(config)
 
-    def saved_rows(module: nn.Module) -> int | None:
-        ends = tuple(f".{names.get(module)}.{leaf}" for leaf in ("weight", "base_layer.weight"))
-        return next((len(weight) for key, weight in weights.items() if key.endswith(ends)), None)
 
-    rows = saved_rows(embedding)
-    if rows not in (None, len(embedding.weight)) and (
-        head.weight is embedding.weight or saved_rows(head) == rows
-    ):
-        model.resize_token_embeddings(rows, mean_resizing=False)
+def _refuse_activated_lora(config: Any) -> None:
+    if getattr(config, "alora_invocation_tokens", None):
+        raise PplError(
+            "This is an activated LoRA (aLoRA), which switches on at the last invocation in its input. "
+            "Later tokens would change the figures of earlier ones, so it has no perplexity."
+        )

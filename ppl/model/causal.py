@@ -53,6 +53,17 @@ class CausalModel:
     def _new_forward(self) -> Forward:
         return (ShardedForward if is_sharded(self.module) else Forward)(self.module, self.without_adapter)
 
+    def check_length(self, length: int, subject: str, setting: str) -> None:
+        """RoPE runs past the context, if badly, and a table of positions would crash. `setting` is the remedy."""
+        context = live.scaled_context(self.module, self.context)
+        if context is None or length <= context:
+            return
+        problem = f"{subject} is above the model's context ({context} tokens)"
+        remedy = f"Set {setting} to at most {context}."
+        if not live.has_rope(self.module):
+            raise PplError(f"{problem}. {remedy}")
+        warnings.warn(f"{problem}, past which it may predict far worse. {remedy}", PplWarning, stacklevel=2)
+
     def _check(self, forward: Forward) -> None:
         self.device = forward.device
         self.backend = self._backend(forward)
@@ -64,6 +75,7 @@ class CausalModel:
         self.dtype = dtype_name(min(forward.dtype, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize))
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
+        self.longest_batched = live.longest_batched(self.module)
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()
         if self.rounded_logits:

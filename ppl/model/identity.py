@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,9 @@ _INCIDENTAL = {
     "transformers_version",
     "use_cache",
 }
+# What the libraries that quantize call their modules, hooks and settings.
+_QUANTIZING = re.compile(r"quant|qtype|qconfig|qscheme|torchao|bitsandbytes", re.IGNORECASE)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
 def identity(model: CausalModel) -> dict[str, Any]:
@@ -32,6 +36,8 @@ def identity(model: CausalModel) -> dict[str, Any]:
         "config": _settings(getattr(model.module, "config", None)),
         "adapter": _settings(getattr(model.module, "active_peft_config", None)),
         "adapters in use": _adapters_in_use(model.module),
+        "adapter scales": _adapter_scales(model.module),
+        "quantization": _quantization(model.module),
     }
 
 
@@ -39,6 +45,60 @@ def _adapters_in_use(model: nn.Module) -> list[str]:
     """The weights do not tell: a model holds those of its idle adapters too."""
     layers = (module for module in model.modules() if vars(module).get("_disable_adapters") is False)
     return sorted({name for layer in layers for name in getattr(layer, "active_adapters", ())})
+
+
+def _adapter_scales(model: nn.Module) -> list[float]:
+    """A live LoRA can be scaled up or down, which changes neither its weights nor its config."""
+    layers = (vars(module).get("scaling") for module in model.modules())
+    return sorted(
+        {float(scale) for scales in layers if isinstance(scales, dict) for scale in scales.values()}
+    )
+
+
+def _quantization(model: nn.Module) -> str | None:
+    """A digest of the settings that the weights do not show, such as whether activations are quantized."""
+    settings = [
+        (name, found) for name, module in model.named_modules() if (found := list(_quantizing_parts(module)))
+    ]
+    return hashlib.sha256(_ADDRESS.sub("", repr(settings)).encode()).hexdigest() if settings else None
+
+
+def _quantizing_parts(module: nn.Module) -> Iterator[Any]:
+    kind = _full_name(type(module))
+    # A model's own layers are as its config says, even those that quantize images into tokens.
+    if kind.startswith("transformers.models.") and _QUANTIZING.search(kind):
+        return
+    if _QUANTIZING.search(kind):
+        yield (
+            type(module).__name__,
+            module.extra_repr(),
+            getattr(vars(module).get("state"), "threshold", None),
+        )
+    # A whole model only keeps a note of how it was loaded, which its config has too.
+    attributes = {} if hasattr(module, "save_pretrained") else vars(module)
+    for name, value in sorted(attributes.items()):
+        if _QUANTIZING.search(name) and value is not None:
+            yield name, _described(value)
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    yield from filter(_QUANTIZING.search, map(_full_name, hooks))
+    yield from (_described(weight) for weight in module._parameters.values() if _is_wrapper(weight))
+
+
+def _full_name(function: Any) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    """Whether it holds quantized values and their scales. A sharded tensor is a wrapper too, but only of a shard."""
+    return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "placements")
+
+
+def _described(value: Any) -> Any:
+    if not _is_wrapper(value):
+        return value
+    inner, settings = value.__tensor_flatten__()
+    parts = (getattr(value, name) for name in inner)
+    return type(value).__name__, settings, [_described(part) for part in parts if _is_wrapper(part)]
 
 
 def _weights_digest(model: nn.Module) -> str:
@@ -60,9 +120,15 @@ def _update(digest: Any, module: nn.Module) -> None:
         for name, buffer in module._buffers.items()
         if name not in module._non_persistent_buffers_set
     }
-    for tensor in tensors.values():
+    # torch.ao packs a layer's weights into an object that is no tensor.
+    packed = module._weight_bias() if _is_packed(module) else ()  # type: ignore[operator]
+    for tensor in (*tensors.values(), *(None if each is None else each.dequantize() for each in packed)):
         for part in () if tensor is None else _plain_parts(tensor):
             digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+
+
+def _is_packed(module: nn.Module) -> bool:
+    return "_packed_params" in vars(module) and hasattr(module, "_weight_bias")
 
 
 def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:

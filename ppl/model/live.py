@@ -56,6 +56,9 @@ def borrowed(model: nn.Module, device: torch.device, without_adapter: bool) -> I
         for module in training:
             stack.callback(setattr, module, "training", True)
             module.training = False
+        for module in model.modules():
+            if "dynamic" in str(vars(module).get("rope_type")):
+                stack.enter_context(_with_fresh_frequencies(module))
         yield
 
 
@@ -129,16 +132,55 @@ def context_length(model: nn.Module, without_adapter: bool) -> int | None:
     return context if without_adapter else context - _virtual_tokens(model)
 
 
+def has_rope(model: nn.Module) -> bool:
+    return bool(_rope(model))
+
+
+def scaled_context(model: nn.Module, context: int | None) -> int | None:
+    """`context`, widened by RoPE's scaling. A config may state its context with that scaling or without."""
+    rope = _rope(model)
+    if context is None or rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return context
+    stated = text_config(model).max_position_embeddings
+    original = rope.get("original_max_position_embeddings", stated) if rope["rope_type"] == "yarn" else stated
+    return context + max(int(original * (rope.get("factor") or 1)) - stated, 0)
+
+
 def rope_switches(model: nn.Module) -> list[int]:
     """Input lengths past which RoPE may change for a whole batch, so that padding must not cross them."""
-    config = text_config(model)
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
     name = "original_max_position_embeddings"
-    lengths = {getattr(config, name, None), *(kind.get(name) for kind in kinds)}
-    if any(kind.get("rope_type") == "dynamic" for kind in kinds):
-        lengths.add(config.max_position_embeddings)
+    lengths = {getattr(text_config(model), name, None), *(kind.get(name) for kind in _rope_kinds(model))}
     return sorted({length - shift for length in lengths if length for shift in (0, _virtual_tokens(model))})
+
+
+def longest_batched(model: nn.Module) -> int:
+    """Past its context, dynamic RoPE changes with every token of padding, so longer inputs go one at a time."""
+    if any(kind.get("rope_type") == "dynamic" for kind in _rope_kinds(model)):
+        return text_config(model).max_position_embeddings - _virtual_tokens(model)
+    return sys.maxsize
+
+
+@contextmanager
+def _with_fresh_frequencies(rope: nn.Module) -> Iterator[None]:
+    """Dynamic RoPE keeps the frequencies of the longest input so far, so one window would change the next."""
+    attributes, buffers = dict(vars(rope)), dict(rope._buffers)
+    vars(rope).update({name: 0 for name in attributes if name.endswith("max_seq_len_cached")})
+    try:
+        yield
+    finally:
+        for present, earlier in ((vars(rope), attributes), (rope._buffers, buffers)):
+            present.clear()
+            present.update(earlier)
+
+
+def _rope(model: nn.Module) -> Mapping[str, Any]:
+    return getattr(text_config(model), "rope_parameters", None) or {}
+
+
+def _rope_kinds(model: nn.Module) -> list[Mapping[str, Any]]:
+    """A model such as Gemma 3 has one for each type of layer."""
+    rope = _rope(model)
+    return [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
 
 
 def _virtual_tokens(model: nn.Module) -> int:

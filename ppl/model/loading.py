@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options, dtype_name
 from ppl.errors import PplError, PplWarning, not_causal, option
 from ppl.model import live
-from ppl.model.adapters import apply_adapter
+from ppl.model.adapters import SavedAdapter
+from ppl.model.gguf.config import config_of
+from ppl.model.gguf.description import Description
 
 
 def choose_device(options: Options) -> torch.device:
@@ -38,52 +42,92 @@ def choose_device(options: Options) -> torch.device:
 
 def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
     base = checkpoint.adapter_base()
+    if base is None and checkpoint.base_model is not None:
+        raise PplError(
+            f'{option("base_model")} is for an adapter, and "{checkpoint.name}" is none. Leave it out.'
+        )
     if base is None:
         return _load_weights(checkpoint, options, "model")
-    model = _load_weights(base, options, "adapter's base model")
     with checkpoint.explaining_errors("adapter"):
-        return apply_adapter(checkpoint, model)
+        adapter = SavedAdapter.read(checkpoint)
+        return adapter.on(_load_weights(base, options, "adapter's base model", adapter.is_multimodal))
 
 
-def _load_weights(checkpoint: Checkpoint, options: Options, what: str) -> torch.nn.Module:
-    name = checkpoint.name
+def _load_weights(
+    checkpoint: Checkpoint, options: Options, what: str, with_images: bool = False
+) -> torch.nn.Module:
+    """`with_images` asks for the whole of a multimodal model, where its language model would do."""
     device = choose_device(options)
     on_cpu = device.type == "cpu" or options.device_map == "cpu"
-    source, arguments = checkpoint.locate()
     with checkpoint.explaining_errors(what):
-        config = AutoConfig.from_pretrained(source, **arguments)
-        _check_quantization(name, config)
-        model, report = _auto_class(name, config).from_pretrained(
-            source,
-            dtype=options.dtype or ("float32" if on_cpu else "auto"),
+        load = _gguf_loader(checkpoint) if checkpoint.is_gguf else _loader(checkpoint, with_images)
+        model, report = load(
+            # A 16-bit dtype would round a GGUF file's weights a second time.
+            dtype=options.dtype or ("float32" if on_cpu or checkpoint.is_gguf else "auto"),
             device_map=options.device_map or (None if on_cpu else device),
             output_loading_info=True,
-            # A model saved for tracing has this off, and its own forward then fails.
-            return_dict=True,
-            **arguments,
         )
-    _check_weights(name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    _check_weights(checkpoint.name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
     return model
 
 
-def _auto_class(name: str, config: Any) -> Any:
+def _loader(checkpoint: Checkpoint, with_images: bool) -> Callable[..., Any]:
+    source, keywords = checkpoint.locate()
+    keywords["trust_remote_code"] = checkpoint.trust_remote_code
+    config = AutoConfig.from_pretrained(source, **keywords)
+    if method := _unknown_quantization(config):
+        raise PplError(
+            f'"{checkpoint.name}" is quantized with {method}, which this transformers cannot read. '
+            "Upgrade transformers, or load the model with the quantizer's own library and pass it live."
+        )
+    auto_class = _auto_class(checkpoint.name, config, with_images)
+    # A model saved for tracing has return_dict off, and its own forward then fails.
+    return partial(auto_class.from_pretrained, source, return_dict=True, **keywords)
+
+
+def _gguf_loader(checkpoint: Checkpoint) -> Callable[..., Any]:
+    file = Description(checkpoint.read_gguf())
+    # It imports gguf, which is an extra.
+    from ppl.model.gguf.weights import weights_of
+
+    config = config_of(file)
+    weights = weights_of(file, config)
+    file.refuse_the_rest()
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return partial(model_class.from_pretrained, None, config=config, state_dict=weights)
+
+
+def _auto_class(name: str, config: Any, with_images: bool) -> Any:
     if not getattr(config, "is_encoder_decoder", False):
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-            config, "auto_map", {}
-        ):
+        has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if has_own_code or (is_causal_lm and not (is_multimodal and with_images)):
             return AutoModelForCausalLM
-        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if is_multimodal:
             return AutoModelForImageTextToText
     raise not_causal(f'"{name}" is a {config.model_type} model')
 
 
-def _check_quantization(name: str, config: Any) -> None:
+def _unknown_quantization(config: Any) -> str | None:
     """transformers skips a method that it does not know, and reads the weights without their scales."""
     settings = getattr(config, "quantization_config", None)
     if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
-        raise PplError(
-            f'"{name}" is quantized with {settings.get("quant_method")}, which this transformers cannot read. '
-            "Upgrade transformers, or load the model with its own library and pass it live."
+        return str(settings.get("quant_method"))
+    inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", ()))
+    return next(filter(None, map(_unknown_quantization, inner)), None)
+
+
+def warn_of_skipped_quantization(model: torch.nn.Module) -> None:
+    """For a live model, which the quantizer's own library would have given layers or tensors of its own."""
+    method = _unknown_quantization(getattr(model, "config", None))
+    parts = (*model.modules(), *model.parameters())
+    if method and all(type(part).__module__.startswith(("torch.nn.", "transformers.")) for part in parts):
+        warnings.warn(
+            f"This model's config says that it is quantized with {method}, but it has only plain layers. "
+            "If transformers alone loaded it, its weights lack their scales and the figure is meaningless.",
+            PplWarning,
+            stacklevel=2,
         )
 
 
@@ -113,9 +157,14 @@ def refuse_load_options(module: torch.nn.Module, options: Options) -> None:
         and (wanted.type != device.type or wanted.index not in (None, device.index or 0)),
         "device_map": options.device_map is not None,
     }
+    if options.base_model is not None:
+        raise PplError(
+            f"{option('base_model')} is for a saved adapter, and this model is live. Leave it out."
+        )
     for name, conflicting in conflicts.items():
         if conflicting:
             raise PplError(
                 f"A live model keeps its own device and dtype ({device}, {dtype_name(dtype)}), so {option(name)} "
-                "cannot apply. Convert a copy of the model yourself, or pass its name."
+                # Not `model.to(dtype)`, which rounds RoPE's frequencies too and so gives another figure.
+                "cannot apply. Pass the model's name, or load it again with that setting in from_pretrained."
             )

@@ -53,10 +53,10 @@ def _batches(track: Track, table: WindowTable, windows: np.ndarray, team: Team) 
     starts = np.append(run_starts(sources), len(windows))
     lengths = table.lengths[sources[starts[:-1]]]
     switches = [switch for model in track.models for switch in model.rope_switches]
-    can_batch = all(model.can_batch for model in track.models)
+    longest = min(model.longest_batched if model.can_batch else 0 for model in track.models)
     done = 0
     while done < len(lengths):
-        count = track.batcher.take(lengths[done:], switches) if can_batch else 1
+        count = track.batcher.take(lengths[done:], switches) if lengths[done] <= longest else 1
         members = slice(starts[done], starts[done + count])
         team.before_batch()
         try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ppl.core.options import Options
 from ppl.core.protocols import Rules
+from ppl.errors import option
 from ppl.inputs.corpus import Corpus
 from ppl.model.causal import CausalModel
 from ppl.scoring.batching import Batcher, default_batch_tokens
@@ -39,6 +40,8 @@ class Track:
         """With the windows of the smallest context."""
         context = min(filter(None, (each.model.context for each in loaded)), default=None)
         rules = Rules.settle(options.protocol, options.window, options.stride, options.bos, context)
+        for each in loaded:
+            each.model.check_length(rules.window, f"The window ({rules.window})", option("window"))
         rules = replace(rules, special_tokens=options.special_tokens)
         return cls(
             loaded, rules, Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))

@@ -73,10 +73,22 @@ def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterato
         yield "another model (its weights differ)"
     elif stored["adapters in use"] != model["adapters in use"]:
         yield "another model (other adapters are in use)"
+    elif stored.get("adapter scales", model["adapter scales"]) != model["adapter scales"]:
+        yield "another model (its adapter has another scale)"
+    elif _is_quantized_by_config(stored) != _is_quantized_by_config(model) or (
+        stored.get("quantization", model["quantization"]) != model["quantization"]
+    ):
+        yield "another model (it is quantized in another way)"
+    elif "quantization" not in stored and model["quantization"] and not _is_quantized_by_config(model):
+        yield "a quantized model whose settings an earlier version did not record"
     else:
         for part in ("config", "adapter"):
             for name in _changed(stored[part], model[part]):
                 yield f'another model (its {part} differs in "{name}")'
+
+
+def _is_quantized_by_config(model: dict[str, Any]) -> bool:
+    return bool(model["config"].get("quantization_config"))
 
 
 def _changed(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:

@@ -2,22 +2,23 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from transformers import AutoTokenizer
-from transformers.utils import cached_file
 
 from ppl.checkpoints.locating import Checkpoint
+from ppl.checkpoints.origin import Origin
 from ppl.errors import PplError, option
 from ppl.inputs.documents import Document
 from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.gguf import tokenizer_of
 
 
 @dataclass(frozen=True)
 class ModelTokenizer:
     """A model's tokenizer. Token ids need none, so a checkpoint's is loaded only when it is asked for."""
 
-    source: Encoder | Checkpoint | None
+    source: Encoder | Checkpoint | Origin | None
     # The BOS and the prefix token of documents that come as token ids.
     bos: int | None = None
     prefix: int | None = None
@@ -32,6 +33,8 @@ class ModelTokenizer:
             raise PplError(
                 f"This model has no tokenizer to read text with. Pass {option('tokenizer')}, or give token ids."
             )
+        if isinstance(self.source, Origin):
+            return _encoder_of_live_model(self.source)
         return self.source if isinstance(self.source, Encoder) else load_encoder(self.source)
 
     @cached_property
@@ -47,12 +50,16 @@ class ModelTokenizer:
 
 def load_encoder(checkpoint: Checkpoint) -> Encoder:
     """The tokenizer saved with a model. An adapter that has none takes its base's."""
-    base = checkpoint.adapter_base("tokenizer")
     with checkpoint.explaining_errors("tokenizer"):
-        if base is not None and not _has_tokenizer(checkpoint):
-            return load_encoder(base)
+        if checkpoint.is_gguf:
+            return Encoder.of(tokenizer_of(checkpoint.read_gguf()))
+        if checkpoint.is_adapter("tokenizer") and not _has_tokenizer(checkpoint):
+            return load_encoder(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
         source, keywords = checkpoint.locate()
-        tokenizer = AutoTokenizer.from_pretrained(source, **keywords)
+        # With mistral-common installed, a tekken.json would otherwise give a tokenizer without offsets.
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=checkpoint.trust_remote_code, mistral_format=False, **keywords
+        )
     # A folder with a config and no tokenizer files yields a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise PplError(
@@ -61,9 +68,17 @@ def load_encoder(checkpoint: Checkpoint) -> Encoder:
     return Encoder.of(tokenizer)
 
 
+def _encoder_of_live_model(origin: Origin) -> Encoder:
+    # A revision that the caller names settles it.
+    candidates = [] if origin.named.revision else origin.candidates()
+    encoders = [encoder for each in candidates if (encoder := ModelTokenizer(each).encoder_if_any)]
+    if any((each.digest, each.added) != (encoders[0].digest, encoders[0].added) for each in encoders[1:]):
+        raise PplError(
+            f'"{origin.named.name}" has revisions or subfolders with different tokenizers, and a live model does '
+            f"not say which it came from. Pass its own with {option('tokenizer')}."
+        )
+    return encoders[0] if encoders else load_encoder(origin.named)
+
+
 def _has_tokenizer(checkpoint: Checkpoint) -> bool:
-    name, revision = checkpoint.name, checkpoint.revision
-    return any(
-        cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
-        for file in ("tokenizer_config.json", "tokenizer.json")
-    )
+    return any(map(checkpoint.file, ("tokenizer_config.json", "tokenizer.json")))

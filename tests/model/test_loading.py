@@ -1,16 +1,19 @@
-"""Folders, adapters, GGUF files and a model's own code."""
+"""Folders, adapters and a model's own code."""
 
 import json
 import shutil
+import warnings
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ppl
 from tests import tiny
-from tests.model import architectures, gguf_file, reference
+from tests.model import architectures, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 TEXT = tiny.prose(25)
@@ -80,16 +83,105 @@ def test_a_tokenizer_can_come_from_elsewhere(folder, tmp_path):
     assert_scores_as(model, bare, tokenizer=folder)
 
 
-def test_a_revision_chooses_the_weights_and_the_tokenizer(tmp_path, monkeypatch):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Gives the folder in which a revision of someone/tiny lies in the hub's cache."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     repository = tmp_path / "models--someone--tiny"
     (repository / "refs").mkdir(parents=True)
+
+    def snapshot(revision):
+        commit = revision.encode().hex().ljust(40, "0")
+        (repository / "refs" / revision).write_text(commit)
+        return repository / "snapshots" / commit
+
+    return snapshot
+
+
+def test_a_revision_chooses_the_weights_and_the_tokenizer(hub):
     for seed, (revision, size) in enumerate({"main": 280, "early": 320}.items()):
-        (repository / "refs" / revision).write_text(str(seed) * 40)
-        tiny.save(repository / "snapshots" / (str(seed) * 40), seed, size, context=256)
-    assert_scores_as(tiny.model(seed=1, context=256), "someone/tiny", revision="early")
+        tiny.save(hub(revision), seed, size, context=256)
+    model = tiny.model(seed=1, context=256)
+    assert_scores_as(model, "someone/tiny", revision="early")
+    assert_scores_as(model, AutoModelForCausalLM.from_pretrained("someone/tiny", revision="early"))
     with pytest.raises(ppl.PplError, match="Check the name and the revision"):
         ppl.Scorer("someone/tiny", revision="late")
+
+
+def test_a_subfolder_of_a_repository_gives_its_own_weights_and_tokenizer(hub):
+    tiny.save(hub("main"), 0, 280, context=256)
+    tiny.save(hub("main") / "step-5", 1, context=256)
+    model = tiny.model(seed=1, context=256)
+    assert_scores_as(model, "someone/tiny/step-5")
+    assert_scores_as(model, AutoModelForCausalLM.from_pretrained("someone/tiny", subfolder="step-5"))
+
+
+def test_a_live_model_that_could_have_either_of_two_tokenizers_asks_for_its_own(folder):
+    model = architectures.build("llama", seed=1)
+    save(model, folder / "step-5")
+    live = AutoModelForCausalLM.from_pretrained(folder, subfolder="step-5")
+    assert_scores_as(model, live)
+    tiny.tokenizer(280).save_pretrained(folder)
+    with pytest.raises(ppl.PplError, match=r"different tokenizers.*`tokenizer`"):
+        ppl.perplexity(live, TEXT)
+    assert_scores_as(model, live, tokenizer=folder / "step-5")
+
+
+def test_a_tilde_is_the_home_folder(folder, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(folder.parent))
+    assert_scores_as(architectures.build("llama"), "~/llama", tokenizer="~/llama")
+
+
+def test_a_gated_repository_says_to_log_in(monkeypatch):
+    def refuse(*_, **__):
+        # Its constructor takes a response of the HTTP library, which differs from version to version.
+        error = huggingface_hub.errors.GatedRepoError.__new__(huggingface_hub.errors.GatedRepoError)
+        raise error
+
+    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
+    with pytest.raises(ppl.PplError, match=r"gated.*hf auth login"):
+        ppl.Scorer("someone/gated")
+
+
+def test_a_file_that_its_folder_would_not_load_is_not_traded_for_that_folder(folder):
+    shutil.copy(folder / "model.safetensors", folder / "model-pruned.safetensors")
+    with pytest.raises(ppl.PplError, match="not the one that its folder is loaded from"):
+        ppl.Scorer(folder / "model-pruned.safetensors")
+
+
+def test_the_remedies_for_a_live_models_dtype_give_one_figure(folder):
+    with pytest.raises(ppl.PplError, match=r"name, or load it again .* from_pretrained"):
+        ppl.Scorer(AutoModelForCausalLM.from_pretrained(folder), dtype="bfloat16")
+    again = AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16")
+    assert ppl.perplexity(again, TEXT).nll == ppl.perplexity(folder, TEXT, dtype="bfloat16", device="cpu").nll
+
+
+def test_an_unknown_quantization_of_the_language_model_alone_is_refused(tmp_path):
+    save(architectures.build("gemma3"), tmp_path)
+    inner = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    edit(tmp_path / "config.json", text_config=inner | {"quantization_config": {"quant_method": "novel"}})
+    with pytest.raises(ppl.PplError, match="quantized with novel"):
+        ppl.Scorer(tmp_path)
+
+
+def test_a_live_model_whose_quantization_transformers_skipped_is_warned_of(folder):
+    edit(folder / "config.json", quantization_config={"quant_method": "novel"})
+    with pytest.warns(ppl.PplWarning, match="quantized with novel, but it has only plain layers"):
+        ppl.Scorer(AutoModelForCausalLM.from_pretrained(folder))
+
+
+def test_a_tekken_file_gives_the_ids_of_mistral_common(tmp_path):
+    library = pytest.importorskip("mistral_common")
+    from transformers import AutoTokenizer
+
+    model = architectures.build("mistral", vocab_size=131072)
+    model.save_pretrained(tmp_path)
+    shutil.copy(Path(library.__file__).parent / "data" / "tekken_240911.json", tmp_path / "tekken.json")
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    expected = reference.own_nll(model, [theirs.encode(TEXT)])
+    for scorer in (ppl.Scorer(tmp_path), ppl.Scorer(model, theirs)):
+        assert reference.our_nll(scorer, TEXT) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -150,18 +242,28 @@ def test_a_device_that_is_not_there_is_refused(device, message, folder):
         ppl.Scorer(folder, device=device)
 
 
-def save_adapter(base, folder, prompt=False, vocabulary=None, targets=("v_proj", "lm_head")):
+def save_adapter(
+    base, folder, prompt=False, vocabulary=None, targets=("v_proj", "lm_head"), model=None, whole=True, **lora
+):
+    """`whole` saves a grown embedding and head whole."""
     peft = pytest.importorskip("peft")
-    model = architectures.build("llama")
+    model = model or architectures.build("llama")
     model.name_or_path = model.config._name_or_path = str(base)
     torch.manual_seed(0)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False)
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **lora
+    )
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3) if prompt else lora
     model = peft.get_peft_model(model, config).eval()
-    model.save_pretrained(folder, save_embedding_layers=bool(vocabulary))
+    model.save_pretrained(folder, save_embedding_layers=bool(vocabulary) and whole)
     return model
+
+
+def added_tokens(*layers, **settings):
+    indices = {layer: [320, 321] for layer in layers} or [320, 321]
+    return {"vocabulary": 322, "targets": ["v_proj"], "trainable_token_indices": indices} | settings
 
 
 @pytest.mark.parametrize(
@@ -171,11 +273,89 @@ def save_adapter(base, folder, prompt=False, vocabulary=None, targets=("v_proj",
         {"prompt": True},
         {"vocabulary": 330, "targets": ["v_proj"]},
         {"vocabulary": 330, "targets": ["embed_tokens", "lm_head"]},
+        added_tokens(),
+        added_tokens("embed_tokens", "lm_head", whole=False),
     ],
     ids=str,
 )
 def test_an_adapters_folder_brings_its_base_and_tokenizer(settings, folder, tmp_path):
-    assert_scores_as(save_adapter(folder, tmp_path / "adapter", **settings), tmp_path / "adapter")
+    model = save_adapter(folder, tmp_path / "adapter", **settings)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?!The loss is above)", ppl.PplWarning)
+        assert_scores_as(model, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_added_tokens_are_trained_in_a_tied_head_too(whole, tmp_path):
+    base = architectures.build("llama")
+    base.config.tie_word_embeddings = True
+    base.tie_weights()
+    save(base, tmp_path / "base")
+    model = save_adapter(tmp_path / "base", tmp_path / "adapter", model=base, **added_tokens(whole=whole))
+    assert_scores_as(model, tmp_path / "adapter")
+
+
+def test_added_tokens_whose_rows_of_the_head_were_not_saved_are_refused(folder, tmp_path):
+    save_adapter(folder, tmp_path / "adapter", **added_tokens(whole=False))
+    with pytest.raises(ppl.PplError, match="save_embedding_layers=True"):
+        ppl.Scorer(tmp_path / "adapter")
+
+
+def test_an_adapter_that_overwrites_its_bases_weights_is_compared_with_the_base_as_saved(folder, tmp_path):
+    changed = architectures.build("llama")
+    changed.lm_head.weight.data /= 2
+    save_adapter(folder, tmp_path / "adapter", model=changed, vocabulary=320)
+    found = ppl.compare(folder, tmp_path / "adapter", TEXT)
+    assert found.base.nll == pytest.approx(ppl.perplexity(folder, TEXT).nll, rel=1e-6)
+
+
+def test_an_adapter_trained_on_a_multimodal_class_is_put_on_that_class(tmp_path):
+    config = architectures.tiny_config(CONFIG_MAPPING["qwen3_5"])
+    base = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    save(base, tmp_path / "base")
+    model = save_adapter(tmp_path / "base", tmp_path / "adapter", model=base, targets=["down_proj"])
+    assert_scores_as(model, tmp_path / "adapter")
+
+
+def test_adapter_weights_that_match_no_layer_are_warned_of(folder, tmp_path):
+    save_adapter(folder, tmp_path / "adapter", targets=["q_proj", "v_proj"])
+    edit(tmp_path / "adapter" / "adapter_config.json", target_modules=["v_proj"])
+    with pytest.warns(ppl.PplWarning, match=r"match no layer.*q_proj"):
+        ppl.Scorer(tmp_path / "adapter")
+
+
+def test_an_activated_lora_is_refused_saved_or_live(folder, tmp_path):
+    live = save_adapter(folder, tmp_path / "adapter", alora_invocation_tokens=[300, 301])
+    for model in (live, tmp_path / "adapter"):
+        with pytest.raises(ppl.PplError, match="aLoRA"):
+            ppl.Scorer(model)
+
+
+@pytest.mark.parametrize("saved_base", ["/no/such/folder", None])
+def test_a_base_that_is_gone_is_named_or_taken_from_the_comparison(saved_base, folder, tmp_path):
+    adapter = tmp_path / "adapter"
+    model = save_adapter(folder, adapter)
+    edit(adapter / "adapter_config.json", base_model_name_or_path=saved_base)
+    with pytest.raises(ppl.PplError, match="`base_model`"):
+        ppl.Scorer(adapter)
+    assert_scores_as(model, adapter, base_model=folder)
+
+    ids, another = [tiny.tokenizer()(TEXT).input_ids], architectures.build("llama", seed=1)
+    bare, adapted, other = (
+        reference.own_nll(each, ids).sum() for each in (architectures.build("llama"), model, another)
+    )
+    found = ppl.compare(folder, adapter, TEXT)
+    assert (found.base.nll, found.other.nll) == pytest.approx((bare, adapted), rel=1e-5)
+    found = ppl.compare(save(another, tmp_path / "another"), adapter, TEXT, base_model=folder)
+    assert (found.base.nll, found.other.nll) == pytest.approx((other, adapted), rel=1e-5)
+
+
+def test_a_base_for_what_is_no_saved_adapter_is_refused(folder):
+    for model in (folder, tiny.model()):
+        with pytest.raises(ppl.PplError, match="`base_model` is for"):
+            ppl.Scorer(model, base_model=folder)
+    with pytest.raises(ppl.PplError, match="`base_model` is for"):
+        ppl.compare(folder, folder, TEXT, base_model=folder)
 
 
 def test_an_adapter_that_lacks_the_embeddings_of_its_added_tokens_is_refused(folder, tmp_path):
@@ -211,19 +391,6 @@ def test_an_adapter_that_cannot_be_trusted_is_refused(message, folder, tmp_path)
     ADAPTER_FAULTS[message](folder, tmp_path / "adapter")
     with pytest.raises(ppl.PplError, match=message):
         ppl.Scorer(tmp_path / "adapter")
-
-
-@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
-def test_a_gguf_file_scores_as_the_weights_that_it_holds(kind, tmp_path):
-    pytest.importorskip("gguf")
-    model = gguf_file.write(tmp_path / "tiny.gguf", kind)
-    assert_scores_as(model, tmp_path / "tiny.gguf", bos="never")
-
-
-def test_a_missing_gguf_file_is_named(tmp_path):
-    pytest.importorskip("gguf")
-    with pytest.raises(ppl.PplError, match=r"no file .*absent\.gguf"):
-        ppl.Scorer(tmp_path / "absent.gguf")
 
 
 OWN_CODE = """

@@ -1,0 +1,18 @@
+"""llama.cpp's own perplexity program."""
+
+import re
+import subprocess
+from pathlib import Path
+
+PROGRAM = "llama-perplexity"
+_ATTEMPTS = 20
+
+
+def perplexity(model: Path, text: Path, window: int, *flags: str) -> float:
+    command = [PROGRAM, "--model", model, "--file", text, "--ctx-size", str(window), "--no-escape", *flags]
+    # On a busy machine the program can exit before the thread that writes its log has written the result.
+    for _ in range(_ATTEMPTS):
+        done = subprocess.run(command, capture_output=True, check=True, text=True, errors="replace")
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stderr):
+            return float(found[1])
+    raise RuntimeError(f"{PROGRAM} printed no result: {done.stderr[-500:]}")

@@ -1,0 +1,117 @@
+"""A GGUF file's tensors, under transformers' names and in its layouts."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from ppl.checkpoints.gguf_file import StoredTensor
+from ppl.errors import PplError
+from ppl.model.gguf.description import Description
+
+# Weights that gguf's own table of names lacks, by the end of their name.
+_MORE_NAMES = {
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+    "mlp.gate.weight": "ffn_gate_inp.weight",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "dt_bias": "ssm_dt.bias",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
+# These architectures' norms multiply by 1 + w, and the file holds that sum.
+_NORMS_PLUS_ONE = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")
+
+
+@dataclass(frozen=True)
+class LazyWeight:
+    """A weight that is dequantized when `from_pretrained` slices it, so that few are held in float32 at once."""
+
+    parts: list[StoredTensor]
+    restore: Callable[[Tensor], Tensor]
+    shape: torch.Size
+
+    def __getitem__(self, _: object) -> Tensor:
+        parts = [torch.from_numpy(part.values()) for part in self.parts]
+        weight = self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        # The file drops dimensions of size 1. Any other difference is for `from_pretrained` to refuse.
+        fits = [size for size in weight.shape if size > 1] == [size for size in self.shape if size > 1]
+        return (weight.reshape(self.shape) if fits else weight).contiguous()
+
+
+def weights_of(file: Description, config: Any) -> dict[str, LazyWeight]:
+    with torch.device("meta"):
+        wanted = AutoModelForCausalLM.from_config(config).state_dict()
+    if config.tie_word_embeddings:
+        del wanted["lm_head.weight"]
+    architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(architectures[file.architecture], config.num_hidden_layers)
+    weights = {}
+    for name, weight in wanted.items():
+        stored = _stored_name(name, table)
+        parts = [stored]
+        if not file.has(stored) and "gate_up" in stored:
+            parts = [stored.replace("gate_up", half) for half in ("gate", "up")]
+        if not all(map(file.has, parts)):
+            raise PplError(f'"{file.file.name}" lacks the tensor {stored}. Convert or download it again.')
+        restore = partial(_restored, stored, file.architecture, config)
+        weights[name] = LazyWeight([file.tensor(part) for part in parts], restore, weight.shape)
+    return weights
+
+
+def _stored_name(name: str, table: Any) -> str:
+    for end, stored in _MORE_NAMES.items():
+        if name.endswith(end):
+            return f"blk.{re.findall(r'[.]([0-9]+)[.]', name)[0]}.{stored}"
+    # The table knows some models without the name of their body in front.
+    found = (table.get_name(each, (".weight", ".bias")) for each in (name, name.partition(".")[2]))
+    return next(filter(None, found), name)
+
+
+def _restored(name: str, architecture: str, config: Any, tensor: Tensor) -> Tensor:
+    """Undo what llama.cpp's converter did to this tensor."""
+    kind = name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
+    if kind == "ssm_a":
+        tensor = tensor.neg().log()
+    if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and kind != "ssm_norm":
+        return tensor - 1
+    if architecture == "llama" and kind in ("attn_q", "attn_k"):
+        # The file has the two values that rotate together side by side, and transformers half a head apart.
+        return tensor.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    if architecture == "gpt2" and name.startswith("blk.") and tensor.ndim == 2:
+        return tensor.T
+    if architecture in ("bloom", "falcon") and kind == "attn_qkv":
+        return _by_attention_group(tensor, config.hidden_size, config.num_attention_heads)
+    if architecture in ("qwen35", "qwen35moe"):
+        return _by_key_head(kind, tensor, config)
+    return tensor
+
+
+def _by_attention_group(tensor: Tensor, width: int, heads: int) -> Tensor:
+    """From all queries, all keys, all values, to each key and value after the queries that use them."""
+    key_width = (len(tensor) - width) // 2
+    groups = key_width // (width // heads)
+    parts = tensor.split([width, key_width, key_width])
+    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
+
+
+def _by_key_head(kind: str, tensor: Tensor, config: Any) -> Tensor:
+    """The file has the first value head of every key head, then the second. transformers keeps them together."""
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+
+    def regrouped(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (value_heads // key_heads, key_heads, -1)).transpose(0, 1).flatten(0, 2)
+
+    if kind in ("attn_qkv", "ssm_conv1d"):
+        first_value = 2 * key_heads * config.linear_key_head_dim
+        return torch.cat([tensor[:first_value], regrouped(tensor[first_value:])])
+    if kind == "ssm_out":
+        return regrouped(tensor.T).T
+    return regrouped(tensor) if kind in ("attn_gate", "ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta") else tensor

@@ -1,0 +1,256 @@
+"""GGUF files score as the models that they hold, or are refused."""
+
+import math
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import ppl
+from benchmarks.suites import gguf_file, llama_cpp
+from ppl.checkpoints.locating import Checkpoint
+from ppl.tokenizing.loading import load_encoder
+from tests import tiny
+from tests.model import architectures, reference
+
+pytest.importorskip("gguf")
+pytestmark = pytest.mark.filterwarnings("error:(?!The loss is above):ppl.PplWarning")
+TOKENIZER, TEXT = tiny.tokenizer(), tiny.prose(25)
+ADD_BOS, PRE = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.pre"
+
+
+def llama(seed=0, **rope):
+    model = architectures.build("llama", seed, rope_parameters={"rope_theta": 1e4} | rope)
+    # The head's size was fitted to the logits, which depend on the RoPE.
+    model.lm_head.weight.data /= model.lm_head.weight.std() * 4
+    # Sharp attention, so that positions matter.
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 10
+    return model
+
+
+def write(path, model=None, kind="F32", **settings):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return gguf_file.write(path, model or llama(), TOKENIZER, kind, **settings)
+
+
+def assert_scores_as(model, name, **options):
+    expected = reference.own_nll(model, [TOKENIZER(TEXT).input_ids])
+    assert reference.our_nll(ppl.Scorer(name, device="cpu", **options), TEXT) == pytest.approx(
+        expected, abs=2e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("qwen2", "F32"), ("qwen2", "Q8_0"), ("llama", "Q4_0"), ("llama", "BF16")]
+)
+def test_a_gguf_file_scores_as_the_weights_that_it_holds(model_type, kind, tmp_path):
+    model = architectures.build(model_type)
+    assert_scores_as(model, write(tmp_path / "tiny.gguf", model, kind))
+
+
+def test_biases_that_the_architecture_usually_lacks_are_applied(tmp_path):
+    model = architectures.build("llama", attention_bias=True, mlp_bias=True)
+    assert_scores_as(model, write(tmp_path / "tiny.gguf", model))
+
+
+def test_files_of_one_name_each_give_their_own_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models = llama(), llama()
+    write(tmp_path / "model.gguf", models[0])
+    write(tmp_path / "q4" / "model.gguf", models[1], "Q4_0")
+    found = ppl.compare("model.gguf", "q4/model.gguf", TEXT)
+    expected = [reference.own_nll(model, [TOKENIZER(TEXT).input_ids]).sum() for model in models]
+    assert [found.base.nll, found.other.nll] == pytest.approx(expected, rel=1e-5)
+    assert found.kl > 0.01
+
+
+def test_a_model_and_its_gguf_file_are_compared_token_by_token(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path / "model")
+    TOKENIZER.save_pretrained(tmp_path / "model")
+    path = write(tmp_path / "model.gguf", model, keys={PRE: "smollm"})
+    assert ppl.compare(tmp_path / "model", path, TEXT).kl == pytest.approx(0, abs=1e-6)
+
+
+def llama_3_divisors():
+    """Long waves are slowed eightfold, short ones not at all, and those between in proportion."""
+    turns = 32 / (2 * math.pi * 1e4 ** (np.arange(8) / 8))
+    share = np.clip((turns - 1) / (4 - 1), 0, 1)
+    return 1 / (share + (1 - share) / 8)
+
+
+def scaling(**keys):
+    return {"keys": {f"llama.rope.scaling.{name}": value for name, value in keys.items()}}
+
+
+FROM_32 = {"original_max_position_embeddings": 32}
+ROPES = {
+    "none": ({}, scaling(type="none", factor=4.0)),
+    "llama3": (
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | FROM_32,
+        {"tensors": {"rope_freqs.weight": llama_3_divisors()}},
+    ),
+    "linear": ({"rope_type": "linear", "factor": 4.0}, scaling(type="linear", factor=4.0)),
+    "old linear": ({"rope_type": "linear", "factor": 4.0}, {"keys": {"llama.rope.scale_linear": 4.0}}),
+    "yarn": (
+        {"rope_type": "yarn", "factor": 4.0} | FROM_32,
+        scaling(type="yarn", factor=4.0, original_context_length=32),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_scaling_is_applied(name, tmp_path):
+    rope, settings = ROPES[name]
+    scorer = ppl.Scorer(write(tmp_path / "tiny.gguf", **settings))
+    assert reference.largest_error(scorer, llama(**rope)) < 2e-4
+    assert (reference.largest_error(scorer, llama()) > 0.1) == bool(rope)
+
+
+@pytest.mark.skipif(not shutil.which(llama_cpp.PROGRAM), reason="needs llama.cpp")
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("name", ROPES)
+def test_the_figure_is_that_of_llama_perplexity(name, adds_bos, tmp_path):
+    settings = ROPES[name][1]
+    path = write(
+        tmp_path / "tiny.gguf", **settings | {"keys": settings.get("keys", {}) | {ADD_BOS: adds_bos}}
+    )
+    text = tiny.prose(300)
+    (tmp_path / "text").write_bytes(text.encode())
+    in_float32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    theirs = llama_cpp.perplexity(path, tmp_path / "text", 64, "-t", "1", *in_float32)
+    assert ppl.perplexity(path, text, protocol="llama.cpp", window=64).perplexity == pytest.approx(
+        theirs, rel=2e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"keys": {"llama.logit_scale": 0.5}}, "llama.logit_scale = 0.5"),
+        ({"keys": {"llama.attention.causal": False}}, "causal = False"),
+        ({"keys": {"llama.rope.dimension_count": 8}}, "dimension_count = 8"),
+        (scaling(type="novel"), "type = novel"),
+        (scaling(type="yarn", factor=4.0, yarn_log_multiplier=0.1), "yarn_log_multiplier"),
+        ({"tensors": {"blk.0.attn_q.scale": [2.0]}}, "the tensor blk.0.attn_q.scale"),
+        ({"keys": {"llama.block_count": 1}}, "the tensor blk.1"),
+        ({"keys": {"llama.block_count": 9}}, "lacks the tensor blk"),
+        ({"keys": {"llama.feed_forward_length": 8}}, "shapes"),
+        ({"keys": {"general.type": "adapter"}}, "is an adapter"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(settings, message, tmp_path):
+    with pytest.raises(ppl.PplError, match=message):
+        ppl.Scorer(write(tmp_path / "tiny.gguf", **settings))
+
+
+PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "ab", "bc", "▁a", *"▁abc"]
+SENTENCEPIECE = {
+    "tokenizer.ggml.model": "llama",
+    "tokenizer.ggml.tokens": PIECES,
+    "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * 7,
+    "tokenizer.ggml.scores": [0.0] * 259 + [-2.0, -1.0, -3.0] + [-9.0] * 4,
+    "tokenizer.ggml.merges": None,
+    "tokenizer.ggml.bos_token_id": 1,
+}
+
+
+def tokenizer_with(keys, folder):
+    return load_encoder(Checkpoint(str(write(folder / "tiny.gguf", keys=keys)))).tokenizer
+
+
+@pytest.mark.parametrize(
+    ("keys", "adds_bos"),
+    [
+        ({}, False),
+        ({ADD_BOS: True}, True),
+        ({PRE: "llama-bpe"}, True),
+        ({PRE: "llama-bpe", ADD_BOS: False}, False),
+        (SENTENCEPIECE, True),
+        (SENTENCEPIECE | {ADD_BOS: False}, False),
+        (
+            SENTENCEPIECE
+            | {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": ["a b"], ADD_BOS: False},
+            True,
+        ),
+    ],
+)
+def test_a_bos_is_added_where_llama_cpp_adds_one(keys, adds_bos, tmp_path):
+    signature = ppl.perplexity(write(tmp_path / "tiny.gguf", keys=keys), "abc cab").signature
+    assert f"bos={'window' if adds_bos else 'never'} " in signature
+
+
+def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
+    tokenizer = tokenizer_with(SENTENCEPIECE, tmp_path)
+    assert tokenizer.tokenize("abc é") == ["▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.tokenize(" ab") == ["▁", "▁", "ab"]
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("gpt-2", ["It", "'", "S", "Ġ12345"]),
+        ("smollm", ["It", "'", "S", "Ġ", *"12345"]),
+        ("qwen2", ["It", "'S", "Ġ", *"12345"]),
+        ("llama-bpe", ["It", "'S", "Ġ", "123", "45"]),
+        ("gpt-4o", ["It'S", "Ġ", "123", "45"]),
+    ],
+)
+def test_text_is_cut_into_the_words_of_the_named_family(family, words, tmp_path):
+    cutter = tokenizer_with({PRE: family}, tmp_path).backend_tokenizer.pre_tokenizer
+    assert [word for word, _ in cutter.pre_tokenize_str("It'S 12345")] == words
+
+
+def test_the_original_tokenizer_serves_a_file_whose_own_is_unknown(tmp_path):
+    unknown, unnamed = (write(tmp_path / f"{name}.gguf", keys={PRE: name}) for name in ("novel", None))
+    with pytest.raises(ppl.PplError, match=r"novel.*`tokenizer`"):
+        ppl.perplexity(unknown, TEXT)
+    with pytest.warns(ppl.PplWarning, match="guess.*`tokenizer`"):
+        ppl.perplexity(unnamed, TEXT)
+    for path in (unknown, unnamed):
+        assert_scores_as(llama(), path, tokenizer=TOKENIZER)
+
+
+def test_a_split_file_is_read_whole_from_any_part_or_its_folder(tmp_path):
+    write(tmp_path / "tiny.gguf", split_max_tensors=8)
+    parts = sorted(tmp_path.glob("*.gguf"))
+    assert len(parts) > 2
+    (tmp_path / "mmproj-F16.gguf").touch()
+    for name in (parts[0], parts[-1], tmp_path):
+        assert_scores_as(llama(), name)
+    parts[1].unlink()
+    with pytest.raises(ppl.PplError, match=f"no file .*{parts[1].name}"):
+        ppl.Scorer(parts[0])
+    with pytest.raises(ppl.PplError, match=f"split into {len(parts)} files"):
+        ppl.Scorer(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_folder_of_several_models_is_refused(tmp_path):
+    shutil.copy(write(tmp_path / "a.gguf"), tmp_path / "b.gguf")
+    with pytest.raises(ppl.PplError, match=r"2 GGUF models.*a\.gguf"):
+        ppl.Scorer(tmp_path)
+
+
+def test_a_split_file_in_a_folder_of_a_hub_repository_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--someone--tiny"
+    folder = write(repository / "snapshots" / ("0" * 40) / "Q8" / "tiny.gguf", split_max_tensors=8).parent
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    assert_scores_as(llama(), f"someone/tiny/Q8/{min(folder.iterdir()).name}")
+
+
+@pytest.mark.parametrize(("kept", "message"), [(0, "not a .*GGUF"), (500, "cut short"), (-100, "cut short")])
+def test_a_truncated_file_is_refused(kept, message, tmp_path):
+    path = write(tmp_path / "tiny.gguf")
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ppl.PplError, match=message):
+        ppl.Scorer(path)
+
+
+def test_a_missing_gguf_file_is_named(tmp_path):
+    with pytest.raises(ppl.PplError, match=r"no file .*absent\.gguf"):
+        ppl.Scorer(tmp_path / "absent.gguf")

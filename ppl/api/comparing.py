@@ -40,10 +40,11 @@ def compare(
     refusals = {}
     if len(encoders) < 2 or _read_alike(encoders[0], encoders[1], settings):
         tracks = [Track.of(pair, settings)]
-        if len(encoders) == 2 and encoders[0].tokenizer.chat_template != encoders[1].tokenizer.chat_template:
+        templates = {str(encoder.tokenizer.chat_template) for encoder in encoders}
+        if len(templates) > 1 and settings.chat_template is None:
             refusals["chat"] = (
                 "The models' chat templates differ, so they would not score the same text. "
-                f"Choose one template for both with {option('tokenizer')}."
+                f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
             )
     else:
         tracks = [_track_of_every_byte(each, settings) for each in pair]

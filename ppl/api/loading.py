@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from ppl.checkpoints.locating import Checkpoint, is_name
@@ -16,13 +17,14 @@ from ppl.model.sharding import check_shared_run
 from ppl.scoring.track import LoadedModel
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.fit import warn_of_another_vocabulary
-from ppl.tokenizing.loading import ModelTokenizer, load_encoder
+from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_encoder
 
 
 def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = False) -> LoadedModel:
     """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own."""
     # A tokenizer that is given is checked first, since the model may take minutes to load.
     encoder = None if tokenizer is None else _encoder(tokenizer, options)
+    chat_template = load_chat_template(options.chat_template)
     if is_name(model):
         name = str(model)
         checkpoint = checkpoint_of(name, options)
@@ -52,7 +54,8 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
         warn_of_another_vocabulary(encoder, saved, causal.input_vocabulary, causal.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
     encoder = encoder or (own.encoder_if_any if is_name(model) else None)
-    return LoadedModel(causal, own if encoder is None else ModelTokenizer.of(encoder))
+    chosen = own if encoder is None else ModelTokenizer.of(encoder)
+    return LoadedModel(causal, replace(chosen, chat_template=chat_template))
 
 
 def checkpoint_of(name: Any, options: Options) -> Checkpoint:

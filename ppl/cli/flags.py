@@ -33,7 +33,13 @@ class InputFlags:
     )
     id_field: Annotated[list[str] | None, _once(help="The column that names each document.")] = None
     prompt_field: Annotated[list[str] | None, _once(help="Score --field alone, given this column.")] = None
-    chat: Annotated[bool, _input("--chat", help="Score the assistant's turns in rows of messages.")] = False
+    prompt: Annotated[
+        str | None, _input(help="Build the prompt from columns: '{instruction}\\n\\n{input}'.")
+    ] = None
+    chat: Annotated[bool, _input("--chat", help="Score the assistant's turns, under the chat template.")] = (
+        False
+    )
+    last_turn: Annotated[bool, _input("--last-turn", help="Score only a chat's last assistant turn.")] = False
     lines: Annotated[bool, _input("--lines", help="Make each line of a text a document.")] = False
     join: Annotated[bool, _input("--join", help="Join all rows into one document, by two newlines.")] = False
     limit: Annotated[int | None, _input(help="Read only this many rows.")] = None
@@ -58,6 +64,9 @@ class ScoringFlags:
         _rule(help="Read a special token in the text as text, or parse it. Default: the protocol's."),
     ] = None
     tokenizer: Annotated[str | None, _run(help="A hub name or folder. Default: the model's own.")] = None
+    chat_template: Annotated[str | None, _run(help="A Jinja file, in place of the tokenizer's template.")] = (
+        None
+    )
     revision: Annotated[str | None, _run(help="The model's branch, tag or commit.")] = None
     base_model: Annotated[str | None, _run(help="An adapter's base. Default: the one that it names.")] = None
     dtype: Annotated[

@@ -1,7 +1,9 @@
 """From the command's arguments to a source of rows."""
 
 import io
+import json
 import os
+import re
 import sys
 import warnings
 from dataclasses import asdict, replace
@@ -32,6 +34,11 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
             f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
         )
     settings = {name: _last(name, value) for name, value in asdict(flags).items() if name != "text"}
+    if settings["prompt"]:
+        # Between single quotes, a shell passes these on as they are typed.
+        settings["prompt"] = re.sub(
+            r"\\[nt\\]", lambda escape: json.loads(f'"{escape[0]}"'), settings["prompt"]
+        )
     try:
         return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
     except MissingFileError as error:

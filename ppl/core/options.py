@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
+from os import PathLike
 from typing import Any
 
 from ppl.core.protocols import PROTOCOLS
@@ -34,6 +35,8 @@ class Options:
     trust_remote_code: bool = False
     distributed: bool = False
     progress: bool = False
+    # A file, or the template itself.
+    chat_template: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         _check_choice("protocol", self.protocol, PROTOCOLS)

@@ -1,7 +1,9 @@
 """One pass over the input: its documents in numbered units, and what is known of them so far."""
 
 import hashlib
+import warnings
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,10 +14,12 @@ import numpy as np
 
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
-from ppl.errors import BadRowError, PplError, option
-from ppl.inputs.documents import Document, completion_document, ids_document, is_sequence, utf8
+from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.chats import Chat
+from ppl.inputs.documents import Document
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
+from ppl.inputs.shapes import read_row
 
 # Units start small, for an early first result, and double to a size that sorts well into batches.
 # Run folders number their work by unit, so these sizes are part of their format.
@@ -48,7 +52,7 @@ class Corpus:
         self,
         texts: Any,
         protocol: Protocol,
-        chat: Callable[[int, Any, str | None], Document],
+        chat: Callable[[int, Chat, str | None], Document],
         vocabulary: int,
         refusals: Mapping[str, str] | None = None,
         as_one_unit: bool = False,
@@ -130,63 +134,39 @@ class Corpus:
         return documents
 
     def _documents(self) -> Iterator[Document]:
-        for index, row in enumerate(self._source.rows()):
+        index, omissions = 0, Counter[str]()
+        for row in self._source.rows():
             try:
-                yield self._checked(self._document(index, row))
+                documents = self._documents_of(row, index)
             except BadRowError as error:
                 if not self._source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
                 self.skipped_rows += 1
+                documents = []
+            # A bad row keeps its number, and a packed row takes one for each of its documents.
+            index += len(documents) or 1
+            for document in documents:
+                for omission in document.omissions:
+                    omissions[omission] += 1
+                yield document
+        for omission, count in omissions.items():
+            warnings.warn(f"{omission}: {count:,}.", PplWarning, stacklevel=1)
 
-    def _document(self, index: int, row: Row) -> Document:
-        content, id = row.content, row.id
-        if isinstance(content, BadRowError):
-            raise content
-        if isinstance(content, Document):
-            return content
-        if is_sequence(content):
-            content = _named(content)
-        if not isinstance(content, Mapping):
-            return Document(index, "text", utf8(content), id=id)
-        if "input_ids" in content:
-            self._refuse("ids")
-            return ids_document(index, content, id)
-        if "messages" in content:
+    def _documents_of(self, row: Row, index: int) -> list[Document]:
+        if isinstance(row.content, BadRowError):
+            raise row.content
+        found = read_row(row.content, index, row.id, self._source.chats)
+        if isinstance(found, Chat):
             self._refuse("chat")
-            return self._chat(index, content["messages"], id)
-        if "prompt" in content and "completion" in content:
-            return completion_document(index, content["prompt"], content["completion"], id)
-        if "text" in content:
-            return Document(index, "text", utf8(content["text"]), id=id)
-        raise BadRowError(
-            'a mapping needs "text", "input_ids", "messages", or "prompt" and "completion"; '
-            f"this one has {', '.join(map(repr, content)) or 'no key'}."
-        )
-
-    def _checked(self, document: Document) -> Document:
-        ids, size = document.ids, self._vocabulary
-        if ids is not None and len(ids) and not 0 <= ids.min() <= ids.max() < size:
-            at = np.argmax((ids < 0) | (ids >= size))
-            raise BadRowError(
-                f"token id {ids[at]} at position {at} is outside the model's vocabulary (0 to {size - 1}). "
-                "Use the tokenizer that belongs to this model."
-            )
-        return document
+            return [
+                self._chat(index, found, row.id) if found.messages else Document(index, "text", id=row.id)
+            ]
+        self._refuse(found[0].kind)
+        return found
 
     def _refuse(self, kind: str) -> None:
         if kind in self._refusals:
             raise PplError(self._refusals[kind])
-
-
-def _named(sequence: Any) -> Mapping[str, Any]:
-    """A bare sequence is a chat's messages, or token ids."""
-    first = next(iter(sequence), None)
-    if isinstance(first, str):
-        raise BadRowError(
-            "a list of strings is not a document. Give a string, token ids, "
-            'or {"prompt": ..., "completion": ...}.'
-        )
-    return {"messages" if isinstance(first, Mapping) else "input_ids": sequence}
 
 
 def _joined(documents: Iterator[Document]) -> Iterator[Document]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,9 @@ from ppl.core.intervals import BYTES_PER_ID
 from ppl.errors import BadRowError
 
 IGNORED_LABEL = -100
+_MASKS = ("completion_mask", "assistant_masks")
+# The fields that may come with `input_ids`.
+BESIDE_IDS = ("labels", "attention_mask", *_MASKS, "position_ids", "seq_lengths")
 Span = tuple[int, int]
 
 
@@ -27,6 +31,8 @@ class Document:
     ids: np.ndarray | None = None
     mask: np.ndarray | None = None
     id: str | None = None
+    # A line for each part of the row that is not scored as it was saved. The corpus counts them and warns.
+    omissions: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -66,23 +72,44 @@ def completion_document(index: int, prompt: object, completion: object, id: str 
     return Document(index, "completion", text, spans=((len(before), len(text)),), id=id)
 
 
-def ids_document(index: int, fields: Mapping[str, Any], id: str | None) -> Document:
-    """From `input_ids`, and perhaps unshifted `labels` and an `attention_mask`."""
+def ids_documents(index: int, fields: Mapping[str, Any], id: str | None) -> list[Document]:
+    """One document, or those that are packed in the row. A token is scored if every mask and its label agree."""
     ids = _integers(fields["input_ids"], "input_ids")
-    labels, attention = (
-        None if fields.get(name) is None else _integers(fields[name], name, len(ids))
-        for name in ("labels", "attention_mask")
-    )
-    kept = slice(None) if attention is None else attention != 0
-    ids = ids[kept]
-    if labels is None:
-        return Document(index, "ids", ids=ids, id=id)
-    mask = labels[kept] != IGNORED_LABEL
-    if (labels[kept] != ids)[mask].any():
+    columns = {
+        name: _integers(fields[name], name, None if name == "seq_lengths" else len(ids))
+        for name in BESIDE_IDS
+        if fields.get(name) is not None
+    }
+    lengths = columns.pop("seq_lengths", None)
+    kept = columns.get("attention_mask", np.ones(len(ids))) != 0
+    ids, columns = ids[kept], {name: column[kept] for name, column in columns.items()}
+    labels = columns.get("labels", ids)
+    mask = labels != IGNORED_LABEL if "labels" in columns else np.ones(len(ids), bool)
+    if (labels != ids)[mask].any():
         raise BadRowError(
             f"its labels differ from its input_ids. Labels are not shifted: each is its token or {IGNORED_LABEL}."
         )
-    return Document(index, "ids", ids=ids, mask=None if mask.all() else mask, id=id)
+    for name in columns.keys() & _MASKS:
+        if not np.isin(columns[name], (0, 1)).all():
+            raise BadRowError(f"{name} must hold only 0 and 1.")
+        mask &= columns[name] == 1
+    edges = [0, *_packed_starts(lengths, columns.get("position_ids"), kept), len(ids)]
+    return [
+        Document(number, "ids", ids=ids[a:b], mask=None if mask[a:b].all() else mask[a:b], id=id)
+        for number, (a, b) in enumerate(pairwise(edges), index)
+    ]
+
+
+def _packed_starts(lengths: np.ndarray | None, positions: np.ndarray | None, kept: np.ndarray) -> list[int]:
+    """Where the second and later documents begin, among the tokens that are not padding."""
+    if lengths is None:
+        return [] if positions is None else (np.flatnonzero(np.diff(positions) <= 0) + 1).tolist()
+    if (lengths < 0).any() or lengths.sum() not in (kept.sum(), len(kept)):
+        raise BadRowError(f"its seq_lengths add up to {lengths.sum()}, and it has {kept.sum()} tokens.")
+    ends = lengths.cumsum()
+    if lengths.sum() == len(kept):
+        ends = np.concatenate([[0], kept.cumsum()])[ends]
+    return [end for end in np.unique(ends).tolist() if 0 < end < kept.sum()]
 
 
 def _integers(values: Any, name: str, length: int | None = None) -> np.ndarray:
@@ -95,7 +122,7 @@ def _integers(values: Any, name: str, length: int | None = None) -> np.ndarray:
     if array.ndim == 2 and len(array) == 1:
         # As a tokenizer returns one text with return_tensors.
         array = array[0]
-    kinds = "iubf" if name == "attention_mask" else "iu"
+    kinds = "iubf" if "mask" in name else "iu"
     if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
         raise BadRowError(f"{name} must be a flat sequence of whole numbers.")
     if length is not None and len(array) != length:
@@ -109,7 +136,7 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest start that two sequences have in common."""
     differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.chats import ChatReading
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.dataset import open_dataset
 from ppl.inputs.readers.formats import READERS, file_source
@@ -29,7 +30,9 @@ def read(
     field: str | None = None,
     id_field: str | None = None,
     prompt_field: str | None = None,
+    prompt: str | None = None,
     chat: bool = False,
+    last_turn: bool = False,
     lines: bool = False,
     join: bool = False,
     limit: int | None = None,
@@ -43,8 +46,10 @@ def read(
     Each keyword is the flag of the same name. `exclude` lists paths that folders and patterns leave out.
     A missing file, options that contradict each other and a bad first row are refused at once.
     """
-    options = ReadOptions(field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes)
-    _check_options(options, join)
+    options = ReadOptions(
+        field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes, prompt
+    )
+    _check_options(options, join, last_turn)
     found: Source | Sequence[PathLike] = paths
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
@@ -56,13 +61,15 @@ def read(
         found = open_dataset(os.fspath(dataset), subset, split, options)
         if isinstance(found, Source):
             _refuse(reason, encoding=encoding, quotes=quotes)
+    from_arrow = isinstance(found, Source)
     if not isinstance(found, Source):
         files = _files(found, format, exclude)
         _check_formats(files, options)
         if not skip_bad_rows:
             _check_start(files, options)
-        found = file_source(files, options)
-    return replace(limited(found, limit), join=join, skip_bad_rows=skip_bad_rows)
+        found, from_arrow = file_source(files, options), files[0].format == "parquet"
+    chats = ChatReading(last_turn, from_arrow)
+    return replace(limited(found, limit), join=join, skip_bad_rows=skip_bad_rows, chats=chats)
 
 
 def limited(source: Source, limit: int | None) -> Source:
@@ -95,17 +102,18 @@ def _refuse(reason: str, **values: object) -> None:
             raise PplError(f"{option(name)} {reason}")
 
 
-def _check_options(options: ReadOptions, join: bool) -> None:
-    prompt_field = options.prompt_field
-    if options.chat:
-        _refuse(f"and {option('chat')} are two kinds of row. Give one of them.", prompt_field=prompt_field)
+def _check_options(options: ReadOptions, join: bool, last_turn: bool) -> None:
+    prompts = {"prompt_field": options.prompt_field, "prompt": options.prompt}
+    if options.prompt is not None:
+        _refuse(f"and {option('prompt')} both give the prompt. Give one.", prompt_field=options.prompt_field)
     if join:
         reason = f"scores part of each row, so rows cannot be joined. Leave out {option('join')}."
-        _refuse(reason, prompt_field=prompt_field, chat=options.chat)
-    if prompt_field is not None and options.field == prompt_field:
-        raise PplError(
-            f"{option('field')} and {option('prompt_field')} name the same field. "
-            f"Give {option('field')} the completion's."
+        _refuse(reason, **prompts, chat=options.chat)
+    if not options.chat:
+        _refuse(f"chooses among a chat's turns. Add {option('chat', True)}.", last_turn=last_turn)
+    if options.field in {name for _, name in options.prompt_parts if name}:
+        _refuse(
+            f"and {option('field')} name the same field. Give {option('field')} the completion's.", **prompts
         )
     if options.quotes not in (None, "parse", "text"):
         raise PplError(f"{option('quotes')} must be parse or text, not {options.quotes!r}.")
@@ -133,7 +141,7 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
     if len(texts) < len(files):
         remedy = "To leave such files out, give a pattern that matches the tables alone."
     reason = f"needs rows with fields, and {texts[0].name} is read as plain text. {remedy}"
-    _refuse(reason, prompt_field=options.prompt_field, chat=options.chat)
+    _refuse(reason, prompt_field=options.prompt_field, prompt=options.prompt, chat=options.chat)
     if len(texts) == len(files):
         _refuse(reason, field=options.field, id_field=options.id_field)
     else:

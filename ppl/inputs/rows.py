@@ -4,12 +4,14 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from ppl.errors import PplError, PplWarning
-from ppl.inputs.documents import is_sequence
+from ppl.inputs.chats import ChatReading
+from ppl.inputs.documents import BESIDE_IDS, is_sequence
+from ppl.inputs.shapes import is_one_row
 
 _LONGEST_PATH = 4096
 
@@ -43,6 +45,7 @@ class Source:
     fraction: Callable[[], float | None] = lambda: None
     join: bool = False
     skip_bad_rows: bool = False
+    chats: ChatReading = ChatReading()
 
 
 def as_source(texts: Any) -> Source:
@@ -57,7 +60,8 @@ def as_source(texts: Any) -> Source:
             stacklevel=2,
         )
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
-    return counted(lambda: (Row(_plain(each), f"Document {n}") for n, each in enumerate(documents)), total)
+    source = counted(lambda: (Row(_plain(each), f"Document {n}") for n, each in enumerate(documents)), total)
+    return replace(source, chats=ChatReading(from_arrow=hasattr(texts, "features")))
 
 
 def names_a_file(text: object) -> bool:
@@ -92,12 +96,12 @@ def _documents_in(texts: Any) -> Iterable[Any]:
     if isinstance(texts, Mapping) and "input_ids" in texts:
         if _is_flat(texts["input_ids"]):
             return [texts]
-        names = ("input_ids", "labels", "attention_mask")
+        names = ("input_ids", *BESIDE_IDS)
         columns = {name: texts[name] for name in names if texts.get(name) is not None}
         if len({len(column) for column in columns.values()}) > 1:
             raise PplError(f"{' and '.join(columns)} must have the same number of rows.")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if isinstance(texts, Mapping) and _is_one_exchange(texts):
+    if isinstance(texts, Mapping) and is_one_row(texts):
         return [texts]
     if isinstance(texts, Mapping) or hasattr(texts, "columns"):
         raise PplError(
@@ -114,10 +118,3 @@ def _is_flat(values: Any) -> bool:
         return False
     first = next(iter(values))
     return isinstance(first, Integral) or (hasattr(first, "detach") and first.ndim == 0)
-
-
-def _is_one_exchange(fields: Mapping[str, Any]) -> bool:
-    """Whether this is one completion or one chat, rather than columns of them."""
-    messages = fields.get("messages")
-    is_chat = isinstance(messages, list) and all(isinstance(message, Mapping) for message in messages)
-    return is_chat or isinstance(fields.get("completion"), str)

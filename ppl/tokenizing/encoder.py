@@ -15,7 +15,6 @@ from tokenizers import AddedToken, Encoding, Tokenizer, pre_tokenizers
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
 from ppl.inputs.documents import shared_length
-from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
 
 _STRETCH_TOKENS = 1 << 20
@@ -32,7 +31,7 @@ class Encoded:
 
 
 class Encoder(ABC):
-    """Our view of a transformers tokenizer: ids with their bytes, special tokens, a digest and a chat template."""
+    """Our view of a transformers tokenizer: ids with their bytes, special tokens and a digest."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -88,10 +87,6 @@ class Encoder(ABC):
     def special_tokens(self) -> dict[int, str]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         return {id: token.content for id, token in added.items() if token.special}
-
-    @cached_property
-    def chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, list(self.special_tokens.values()))
 
     def token_text(self, id: int) -> str:
         """A token as it reads after other text, its leading space included."""

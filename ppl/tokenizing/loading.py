@@ -1,15 +1,20 @@
 """A model's tokenizer, and how to load one."""
 
+import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
+from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.checkpoints.origin import Origin
-from ppl.errors import PplError, option
+from ppl.errors import PplError, first_line, option
+from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
+from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.gguf import tokenizer_of
 
@@ -22,6 +27,8 @@ class ModelTokenizer:
     # The BOS and the prefix token of documents that come as token ids.
     bos: int | None = None
     prefix: int | None = None
+    # In place of the tokenizer's own.
+    chat_template: str | None = None
 
     @classmethod
     def of(cls, encoder: Encoder) -> "ModelTokenizer":
@@ -44,8 +51,30 @@ class ModelTokenizer:
         except PplError:
             return None
 
-    def chat_document(self, index: int, conversation: Any, id: str | None) -> Document:
-        return self.encoder.chat.document(index, conversation, id)
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(
+            self.encoder.tokenizer, list(self.encoder.special_tokens.values()), self.chat_template
+        )
+
+    def chat_document(self, index: int, chat: Chat, id: str | None) -> Document:
+        return self._chat.document(index, chat, id)
+
+
+def load_chat_template(given: str | os.PathLike[str] | None) -> str | None:
+    """From a Jinja file, from a JSON file such as tokenizer_config.json, or from the template itself."""
+    if given is None or (isinstance(given, str) and ("{%" in given or "{{" in given)):
+        return given
+    try:
+        text = Path(given).read_text(encoding="utf-8-sig")
+        template = json.loads(text)["chat_template"] if Path(given).suffix.lower() == ".json" else text
+    except (OSError, UnicodeError) as error:
+        raise PplError(f"{option('chat_template', given)} cannot be read: {first_line(error)}") from None
+    except (ValueError, LookupError, TypeError):
+        template = None
+    if not isinstance(template, str) or "messages" not in template:
+        raise PplError(f"{option('chat_template', given)} holds no chat template. Give a Jinja file.")
+    return template
 
 
 def load_encoder(checkpoint: Checkpoint) -> Encoder:

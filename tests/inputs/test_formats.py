@@ -19,8 +19,10 @@ from hypothesis import strategies as st
 
 from ppl import PplError, read
 from ppl.errors import BadRowError
+from ppl.inputs.chats import Chat, ChatReading
 from ppl.inputs.readers import json_values as json_reader
 from ppl.inputs.readers import limits
+from ppl.inputs.shapes import read_row
 
 TABLES = ["jsonl", "json", "csv", "tsv", "parquet"]
 TEXTS = ['A "café", closed; late.', "", "two\r\nlines\n", " <|endoftext|>\t🙂\u2028", "null"]
@@ -126,9 +128,8 @@ def test_prompts_pair_with_completions(tmp_path, format):
 @pytest.mark.parametrize("format", TABLES)
 def test_chats_come_back_with_only_their_own_keys(tmp_path, format):
     messages = [{"role": "user", "content": "Hi", "name": "Ann"}, {"role": "assistant", "content": "Hello"}]
-    assert contents(saved(tmp_path, [{"id": 1, "messages": messages}], format), chat=True) == [
-        {"messages": messages}
-    ]
+    (row,) = contents(saved(tmp_path, [{"id": 1, "messages": messages}], format), chat=True)
+    assert read_row(row, 0, None, ChatReading()) == Chat(messages, [1])
 
 
 @pytest.mark.parametrize("format", TABLES)

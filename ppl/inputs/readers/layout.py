@@ -3,14 +3,18 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from ppl.errors import BadRowError, PplError, option
+from ppl.inputs.chats import BESIDE_CHAT
+from ppl.inputs.documents import BESIDE_IDS
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
 from ppl.inputs.rows import Row
+from ppl.inputs.shapes import ANSWER_FIELDS, CHAT_FIELDS, holds_messages
 
 # A file whose only field has one of these names lacks its text column, or needs `chat`.
 _NEVER_TEXT = ("id", "messages")
@@ -22,23 +26,26 @@ class Layout:
     """The fields to read from each row, spelled as the file spells them."""
 
     document: str
-    prompt: str | None = None
+    # Pieces of fixed text, each with the field that follows it.
+    prompt: tuple[tuple[str, str | None], ...] = ()
     id: str | None = None
     chat: bool = False
-    # The fields "labels" and "attention_mask", in rows of token ids that have them.
-    masks: tuple[str, ...] = ()
+    # The fields that go with token ids or with a chat, such as "labels" and "tools".
+    extras: tuple[str, ...] = ()
     # Whether `document` was chosen because it is the only field, and not by its name.
     guessed: bool = False
 
     @cached_property
     def names(self) -> list[str]:
-        names = dict.fromkeys((self.document, self.prompt, self.id, *self.masks))
+        names = dict.fromkeys((self.document, *(name for _, name in self.prompt), self.id, *self.extras))
         return [name for name in names if name is not None]
 
     @cached_property
     def lists(self) -> list[str]:
         """The fields that must hold lists."""
-        return [self.document, *self.masks] if self.chat or folded(self.document) == TOKEN_IDS else []
+        if self.chat or self.prompt:
+            return [] if self.prompt else [self.document]
+        return [self.document, *self.extras] if folded(self.document) == TOKEN_IDS else []
 
     def row(self, value_of: Callable[[str], Any], where: str) -> Row:
         """`value_of` gives a field's value by its name, or raises BadRowError."""
@@ -49,11 +56,20 @@ class Layout:
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
         value = _nan_as_null(value_of(self.document))
+        extras = {folded(name): _nan_as_null(value_of(name)) for name in self.extras} if self.extras else {}
+        if self.prompt:
+            prompt, answer = self._prompt(value_of), self._turns(value, self.document)
+            if self.chat and isinstance(answer, str):
+                answer = [{"role": "assistant", "content": answer}]
+            is_chat = holds_messages(prompt) or holds_messages(answer)
+            return {"prompt": prompt, "completion": answer} | (extras if is_chat else {})
         if self.chat:
-            return {"messages": _messages(value)}
-        if self.prompt is not None:
-            prompt = _text(_nan_as_null(value_of(self.prompt)), self.prompt)
-            return {"prompt": prompt, "completion": _text(value, self.document)}
+            if isinstance(value := self._turns(value, self.document), str):
+                raise BadRowError(
+                    f"this row has text in place of a list of messages. If that is the assistant's turn, give "
+                    f"the user's with {option('prompt_field')} or {option('prompt')}."
+                )
+            return {"messages": value} | extras
         if not (self.lists or (isinstance(value, list) and all(type(first) is int for first in value[:1]))):
             return _text(value, self.document)
         if value and isinstance(value, str):
@@ -61,25 +77,45 @@ class Layout:
                 f"the field {quoted(self.document)} holds text. Save it as a list of token ids."
             )
         # A single number under "labels" is the class of the row, and not a label for each token.
-        masks = {folded(name): value_of(name) for name in self.masks}
-        masks = {name: mask for name, mask in masks.items() if not isinstance(mask, int | float)}
-        return {TOKEN_IDS: [] if value in (None, "") else value} | masks
+        extras = {name: extra for name, extra in extras.items() if not isinstance(extra, int | float)}
+        return {TOKEN_IDS: [] if value in (None, "") else value} | extras
+
+    def _prompt(self, value_of: Callable[[str], Any]) -> Any:
+        (text, name), *others = self.prompt
+        if name and not text and not others:
+            return self._turns(_nan_as_null(value_of(name)), name)
+        return "".join(text + (_filled(value_of(name), name) if name else "") for text, name in self.prompt)
+
+    def _turns(self, value: Any, name: str) -> Any:
+        """Text, or a list of messages. A chat's table may hold that list as JSON."""
+        if self.chat and isinstance(value, str) and value.startswith("["):
+            with suppress(ValueError, RecursionError):
+                value = parsed if holds_messages(parsed := json.loads(value)) else value
+        return (
+            value if holds_messages(value) or (self.chat and isinstance(value, list)) else _text(value, name)
+        )
 
 
 def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     # pandas saves its index under no name in CSV, and under this one in Parquet.
     names = [name for name in names if name.strip() and not name.startswith("__index_level_")]
     id = _required(options.id_field, names, "id_field")
-    prompt = _required(options.prompt_field, names, "prompt_field")
-    others = [name for name in names if name != prompt]
+    keyword = "prompt_field" if options.prompt is None else "prompt"
+    prompt = tuple((text, _required(name, names, keyword)) for text, name in options.prompt_parts)
+    others = [name for name in names if all(name != used for _, used in prompt)]
     document = next(filter(None, (_find(name, others) for name in options.document_fields)), None)
+    guessed = document is None
     if document is None:
         others = [name for name in others if name != id]
         if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
             raise _no_field(options.document_fields[0], names, "field")
-        return Layout(others[0], prompt, id, options.chat, guessed=True)
-    masks = ("labels", "attention_mask") if folded(document) == TOKEN_IDS else ()
-    return Layout(document, prompt, id, options.chat, tuple(filter(None, (_find(m, names) for m in masks))))
+        document = others[0]
+    if options.chat and not prompt and folded(document) in ANSWER_FIELDS and (name := _find("prompt", names)):
+        prompt = (("", name),)
+    beside = BESIDE_CHAT if options.chat or prompt else BESIDE_IDS if folded(document) == TOKEN_IDS else ()
+    others = [name for name in others if name != document]
+    extras = tuple(filter(None, (_find(name, others) for name in beside)))
+    return Layout(document, prompt, id, options.chat, extras, guessed)
 
 
 def object_rows(values: Iterable[tuple[Any, str]], options: ReadOptions) -> Iterator[Row]:
@@ -106,7 +142,9 @@ def object_rows(values: Iterable[tuple[Any, str]], options: ReadOptions) -> Iter
 def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layout:
     if names is not None:
         return find_layout(names, options)
-    if named := options.field or options.prompt_field or options.id_field:
+    if named := next(
+        filter(None, (options.field, *(n for _, n in options.prompt_parts), options.id_field)), None
+    ):
         raise BadRowError(f"this row is not an object, so it has no field {quoted(named)}.")
     # A bare string or list is the document itself.
     return Layout("", chat=options.chat, guessed=True)
@@ -157,12 +195,12 @@ def _no_field(wanted: str, names: Sequence[str], keyword: str) -> BadRowError:
     if not names:
         return BadRowError(f"no field {quoted(wanted)}, nor any other.")
     has = "Its fields are" if len(names) > 1 else "Its only field is"
-    chat = (
-        f", or use {option('chat', True)}" if keyword == "field" and "messages" in map(folded, names) else ""
-    )
-    return BadRowError(
-        f"no field {quoted(wanted)}. {has} {listed(names)}; choose one with {option(keyword)}{chat}."
-    )
+    remedy, known = f"choose one with {option(keyword)}", set(map(folded, names))
+    if keyword == "field" and not known.isdisjoint(CHAT_FIELDS):
+        remedy += f", or use {option('chat', True)}"
+    elif keyword == "field" and "prompt" in known:
+        remedy += f", and give it its prompt with {option('prompt_field', 'prompt')}"
+    return BadRowError(f"no field {quoted(wanted)}. {has} {listed(names)}; {remedy}.")
 
 
 def _nan_as_null(value: Any) -> Any:
@@ -178,7 +216,7 @@ def _text(value: object, name: str) -> str | None:
             raise limits.row_too_large()
         return value
     subject = f"the field {quoted(name)}" if name else "this row"
-    if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
+    if isinstance(value, list) and holds_messages(value):
         field = f" and {option('field', name)}" if name else ""
         raise BadRowError(
             f"{subject} holds messages, not text. Score them with {option('chat', True)}{field}."
@@ -189,11 +227,10 @@ def _text(value: object, name: str) -> str | None:
     raise BadRowError(f"{subject} holds {value!r:.60}, not text.")
 
 
-def _messages(value: Any) -> Any:
-    """Drops the null keys that Parquet adds to a message, since chat templates test whether a key exists."""
-    if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
-        return value
-    return [{k: v for k, v in message.items() if v is not None or k == "content"} for message in value]
+def _filled(value: Any, name: str) -> str:
+    """A field's value in a prompt's template."""
+    value = _nan_as_null(value)
+    return str(value) if isinstance(value, int | float) else _text(value, name) or ""
 
 
 def _id(value: object) -> str | None:

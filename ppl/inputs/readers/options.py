@@ -1,6 +1,11 @@
 """The keywords of `ppl.read` that the readers need."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from string import Formatter
+
+from ppl.errors import PplError, option
+from ppl.inputs.shapes import CHAT_FIELDS
 
 TOKEN_IDS = "input_ids"
 
@@ -19,6 +24,25 @@ class ReadOptions:
     format: str | None
     # "parse", "text", or None where the user has not said.
     quotes: str | None
+    prompt: str | None = None
+
+    @cached_property
+    def prompt_parts(self) -> tuple[tuple[str, str | None], ...]:
+        """The prompt's template, as pieces of fixed text, each with the field that follows it."""
+        if self.prompt is None:
+            return () if self.prompt_field is None else (("", self.prompt_field),)
+        try:
+            parts = list(Formatter().parse(self.prompt))
+        except ValueError:
+            parts = []
+        if not any(name for _, name, _, _ in parts) or any(
+            name == "" or spec or conversion for _, name, spec, conversion in parts
+        ):
+            raise PplError(
+                f"{option('prompt')} must name fields in braces, as in {{instruction}}. "
+                "Write a brace of its own twice: {{ or }}."
+            )
+        return tuple((text, name) for text, name, _, _ in parts)
 
     @property
     def quote_character(self) -> str | None:
@@ -29,7 +53,9 @@ class ReadOptions:
         """The names that the field to score may have, best first."""
         if self.field is not None:
             return (self.field,)
-        if self.chat:
-            return ("messages",)
         # In rows with a prompt and a completion, "text" usually holds both of them joined.
-        return ("text", TOKEN_IDS) if self.prompt_field is None else ("completion", "text")
+        if self.prompt is not None:
+            return ("completion", "output", "response", "chosen", "text")
+        if self.prompt_field is not None:
+            return ("completion", "text", "chosen")
+        return (*CHAT_FIELDS, "completion", "chosen") if self.chat else ("text", TOKEN_IDS)

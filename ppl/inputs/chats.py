@@ -1,0 +1,197 @@
+"""A chat in the one form that templates take, from the forms in which people save it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ppl.errors import BadRowError
+from ppl.inputs.documents import is_sequence
+
+Message = dict[str, Any]
+ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "ipython"})
+_OTHER_NAMES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "chatbot", "function_call"], "assistant"),
+    **dict.fromkeys(["function", "function_response", "observation"], "tool"),
+}
+# The fields of a row that may come with its messages.
+BESIDE_CHAT = ("tools", "functions", "chat_template_kwargs", "system")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_NOT_A_CHAT = 'a chat must be a list of messages, each with "role" and "content", or with "from" and "value".'
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """Messages for a chat template, and which of the assistant's turns to score."""
+
+    messages: list[Message]
+    scored: list[int]
+    # What else the template is given, such as `tools` and `enable_thinking`.
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ChatReading:
+    """How to read the chats of one input."""
+
+    last_turn: bool = False
+    # Arrow gives every object the keys of all the others, as nulls. There, a null is no argument of a call.
+    from_arrow: bool = False
+
+
+def chat_of(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReading) -> Chat:
+    """Each of `answer` and `prompt` is a list of messages, or one turn's text. The prompt is not scored."""
+    if answer is None or (is_sequence(answer) and not len(answer)):
+        return Chat([], [])
+    if isinstance(answer, str) and prompt is None:
+        raise BadRowError(_NOT_A_CHAT)
+    before, saved = _listed(prompt, "user"), _listed(answer, "assistant")
+    # ShareGPT's files may keep the system prompt beside the messages.
+    if saved[0].get("from", "system") != "system" and not before and isinstance(row.get("system"), str):
+        saved[:0] = [{"role": "system", "content": row["system"]}] if row["system"] else []
+    # A row that was once in Arrow shows it by its null "tool_calls".
+    is_padded = reading.from_arrow or any(each.get("tool_calls", ()) is None for each in (*before, *saved))
+    context, messages = ([_message(each, is_padded) for each in part] for part in (before, saved))
+    if _holds_its_prompt(messages, context, isinstance(prompt, str)):
+        first = 0 if isinstance(prompt, str) else len(context)
+    else:
+        first, messages, saved = len(context), context + messages, before + saved
+    turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
+    scored = [turn for turn in turns[-1 if reading.last_turn else 0 :] if _is_scored(saved[turn])]
+    return Chat(messages, scored, _variables(row, is_padded))
+
+
+def _holds_its_prompt(messages: list[Message], prompt: list[Message], was_text: bool) -> bool:
+    """Many preference sets save the whole chat under "chosen", and its question again under "prompt"."""
+    if was_text:
+        roles = (message["role"] for message in messages if message["role"] in ("user", "assistant"))
+        return next(roles, None) == "user"
+    return messages[: len(prompt)] == prompt
+
+
+def _listed(messages: Any, role: str) -> list[Mapping[str, Any]]:
+    if isinstance(messages, str):
+        return [{"role": role, "content": messages}]
+    if isinstance(messages, Mapping):
+        messages = [messages]
+    if messages is None:
+        return []
+    if not is_sequence(messages) or not all(isinstance(message, Mapping) for message in messages):
+        raise BadRowError(_NOT_A_CHAT)
+    return list(messages)
+
+
+def _message(saved: Mapping[str, Any], is_padded: bool) -> Message:
+    role = saved.get("role")
+    if len(saved) == 2 and type(saved.get("content")) is str and type(role) is str and role in ROLES:
+        # Most messages are in this form already.
+        return dict(saved)
+    # Templates test whether a key exists, so null ones must go.
+    message = {key: _plain(value, is_padded) for key, value in saved.items() if value is not None}
+    message.pop("weight", None)
+    for theirs, ours in (("from", "role"), ("value", "content")):
+        if theirs in message and ours not in message:
+            message[ours] = message.pop(theirs)
+    role = message.get("role")
+    if not isinstance(role, str) or saved.keys().isdisjoint(
+        ("content", "value", "tool_calls", "function_call", *_REASONING)
+    ):
+        raise BadRowError(_NOT_A_CHAT)
+    name = role.strip().lower()
+    message["role"] = name if name in ROLES else _OTHER_NAMES.get(name, role)
+    calls = message.pop("content", None) if name == "function_call" else message.pop("function_call", None)
+    if calls := _parsed(message.pop("tool_calls", None) or calls, "a message's tool calls"):
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if message.get("audio"):
+        raise BadRowError("a message holds audio, and only text can be scored.")
+    message["content"] = _content(message.get("content", message.pop("refusal", "")), message["role"])
+    reasoning = next((message[key] for key in _REASONING if key in message), None)
+    if reasoning is not None:
+        if not isinstance(reasoning, str):
+            raise BadRowError(f"a message's reasoning must be text, not {reasoning!r:.60}.")
+        # Templates know it under either name.
+        message |= {"thinking": reasoning, "reasoning_content": reasoning}
+    return message
+
+
+def _content(content: Any, role: str) -> Any:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        texts = [_text_of(part) for part in content]
+        if None not in texts:
+            return "".join(map(str, texts))
+        part = content[texts.index(None)]
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and (role != "tool" or any(m in kind for m in ("image", "audio", "video"))):
+            raise BadRowError(f"a message has a part of type {kind!r:.60}, and only text can be scored.")
+    if role in ("tool", "ipython"):
+        # A tool may return any data, which the template writes in its own way.
+        return content
+    raise BadRowError(f"a message's content must be text or a list of text parts, not {content!r:.60}.")
+
+
+def _text_of(part: Any) -> str | None:
+    text = part.get("text") if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS else None
+    return text if isinstance(text, str) else None
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """In OpenAI's form, but with its arguments as an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRowError(f'a tool call needs a function with a "name", and this one is {call!r:.60}.')
+    arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
+    if function is call:
+        call = {key: function.pop(key) for key in ("id", "type") if key in function}
+    return call | {"type": call.get("type", "function"), "function": function | {"arguments": arguments}}
+
+
+def _is_scored(saved: Mapping[str, Any]) -> bool:
+    weight = saved.get("weight")
+    if weight not in (None, 0, 1):
+        raise BadRowError(f'a message\'s "weight" must be 0 or 1, not {weight!r:.60}.')
+    return weight != 0
+
+
+def _variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:
+    def saved(name: str, kind: type) -> Any:
+        value = row.get(name)
+        if value is None or (isinstance(value, str) and not value):
+            return kind()
+        # In a schema, a null is a parameter of another tool, unless it is a default.
+        value = _parsed(_plain(value, True, () if is_padded else ("default",)), f'"{name}"')
+        if not isinstance(value, kind) or (kind is list and not all(isinstance(v, dict) for v in value)):
+            raise BadRowError(f'"{name}" must be {"a list of objects" if kind is list else "an object"}.')
+        return value
+
+    tools = saved("tools", list) or [{"type": "function", "function": f} for f in saved("functions", list)]
+    return saved("chat_template_kwargs", dict) | ({"tools": tools} if tools else {})
+
+
+def _parsed(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadRowError(f"{what} must be JSON, not {value!r:.60}.") from None
+
+
+def _plain(value: Any, drops_nulls: bool, kept: Sequence[str] = ()) -> Any:
+    """A copy made of JSON's types alone. A template could call the methods of any other object."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            key: _plain(item, drops_nulls, kept)
+            for key, item in value.items()
+            if item is not None or not drops_nulls or key in kept
+        }
+    if is_sequence(value):
+        return [_plain(item, drops_nulls, kept) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value.item() if isinstance(value, np.number | np.bool_) else str(value)

@@ -1,0 +1,226 @@
+"""Every shape of a row gives the figure of the same conversation as plain messages, from every source."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ppl
+from ppl.cli.flags import InputFlags, OutputFlags
+from ppl.cli.inputs import source_of
+from tests import tiny
+from tests.chats import MODEL, assistant, call, scorer_with, shown, user
+
+SCORER = scorer_with()
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"properties": {key: {"type": "integer"}}}}}
+    for name, key in (("boil", "cups"), ("pour", "mugs"))
+]
+TEA = "<open>user:Tea?<close><open>assistant:«Yes.<close>»"
+MILK = "<open>user:Milk?<close><open>assistant:«No.<close>»"
+ONLY_MILK = TEA.replace("«", "").replace("»", "") + MILK
+BOIL = '<open>user:Tea?<close><open>assistant:«<call>boil{"cups": 2}<close>»'
+POUR = '<open>tool:hot<close><open>assistant:«<call>pour{"mugs": 1}<close>»'
+CHAT = [user("Tea?"), assistant("Yes."), user("Milk?"), assistant("No.")]
+HOT = {"role": "tool", "content": "hot"}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def said(*turns):
+    return [{"from": who, "value": text} for who, text in turns]
+
+
+def rounds(first, second):
+    calls = [assistant(None, tool_calls=[call(*each)]) for each in (("boil", first), ("pour", second))]
+    return [user("Tea?"), calls[0], HOT, calls[1]]
+
+
+SHAPES = {
+    "tools": (
+        {"messages": rounds({"cups": 2}, {"mugs": 1}), "tools": TOOLS},
+        json.dumps(TOOLS) + BOIL + POUR,
+    ),
+    "JSON in strings": (
+        {"messages": rounds('{"cups":2}', '{"mugs":1}'), "tools": json.dumps(TOOLS)},
+        json.dumps(TOOLS) + BOIL + POUR,
+    ),
+    "function_call": (
+        {
+            "messages": [
+                user("Tea?"),
+                {"role": "assistant", "function_call": {"name": "boil", "arguments": '{"cups":2}'}},
+            ]
+        },
+        BOIL,
+    ),
+    "parts": ({"messages": [user(parts("Te", "a?")), assistant(parts("Yes."))]}, TEA),
+    "weight": (
+        {"messages": [CHAT[0], assistant("Yes.", weight=0), CHAT[2], assistant("No.", weight=1)]},
+        ONLY_MILK,
+    ),
+    "ShareGPT": (
+        {"conversations": said(("human", "Tea?"), ("gpt", "Yes.")), "system": "S"},
+        "<open>system:S<close>" + TEA,
+    ),
+    "ShareGPT with tools": (
+        {
+            "conversations": said(
+                ("human", "Tea?"),
+                ("function_call", '{"name": "boil", "arguments": {"cups": 2}}'),
+                ("observation", "hot"),
+                ("function_call", '{"name": "pour", "arguments": {"mugs": 1}}'),
+            )
+        },
+        BOIL + POUR,
+    ),
+    "completion": ({"prompt": CHAT[:3], "completion": CHAT[3:]}, ONLY_MILK),
+    "preference": ({"prompt": CHAT[:1], "chosen": CHAT[1:2], "rejected": CHAT[3:]}, TEA),
+    "prompt as text": ({"prompt": "Tea?", "chosen": CHAT[1:2]}, TEA),
+    "prompt repeated": ({"prompt": "Tea?", "chosen": CHAT[:2], "rejected": CHAT[2:]}, TEA),
+    "messages repeated": ({"prompt": CHAT[:3], "chosen": CHAT}, ONLY_MILK),
+    "no prompt": ({"chosen": CHAT, "rejected": CHAT[:2]}, TEA + MILK),
+}
+
+
+def saved(folder, rows, format="jsonl"):
+    path = folder / f"rows.{format}"
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif format == "csv":
+        cells = [
+            [value if isinstance(value, str) else json.dumps(value) for value in row.values()] for row in rows
+        ]
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([list(rows[0]), *cells])
+    else:
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.mark.parametrize(("row", "expected"), SHAPES.values(), ids=SHAPES)
+def test_a_shape_is_the_same_chat_from_every_source(tmp_path, row, expected):
+    files = [ppl.read(saved(tmp_path, [row], format), chat=True) for format in ("jsonl", "parquet", "csv")]
+    padded = pa.Table.from_pylist([row]).to_pylist()
+    for source in (row, padded, *files):
+        assert shown(SCORER, source) == expected
+
+
+def test_a_data_set_gives_no_call_the_arguments_of_another(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    calls = [call("boil", {"cups": 2}), call("pour", {"mugs": 1})]
+    rows = [{"prompt": CHAT[:1], "completion": [assistant("", tool_calls=[each])]} for each in calls]
+    data = datasets.Dataset(pa.Table.from_pylist(rows))
+    data.save_to_disk(tmp_path / "data")
+    parquet = ppl.read(saved(tmp_path, rows, "parquet"), chat=True, limit=1)
+    for source in (data.select([0]), ppl.read(dataset=tmp_path / "data", chat=True, limit=1), parquet):
+        assert shown(SCORER, source) == BOIL
+
+
+def test_a_null_argument_in_json_stays():
+    row = {"messages": [user("Tea?"), assistant("", tool_calls=[call("boil", {"cups": None})])]}
+    assert shown(SCORER, row) == BOIL.replace("2", "null")
+
+
+ALPACA = {"instruction": "Tea{input}", "input": "?", "output": "Yes.", "text": "all of it"}
+PAIR = {"prompt": "Tea?", "chosen": "Yes.", "rejected": "No."}
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ({"messages": CHAT}, {"chat": True, "last_turn": True}, ONLY_MILK),
+        (PAIR, {"chat": True}, TEA),
+        (PAIR, {"chat": True, "field": "rejected"}, TEA.replace("Yes", "No")),
+        (PAIR, {"prompt_field": "prompt", "field": "rejected"}, "Tea?«No.»"),
+        ({"q": "Tea?", "a": "Yes."}, {"chat": True, "prompt_field": "q"}, TEA),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:2]}, {"prompt_field": "prompt"}, TEA),
+        (ALPACA, {"prompt": "{{{instruction}}} {input}"}, "{Tea{input}} ?«Yes.»"),
+        (
+            ALPACA | {"instruction": "Tea?", "input": None},
+            {"prompt": "{instruction}{input}", "chat": True},
+            TEA,
+        ),
+        ({"n": 2, "a.b": "+", "sum": "4"}, {"prompt": "{n}{a.b}{n}="}, "2+2=«4»"),
+    ],
+)
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_flags_choose_the_prompt_and_the_answer(tmp_path, row, flags, expected, format):
+    assert shown(SCORER, ppl.read(saved(tmp_path, [row], format), **flags)) == expected
+
+
+def test_the_command_reads_a_backslash_n_in_the_prompt_as_a_line_break(tmp_path):
+    flags = InputFlags(prompt=r"{input}\n\\n")
+    source = source_of([str(saved(tmp_path, [ALPACA]))], flags, OutputFlags(), False)
+    assert shown(SCORER, source) == "?\n\\n«Yes.»"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), CHAT[1]]}, "type 'image_url'"),
+        ({"messages": [CHAT[0], assistant("", tool_calls=[call("f", "{oops")])]}, "arguments must be JSON"),
+        ({"messages": [CHAT[0], assistant("", tool_calls=[{"id": "1"}])]}, "needs a function"),
+        ({"messages": [CHAT[0], assistant("A", weight=0.5)]}, "0 or 1"),
+        ({"messages": [CHAT[0], assistant(4)]}, "content must be text"),
+        ({"messages": [CHAT[0], assistant("\ud800")]}, "lone surrogate"),
+        ({"messages": [{"speaker": "a", "text": "b"}]}, "list of messages"),
+        ({"messages": "Tea?"}, "--prompt-field"),
+        ({"messages": CHAT, "tools": "boil"}, "must be JSON"),
+    ],
+)
+def test_what_cannot_be_scored_is_a_bad_row(tmp_path, row, message):
+    path = saved(tmp_path, [{"messages": CHAT}, row])
+    with pytest.raises(ppl.PplError, match="line 2: .*" + message):
+        SCORER.score(ppl.read(path, chat=True))
+    assert SCORER.score(ppl.read(path, chat=True, skip_bad_rows=True)).skipped_rows == 1
+
+
+IDS, MASK = [5, 6, 7, 8, 9, 10, 11], [0, 0, 1, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"completion_mask": MASK, "position_ids": [0, 1, 2, 0, 1, 2, 3]},
+        {"assistant_masks": [bool(bit) for bit in MASK], "seq_lengths": [3, 4]},
+        {"assistant_masks": [1, 1, 1, 0, 1, 1, 1], "labels": [5, -100, *IDS[2:]], "seq_lengths": [3, 4]},
+        {
+            "input_ids": [*IDS, 0],
+            "attention_mask": [1] * 7 + [0],
+            "completion_mask": [*MASK, 1],
+            "seq_lengths": [3, 5],
+        },
+    ],
+)
+def test_packed_ids_are_scored_as_their_documents_under_their_masks(tmp_path, row):
+    rows = [{"input_ids": IDS} | row] * 2
+    first, second = (
+        pytest.approx(float(tiny.plain_nll(MODEL, ids)[at:].sum()), rel=1e-5)
+        for ids, at in ((IDS[:3], 1), (IDS[3:], 0))
+    )
+    columns = {name: [value, value] for name, value in rows[0].items()}
+    for source in (
+        rows,
+        columns,
+        *(ppl.read(saved(tmp_path, rows, format)) for format in ("jsonl", "parquet", "csv")),
+    ):
+        found = [(each.index, each.tokens, each.nll) for each in SCORER.documents(source)]
+        assert found == [(0, 1, first), (1, 3, second), (2, 1, first), (3, 3, second)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"seq_lengths": [3, 3]}, "add up to 6"),
+        ({"completion_mask": [1]}, "must match"),
+        ({"assistant_masks": IDS}, "0 and 1"),
+    ],
+)
+def test_masks_and_lengths_must_fit_the_ids(fields, message):
+    with pytest.raises(ppl.PplError, match=message):
+        SCORER.score({"input_ids": IDS} | fields)

@@ -1,0 +1,54 @@
+"""`ppl score`."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+import ppl
+from ppl.cli import summary
+from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
+from ppl.cli.inputs import short, source_of
+from ppl.cli.messages import reported
+from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
+from ppl.errors import PplError, naming_flags
+from ppl.inputs.rows import Source
+from ppl.report.terminal import ColouredTokens
+
+if TYPE_CHECKING:
+    from ppl.api.scorer import Scorer
+
+
+@with_flag_groups
+def score(
+    model: Annotated[str, Argument(help=f"{MODEL_HELP}.", show_default=False)],
+    files: Files = None,
+    *,
+    inputs: InputFlags,
+    scoring: ScoringFlags,
+    outputs: OutputFlags,
+    show_tokens: Annotated[
+        bool,
+        Option("--show-tokens", help="Print a short text, coloured by surprise.", rich_help_panel="Output"),
+    ] = False,
+) -> None:
+    """Measure one model's perplexity on a text."""
+    with reported(outputs.out, outputs.json), naming_flags():
+        options = options_of(scoring, outputs)
+        source = source_of(files or [], inputs, outputs, options["distributed"])
+        source, shown = short(source) if show_tokens else (source, [])
+        import_engine()
+        scorer = ppl.Scorer(model, scoring.tokenizer, **options)
+        result = scorer.score(source, out=outputs.out, save_tokens=outputs.save_tokens, html=outputs.html)
+        if prints(options):
+            is_joined = scorer.track.rules.protocol.text == "joined"
+            _show_tokens(scorer, [source] if shown and is_joined else shown, Console(stderr=outputs.json))
+            summary.show(result, outputs.json)
+
+
+def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) -> None:
+    for document in documents:
+        # The corpus has been scored already, so the only possible error is a document with nothing to score.
+        with suppress(PplError):
+            console.print(ColouredTokens(scorer.tokens(document)), "", soft_wrap=not console.is_terminal)

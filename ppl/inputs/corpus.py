@@ -162,11 +162,22 @@ class Corpus:
                 self._chat(index, found, row.id) if found.messages else Document(index, "text", id=row.id)
             ]
         self._refuse(found[0].kind)
+        for document in found:
+            _check_ids(document.ids, self._vocabulary)
         return found
 
     def _refuse(self, kind: str) -> None:
         if kind in self._refusals:
             raise PplError(self._refusals[kind])
+
+
+def _check_ids(ids: np.ndarray | None, size: int) -> None:
+    if ids is not None and len(ids) and not 0 <= ids.min() <= ids.max() < size:
+        at = np.argmax((ids < 0) | (ids >= size))
+        raise BadRowError(
+            f"token id {ids[at]} at position {at} is outside the model's vocabulary (0 to {size - 1}). "
+            "Use the tokenizer that belongs to this model."
+        )
 
 
 def _joined(documents: Iterator[Document]) -> Iterator[Document]:

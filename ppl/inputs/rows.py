@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -45,7 +45,7 @@ class Source:
     fraction: Callable[[], float | None] = lambda: None
     join: bool = False
     skip_bad_rows: bool = False
-    chats: ChatReading = ChatReading()
+    chats: ChatReading = field(default_factory=ChatReading)
 
 
 def as_source(texts: Any) -> Source:

@@ -91,7 +91,10 @@ class TracedTemplate:
 def _mark(subject: Any, depth: int, at: Any = None) -> str:
     if type(at) is int and isinstance(subject, list) and at < len(subject):
         subject = subject[at]
-    return f"{_FENCE}{depth} {subject._number}{_FENCE}" if type(subject) is _Numbered else ""
+    if type(subject) is _Numbered:
+        return f"{_FENCE}{depth} {subject._number}{_FENCE}"
+    # A message that the template has built anew has no number, but it does end the one before it.
+    return f"{_FENCE}{depth}{_FENCE}" if isinstance(subject, dict) and "role" in subject else ""
 
 
 def _read_marks(marked: bytes) -> Rendering:

@@ -69,7 +69,7 @@ class TurnFinder:
         for role in _CONTEXTS.keys() - {"user"}:
             self._starts[role] = self._starts_after(_CONTEXTS[role], self._starts["user"])
         self._patterns = {role: _any_of(starts) for role, starts in self._starts.items()}
-        self._ending = self._learn_ending()
+        self._ending, self._call_closing = self._learn_ending(), self._learn_call_closing()
         self._failed = {role for role, context in _CONTEXTS.items() if not self._passes(context)}
 
     def spans(self, messages: Sequence[Message], rendering: Rendering, turns: list[int]) -> list[list[Span]]:
@@ -88,13 +88,12 @@ class TurnFinder:
         if cue is None:
             raise _unclear(turn)
         start = cue.end()
-        if messages[0]["role"] == "system":
-            # A system prompt may choose the cue, as SmolLM3's "/no_think" does.
-            for other in self._whole_cues:
-                is_longer = len(other) > start - cue.start() and text.startswith(other, cue.start())
-                if is_longer and self._cue_under(messages[0]["content"]).endswith(other):
-                    start = cue.start() + len(other)
+        if messages[0]["role"] == "system" and cue[0]:
+            _, found, more = self._cue_under(messages[0]["content"]).rpartition(cue[0])
+            start += len(more) if found and text.startswith(more, start) else 0
         spans[0] = start, spans[0][1]
+        if "tool_calls" in messages[turn] and text.startswith(self._call_closing, spans[0][1]):
+            spans[0] = start, spans[0][1] + len(self._call_closing)
         start, stop = spans[-1]
         is_last = turn == len(messages) - 1
         if is_last and text[stop:].strip() in (b"", self._eos):
@@ -119,7 +118,11 @@ class TurnFinder:
         return len(before), len(through)
 
     def _prompt_under(self, system: str) -> bytes:
-        return self._render([_says("system", system), QUESTION], True).text
+        """What follows a question, if this system prompt changes that, as SmolLM3's "/no_think" does."""
+        with suppress(BadRowError):
+            tail = self._render([_says("system", system), QUESTION], True).text.rpartition(b"pplQUESTION")[2]
+            return b"" if tail.endswith(tuple(self._whole_cues[:1])) else tail
+        return b""
 
     def _trials(self, context: list[Message]) -> Iterator[tuple[list[Message], Rendering]]:
         """The context with each kind of turn after it, except those that the template refuses."""
@@ -132,7 +135,8 @@ class TurnFinder:
         cues = []
         for mode in _MODES if context else ():
             with suppress(BadRowError):
-                whole, prompt = self._render([*context, ANSWER]), self._render(context, True, **mode).text
+                whole = self._render([*context, ANSWER], **mode)
+                prompt = self._render(context, True, **mode).text
                 word = context[-1]["content"].encode()
                 for start, _ in _written(whole, len(context))[:1]:
                     if word in prompt and word in whole.text[:start]:
@@ -187,6 +191,15 @@ class TurnFinder:
             if not opening.strip() and (header := _shared_end(followed, before_question)) != followed:
                 return _Ending(early=header if header.strip() else b"")
         return _Ending(early=followed[len(last) :] if last.strip() and followed.startswith(last) else b"")
+
+    def _learn_call_closing(self) -> bytes:
+        """The token that ends a call by opening its result, as in Gemma 4. A call without a result shows it."""
+        with suppress(BadRowError):
+            alone, answered = self._render(_CONTEXTS["tool"][:2]), self._render(_CONTEXTS["tool"])
+            for (_, stop), (_, sooner) in zip(_written(alone, 1), _written(answered, 1), strict=False):
+                if answered.text.startswith(alone.text[:stop]):
+                    return alone.text[sooner:stop]
+        return b""
 
     def _passes(self, context: list[Message]) -> bool:
         """Whether the spans in each trial hold all of their own message's words, and no others."""

@@ -47,6 +47,15 @@ def cue_of(text):
     return "{% if add_generation_prompt %}" + text + "{% endif %}"
 
 
+def with_results_inside(ending):
+    return each(
+        "{% if m.role != 'tool' %}<open>{{ m.role }}:" + CALLS + "{% for i in range(loop.index, loop.length) "
+        "if m.tool_calls and messages[i].role == 'tool' %}[{{ messages[i].content }}]{% endfor %}"
+        + ending
+        + "{% endif %}"
+    )
+
+
 HABITS = {
     "plain": (TEMPLATE, TOOL_ROUND, CALLED),
     "empty turns": (
@@ -83,6 +92,17 @@ HABITS = {
         ),
         TWO_TURNS,
         PLAIN.replace("«", "</think>«"),
+    ),
+    "a cue for each mode, written with the question": (
+        each(
+            "{{ '<open>user:' if m.role == 'user' }}"
+            "{{ '</think>' if loop.last and m.role != 'user' and thinking is not false }}"
+            "{{ m.content }}<close>{% if m.role == 'user' %}{{ '</think>' if thinking is false else '<think>' }}"
+            "{% endif %}",
+            "",
+        ),
+        TWO_TURNS[:2],
+        "<open>user:Q<close><think>«</think>A<close>»",
     ),
     "a cue that the system prompt chooses": (
         "{% set brief = '(brief)' if messages[0].content == 'S' else '' %}"
@@ -134,11 +154,21 @@ HABITS = {
         "<open>assistant:«Hi<close>»" + PLAIN,
     ),
     "results inside the assistant's turn": (
-        "{% for m in messages if m.role != 'tool' %}<open>{{ m.role }}:" + CALLS + "{% if m.tool_calls %}"
-        "{% for i in range(messages | length) %}{% if messages[i].role == 'tool' %}[{{ messages[i].content }}]"
-        "{% endif %}{% endfor %}{% endif %}{{ m.content }}<close>{% endfor %}" + CUE,
+        with_results_inside("{{ m.content }}<close>"),
         [user("Q"), assistant("A", tool_calls=[call("f", {})]), RESULT],
         "<open>user:Q<close><open>assistant:«<call>f{}»[T]«A<close>»",
+    ),
+    "a call that ends by opening its result": (
+        with_results_inside("{{ m.content }}{{ '[' if m.tool_calls and loop.last else '<close>' }}"),
+        [user("Q"), assistant("", tool_calls=[call("f", {})]), RESULT],
+        "<open>user:Q<close><open>assistant:«<call>f{}[»T]«<close>»",
+    ),
+    "questions that are built anew": (
+        "{% set ns = namespace(all=[]) %}{% for m in messages %}"
+        "{% set ns.all = ns.all + [dict(m) if m.role == 'user' else m] %}{% endfor %}"
+        "{% for m in ns.all %}" + TURN + "{% endfor %}{{ messages | length }}" + CUE,
+        [*TWO_TURNS, user("S")],
+        PLAIN + "<open>user:S<close>5",
     ),
     "the last message after the loop": (
         "{% for m in messages[:-1] %}" + TURN + "{% endfor %}{% set m = messages[-1] %}" + TURN + CUE,

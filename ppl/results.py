@@ -40,6 +40,8 @@ class Result:
     backend: str | None = None
     # The chats and completions that did not fit in one window, and so were scored without their beginning.
     cut_documents: int = 0
+    # Those of `documents` that hold nothing, such as blank lines and nulls.
+    empty_documents: int = 0
 
     @property
     def mean_nll(self) -> float:

@@ -121,6 +121,7 @@ class Evaluation:
             path=model.path.name,
             backend=model.backend,
             cut_documents=counts.cut_documents,
+            empty_documents=corpus.empty_documents,
         )
 
     def _signature(self, track: Track, model: CausalModel, bos_rules: Sequence[str]) -> Signature:

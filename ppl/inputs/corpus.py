@@ -69,6 +69,7 @@ class Corpus:
         self._exhausted = False
         self.size = 0
         self.documents = 0
+        self.empty_documents = 0
         self.unit_count = 0
         self.skipped_rows = 0
         self.kinds: set[str] = set()
@@ -119,6 +120,7 @@ class Corpus:
 
     def _count(self, document: Document) -> None:
         self.documents += 1
+        self.empty_documents += not document.size
         self._layout_hash.update(f"{document.index} {document.size} {document.id!a} ".encode())
         if document.size:
             self.size += document.size

@@ -1,4 +1,4 @@
-"""A text's figures, token by token."""
+"""A text's figures, token by token and word by word."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,9 @@ class TokenScore:
     entropy: float | None = None
     rank: int | None = None
     first_choice: str | None = None
+    # In characters, so that `text` is document[start:end]. Token ids have no text to count in.
+    start: int | None = None
+    end: int | None = None
 
     @property
     def probability(self) -> float | None:
@@ -65,3 +68,32 @@ class TokenScores(Sequence[TokenScore]):
     @property
     def first_choice(self) -> list[str | None]:
         return [token.first_choice for token in self.tokens]
+
+    @property
+    def start(self) -> list[int | None]:
+        return [token.start for token in self.tokens]
+
+    @property
+    def end(self) -> list[int | None]:
+        return [token.end for token in self.tokens]
+
+
+@dataclass(frozen=True, slots=True)
+class WordScore:
+    """One word, and its log-probability in nats given the text before it."""
+
+    # The document's index in the input.
+    document: int
+    word: str
+    # In characters, so that `word` is text[start:end].
+    start: int
+    end: int
+    logprob: float
+    # How many tokens it takes, those of the white space before it included.
+    tokens: int
+    # The document's id.
+    id: str | None = None
+
+    @property
+    def bits(self) -> float:
+        return abs(self.logprob) / math.log(2)

@@ -1,6 +1,7 @@
 """Keep every figure of one document, to give it back token by token."""
 
-from itertools import pairwise
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from ppl.analysis.collector import Collector, Scored
 from ppl.core.utf8 import text_between
@@ -46,4 +47,9 @@ class Transcript(Collector):
             tokens.insert(0, TokenScore(document.text[: edges[0]].decode(), tokenized.prefix))
         elif document.ids is not None and len(document.ids) > len(ids):
             tokens.insert(0, TokenScore(name(int(document.ids[0])), int(document.ids[0])))
-        return tuple(tokens)
+        if edges is None:
+            return tuple(tokens)
+        spans = pairwise(accumulate((len(token.text) for token in tokens), initial=0))
+        return tuple(
+            replace(token, start=start, end=end) for token, (start, end) in zip(tokens, spans, strict=True)
+        )

@@ -62,6 +62,10 @@ class Rules:
     bos: str
     # How a special token that a text spells out is read: "text", "parse", or None for the protocol's way.
     special_tokens: str | None = None
+    # Whether a plain text gets the prefix token even where `bos` gives none, so that its first token is scored.
+    scores_first_token: bool = False
+    # Whether a text is followed by one more token, of no bytes, so that the model predicts past the text's end.
+    reads_last_token: bool = False
 
     @property
     def parses_special_tokens(self) -> bool:

@@ -18,6 +18,8 @@ from ppl.inputs.documents import shared_length
 from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
 
 _STRETCH_TOKENS = 1 << 20
+# How vocabularies spell a space: byte-level BPE, SentencePiece, and as it is.
+_SPACE_MARKS = ("Ġ", "▁", " ")
 # Stands in for the special token before a stretch of text.
 _MARKER = "\ue000fused-ppl\ue000"
 
@@ -87,6 +89,17 @@ class Encoder(ABC):
     def special_tokens(self) -> dict[int, str]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         return {id: token.content for id, token in added.items() if token.special}
+
+    @cached_property
+    def word_starts(self) -> np.ndarray:
+        """The ids of the tokens that begin with a space. There are none if the tokenizer marks words in another way."""
+        second = self.encode([b"a a"])[0].ids[len(self._anchor)]
+        mark = str(self.tokenizer.convert_ids_to_tokens(int(second)))[0]
+        if mark not in _SPACE_MARKS:
+            return np.zeros(0, int)
+        marked = [id for token, id in self.tokenizer.get_vocab().items() if token.startswith(mark)]
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return np.unique(marked + [id for id, token in added.items() if token.lstrip])
 
     def token_text(self, id: int) -> str:
         """A token as it reads after other text, its leading space included."""

@@ -90,8 +90,9 @@ def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[To
             item = _marked(document, encoder, next(encodings), rule, prefix)
             if any(added) and not (bare_start and document.text.startswith(bare_start)):
                 item = _with_added(item, *added, are_scored=rules.protocol.calls_tokenizer)
-        has_no_prompt = rule == "never" and item.mask is not None and item.mask[:1].any()
-        tokenized.append(replace(item, bos_rule="document") if has_no_prompt else item)
+        wants_first = rules.scores_first_token if item.mask is None else item.mask[:1].any()
+        item = replace(item, bos_rule="document") if rule == "never" and wants_first else item
+        tokenized.append(_with_last_repeated(item) if rules.reads_last_token else item)
     return tokenized
 
 
@@ -103,7 +104,8 @@ def _warn_of_misreadings(
         return
     template = str(getattr(encoder.tokenizer, "chat_template", None))
     has_own_bos = encoder.bos not in (None, encoder.tokenizer.eos_token_id)
-    if rules.bos == "auto" and not encoder.adds_bos and has_own_bos and "bos_token" in template:
+    lacks_bos = rules.bos == "auto" and not encoder.adds_bos and not rules.scores_first_token
+    if lacks_bos and has_own_bos and "bos_token" in template:
         warnings.warn(
             "This tokenizer adds no BOS to plain text, but its chat template writes one, so the model may need it. "
             f"Use {option('bos', 'window')} to give it one, or {option('bos', 'never')} to go without.",
@@ -168,6 +170,16 @@ def _with_added(item: Tokenized, before: list[int], after: list[int], are_scored
         return replace(item, ids=ids, edges=edges)
     mask = np.pad(np.ones(len(item.ids), bool) if item.mask is None else item.mask, (len(before), 0))
     return replace(item, ids=ids, edges=edges, mask=mask, prefix_tail=len(before))
+
+
+def _with_last_repeated(item: Tokenized) -> Tokenized:
+    """The model never reads the copy, so any id would do. It has no bytes, and is scored if the last token is."""
+    ids, edges, mask = (
+        None if column is None else np.append(column, column[-1:])
+        for column in (item.ids, item.edges, item.mask)
+    )
+    assert ids is not None
+    return replace(item, ids=ids, edges=edges, mask=mask)
 
 
 def _with_own_bos(item: Tokenized, bos: int | None, rules: Rules, rule: str | None = None) -> Tokenized:

@@ -1,12 +1,14 @@
 """What comparing two models returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ppl.results import Interval, Result, exp, json_ready
 
 _SUMMARY = ("ratio", "ratio_interval", "winner", "verdict", "per", "kl", "kl_percentiles", "top1_agreement")
+# Runs of format 1 lack these.
+_LATER = ("kl_interval", "delta_p_mean", "delta_p_rms")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Comparison:
     # Those that added most to the gap between the totals, largest first.
     top_tokens: tuple[TokenGap, ...] = ()
     top_documents: tuple[DocumentGap, ...] = ()
+    kl_interval: Interval | None = None
+    # The other model's probability of the true token less the base's: its mean, and its root mean square.
+    delta_p_mean: float | None = None
+    delta_p_rms: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -89,7 +95,7 @@ class Comparison:
         """Every figure, ready for strict JSON."""
         return json_ready(
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
-            | {name: getattr(self, name) for name in _SUMMARY}
+            | {name: getattr(self, name) for name in (*_SUMMARY, *_LATER)}
             | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
         )
 
@@ -109,7 +115,36 @@ class Comparison:
             figures["top1_agreement"],
             tuple(TokenGap(**floats(gap, "base_logprob", "logprob", "gap")) for gap in figures["top_tokens"]),
             tuple(DocumentGap(**floats(gap, "base_nll", "nll", "gap")) for gap in figures["top_documents"]),
+            figures.get("kl_interval") and tuple(figures["kl_interval"]),
+            figures.get("delta_p_mean"),
+            figures.get("delta_p_rms"),
         )
 
+    def divergence_lines(self) -> Iterator[tuple[str, str]]:
+        """A label and a text for each figure that needs both models' predictions, if there is one."""
+        if self.kl is not None:
+            yield "Mean KL", f"{self.kl:.4g} nats"
+        if self.kl_interval is not None:
+            yield "  95% interval", "{:.4g} to {:.4g}".format(*self.kl_interval)
+        if self.kl_percentiles is not None:
+            yield (
+                "KL percentiles",
+                "   ".join(f"{name}%: {kl:.3g}" for name, kl in self.kl_percentiles.items()),
+            )
+        if self.top1_agreement is not None:
+            yield "Top-1 agreement", f"{self.top1_agreement:.2%}"
+        if self.delta_p_mean is not None:
+            yield "Δp of true token", f"mean {self.delta_p_mean:+.3%}   RMS {self.delta_p_rms:.3%}"
+
+    def __str__(self) -> str:
+        lines = [("Verdict", self.verdict), ("Ratio", f"{self.ratio:.4f} (other over base, per {self.per})")]
+        if self.ratio_interval is not None:
+            lines.append(("  95% interval", "{:.4f} to {:.4f}".format(*self.ratio_interval)))
+        return "\n".join(f"{label:<18}{text}" for label, text in (*lines, *self.divergence_lines()))
+
     def __repr__(self) -> str:
-        return f"Comparison(ratio={self.ratio:.6g}, ratio_interval={self.ratio_interval}, winner={self.winner!r})"
+        names = ("kl", "top1_agreement", "delta_p_mean", "delta_p_rms")
+        more = "".join(
+            f", {name}={value:.4g}" for name in names if (value := getattr(self, name)) is not None
+        )
+        return f"Comparison(ratio={self.ratio:.6g}, ratio_interval={self.ratio_interval}, winner={self.winner!r}{more})"

@@ -1,6 +1,8 @@
 """Compare one model of a run with the first."""
 
+import math
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,9 @@ from ppl.analysis.collector import Collector, DocumentSums, Scored
 from ppl.analysis.gaps import DocumentGaps, TokenGaps
 from ppl.analysis.totals import Evaluation
 from ppl.comparison import Comparison
+from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplWarning
+from ppl.scoring.figures import Figures
 
 _PERCENTILES = (50, 90, 99, 99.9, 100)
 # Percentiles come from a histogram over the logarithm of KL, whose bins are 0.23% wide.
@@ -18,34 +22,43 @@ _BINS = (_MOST_POWER - _LEAST_POWER) * _BINS_PER_POWER
 
 
 class Agreement:
-    """How often two models make the same first choice, and the percentiles of their KL, in fixed memory."""
+    """How closely one model's predictions follow another's, in fixed memory."""
 
     def __init__(self) -> None:
-        self._agreeing = 0
+        # The first choices that agree, the changes in the true token's probability, and their squares.
+        self._sums = np.zeros(3)
         self._largest = 0.0
         # The first bin holds the tokens whose KL is too small to tell from 0.
         self._histogram = np.zeros(_BINS + 1, np.int64)
+        self._kl_blocks = BlockSums()
 
-    def add(self, kl: np.ndarray, agrees: np.ndarray) -> None:
-        kl = kl.astype(np.float64)
-        self._agreeing += int(np.count_nonzero(agrees))
+    def add(self, base: Figures, other: Figures) -> None:
+        kl = other["kl"].astype(np.float64)
+        changes = np.exp(-other["nll"]) - np.exp(-base["nll"])
+        self._sums += np.sum([other["argmax"] == base["argmax"], changes, np.square(changes)], axis=1)
         self._largest = max(self._largest, float(kl.max()))
         with np.errstate(divide="ignore"):
             bins = np.ceil((np.log10(kl) - _LEAST_POWER) * _BINS_PER_POWER).clip(0, _BINS)
         self._histogram += np.bincount(bins.astype(np.int64), minlength=_BINS + 1)
+        self._kl_blocks.add(other["block"], kl, other["tokens"], other["bytes"])
 
     def merge(self, other: "Agreement") -> None:
-        self._agreeing += other._agreeing
+        self._sums += other._sums
         self._largest = max(self._largest, other._largest)
         self._histogram += other._histogram
+        self._kl_blocks += other._kl_blocks
 
-    @property
-    def top1(self) -> float:
-        return self._agreeing / int(self._histogram.sum())
-
-    @property
-    def kl_percentiles(self) -> dict[str, float]:
-        return {f"{percent:g}": self._percentile(percent) for percent in _PERCENTILES}
+    def figures(self) -> dict[str, Any]:
+        """By their names in a `Comparison`."""
+        agreeing, change, square = (self._sums / self._histogram.sum()).tolist()
+        interval = mean_interval([self._kl_blocks], [], "tokens")
+        return {
+            "kl_interval": interval and (max(interval[0], 0.0), interval[1]),
+            "kl_percentiles": {f"{percent:g}": self._percentile(percent) for percent in _PERCENTILES},
+            "top1_agreement": agreeing,
+            "delta_p_mean": change,
+            "delta_p_rms": math.sqrt(square),
+        }
 
     def _percentile(self, percent: float) -> float:
         """The smallest KL that this share of the tokens does not exceed."""
@@ -65,7 +78,7 @@ class Differences(Collector):
     def add(self, scored: Scored) -> None:
         if 0 in scored.models and self._other in scored.models:
             base, other = scored.figures.of_model(0), scored.figures.of_model(self._other)
-            self._agreement.add(other["kl"], other["argmax"] == base["argmax"])
+            self._agreement.add(base, other)
             self._tokens.add(scored.unit, base, other)
 
     def add_documents(self, sums: DocumentSums) -> None:
@@ -87,8 +100,7 @@ class Differences(Collector):
                 other,
                 totals.blocks.ratio_interval(base_blocks, "tokens"),
                 kl=totals.kl / totals.tokens,
-                kl_percentiles=self._agreement.kl_percentiles,
-                top1_agreement=self._agreement.top1,
+                **self._agreement.figures(),
                 top_tokens=self._tokens.toward(gap),
                 top_documents=self._documents.toward(gap),
             )

@@ -7,6 +7,7 @@ from typer import Argument, Option
 import ppl
 from ppl.cli import summary
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, given, spelled, with_flag_groups
+from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
@@ -23,6 +24,7 @@ def compare(
     inputs: InputFlags,
     scoring: ScoringFlags,
     outputs: OutputFlags,
+    gates: GateFlags,
     other_tokenizer: Annotated[str | None, Option(help="The other model's tokenizer.")] = None,
     other_revision: Annotated[str | None, Option(help="The other model's revision.")] = None,
     other_dtype: Annotated[str | None, Option(help="The other model's dtype. Default: --dtype.")] = None,
@@ -34,6 +36,7 @@ def compare(
         "other_dtype": other_dtype,
     }
     with reported(outputs.out, outputs.json), naming_flags():
+        gates.check_limits()
         options = options_of(scoring, outputs)
         if is_saved_run(base) or is_saved_run(other):
             flags = (
@@ -60,3 +63,4 @@ def compare(
             )
         if prints(options):
             summary.show(comparison, outputs.json)
+            gates.enforce([comparison])

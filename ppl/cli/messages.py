@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,12 @@ def is_one_of_many() -> bool:
 
 @contextmanager
 def reported(out: Path | None = None, as_json: bool = False) -> Iterator[None]:
+    # Each model of a leaderboard reads the text again, and meets the same warnings.
+    say_once = cache(say)
+
     def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
         if issubclass(category, PplWarning):
-            _say(f"Warning: {message}")
+            say_once(f"Warning: {message}")
         else:
             show_others(message, category, *rest, **named)
 
@@ -41,19 +45,19 @@ def reported(out: Path | None = None, as_json: bool = False) -> Iterator[None]:
             if isinstance(error, PageError):
                 with suppress(PplError):
                     summary.show(error.outcome, as_json)
-            _say(f"Error: {error}")
+            say(f"Error: {error}")
             raise Exit(_STATUS_OF_ERROR) from None
         except OSError as error:
             # Even asking whether a path exists can fail, if its name is too long or its folder is closed.
             if error.filename is None:
                 raise
-            _say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
+            say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
             raise Exit(_STATUS_OF_ERROR) from None
         except KeyboardInterrupt:
             if out is None:
-                _say("Interrupted. With --out DIR, a run saves its work and can resume.")
+                say("Interrupted. With --out DIR, a run saves its work and can resume.")
             else:
-                _say(
+                say(
                     f'Interrupted. The work so far is saved in "{out}": run the same command again to resume.'
                 )
             raise Exit(STATUS_OF_INTERRUPT) from None
@@ -69,7 +73,7 @@ def quieten_libraries(progress: bool) -> None:
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     if _is_first_to_say(message):
         print(printable(message), file=sys.stderr, flush=True)
 

@@ -74,15 +74,7 @@ def _of_comparison(comparison: Comparison) -> Iterator[Line]:
     yield "Verdict", comparison.verdict
     yield "Ratio", f"{_figure(comparison.ratio)} (other over base, per {comparison.per})"
     yield "95% interval", _interval(comparison.ratio_interval, comparison.base.nll + comparison.other.nll)
-    if comparison.kl is not None:
-        yield "Mean KL", f"{comparison.kl:.4g} nats"
-    if comparison.kl_percentiles is not None:
-        yield (
-            "KL percentiles",
-            "   ".join(f"{name}%: {kl:.3g}" for name, kl in comparison.kl_percentiles.items()),
-        )
-    if comparison.top1_agreement is not None:
-        yield "Top-1 agreement", f"{comparison.top1_agreement:.2%}"
+    yield from comparison.divergence_lines()
     for side, result in (("Base", comparison.base), ("Other", comparison.other)):
         yield "", ""
         yield side, str(result.model)

@@ -1,6 +1,7 @@
 """Sums over blocks of text, and the 95% intervals that rest on them."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -40,18 +41,11 @@ class BlockSums:
 
     def interval(self, least: int = LEAST_BLOCKS) -> Interval | None:
         """The 95% interval of the perplexity."""
-        groups = _groups(self._sums, least)
-        return None if groups is None else _interval(*_linearized(self._sums, groups, "tokens"))
+        return _exp(mean_interval([self], [], "tokens", least))
 
     def ratio_interval(self, base: "BlockSums", per: Per) -> Interval | None:
         """The paired 95% interval of this perplexity over that of `base`, on the same text."""
-        sums, base_sums = self._halved(base._halvings), base._halved(self._halvings)
-        groups = _groups(sums + base_sums, LEAST_BLOCKS)
-        if groups is None:
-            return None
-        mean, residuals = _linearized(sums, groups, per)
-        base_mean, base_residuals = _linearized(base_sums, groups, per)
-        return _interval(mean - base_mean, residuals - base_residuals)
+        return _exp(mean_interval([self], [base], per))
 
     def _halved(self, halvings: int) -> np.ndarray:
         """The sums, with neighbouring slots merged until they have been halved at least this often."""
@@ -60,6 +54,24 @@ class BlockSums:
             pairs = sums[:, ::2] + sums[:, 1::2]
             sums = np.concatenate([pairs, np.zeros_like(pairs)], axis=1)
         return sums
+
+
+def mean_interval(
+    added: Sequence[BlockSums], subtracted: Sequence[BlockSums], per: Per, least: int = LEAST_BLOCKS
+) -> Interval | None:
+    """The paired 95% interval of some means less some others, all on the same text."""
+    halvings = max(each._halvings for each in (*added, *subtracted))
+    sums = [each._halved(halvings) for each in (*added, *subtracted)]
+    groups = _groups(np.sum(sums, axis=0), least)
+    if groups is None:
+        return None
+    signs = np.array([1.0] * len(added) + [-1.0] * len(subtracted))
+    means, residuals = zip(*(_linearized(each, groups, per) for each in sums), strict=True)
+    return _interval(float(signs @ np.array(means)), signs @ np.array(residuals))
+
+
+def _exp(interval: Interval | None) -> Interval | None:
+    return interval and (exp(interval[0]), exp(interval[1]))
 
 
 def _linearized(sums: np.ndarray, groups: np.ndarray, per: Per) -> tuple[float, np.ndarray]:
@@ -85,4 +97,4 @@ def _interval(mean: float, residuals: np.ndarray) -> Interval:
 
     count = len(residuals)
     margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(count / (count - 1) * np.square(residuals).sum())
-    return exp(mean - margin), exp(mean + margin)
+    return mean - margin, mean + margin

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import ppl
 from tests import tiny
@@ -34,6 +35,24 @@ def test_both_totals_their_ratio_kl_and_agreement_are_those_of_plain_logits(pair
     assert found.ratio == pytest.approx(math.exp((expected.nll - expected.base_nll).mean()), rel=1e-5)
     assert found.kl == pytest.approx(float(expected.kl.mean()), rel=1e-5)
     assert found.top1_agreement == pytest.approx(float(expected.agrees.double().mean()))
+
+
+def test_the_change_in_the_true_tokens_probability_is_that_of_plain_logits(pair):
+    found, expected = pair
+    changes = (-expected.nll).exp() - (-expected.base_nll).exp()
+    mean, rms = float(changes.mean()), float(changes.square().mean().sqrt())
+    assert (found.delta_p_mean, found.delta_p_rms) == pytest.approx((mean, rms), rel=1e-4)
+    assert f"mean {mean:+.3%}   RMS {rms:.3%}" in str(found)
+    assert f"kl={expected.kl.mean():.4g}" in repr(found)
+
+
+def test_the_interval_of_kl_is_that_of_batch_means():
+    # Five blocks of 256 ids, in each of which as many tokens are scored, so the groups are the blocks.
+    ids = torch.randint(320, (20, 64), generator=torch.Generator().manual_seed(0)).tolist()
+    base, other = blunt(1), tiny.model()
+    means = plain(base, other, ids).kl.view(5, -1).mean(1).numpy()
+    expected = stats.t.interval(0.95, 4, means.mean(), stats.sem(means))
+    assert compare(base, other, ids).kl_interval == pytest.approx(expected, rel=1e-5)
 
 
 def test_kl_percentiles_are_within_a_bin_of_the_exact_ones(pair):

@@ -54,3 +54,24 @@ def test_the_summary_gives_a_verdict_and_keeps_ids_as_text(ppl_command, model, o
     assert f"{expected.kl.mean():.4g} nats" in printed
     assert r'"[b]\u001b[2J' in printed
     assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flag", "times", "status"), [("--max-kl", 0.99, 3), ("--max-ratio", 0.99, 3), ("both", 1.01, 0)]
+)
+def test_a_gate_fails_only_above_its_limit_and_the_result_is_still_printed(
+    ppl_command, model, other, rows, expected, flag, times, status
+):
+    figures = {"--max-kl": expected.kl.mean(), "--max-ratio": (expected.nll - expected.base_nll).mean().exp()}
+    limits = [f"{name}={times * figure}" for name, figure in figures.items() if flag in (name, "both")]
+    done = ppl_command("compare", model, other, rows, "--json", *limits)
+    assert (done.exit_code, f"Above {flag}" in done.stderr) == (status, bool(status))
+    assert json.loads(done.stdout)["winner"] == "other"
+
+
+def test_a_limit_that_cannot_be_checked_is_an_error_and_no_pass(ppl_command, model, tmp_path):
+    other = tiny.save(tmp_path / "small", vocab_size=300)
+    done = ppl_command("compare", model, other, "--text", TEXTS[0], "--max-kl", 100)
+    assert (done.exit_code, "--max-kl cannot be checked" in done.stderr) == (2, True)
+    done = ppl_command("compare", model, other, "--text", TEXTS[0], "--max-ratio", "nan")
+    assert (done.exit_code, done.stdout) == (2, "")

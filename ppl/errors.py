@@ -53,8 +53,8 @@ def first_line(error: BaseException) -> str:
 def option(name: str, value: object = None) -> str:
     """An option as the user would write it: a flag on the command line, and a keyword in Python."""
     if _on_command_line.get():
-        flag = "--" + name.replace("_", "-")
-        return flag if value is None or value is True else f"{flag} {value}"
+        flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+        return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
     if value is None:
         return f"`{name}`"
     return f'`{name}="{value}"`' if isinstance(value, str) else f"`{name}={value}`"

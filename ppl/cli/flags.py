@@ -76,6 +76,7 @@ class ScoringFlags:
     device_map: Annotated[str | None, _run(help="Spread the model with accelerate, as by: auto.")] = None
     backend: Annotated[str | None, _run(help="auto, triton or torch.")] = None
     batch_tokens: Annotated[int | None, _run(help="Tokens in a batch. Changes no figure.")] = None
+    share_prefixes: Annotated[bool, _run(help="Read a shared beginning once. Changes no figure.")] = True
     trust_remote_code: Annotated[bool, _run("--trust-remote-code", help="Run the model's own code.")] = False
     distributed: Annotated[bool | None, _run(help="Share the work. Default: under torchrun.")] = None
     progress: Annotated[bool, _output(help="Show progress on standard error.")] = True

@@ -46,7 +46,7 @@ def compute(
     window = max(map(len, rows))
     check_context(loaded.model, window - 1)
     rules = Rules(SLIDING, window, window, "never")
-    track = Track([loaded], rules, Batcher(batch_size * (window - 1)), shares_inputs=True)
+    track = Track([loaded], rules, Batcher(batch_size * (window - 1)))
     answers: dict[int, CompletionScore] = {}
     answer_requests([Request(ids, context=1) for ids in rows], track, answers.__setitem__)
     scores = [answers[index] for index in range(len(rows))]

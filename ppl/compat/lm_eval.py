@@ -36,8 +36,9 @@ Pair = tuple[tuple[str, str] | None, Ids, Ids]
 class FusedLM(HFLM):
     """Takes the arguments of `hf`, which still does the loading, tokenizing, chat templates and generation."""
 
-    def __init__(self, pretrained: Any, *arguments: Any, **options: Any) -> None:
+    def __init__(self, pretrained: Any, *arguments: Any, share_prefixes: bool = True, **options: Any) -> None:
         _refuse_unsupported(options)
+        self.share_prefixes = share_prefixes
         super().__init__(pretrained, *arguments, **options)
         self._checked = self.model, load(self.model, None, Options()).model
 
@@ -148,7 +149,8 @@ class FusedLM(HFLM):
         # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
         loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
         batcher = Batcher(self._batch_tokens(model, longest_input))
-        track = Track([loaded], rules, batcher, statistics=not is_rolling, shares_inputs=self.logits_cache)
+        shares = self.share_prefixes and self.logits_cache
+        track = Track([loaded], rules, batcher, statistics=not is_rolling, shares_prefixes=shares)
         label = f"Running loglikelihood{'_rolling' * is_rolling} requests"
         with tqdm(desc=label, total=len(requests), disable=quiet or self.rank != 0) as bar:
             answer_requests(requests, track, lambda index, score: (answer(index, score), bar.update()))

@@ -37,6 +37,7 @@ class Options:
     progress: bool = False
     # A file, or the template itself.
     chat_template: str | PathLike[str] | None = None
+    share_prefixes: bool = True
 
     def __post_init__(self) -> None:
         _check_choice("protocol", self.protocol, PROTOCOLS)

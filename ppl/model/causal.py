@@ -10,6 +10,7 @@ from ppl.core.options import dtype_name
 from ppl.errors import PplError, PplWarning, not_causal
 from ppl.model import live
 from ppl.model.checks import Sample
+from ppl.model.continuing import Continuer
 from ppl.model.forward import Forward
 from ppl.model.paths import LogitsPath
 from ppl.model.probe import find_path, find_transform
@@ -76,6 +77,7 @@ class CausalModel:
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
         self.longest_batched = live.longest_batched(self.module)
+        self.continuer = Continuer(self.path, self.name, sample.eps, self._longest_continued())
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()
         if self.rounded_logits:
@@ -85,6 +87,14 @@ class CausalModel:
                 PplWarning,
                 stacklevel=2,
             )
+
+    def _longest_continued(self) -> int:
+        """Prompt tuning brings a cache of its own, and some kinds of RoPE depend on the whole input's length."""
+        tuning = getattr(self.module, "active_peft_config", None)
+        if not self.can_batch or self.is_sharded or getattr(tuning, "is_prompt_learning", False):
+            return 0
+        rope = str(getattr(live.text_config(self.module), "rope_parameters", None))
+        return min([self.longest_batched, *(self.rope_switches if "longrope" in rope else ())])
 
     @property
     def rounded_logits(self) -> str | None:

@@ -35,7 +35,7 @@ class Sample:
         self._note_dtype(logits)
         self.logits = logits.float().cpu()
         self.width = logits.shape[-1]
-        self._eps = max(torch.finfo(self.coarsest_dtype).eps, _matmul_eps(forward.device))
+        self.eps = max(torch.finfo(self.coarsest_dtype).eps, _matmul_eps(forward.device))
 
     def check_language_model(self) -> None:
         labels = getattr(getattr(self._forward.model, "config", None), "num_labels", None)
@@ -43,14 +43,14 @@ class Sample:
             raise not_causal(f"{self._name} gives scores for {labels} labels, not for tokens")
         # The copy shows how far rounding alone moves a row. Later tokens must not move earlier logits further.
         first, *variants, twin = self.logits[:, : self._shared]
-        leak = min(_distance(variant, original) for variant in variants for original in (first, twin))
-        if leak > max(4 * _distance(twin, first), self._eps, _FLOAT32_NOISE):
+        leak = min(distance(variant, original) for variant in variants for original in (first, twin))
+        if leak > max(4 * distance(twin, first), self.eps, _FLOAT32_NOISE):
             raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
     def survives_batching(self) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         alone = self._forward.logits(self.inputs[:1, : self._shared])[0].float().cpu()
-        return _distance(alone, self.logits[0, : self._shared]) <= max(32 * self._eps, _FLOAT32_NOISE)
+        return distance(alone, self.logits[0, : self._shared]) <= max(32 * self.eps, _FLOAT32_NOISE)
 
     @property
     def rows(self) -> Tensor:
@@ -89,7 +89,7 @@ class Sample:
         """Whether they differ by no more than the rounding error of each row's largest logit."""
         if actual.shape != expected.shape:
             return False
-        eps = eps or self._eps
+        eps = eps or self.eps
         largest = self._expected.where(self._expected > _MASKED, 0).abs().amax(-1, keepdim=True)
         allowed = _FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
         near = ((actual - expected).abs() <= allowed) & expected.isfinite()
@@ -125,6 +125,11 @@ class Sample:
             self.coarsest_dtype = max(self.coarsest_dtype, output.dtype, key=lambda it: torch.finfo(it).eps)
 
 
+def random_tokens(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    choices, generator = _ordinary_tokens(model), torch.Generator().manual_seed(0)
+    return choices[torch.randint(len(choices), shape, generator=generator, device="cpu")]
+
+
 def _rows_of_tokens(model: nn.Module, length: int) -> Tensor:
     choices = _ordinary_tokens(model)
     generator = torch.Generator().manual_seed(0)
@@ -150,7 +155,7 @@ def _matmul_eps(device: torch.device) -> float:
     return {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0.0)
 
 
-def _distance(logits: Tensor, reference: Tensor) -> float:
+def distance(logits: Tensor, reference: Tensor) -> float:
     """The size of the difference, relative to the reference."""
     usable = logits.isfinite() & reference.isfinite() & (reference > _MASKED)
     logits, reference = logits[usable].double(), reference[usable].double()

@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 
 from ppl.errors import not_causal
 from ppl.model import live, shortcuts
@@ -16,7 +18,7 @@ _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Forward:
-    """Every call takes token ids of shape (batch, time), with no mask and no cache."""
+    """Every call takes token ids of shape (batch, time), with no mask."""
 
     def __init__(self, model: nn.Module, without_adapter: bool) -> None:
         self.model = model
@@ -58,7 +60,28 @@ class Forward:
         return self._call(inputs)[:, -inputs.shape[1] :]
 
     def head_inputs(self, inputs: Tensor) -> Tensor:
-        """(batch, time, D). The head gets one row, rather than none, so that wrappers can finish."""
+        """(batch, time, D)."""
+        return self._to_head(inputs, self._call)[0]
+
+    def continued(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The head's inputs for tokens that follow those in `cache`, and the cache with these added."""
+        arguments = {"use_cache": True, self._cache_keyword: cache}
+        hidden, output = self._to_head(inputs, partial(self._output, **arguments))
+        for value in output.values() if isinstance(output, dict) else output:
+            if isinstance(value, Cache):
+                return hidden, value
+        raise TypeError("it returns none that can be forked")
+
+    @cached_property
+    def _cache_keyword(self) -> str:
+        """transformers has renamed it, and a wrapper such as PEFT's only hands it on."""
+        keywords = (
+            name for module in self.model.modules() for name in inspect.signature(module.forward).parameters
+        )
+        return next((name for name in keywords if name in ("cache", "past_key_values")), "past_key_values")
+
+    def _to_head(self, inputs: Tensor, call: Callable[[Tensor], Any]) -> tuple[Tensor, Any]:
+        """The head gets one row, rather than none, so that wrappers can finish."""
         seen = []
 
         def shrink(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -71,9 +94,9 @@ class Forward:
             self.head.register_forward_pre_hook(shrink, prepend=True),
             shortcuts.taken(self.model, inputs.numel()) if has_shortcuts else nullcontext(),
         ):
-            self._call(inputs)
+            output = call(inputs)
         (hidden,) = seen
-        return hidden[:, -inputs.shape[1] :]
+        return hidden[:, -inputs.shape[1] :], output
 
     def after_head(self, inputs: Tensor, replace: Callable[[Tensor], Tensor]) -> Tensor:
         """What the model returns when its head's output goes through `replace` first."""
@@ -81,13 +104,17 @@ class Forward:
         with self.head.register_forward_hook(lambda _, __, output: replace(output)):
             return self._call(inputs)
 
-    def _call(self, inputs: Tensor) -> Tensor:
+    def _output(self, inputs: Tensor, **arguments: Any) -> Any:
         inputs = inputs.to(self.device)
         with self.borrowed():
-            if self._by_name:
-                output = self.model(input_ids=inputs, **self._arguments)
-            else:
-                output = self.model(inputs, **self._arguments)
+            return (
+                self.model(input_ids=inputs, **arguments)
+                if self._by_name
+                else self.model(inputs, **arguments)
+            )
+
+    def _call(self, inputs: Tensor) -> Tensor:
+        output = self._output(inputs, **self._arguments)
         if isinstance(output, tuple):
             output = output[0]
         logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)

@@ -7,20 +7,24 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ppl.errors import PplError, PplWarning, is_out_of_memory, option
 from ppl.model.causal import CausalModel
+from ppl.model.continuing import CacheFault
 from ppl.model.paths import figures_by_model
 from ppl.model.spot_checks import DeviceFigures
-from ppl.scoring.batching import Batcher
-from ppl.scoring.figures import Figures, run_starts
+from ppl.scoring.bodies import Body, to_device
+from ppl.scoring.figures import Figures
+from ppl.scoring.passes import Pass
+from ppl.scoring.plans import plan, warn_of_lost_saving
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import WindowTable
 
 # Figures stay on the device for this long, so that the host does not wait for each batch.
 _FETCH_SECONDS = 1.0
+# If a piece this short does not fit, it is the cache that is too large.
+_LEAST_PIECE = 16
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,10 @@ class _Launched:
 
 def score_windows(track: Track, table: WindowTable, windows: np.ndarray, team: Team) -> Iterator[Figures]:
     """The figures of these windows of the table, about a second's worth at a time."""
+    bodies = [Body(model, track.batcher) for model in track.models]
     launched: list[_Launched] = []
     fetched_at = time.monotonic()
-    for batch in _batches(track, table, windows, team):
+    for batch in _batches(track, bodies, table, windows, team):
         launched.append(batch)
         if time.monotonic() - fetched_at >= _FETCH_SECONDS:
             yield _fetch(track, table, launched)
@@ -44,23 +49,28 @@ def score_windows(track: Track, table: WindowTable, windows: np.ndarray, team: T
         yield _fetch(track, table, launched)
 
 
-def _batches(track: Track, table: WindowTable, windows: np.ndarray, team: Team) -> Iterator[_Launched]:
-    # A window's source is the window whose forward pass it reads.
-    sources = table.first_with_same_input(windows) if track.shares_inputs else windows
-    # Longest first: there is little padding, and a batch that is too large fails at once.
-    order = np.lexsort((sources, -table.lengths[windows]))
-    windows, sources = windows[order], sources[order]
-    starts = np.append(run_starts(sources), len(windows))
-    lengths = table.lengths[sources[starts[:-1]]]
-    switches = [switch for model in track.models for switch in model.rope_switches]
-    longest = min(model.longest_batched if model.can_batch else 0 for model in track.models)
-    done = 0
-    while done < len(lengths):
-        count = track.batcher.take(lengths[done:], switches) if lengths[done] <= longest else 1
-        members = slice(starts[done], starts[done + count])
-        team.before_batch()
+def _batches(
+    track: Track, bodies: list[Body], table: WindowTable, windows: np.ndarray, team: Team
+) -> Iterator[_Launched]:
+    """When memory runs out or a model's cache fails, the windows that are left get a new plan."""
+    is_left = np.zeros(len(table), bool)
+    is_left[windows] = True
+    while is_left.any():
+        chosen, planned = plan(track, table, np.flatnonzero(is_left)), None
         try:
-            batch = _launch(track, table, windows[members], sources[members])
+            for planned in chosen.passes:
+                team.before_batch()
+                if planned.is_prefix:
+                    for body in bodies:
+                        body.read_prefixes(planned, table.inputs(planned.sources)[:, : planned.stop])
+                else:
+                    batch = _launch(track, table, bodies, planned, chosen.twins)
+                    is_left[batch.targets["window"]] = False
+                    yield batch
+            return
+        except CacheFault as fault:
+            warn_of_lost_saving(fault, chosen)
+            continue
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -68,52 +78,48 @@ def _batches(track: Track, table: WindowTable, windows: np.ndarray, team: Team) 
                 raise PplError(
                     f"Out of memory on a sharded model. Use a smaller {option('batch_tokens')}."
                 ) from error
-        else:
-            yield batch
-            done += count
-            continue
         # Outside the handler, so that the traceback no longer holds the batch's tensors.
-        _halve(track.batcher, count, int(lengths[done]))
+        for body in bodies:
+            body.forget()
+        _use_less_memory(track, planned)
 
 
-def _halve(batcher: Batcher, count: int, width: int) -> None:
-    if count == 1:
-        raise PplError(
-            f"Out of memory on a single window of {width + 1} tokens. Use a smaller {option('window')}, "
-            f"a 16-bit {option('dtype')}, or {option('device_map', 'auto')} to spread the model."
-        )
-    batcher.budget = count * width // 2
+def _use_less_memory(track: Track, failed: Pass | None) -> None:
+    """Halve the batch. With one row left, keep no prefixes, and at last read the row in pieces."""
+    batcher = track.batcher
+    if failed is None or failed.level or failed.is_prefix:
+        batcher.budget = max(batcher.budget // 2, 1)
+        batcher.may_keep_prefixes = failed is not None and len(failed.sources) > 1
+        change = f"batches of {batcher.budget} tokens" if batcher.may_keep_prefixes else "no shared prefixes"
+    elif len(failed.sources) > 1:
+        batcher.budget = len(failed.sources) * failed.stop // 2
+        change = f"batches of {batcher.budget} tokens"
+    else:
+        piece = (min(batcher.piece, failed.stop) + 1) // 2
+        if piece < _LEAST_PIECE or any(failed.stop > model.continuer.longest for model in track.models):
+            raise PplError(
+                f"Out of memory on a single window of {failed.stop + 1} tokens. Use a smaller {option('window')}, "
+                f"a 16-bit {option('dtype')}, or {option('device_map', 'auto')} to spread the model."
+            )
+        batcher.piece, batcher.budget, batcher.may_keep_prefixes = piece, min(batcher.budget, piece), False
+        change = f"each window in pieces of {piece} tokens"
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    warnings.warn(
-        f"Out of memory; going on with batches of {batcher.budget} tokens.", PplWarning, stacklevel=2
-    )
+    warnings.warn(f"Out of memory; going on with {change}.", PplWarning, stacklevel=2)
 
 
-def _launch(track: Track, table: WindowTable, windows: np.ndarray, sources: np.ndarray) -> _Launched:
-    is_new_input = np.diff(sources, prepend=-1) != 0
-    inputs, targets = table.inputs(sources[is_new_input]), table.targets(windows)
+def _launch(
+    track: Track, table: WindowTable, bodies: list[Body], planned: Pass, twins: dict[int, list[int]]
+) -> _Launched:
+    by_row = [twins.get(source, [source]) for source in planned.sources.tolist()]
+    inputs, targets = table.inputs(planned.sources), table.targets(np.concatenate(by_row))
     is_new_window = np.diff(targets["window"], prepend=-1) != 0
-    input_row = (is_new_input.cumsum() - 1)[is_new_window.cumsum() - 1]
+    row = np.repeat(np.arange(len(by_row)), [len(windows) for windows in by_row])[is_new_window.cumsum() - 1]
+    tokens = to_device(targets["token"], track.models[-1].device)
     # Position i predicts token i + 1, so a target with n tokens of context reads position n - 1.
-    places = np.stack([input_row, targets["context"] - 1])
-    tokens = _to_device(targets["token"], track.models[-1].device)
-    rows = [_scored_rows(model, inputs, places) for model in track.models]
+    rows = [body.scored_rows(planned, inputs, row, targets["context"] - 1) for body in bodies]
     paths = [model.path for model in track.models]
     return _Launched(targets, figures_by_model(paths, rows, tokens, track.statistics))
-
-
-def _scored_rows(model: CausalModel, inputs: np.ndarray, places: np.ndarray) -> Tensor:
-    """Run the model's body. Only the rows that are scored go on to the head."""
-    states = model.path.states(_to_device(inputs, model.device))
-    row, position = _to_device(places, states.device)
-    return states[row, position]
-
-
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    # A copy from pageable memory would wait for all the work that is queued.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _fetch(track: Track, table: WindowTable, launched: list[_Launched]) -> Figures:

@@ -32,8 +32,8 @@ class Track:
     batcher: Batcher
     # Whether each token also gets its entropy, rank and first choice.
     statistics: bool = False
-    # Whether windows with the same input take one forward pass.
-    shares_inputs: bool = False
+    # Whether tokens with which several windows begin are read once.
+    shares_prefixes: bool = True
 
     @classmethod
     def of(cls, loaded: Sequence[LoadedModel], options: Options) -> "Track":
@@ -43,9 +43,8 @@ class Track:
         for each in loaded:
             each.model.check_length(rules.window, f"The window ({rules.window})", option("window"))
         rules = replace(rules, special_tokens=options.special_tokens)
-        return cls(
-            loaded, rules, Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
-        )
+        batcher = Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
+        return cls(loaded, rules, batcher, shares_prefixes=options.share_prefixes)
 
     def corpus(self, texts: Any, **settings: Any) -> Corpus:
         """The texts, read as this track needs them. `settings` are those of `Corpus`."""

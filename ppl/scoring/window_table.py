@@ -105,11 +105,11 @@ class WindowTable:
                 f"Use the tokenizer that belongs to this model, or {option('bos', 'never')}."
             )
 
-    def first_with_same_input(self, windows: np.ndarray) -> np.ndarray:
-        """For each of these windows, the first among them in which the model reads the same tokens."""
-        firsts: dict[object, int] = {}
-        inputs = ((self.prefix[at], self.ids[self.start[at] : self.stop[at] - 1].tobytes()) for at in windows)
-        return np.fromiter(map(firsts.setdefault, inputs, windows), np.int64, len(windows))
+    def input_of(self, window: int) -> np.ndarray:
+        """The ids that the model reads in one window, in int32."""
+        if self.prefix[window] == NO_PREFIX:
+            return self.ids[self.start[window] : self.stop[window] - 1].astype(np.int32)
+        return self.inputs(np.array([window]))[0].astype(np.int32)
 
     def inputs(self, windows: np.ndarray) -> np.ndarray:
         """The windows' inputs, (windows, longest), each padded on the right with its own last token."""

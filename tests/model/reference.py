@@ -1,6 +1,7 @@
 """Our figures for each token, beside those of the model's own logits."""
 
 import math
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,6 +18,33 @@ def documents(lengths=LENGTHS, vocabulary=256, seed=0):
     """Ids under 16 are left out: tiny configs keep their special tokens there."""
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(16, vocabulary, (length,), generator=generator).tolist() for length in lengths]
+
+
+def branching(header=60, questions=(20, 19, 17), choices=(1, 2, 6, 9), seed=0):
+    """One header, questions of these lengths after it, and choices of these lengths after each question."""
+    (start,), asked = documents([header], seed=seed), documents(questions, seed=seed + 1)
+    return [
+        start + question + choice
+        for number, question in enumerate(asked)
+        for choice in documents(choices, seed=seed + 2 + number)
+    ]
+
+
+def distinct_positions(texts):
+    """How many different beginnings the model must read. It reads no document's last token."""
+    return len({tuple(ids[:stop]) for ids in texts for stop in range(1, len(ids))})
+
+
+@contextmanager
+def body_inputs(model):
+    """The shape of each batch of ids that the model gets meanwhile."""
+    shapes = []
+
+    def note(_, arguments, keywords):
+        shapes.append(tuple(keywords.get("input_ids", *arguments).shape))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        yield shapes
 
 
 @torch.no_grad()

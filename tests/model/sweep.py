@@ -25,7 +25,7 @@ import ppl
 from tests.model import architectures, reference
 
 TOLERANCE = 1e-4
-LEAST_SCORED = 170
+LEAST_SCORED = LEAST_SHARING = 170
 _LONGEST = 128
 PATHS = ("fused", "replay", "logits")
 
@@ -37,22 +37,36 @@ class Outcome:
     verdict: str
     detail: str = ""
     error: float = 0.0
+    shares: bool = False
 
 
 def judge(model, from_disk=False):
-    """Short documents of unequal length in one batch, then two that fill the window."""
+    """Short documents of unequal length in one batch, then two that fill the window, then some that begin alike."""
     try:
         scorer = _reloaded(model) if from_disk else ppl.Scorer(model, bos="never")
         window = min(scorer.track.rules.window, _LONGEST)
         texts = reference.documents((window, window - 5, *reference.LENGTHS))
         error = reference.largest_error(scorer, model, texts)
+        sharing_error, shares = _with_shared_prefixes(scorer, model)
     except ppl.PplError as error:
         return Outcome("refused", str(error))
     if not error <= TOLERANCE:
         return Outcome("WRONG", f"off by {error:.3g} on the {scorer.model.path.name} path", error)
+    if not sharing_error <= TOLERANCE:
+        return Outcome("WRONG", f"off by {sharing_error:.3g} with shared prefixes", sharing_error)
     if (leak := _leak(model)) > 10 * TOLERANCE:
         return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
-    return Outcome(scorer.model.path.name, "" if scorer.model.can_batch else "one window at a time", error)
+    detail = "" if scorer.model.can_batch else "one window at a time"
+    return Outcome(scorer.model.path.name, detail, max(error, sharing_error), shares)
+
+
+def _with_shared_prefixes(scorer, model):
+    """The error, and whether the body read under half of the tokens. The header outgrows every sliding window."""
+    texts = reference.branching()
+    with warnings.catch_warnings(action="ignore"), reference.body_inputs(scorer.model.module) as shapes:
+        nll = reference.our_nll(scorer, texts)
+    is_shared = sum(rows * width for rows, width in shapes) < sum(map(len, texts)) / 2
+    return float(abs(nll - reference.own_nll(model, texts)).max()), is_shared
 
 
 def _reloaded(model):
@@ -116,6 +130,8 @@ def summary(outcomes):
     lines = [
         f"transformers {transformers.__version__}, torch {torch.__version__}: {len(outcomes)} model types",
         f"scored: {len(scored)}, with a largest error of {worst:.1e} nats",
+        f"sharing prefixes: {sum(outcome.shares for outcome in scored)}; not "
+        + ", ".join(name for name, it in outcomes.items() if it.verdict in PATHS and not it.shares),
     ]
     for verdict in (*PATHS, "refused", "unbuilt", "WRONG", "FAILED"):
         lines.append(f"{verdict}: {len(groups[verdict])}")
@@ -152,7 +168,8 @@ def main():
         print(f"{name}: {outcomes[name].verdict}", file=sys.stderr, flush=True)
     text, scored, faults = summary(outcomes)
     print(text)
-    return int(faults > 0 or (names is causal and scored < LEAST_SCORED))
+    sharing = sum(outcome.shares for outcome in outcomes.values())
+    return int(faults > 0 or (names is causal and (scored < LEAST_SCORED or sharing < LEAST_SHARING)))
 
 
 if __name__ == "__main__":

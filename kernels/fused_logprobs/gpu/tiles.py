@@ -157,4 +157,5 @@ def read_rules(path: Path) -> Table:
 def _parse_rule(line: dict[str, Any]) -> Rule | TorchRule:
     if "backend" in line and line["backend"] == "torch":
         return TorchRule(**line)
-    return Rule(**line | {"tile": Tile(**line["tile"])})
+    fields: dict[str, Any] = line | {"tile": Tile(**line["tile"])}
+    return Rule(**fields)

@@ -1,0 +1,165 @@
+"""Shared prefixes and pieces change no figure, save work where they can, and give way where they cannot."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import ppl
+from tests import tiny
+from tests.model import architectures, reference
+
+pytestmark = [
+    pytest.mark.filterwarnings("error"),
+    pytest.mark.filterwarnings("ignore:.*uniform guess"),
+]
+TASK = reference.branching()
+
+
+def scored(model, texts, **options):
+    """The largest error against the model's own logits, and the shapes that its body read on a second run."""
+    scorer = ppl.Scorer(model, bos="never", **options)
+    error = reference.largest_error(scorer, model, texts)
+    with reference.body_inputs(model) as shapes:
+        reference.our_nll(scorer, texts)
+    # The first is the probe that a live model gets before each run.
+    return error, shapes[1:]
+
+
+def positions(shapes):
+    return sum(rows * width for rows, width in shapes)
+
+
+def random_tree(generator, start=(), depth=4):
+    """Documents that branch at random places. Some end at a fork, and some come twice."""
+    start = [*start, *generator.integers(16, 20, generator.choice([1, 2, 5, 25])).tolist()]
+    if not depth or generator.random() < 0.1:
+        return [[*start, 17]] * generator.integers(1, 3)
+    below = [ids for _ in range(generator.integers(1, 5)) for ids in random_tree(generator, start, depth - 1)]
+    return below + [[*start, 18]] * generator.integers(2)
+
+
+@pytest.fixture(scope="module")
+def sliding():
+    return architectures.build("gemma3_text", layer_types=["sliding_attention", "full_attention"])
+
+
+@pytest.mark.parametrize(("seed", "batch_tokens"), list(enumerate([60, 200, 2048, 2048, 500, 1])))
+def test_any_tree_of_documents_gets_the_figures_of_each_alone(sliding, seed, batch_tokens):
+    generator = np.random.default_rng(seed)
+    texts = [ids for _ in range(3) for ids in random_tree(generator, [16] * 20 * (seed % 2))][:64]
+    texts = [texts[at] for at in generator.permutation(len(texts))]
+    error, shapes = scored(sliding, texts, batch_tokens=batch_tokens, window=128)
+    assert error < 1e-4
+    assert positions(shapes) < 0.8 * sum(map(len, texts))
+
+
+def test_a_header_and_its_questions_are_each_read_about_once_across_batches():
+    texts = reference.branching(header=150, questions=range(25, 40), choices=(4, 5, 5, 7))
+    error, shapes = scored(tiny.model(context=256), texts, batch_tokens=600)
+    assert error < 1e-4
+    assert len(shapes) > 5
+    assert positions(shapes) <= 150 + 1.3 * reference.distinct_positions(texts)
+    assert max(rows * width for rows, width in shapes) <= 600
+
+
+def test_the_option_switches_it_off_and_leaves_the_signature():
+    model = tiny.model(context=128)
+    assert positions(scored(model, TASK, share_prefixes=False)[1]) >= sum(len(ids) - 1 for ids in TASK)
+    on, off = (ppl.perplexity(model, TASK, share_prefixes=shares) for shares in (True, False))
+    assert (on.signature, on.tokens, on.nll) == (off.signature, off.tokens, pytest.approx(off.nll, rel=1e-6))
+
+
+def test_documents_that_share_only_a_few_tokens_take_the_same_passes_as_without_sharing():
+    texts = [[20, 21, 22, *ids] for ids in reference.documents(range(20, 60))]
+    model = tiny.model()
+    assert scored(model, texts)[1] == scored(model, texts, share_prefixes=False)[1]
+
+
+def test_a_comparison_shares_in_both_models():
+    base, other = tiny.model(0, context=128), tiny.model(1, context=128, width=24)
+    with reference.body_inputs(other) as shapes:
+        found = ppl.compare(base, other, TASK, bos="never")
+    p, q = (torch.cat([tiny.plain_logprobs(model, ids) for ids in TASK]) for model in (base, other))
+    assert found.kl == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=1e-5)
+    assert positions(shapes) < sum(map(len, TASK)) * 0.6
+
+
+def test_a_recurrent_state_is_forked_too():
+    model = architectures.build("lfm2")
+    error, shapes = scored(model, TASK)
+    assert error < 1e-4
+    assert positions(shapes) < sum(map(len, TASK)) / 4
+
+
+@pytest.mark.parametrize("fault", ["raises", "is wrong", "is wrong on long inputs"])
+def test_a_model_that_fails_with_a_cache_is_scored_without_one(fault):
+    model = tiny.model(context=128)
+
+    def spoil(_, arguments, positions):
+        first = int(arguments[0].min())
+        if first and fault == "raises":
+            raise IndexError("no such position")
+        return positions * 1.02 if first > (70 if "long" in fault else 0) else positions
+
+    model.transformer.wpe.register_forward_hook(spoil)
+    with pytest.warns(ppl.PplWarning, match="cannot read on from its cache.*`share_prefixes=False`") as said:
+        assert scored(model, TASK)[0] < 1e-4
+    assert sum("cache" in str(warning.message) for warning in said) == 1
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_nothing_is_shared_across_a_change_of_rope(kind):
+    rope = {"rope_type": kind, "rope_theta": 1e2, "factor": 2.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 82}
+    context = 82 if kind == "dynamic" else 128
+    model = architectures.build("llama", rope_parameters=rope, max_position_embeddings=context)
+    scorer = ppl.Scorer(model, bos="never", window=128)
+    ours = reference.our_nll(scorer, TASK)
+    # A fresh copy for each document, since dynamic RoPE remembers its longest input.
+    own = np.concatenate([reference.own_nll(copy.deepcopy(model), [ids]) for ids in TASK])
+    assert np.abs(ours - own).max() < 1e-4
+
+
+@pytest.mark.parametrize("method", ["LoraConfig", "PromptTuningConfig", "PrefixTuningConfig"])
+def test_adapters_give_their_own_figures_and_lora_shares(method):
+    peft = pytest.importorskip("peft")
+    is_lora = method == "LoraConfig"
+    settings = {"init_lora_weights": False} if is_lora else {"num_virtual_tokens": 4}
+    model = peft.get_peft_model(
+        architectures.build("llama"), getattr(peft, method)(task_type="CAUSAL_LM", **settings)
+    ).eval()
+    error, shapes = scored(model, TASK)
+    assert error < 1e-4
+    assert (positions(shapes) < sum(map(len, TASK)) / 2) == is_lora
+
+
+def with_room_for(model, tokens):
+    def allocate(_, inputs):
+        if inputs[0].numel() > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    scorer = ppl.Scorer(model, bos="never", window=128)
+    return scorer, model.get_input_embeddings().register_forward_pre_hook(allocate)
+
+
+@pytest.mark.parametrize(("room", "last_resort"), [(95, "batches of"), (40, "in pieces of")])
+def test_lack_of_memory_halves_batches_and_at_last_reads_a_window_in_pieces(sliding, room, last_resort):
+    texts = reference.branching(questions=(20,) * 8, choices=(8, 9, 9, 9))
+    scorer, limit = with_room_for(sliding, room)
+    with limit, pytest.warns(ppl.PplWarning, match="Out of memory") as said:
+        ours = reference.our_nll(scorer, texts)
+    assert last_resort in [str(it.message) for it in said if "memory" in str(it.message)][-1]
+    assert np.abs(ours - reference.own_nll(sliding, texts)).max() < 1e-4
+
+
+def test_caches_count_against_the_budget():
+    """The same branches go fewer to a batch after a longer header."""
+    model = tiny.model(context=512)
+    short, long = (
+        max(rows for rows, _ in scored(model, reference.branching(header, [1], [5] * 9), batch_tokens=200)[1])
+        for header in (60, 400)
+    )
+    assert long < short

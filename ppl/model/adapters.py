@@ -46,7 +46,14 @@ class SavedAdapter:
 
         name, (source, keywords) = self.checkpoint.name, self.checkpoint.locate()
         self._fit_vocabulary(model)
-        with warnings.catch_warnings():
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        unmatched: list[str] = []
+        # peft keeps to itself which weights found no layer, but PyTorch tells a hook.
+        hook = model.register_load_state_dict_post_hook(
+            lambda _, keys: unmatched.extend(keys.unexpected_keys)
+        )
+        with hook, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*unexpected adapter keys")
             # Otherwise peft goes on with a fresh adapter, which scores as the base model does.
             warnings.filterwarnings("error", message=".*missing adapter keys")
             try:
@@ -58,8 +65,11 @@ class SavedAdapter:
                     f'The adapter "{name}" lacks weights that its config calls for on "{model.name_or_path}". '
                     f"If it was trained on another model, name that with {option('base_model')}."
                 ) from None
-        # from_pretrained keeps to itself which weights found no layer, and a second loading tells.
-        if unused := adapted.load_adapter(source, "default", torch_device="cpu", **keywords).unexpected_keys:
+        # Prompt tuning's weights have no layer. A tied head takes its trained tokens from the embedding.
+        unused = [
+            key for key in unmatched if "." in key and not (is_tied and "lm_head.token_adapter." in key)
+        ]
+        if unused:
             warnings.warn(
                 f'The adapter "{name}" holds {len(unused)} weights that match no layer of its base, '
                 f"such as {unused[0]}. The figures are those of the model without them.",

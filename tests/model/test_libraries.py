@@ -148,6 +148,7 @@ def test_a_quantized_model_matches_its_own_logits(heads_too, path):
 
 def test_a_quantized_16_bit_head_gives_unrounded_logits():
     with warnings.catch_warnings():
-        warnings.simplefilter("error", ppl.PplWarning)
+        # A random model with large logits does worse than a uniform guess, and is rightly warned of that.
+        warnings.filterwarnings("error", "(?!The loss is above)", ppl.PplWarning)
         result = ppl.perplexity(quantized(torch.bfloat16), reference.documents())
     assert (result.path, "logits=" in result.signature) == ("replay", False)

@@ -4,8 +4,8 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
 from pathlib import Path
+from typing import cast
 
 from transformers import AutoTokenizer
 
@@ -86,9 +86,13 @@ def load_encoder(checkpoint: Checkpoint) -> Encoder:
             return load_encoder(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
         source, keywords = checkpoint.locate()
         # With mistral-common installed, a tekken.json would otherwise give a tokenizer without offsets.
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer: Any = AutoTokenizer.from_pretrained(
             source, trust_remote_code=checkpoint.trust_remote_code, mistral_format=False, **keywords
         )
+    if str(getattr(tokenizer, "vocab_file", "")).endswith("tekken.json"):
+        # Mistral's library begins each text with a BOS, and transformers' conversion of the file knows of none.
+        tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+        tokenizer.add_bos_token = True
     # A folder with a config and no tokenizer files yields a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise PplError(

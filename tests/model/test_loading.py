@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from base64 import b64encode
 from pathlib import Path
 
 import huggingface_hub
@@ -171,6 +172,19 @@ def test_a_live_model_whose_quantization_transformers_skipped_is_warned_of(folde
         ppl.Scorer(AutoModelForCausalLM.from_pretrained(folder))
 
 
+def test_a_tekken_file_begins_each_text_with_its_bos(tmp_path):
+    model, specials = architectures.build("mistral"), ["<unk>", "<s>", "</s>"]
+    model.save_pretrained(tmp_path)
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "default_vocab_size": 259, "default_num_special_tokens": 3},
+        "vocab": [{"rank": byte, "token_bytes": b64encode(bytes([byte])).decode()} for byte in range(256)],
+        "special_tokens": [{"rank": rank, "token_str": token} for rank, token in enumerate(specials)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    expected = reference.own_nll(model, [[1, *(3 + byte for byte in b"the river")]])
+    assert reference.our_nll(ppl.Scorer(tmp_path), "the river") == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_tekken_file_gives_the_ids_of_mistral_common(tmp_path):
     library = pytest.importorskip("mistral_common")
     from transformers import AutoTokenizer
@@ -285,6 +299,7 @@ def test_an_adapters_folder_brings_its_base_and_tokenizer(settings, folder, tmp_
         assert_scores_as(model, tmp_path / "adapter")
 
 
+@pytest.mark.filterwarnings("error:.*match no layer")
 @pytest.mark.parametrize("whole", [False, True])
 def test_added_tokens_are_trained_in_a_tied_head_too(whole, tmp_path):
     base = architectures.build("llama")
@@ -320,8 +335,9 @@ def test_an_adapter_trained_on_a_multimodal_class_is_put_on_that_class(tmp_path)
 def test_adapter_weights_that_match_no_layer_are_warned_of(folder, tmp_path):
     save_adapter(folder, tmp_path / "adapter", targets=["q_proj", "v_proj"])
     edit(tmp_path / "adapter" / "adapter_config.json", target_modules=["v_proj"])
-    with pytest.warns(ppl.PplWarning, match=r"match no layer.*q_proj"):
+    with pytest.warns(ppl.PplWarning, match=r"match no layer.*q_proj") as caught:
         ppl.Scorer(tmp_path / "adapter")
+    assert len(caught) == 1
 
 
 def test_an_activated_lora_is_refused_saved_or_live(folder, tmp_path):

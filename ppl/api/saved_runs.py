@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ppl.analysis.gaps import DocumentGaps
 from ppl.comparison import Comparison, DocumentGap
-from ppl.core.protocols import LM_EVAL
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, PplWarning, option
 from ppl.results import Result
@@ -45,15 +44,6 @@ def _result(folder: Path) -> Result:
             f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'
         )
     manifest = Manifest.read(folder)
-    for track in manifest.tracks if manifest.format == 1 else ():
-        _, adds_bos, _ = track["tokenizer"] or (None, False, None)
-        if adds_bos and track["protocol"] == LM_EVAL.name:
-            warnings.warn(
-                f'"{folder}" was saved by an earlier version, which gave each text one BOS where lm-eval gives two. '
-                "Score it again for lm-eval's figure.",
-                PplWarning,
-                stacklevel=3,
-            )
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
     figures = files.read_json(folder / files.RESULT)
@@ -61,7 +51,14 @@ def _result(folder: Path) -> Result:
         sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
         raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
     with files.reading(folder / files.RESULT):
-        return Result.from_dict(figures)
+        result = Result.from_dict(figures)
+    for fault in manifest.earlier_faults(result.model):
+        warnings.warn(
+            f'"{folder}" was saved by an earlier version, which {fault}. Score it again into another folder.',
+            PplWarning,
+            stacklevel=3,
+        )
+    return result
 
 
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:

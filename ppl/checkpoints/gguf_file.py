@@ -41,6 +41,11 @@ class StoredTensor:
     # (blocks, bytes of a block)
     blocks: np.ndarray
 
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        step = len(self.blocks) // self.shape[0]
+        blocks = self.blocks[start * step : stop * step]
+        return StoredTensor((stop - start, *self.shape[1:]), self.quantization, blocks)
+
     def values(self) -> np.ndarray:
         """In float32, and in memory of their own."""
         import gguf
@@ -125,10 +130,11 @@ def _read_part(path: Path) -> GgufFile:
             raise PplError(
                 f'"{path}" has a quantization (type {number}) that gguf does not know. Upgrade gguf.'
             )
-        block_values, block_bytes = gguf.GGML_QUANT_SIZES[number]
+        quantization = gguf.GGMLQuantizationType(number)
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[quantization]
         stop = offset + math.prod(shape) // block_values * block_bytes
         if stop > len(data):
             raise cut_short
         blocks = data[offset:stop].reshape(-1, block_bytes)
-        tensors[name] = StoredTensor(shape, gguf.GGMLQuantizationType(number), blocks)
+        tensors[name] = StoredTensor(shape, quantization, blocks)
     return GgufFile(str(path), keys, tensors)

@@ -90,7 +90,11 @@ class Checkpoint:
     def read_gguf(self) -> GgufFile:
         if not find_spec("gguf"):
             raise PplError(f'"{self.name}" is a GGUF file. Install gguf to load it: pip install gguf')
-        return GgufFile.read(self.name, [self._gguf_part(part) for part in parts_of(str(self._gguf_name))])
+        return GgufFile.read(self.name, self.gguf_paths())
+
+    def gguf_paths(self) -> list[Path]:
+        """The file, or each part of a split one, downloaded if need be."""
+        return [self._gguf_part(part) for part in parts_of(str(self._gguf_name))]
 
     def is_adapter(self, what: str = "model") -> bool:
         return self._adapter_config(what) is not None

@@ -93,7 +93,7 @@ def _gguf_loader(checkpoint: Checkpoint) -> Callable[..., Any]:
     config = config_of(file)
     weights = weights_of(file, config)
     file.refuse_the_rest()
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return partial(model_class.from_pretrained, None, config=config, state_dict=weights)
 
 

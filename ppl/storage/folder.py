@@ -21,9 +21,11 @@ from ppl.results import Result
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.storage import files
+from ppl.storage.earlier_gguf import earlier_encoder, had_other_ids
 from ppl.storage.manifest import Manifest
 from ppl.storage.parts import Parts, another_input
 from ppl.storage.tables import writing_tables
+from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.ids import added_tokens, was_misread_in_format_1
 
 _LOCK = ".lock"
@@ -45,6 +47,8 @@ class RunFolder:
         self._save_tokens = save_tokens
         self._scratch = self.path / files.PARTS
         self._last_unit_of_format_1: float = -1
+        # By a track's number: the tokenizer that format 1 had for its GGUF file.
+        self._earlier: dict[int, Encoder] = {}
         self._manifest = Manifest([_settings(track) for track in tracks], tracks[0].statistics)
         models = sum(len(track.loaded) for track in tracks)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
@@ -83,7 +87,13 @@ class RunFolder:
         """Format 1 gave some texts other ids than they get now. Those figures are never mixed in or passed on."""
         if unit.number > self._last_unit_of_format_1:
             return
-        for track, document in product(self._tracks, unit.documents):
+        for (number, track), document in product(enumerate(self._tracks), unit.documents):
+            earlier = self._earlier.get(number)
+            if earlier and had_other_ids(document, earlier, track.tokenizer.encoder):
+                raise PplError(
+                    f'"{self.path}" was saved by an earlier version, which gave {document.name} other token ids '
+                    f"than llama.cpp does. Score the text again into another {option('out')} folder."
+                )
             if was_misread_in_format_1(document, track.tokenizer, track.rules):
                 raise PplError(
                     f'"{self.path}" was saved by an earlier version, which misread the special token that '
@@ -166,6 +176,8 @@ class RunFolder:
     def _refuse_another_run(self, is_complete: bool) -> None:
         stored = Manifest.read(self.path)
         with files.reading(self.path / files.MANIFEST):
+            if stored.format == 1:
+                self._accept_earlier_tokenizers(stored)
             differences = list(dict.fromkeys(stored.differences(self._manifest)))
         if is_complete:
             if self._save_tokens and not (self._sides[0] / files.TOKENS).exists():
@@ -174,13 +186,23 @@ class RunFolder:
             tokens, page = option("save_tokens"), option("html")
             differences.append(f"{tokens} or {page}" if stored.statistics else f"neither {tokens} nor {page}")
         if differences:
+            corrected = " If this is the same command, an earlier version misread the model or its tokenizer."
             raise PplError(
                 f'"{self.path}" holds a run with {" and ".join(differences)}. '
                 f"Use the same command to resume it, or choose another {option('out')} folder."
+                + corrected
+                * (stored.format == 1)
             )
         if not is_complete:
             with files.writing_in(self.path):
                 self._scratch.mkdir(exist_ok=True)
+
+    def _accept_earlier_tokenizers(self, stored: Manifest) -> None:
+        """Their digests are let pass, and `check_unit` compares the ids themselves."""
+        for number, (track, settings) in enumerate(zip(self._tracks, stored.tracks, strict=False)):
+            if earlier := earlier_encoder(track, settings):
+                self._earlier[number] = earlier
+                settings["tokenizer"][0] = track.tokenizer.encoder.digest
 
 
 def _settings(track: Track) -> dict[str, Any]:

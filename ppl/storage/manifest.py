@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ppl.core.protocols import LM_EVAL
 from ppl.errors import PplError
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
 FORMAT = 2
 _RULES = ("protocol", "window", "stride", "bos", "special_tokens")
-_OR_EARLIER = " (the earlier version that saved it left out some tokens that a tokenizer adds)"
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,22 @@ class Manifest:
             for models in zip(stored["models"], track["models"], strict=True):
                 yield from _model_differences(*models)
             if stored["tokenizer"] != track["tokenizer"]:
-                yield "another tokenizer" + _OR_EARLIER * (self.format == 1)
+                yield "another tokenizer"
             elif stored.get("added", []) != track["added"]:
-                yield "other tokens added to each text" + _OR_EARLIER * (self.format == 1)
+                yield "other tokens added to each text"
+
+    def earlier_faults(self, model_name: str | None) -> Iterator[str]:
+        """What may be wrong with a figure of format 1. Phrases that go on from "an earlier version, which"."""
+        if self.format > 1:
+            return
+        if (model_name or "").lower().endswith(".gguf"):
+            yield "skipped a GGUF file's RoPE scaling, and could misread its tokenizer"
+        for track in self.tracks:
+            _, adds_bos, _ = track["tokenizer"] or (None, False, None)
+            if adds_bos and track["protocol"] == LM_EVAL.name:
+                yield "gave each text one BOS where lm-eval gives two"
+            if any(model["adapter"].get("alora_invocation_tokens") for model in track["models"]):
+                yield "let an activated LoRA see later tokens"
 
 
 def is_saved_run(path: str) -> bool:
@@ -88,7 +101,9 @@ def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterato
 
 
 def _is_quantized_by_config(model: dict[str, Any]) -> bool:
-    return bool(model["config"].get("quantization_config"))
+    settings = model["config"].get("quantization_config")
+    # transformers notes a GGUF file's name there, though the weights that it loads from one are plain.
+    return bool(settings) and settings.get("quant_method") != "gguf"
 
 
 def _changed(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:

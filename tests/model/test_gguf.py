@@ -1,11 +1,13 @@
 """GGUF files score as the models that they hold, or are refused."""
 
+import copy
 import math
 import shutil
 
 import huggingface_hub
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppl
 from benchmarks.suites import gguf_file, llama_cpp
@@ -13,6 +15,8 @@ from ppl.checkpoints.locating import Checkpoint
 from ppl.tokenizing.loading import load_encoder
 from tests import tiny
 from tests.model import architectures, reference
+from tests.storage.corpus import watched
+from tests.storage.test_released_formats import as_format_1
 
 pytest.importorskip("gguf")
 pytestmark = pytest.mark.filterwarnings("error:(?!The loss is above):ppl.PplWarning")
@@ -53,6 +57,19 @@ def test_a_gguf_file_scores_as_the_weights_that_it_holds(model_type, kind, tmp_p
 def test_biases_that_the_architecture_usually_lacks_are_applied(tmp_path):
     model = architectures.build("llama", attention_bias=True, mlp_bias=True)
     assert_scores_as(model, write(tmp_path / "tiny.gguf", model))
+
+
+def test_projections_that_the_converter_joined_are_cut_apart(tmp_path):
+    model, joined = architectures.build("qwen2", num_key_value_heads=2), {}
+    stored = copy.deepcopy(model)
+    for number, layer in enumerate(stored.model.layers):
+        parts = [layer.self_attn._modules.pop(f"{part}_proj") for part in "qkv"]
+        for kind in ("weight", "bias"):
+            joined[f"blk.{number}.attn_qkv.{kind}"] = np.concatenate([getattr(it, kind).data for it in parts])
+    assert_scores_as(model, write(tmp_path / "tiny.gguf", stored, tensors=joined))
+    joined["blk.0.attn_qkv.bias"] = np.append(joined["blk.0.attn_qkv.bias"], 0)
+    with pytest.raises(ppl.PplError, match=r"attn_qkv\.bias"):
+        ppl.Scorer(write(tmp_path / "longer.gguf", stored, tensors=joined))
 
 
 def test_files_of_one_name_each_give_their_own_weights(tmp_path, monkeypatch):
@@ -254,3 +271,33 @@ def test_a_truncated_file_is_refused(kept, message, tmp_path):
 def test_a_missing_gguf_file_is_named(tmp_path):
     with pytest.raises(ppl.PplError, match=r"no file .*absent\.gguf"):
         ppl.Scorer(tmp_path / "absent.gguf")
+
+
+def saved_in_format_1(path, text, folder):
+    """As the release saved a run: transformers loaded the file, and passed over what it had no place for."""
+    model, tokenizer = (
+        auto.from_pretrained(path.parent, gguf_file=path.name)
+        for auto in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    model.name_or_path = str(path)
+    result = ppl.perplexity(model, text, tokenizer=tokenizer, out=folder)
+    as_format_1(folder)
+    return result
+
+
+def test_a_run_of_format_1_stands_unless_a_correction_changes_it(tmp_path):
+    path = write(tmp_path / "tiny.gguf", keys={PRE: "starcoder"})
+    result = saved_in_format_1(path, "the river", tmp_path / "same")
+    assert watched(ppl.Scorer(path).score, "the river", out=tmp_path / "same") == (result, 0)
+    with pytest.warns(ppl.PplWarning, match="earlier version, which skipped"):
+        ppl.compare_runs(tmp_path / "same", tmp_path / "same")
+
+    # This family cuts a number into digits, and transformers leaves it whole.
+    saved_in_format_1(path, "the 42", tmp_path / "ids")
+    with pytest.raises(ppl.PplError, match="other token ids"):
+        ppl.perplexity(path, "the 42", out=tmp_path / "ids")
+
+    scaled = write(tmp_path / "scaled.gguf", **ROPES["llama3"][1])
+    saved_in_format_1(scaled, "the river", tmp_path / "rope")
+    with pytest.raises(ppl.PplError, match=r"rope_type.*earlier version"):
+        ppl.perplexity(scaled, "the river", out=tmp_path / "rope")

@@ -60,8 +60,8 @@ def config_of(file: Description) -> Any:
     model_type, own_settings = _architecture(file)
     config_class = CONFIG_MAPPING[model_type]
     known = {field.name for field in fields(config_class)}
-    settings = {name: file.has(tensor) for name, tensor in _OPTIONAL_TENSORS.items() if name in known}
-    settings |= _sizes(file, known) | _token_ids(file)
+    settings = _sizes(file, known) | _token_ids(file)
+    settings |= {name: file.has(tensor) for name, tensor in _OPTIONAL_TENSORS.items() if name in known}
     if "rope_parameters" in known:
         head_dim = _head_dim(file)
         settings["rope_parameters"] = rope_parameters(file, head_dim)
@@ -243,9 +243,11 @@ def _qwen35(file: Description, settings: Settings) -> Settings:
     file.pass_over(*(f"blk.{layer}." for layer in range(layers, file.key("block_count"))))
     sections = [section for section in file.key("rope.dimension_sections") if section]
     mrope = {"mrope_section": sections, "mrope_interleaved": True}
+    period = file.key("full_attention_interval", 4)
+    recurrent = file.key("attention.recurrent_layers", [(layer + 1) % period for layer in range(layers)])
     return {
         "num_hidden_layers": layers,
-        "full_attention_interval": file.key("full_attention_interval", 4),
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[:layers]],
         "linear_value_head_dim": file.key("ssm.inner_size") // file.key("ssm.time_step_rank"),
         "rope_parameters": {"partial_rotary_factor": 1.0} | settings["rope_parameters"] | mrope,
     }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import gguf
@@ -25,6 +26,12 @@ _MORE_NAMES = {
     "layer_scalar": "layer_output_scale.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
+}
+# The converter may store projections of one input as a single tensor, with their rows in this order.
+_JOINED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 # These architectures' norms multiply by 1 + w, and the file holds that sum.
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")
@@ -53,17 +60,38 @@ def weights_of(file: Description, config: Any) -> dict[str, LazyWeight]:
         del wanted["lm_head.weight"]
     architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(architectures[file.architecture], config.num_hidden_layers)
-    weights = {}
-    for name, weight in wanted.items():
-        stored = _stored_name(name, table)
-        parts = [stored]
-        if not file.has(stored) and "gate_up" in stored:
-            parts = [stored.replace("gate_up", half) for half in ("gate", "up")]
-        if not all(map(file.has, parts)):
-            raise PplError(f'"{file.file.name}" lacks the tensor {stored}. Convert or download it again.')
-        restore = partial(_restored, stored, file.architecture, config)
-        weights[name] = LazyWeight([file.tensor(part) for part in parts], restore, weight.shape)
-    return weights
+    names = {name: _stored_name(name, table) for name in wanted}
+    shapes = {names[name]: weight.shape for name, weight in wanted.items()}
+    return {
+        name: LazyWeight(
+            _parts(file, stored, shapes),
+            partial(_restored, stored, file.architecture, config),
+            shapes[stored],
+        )
+        for name, stored in names.items()
+    }
+
+
+def _parts(file: Description, name: str, shapes: dict[str, torch.Size]) -> list[StoredTensor]:
+    """A weight may be stored by itself, in two halves, or as some of the rows of a larger tensor."""
+    if file.has(name):
+        return [file.tensor(name)]
+    halves = [name.replace("gate_up", half) for half in ("gate", "up")]
+    if all(map(file.has, halves)):
+        return [file.tensor(half) for half in halves]
+    kind = _kind(name)
+    for joined, kinds in _JOINED.items():
+        if kind in kinds and file.has(whole := name.replace(kind, joined)):
+            ends = [0, *accumulate(shapes[name.replace(kind, each)][0] for each in kinds)]
+            if file.tensor(whole).shape[0] != ends[-1]:
+                file.refuse(whole)
+            return [file.tensor(whole).rows(*ends[kinds.index(kind) :][:2])]
+    raise PplError(f'"{file.file.name}" lacks the tensor {name}. Convert or download it again.')
+
+
+def _kind(name: str) -> str:
+    """As "attn_q" of blk.0.attn_q.weight."""
+    return name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
 
 
 def _stored_name(name: str, table: Any) -> str:
@@ -77,7 +105,7 @@ def _stored_name(name: str, table: Any) -> str:
 
 def _restored(name: str, architecture: str, config: Any, tensor: Tensor) -> Tensor:
     """Undo what llama.cpp's converter did to this tensor."""
-    kind = name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
+    kind = _kind(name)
     if kind == "ssm_a":
         tensor = tensor.neg().log()
     if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and kind != "ssm_norm":

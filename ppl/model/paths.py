@@ -69,7 +69,7 @@ class Path(ABC):
             return figures
 
         with self.held():
-            return _in_chunks(of_chunk, rows, self.width)
+            return in_chunks(of_chunk, rows, self.width)
 
 
 class FusedPath(Path):
@@ -183,7 +183,7 @@ def _divergence(base: Path, base_rows: Tensor, other: Path, rows: Tensor, target
         return figures
 
     with base.held(), other.held():
-        return _in_chunks(of_chunk, rows, base.width + other.width)
+        return in_chunks(of_chunk, rows, base.width + other.width)
 
 
 def _fused_pair(
@@ -199,7 +199,7 @@ def _fused_pair(
     return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
-def _in_chunks(figures_of: Callable[[slice], DeviceFigures], rows: Tensor, width: int) -> DeviceFigures:
+def in_chunks(figures_of: Callable[[slice], DeviceFigures], rows: Tensor, width: int) -> DeviceFigures:
     step = max(_LEAST_CHUNK_ROWS, (_GPU_CHUNK_LOGITS if rows.is_cuda else _CHUNK_LOGITS) // width)
     chunks = [figures_of(slice(start, start + step)) for start in range(0, len(rows), step)]
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}

@@ -23,12 +23,14 @@ class Figures:
       offset     where its bytes start in its document
       token      its id
       context    how many tokens the model read before it
+      window_offset   where the text that it read starts; 0 if the window begins with the document
     These have the shape (rows, models):
       nll            in nats
       squares        nll²
       entropy, rank  only with statistics
       argmax         the first choice; with statistics, or with several models
       kl             KL(first model ‖ this model); with several models
+      word_start_mass   the log of the probability that a word starts here; if the track has `word_starts`
     """
 
     columns: dict[str, np.ndarray]
@@ -47,7 +49,9 @@ class Figures:
         tables = [table for table in tables if len(table)]
         if not tables:
             return cls({name: np.zeros(0, int) for name in _KEYS + _SUMS})
-        return cls({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})
+        # Figures saved in format 1 have no `window_offset`.
+        names = (name for name in tables[0].columns if all(name in table for table in tables))
+        return cls({name: np.concatenate([table[name] for table in tables]) for name in names})
 
     def take(self, rows: np.ndarray | slice) -> "Figures":
         return Figures({name: column[rows] for name, column in self.columns.items()})

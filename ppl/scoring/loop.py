@@ -11,6 +11,7 @@ import torch
 from ppl.errors import PplError, PplWarning, is_out_of_memory, option
 from ppl.model.causal import CausalModel
 from ppl.model.continuing import CacheFault
+from ppl.model.mass import log_mass
 from ppl.model.paths import figures_by_model
 from ppl.model.spot_checks import DeviceFigures
 from ppl.scoring.bodies import Body, to_device
@@ -119,7 +120,11 @@ def _launch(
     # Position i predicts token i + 1, so a target with n tokens of context reads position n - 1.
     rows = [body.scored_rows(planned, inputs, row, targets["context"] - 1) for body in bodies]
     paths = [model.path for model in track.models]
-    return _Launched(targets, figures_by_model(paths, rows, tokens, track.statistics))
+    by_model = figures_by_model(paths, rows, tokens, track.statistics)
+    if track.word_starts is not None:
+        for figures, path, own in zip(by_model, paths, rows, strict=True):
+            figures["word_start_mass"] = log_mass(path, own, torch.from_numpy(track.word_starts))
+    return _Launched(targets, by_model)
 
 
 def _fetch(track: Track, table: WindowTable, launched: list[_Launched]) -> Figures:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from ppl.core.options import Options
 from ppl.core.protocols import Rules
 from ppl.errors import option
@@ -34,6 +36,8 @@ class Track:
     statistics: bool = False
     # Whether tokens with which several windows begin are read once.
     shares_prefixes: bool = True
+    # Which of the head's columns start a word. If given, each token also gets their summed probability.
+    word_starts: np.ndarray | None = None
 
     @classmethod
     def of(cls, loaded: Sequence[LoadedModel], options: Options) -> "Track":

@@ -134,6 +134,8 @@ class WindowTable:
         owner = self.owner[window]
         # Each document has one more edge than it has tokens.
         offset = self._edges[at + owner]
+        start, prefixed = self.start[window], self.prefix[window] != NO_PREFIX
+        first_read = start + prefixed * self._prefix_tails[owner]
         return {
             "window": window,
             "document": self._indices[owner],
@@ -143,7 +145,8 @@ class WindowTable:
             "position": at - self.token_starts[owner],
             "offset": offset,
             "token": self.ids[at].astype(np.int64),
-            "context": at - self.start[window] + (self.prefix[window] != NO_PREFIX),
+            "context": at - start + prefixed,
+            "window_offset": self._edges[first_read + owner] * (start > self.token_starts[owner]),
         }
 
 

@@ -1,0 +1,48 @@
+"""The summed probability of a set of tokens, against the model's own logits."""
+
+import math
+
+import pytest
+import torch
+
+import ppl
+from ppl.model.mass import log_mass
+from ppl.model.paths import LogitsPath
+from tests import tiny
+from tests.model.architectures import build
+
+IDS = torch.arange(5, 25)[None]
+
+
+def biased():
+    """Its logits are far below 0, as GPT-2's are, and it rules out the first columns."""
+    model = tiny.model()
+    model.lm_head.bias = torch.nn.Parameter(
+        (torch.linspace(-2, 2, 320) - 100).index_fill(0, torch.arange(4), -math.inf)
+    )
+    return model
+
+
+def softcapped():
+    """With so low a cap, a column that is masked before it would still count for much."""
+    model = build("gemma2")
+    model.config.final_logit_softcapping = 1.5
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "backend"), [(biased, "torch"), (softcapped, "torch"), (biased, "triton"), (biased, "logits")]
+)
+@torch.no_grad()
+def test_the_mass_is_that_of_the_models_own_logits(monkeypatch, make, backend):
+    model = make().to("cuda" if torch.cuda.is_available() else "cpu")
+    path = ppl.Scorer(model, backend=backend.replace("logits", "torch")).model.path
+    assert path.name == "fused"
+    monkeypatch.setattr("ppl.model.mass._COPIED_WEIGHTS", 70 * path.head.hidden_size)
+    if backend == "logits":
+        path = LogitsPath(path.forward, path.width, "torch")
+    ids, is_member = IDS.to(model.device), torch.arange(path.width) % 3 != 1
+    expected = model(ids).logits[0].double().log_softmax(-1).cpu()[:, is_member].logsumexp(-1)
+    assert log_mass(path, path.states(ids)[0], is_member).tolist() == pytest.approx(
+        expected.tolist(), abs=5e-5
+    )

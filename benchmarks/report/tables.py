@@ -9,7 +9,7 @@ from benchmarks.support.rows import Figures, Row
 
 KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
 # Whole jobs come first, since they are what a user waits for.
-SUITES = [names.END_TO_END, names.LM_EVAL, names.SCALING, names.OP, names.DIVERGENCE_SUITE]
+SUITES = [names.END_TO_END, names.LM_EVAL, names.GGUF, names.SCALING, names.OP, names.DIVERGENCE_SUITE]
 
 
 def targets_tables(devices: list[Device]) -> str:
@@ -24,8 +24,12 @@ def targets_tables(devices: list[Device]) -> str:
 
 
 def whole_job_tables(device: Device) -> list[str]:
-    titles = {names.END_TO_END: "End to end", names.LM_EVAL: "lm-eval"}
-    return [_by_case(title, cases) for suite, title in titles.items() if (cases := device.cases(suite))]
+    suites = [
+        (names.END_TO_END, "End to end", _job),
+        (names.LM_EVAL, "lm-eval", _job),
+        (names.GGUF, "Whole command, with start-up and loading", _command),
+    ]
+    return [_by_case(title, cases, cell) for suite, title, cell in suites if (cases := device.cases(suite))]
 
 
 def op_tables(device: Device) -> list[str]:
@@ -44,7 +48,8 @@ def machines_table(devices: list[Device]) -> str:
 
 def describe_row(row: Row) -> str:
     """A table's cell, on one line and as plain text."""
-    return _cell(row, _job if row.entry.tokens else _call).replace("<br>", ", ").replace("**", "")
+    describe = _command if row.entry.suite == names.GGUF else _job if row.entry.tokens else _call
+    return _cell(row, describe).replace("<br>", ", ").replace("**", "")
 
 
 def _conditions(device: Device) -> str:
@@ -62,9 +67,11 @@ def _by_contender(title: str, cases: dict[str, CaseRows]) -> str:
     return _table([title, *cases], lines)
 
 
-def _by_case(title: str, cases: dict[str, CaseRows]) -> str:
+def _by_case(title: str, cases: dict[str, CaseRows], describe: Callable[[Figures], str]) -> str:
     contenders = _contenders(cases)
-    lines = [[name, *(_cell(case.get(each), _job) for each in contenders)] for name, case in cases.items()]
+    lines = [
+        [name, *(_cell(case.get(each), describe) for each in contenders)] for name, case in cases.items()
+    ]
     return _table([title, *contenders], lines)
 
 
@@ -92,6 +99,12 @@ def _job(figures: Figures) -> str:
     first = figures.first_seconds
     delay = f"<br>first call {first - figures.seconds:+.2f} s" if first else ""
     return f"{figures.tokens_per_second:,.0f} tokens/s{_spread(figures)}<br>{speed}{_memory(figures)}{delay}"
+
+
+def _command(figures: Figures) -> str:
+    """Without the memory, which is another process's."""
+    speed = f"<br>**{1 / figures.ratio:.2f}×**" if figures.ratio else ""
+    return f"{_digits(figures.seconds)} s{_spread(figures)}{speed}"
 
 
 def _spread(figures: Figures) -> str:

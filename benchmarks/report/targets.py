@@ -135,6 +135,10 @@ TARGETS = {
             "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),
             "at least", 1.3,
         ),
+        Target(
+            "Whole command: time from GGUF over that from safetensors", names.GGUF, names.FROM_GGUF,
+            time_over(names.FROM_SAFETENSORS), "at most", 1.2,
+        ),
         *_ANYWHERE,
     ],
     "cuda": [

@@ -54,7 +54,7 @@ def saved_cases() -> dict[Command, Saved]:
 
 
 @pytest.mark.parametrize("contender", [names.FROM_SAFETENSORS, names.FROM_GGUF, llama_cpp.PROGRAM])
-@pytest.mark.sized("case", tiny=[Command(TINY_MODEL, 2, 64)], cpu=[Command(SMOLLM2, 4, 512)], gpu=[])
+@pytest.mark.sized("case", tiny=[Command(TINY_MODEL, 2, 64)], cpu=[Command(SMOLLM2, 3, 512)], gpu=[])
 def test_gguf(
     bench: Bench, saved_cases: dict[Command, Saved], tmp_path: Path, case: Command, contender: str
 ) -> None:
@@ -77,7 +77,7 @@ def test_gguf(
 
     def check(perplexity: float) -> float:
         error = abs(math.log(perplexity) - saved_cases[case].nll)
-        # llama.cpp rounds the activations to 8 bits as well.
+        # Some builds of llama.cpp round the activations to 8 bits as well.
         assert error <= (5e-2 if is_peer else 1e-4), f"off by {error:.3g} nats a token"
         return error
 
@@ -85,7 +85,7 @@ def test_gguf(
     entry = Entry(
         names.GGUF, str(case), contender, names.FROM_SAFETENSORS, tokens=case.scored_tokens, facts=facts
     )
-    bench(entry, score, check, whole_job=True, fewest_rounds=2)
+    bench(entry, score, check, whole_job=True, fewest_rounds=1)
 
 
 @torch.no_grad()

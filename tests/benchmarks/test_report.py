@@ -1,11 +1,13 @@
 """The tables of docs/performance.md."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.report.page import PAGE, RESULTS, update_page, write_report
-from benchmarks.support.rows import write_row
+from benchmarks.support import names
+from benchmarks.support.rows import Entry, write_row
 from tests.benchmarks.support import op_row
 
 DEEP = "time over the bare product, N=8192, D ≥ 2048"
@@ -65,6 +67,24 @@ def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path)
     assert line(text, "| token_logprobs |")[1] == "10 ms (3%)<br>3.0 MiB"
     assert line(text, "| eager PyTorch |")[1] == "out of memory"
     assert line(text, "| Liger-Kernel |")[1] == "missing: No module named 'liger_kernel'"
+
+
+def test_whole_commands_are_given_in_seconds_and_an_absent_llama_cpp_is_named(tmp_path):
+    rows = [
+        op_row(names.FROM_SAFETENSORS, 10.0),
+        op_row(names.FROM_GGUF, 13.0),
+        op_row("llama-perplexity", None, status="missing", note="needs llama.cpp on the PATH"),
+    ]
+    on_cpu = replace(rows[0].machine, kind="cpu")
+    text = report(
+        tmp_path,
+        *(
+            replace(row, entry=Entry(names.GGUF, "A job", row.entry.contender), machine=on_cpu)
+            for row in rows
+        ),
+    )
+    assert line(text, "| A job |")[1:] == ["10 s (3%)", "13 s (3%)", "missing: needs llama.cpp on the PATH"]
+    assert line(text, "time from GGUF")[2] == "1.30×, **missed** on 1 of 1"
 
 
 def test_a_softcapped_head_is_held_to_its_own_target(tmp_path):

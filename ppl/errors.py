@@ -60,6 +60,10 @@ def option(name: str, value: object = None) -> str:
     return f'`{name}="{value}"`' if isinstance(value, str) else f"`{name}={value}`"
 
 
+def is_on_command_line() -> bool:
+    return _on_command_line.get()
+
+
 @contextmanager
 def naming_flags() -> Iterator[None]:
     """Inside this block, messages name flags and not keywords."""

@@ -1,9 +1,12 @@
 """Load a model together with its tokenizer."""
 
 import warnings
-from pathlib import Path
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.checkpoints.origin import Origin
@@ -14,21 +17,28 @@ from ppl.model.adapters import check_live_adapters
 from ppl.model.causal import CausalModel
 from ppl.model.loading import load_model, refuse_load_options, warn_of_skipped_quantization
 from ppl.model.sharding import check_shared_run
+from ppl.model.sizes import size_on_disk
 from ppl.scoring.track import LoadedModel
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.fit import warn_of_another_vocabulary
 from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_encoder
 
 
-def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = False) -> LoadedModel:
+def load(
+    model: Any,
+    tokenizer: Any,
+    options: Options,
+    without_adapter: bool = False,
+    load_weights: Callable[[Checkpoint, Options], nn.Module] = load_model,
+) -> LoadedModel:
     """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own."""
     # A tokenizer that is given is checked first, since the model may take minutes to load.
-    encoder = None if tokenizer is None else _encoder(tokenizer, options)
+    encoder = None if tokenizer is None else encoder_of(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
     if is_name(model):
         name = str(model)
         checkpoint = checkpoint_of(name, options)
-        module = load_model(checkpoint, options)
+        module = load_weights(checkpoint, options)
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
@@ -44,6 +54,8 @@ def load(model: Any, tokenizer: Any, options: Options, without_adapter: bool = F
         is_live=not is_name(model),
         without_adapter=without_adapter,
     )
+    if is_name(model):
+        causal.model_bytes, causal.bits_per_weight = size_on_disk(module, checkpoint.weight_files())
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
@@ -67,7 +79,7 @@ def checkpoint_of(name: Any, options: Options) -> Checkpoint:
     return Checkpoint(str(name), options.revision, options.trust_remote_code, base)
 
 
-def _encoder(tokenizer: Any, options: Options) -> Encoder:
+def encoder_of(tokenizer: Any, options: Options) -> Encoder:
     if type(tokenizer).__name__ == "MistralCommonBackend":
         # It gives no offsets and cannot read a spelled special token, so its file is loaded in the usual way.
         tokenizer = Path(tokenizer._tokenizer_path).parent

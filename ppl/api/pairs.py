@@ -1,9 +1,12 @@
 """Load the two models of a comparison, once where an adapter and its base can share their weights."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from ppl.api.loading import checkpoint_of, load
 from ppl.checkpoints.locating import Checkpoint, is_name
@@ -11,7 +14,14 @@ from ppl.core.options import Options
 from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter
+from ppl.model.loading import choose_device
+from ppl.model.paths import FusedPath
+from ppl.model.sizes import size_on_disk
 from ppl.scoring.track import LoadedModel
+
+if TYPE_CHECKING:
+    from ppl.api.kept_weights import KeptWeights
+    from ppl.storage.reference import Reference
 
 # Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
@@ -24,6 +34,9 @@ class Side:
     model: Any
     tokenizer: Any
     options: Options
+    # Stands for the model, which is then None.
+    reference: "Reference | None" = None
+    kept: "KeptWeights | None" = None
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -35,28 +48,49 @@ class Side:
 
     @property
     def is_gguf(self) -> bool:
-        return is_name(self.model) and self.checkpoint.is_gguf
+        return self.reference.from_gguf if self.reference else is_name(self.model) and self.checkpoint.is_gguf
 
     def with_base_model(self, base_model: Any) -> "Side":
         return replace(self, options=replace(self.options, base_model=base_model))
 
-    def load(self) -> LoadedModel:
+    def load(self, beside: LoadedModel | None = None) -> LoadedModel:
+        """A reference's head goes where that of the model `beside` it is."""
+        if self.reference is not None:
+            device = choose_device(self.options) if beside is None else _device_of_head(beside)
+            return self.reference.loaded(device, self.options.backend)
+        if self.kept is not None:
+            return load(self.model, self.tokenizer, self.options, load_weights=self.kept.load)
         return load(self.model, self.tokenizer, self.options)
 
 
 def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
     base, other = _with_a_base(base, other), _with_a_base(other, base)
-    if _adapts(other, base):
+    if base.reference is not None:
+        other_model = other.load()
+        base_model = base.load(beside=other_model)
+    elif _adapts(other, base):
         other_model, base_model = _with_its_base(other, base)
     elif _adapts(base, other):
         base_model, other_model = _with_its_base(base, other)
     else:
-        base_model, other_model = base.load(), other.load()
+        base_model = base.load()
+        other_model = other.load(beside=base_model)
     if other.tokenizer is None and base.is_gguf != other.is_gguf and _share_ids(base_model, other_model):
         return base_model, replace(other_model, tokenizer=base_model.tokenizer)
     if other.tokenizer is None:
         other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
     return base_model, other_model
+
+
+def load_base(base: Side, others: Sequence[Side]) -> LoadedModel:
+    """The base alone. If one of the others is a live adapter that has been put into it, that is switched off."""
+    adapter = next((other for other in others if not is_name(other.model) and _adapts(other, base)), None)
+    return base.load() if adapter is None else _with_its_base(adapter, base)[1]
+
+
+def _device_of_head(loaded: LoadedModel) -> torch.device:
+    path = loaded.model.path
+    return path.head.weight.device if isinstance(path, FusedPath) else loaded.model.device
 
 
 def _with_a_base(side: Side, partner: Side) -> Side:
@@ -90,7 +124,7 @@ def _adapts(adapter: Side, base: Side) -> bool:
             return False
         with adapter.checkpoint.explaining_errors("adapter"):
             return not SavedAdapter.read(adapter.checkpoint).changes_its_base
-    if is_name(adapter.model) or is_name(base.model):
+    if any(side.reference or is_name(side.model) for side in (adapter, base)):
         return False
     # PEFT puts its layers into the model that it is given, which then no longer runs as the base.
     adapted, module = live.unwrap(adapter.model), live.unwrap(base.model)
@@ -118,18 +152,22 @@ def _with_its_base(adapter: Side, base: Side) -> tuple[LoadedModel, LoadedModel]
     bare = load(adapted.model.module, tokenizer, options, without_adapter=True)
     if is_name(base.model):
         bare.model.name = str(base.model)
+        sizes = size_on_disk(adapted.model.module, base.checkpoint.weight_files(), without_adapter=True)
+        bare.model.model_bytes, bare.model.bits_per_weight = sizes
     else:
         adapted.model.name += " with its adapter"
     return adapted, bare
 
 
 def _can_switch_off(model: Any) -> bool:
-    config = model.active_peft_config
     is_merged = any(getattr(module, "merged", False) is True for module in model.modules())
+    return not is_merged and leaves_its_base(model.active_peft_config)
+
+
+def leaves_its_base(config: Any) -> bool:
+    """Whether an adapter with this config has the base's own weights as they were."""
     trains_biases = getattr(config, "bias", "none") != "none"
-    return (
-        not is_merged and not trains_biases and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
-    )
+    return not trains_biases and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
 
 
 def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:

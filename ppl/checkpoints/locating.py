@@ -96,6 +96,17 @@ class Checkpoint:
         """The file, or each part of a split one, downloaded if need be."""
         return [self._gguf_part(part) for part in parts_of(str(self._gguf_name))]
 
+    def config_file(self) -> Path | None:
+        """Of a model or an adapter. On the hub, its folder is named for the commit."""
+        return self.file("adapter_config.json" if self.is_adapter() else "config.json")
+
+    def weight_files(self) -> list[Path]:
+        """The files that it is loaded from. Those of a repository on the hub are found once it has been loaded."""
+        if self.is_gguf:
+            return self.gguf_paths()
+        config = self.config_file()
+        return [] if config is None else _loaded_files(config.parent)
+
     def is_adapter(self, what: str = "model") -> bool:
         return self._adapter_config(what) is not None
 
@@ -199,10 +210,13 @@ class Checkpoint:
         )
 
 
+def _loaded_files(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _LOADED_FILES)), [])
+
+
 def _advice_on_file(path: Path) -> str:
     """Naming the folder of model-int8.safetensors would score the model.safetensors beside it."""
-    loaded = next(filter(None, (list(path.parent.glob(pattern)) for pattern in _LOADED_FILES)), [])
-    if path in loaded or path.suffix == ".json":
+    if path in _loaded_files(path.parent) or path.suffix == ".json":
         return "That is a file. Name the folder that holds it."
     return (
         "That is a file, and not the one that its folder is loaded from. Save its model with save_pretrained."

@@ -20,6 +20,10 @@ from ppl.model.sharding import ShardedForward, is_sharded
 class CausalModel:
     """A module that has passed the self-check, with the path from its token ids to their figures."""
 
+    # Of the weight files that it was loaded from. A live model has none.
+    model_bytes: int | None = None
+    bits_per_weight: float | None = None
+
     def __init__(
         self, module: nn.Module, name: str, backend: str, *, is_live: bool, without_adapter: bool = False
     ) -> None:

@@ -11,6 +11,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from ppl.model.causal import CausalModel
+from ppl.model.stored import StoredModel
 
 # These settings say where a model came from or how it is run, and not what it computes.
 _INCIDENTAL = {
@@ -29,6 +30,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
 def identity(model: CausalModel) -> dict[str, Any]:
+    if isinstance(model, StoredModel):
+        return model.identity
     return {
         "weights": _weights_digest(model.module),
         "dtype": model.dtype,

@@ -116,13 +116,13 @@ class ReplayPath(Path):
         self, forward: Forward, width: int, backend: str, after: Callable[[Tensor], Tensor], widen: bool
     ) -> None:
         super().__init__(forward, width, backend)
-        self._after = after
+        self.after = after
         self._widen = widen
 
     def held(self) -> AbstractContextManager[None]:
         assert self.forward.head is not None
         # Without a Transform the whole model runs for each chunk, and its layers need the memory.
-        return live.kept_loaded(self.forward.head) if isinstance(self._after, Transform) else nullcontext()
+        return live.kept_loaded(self.forward.head) if isinstance(self.after, Transform) else nullcontext()
 
     def head_outputs(self, rows: Tensor) -> Tensor:
         """(1, rows, V), before whatever the model does after its head."""
@@ -132,7 +132,7 @@ class ReplayPath(Path):
         return outputs.float() if self._widen else outputs
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._after(self.head_outputs(rows))[0].float()
+        return self.after(self.head_outputs(rows))[0].float()
 
 
 class LogitsPath(Path):

@@ -2,11 +2,12 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ppl.errors import PplError, PplWarning, is_out_of_memory, option
 from ppl.model.causal import CausalModel
@@ -14,6 +15,7 @@ from ppl.model.continuing import CacheFault
 from ppl.model.mass import log_mass
 from ppl.model.paths import figures_by_model
 from ppl.model.spot_checks import DeviceFigures
+from ppl.model.stored import StoredModel
 from ppl.scoring.bodies import Body, to_device
 from ppl.scoring.figures import Figures
 from ppl.scoring.passes import Pass
@@ -27,6 +29,9 @@ _FETCH_SECONDS = 1.0
 # If a piece this short does not fit, it is the cache that is too large.
 _LEAST_PIECE = 16
 
+# Given each scored token's window and the hidden states of the models that ran, it gives those of all the models.
+States = Callable[[np.ndarray, list[Tensor]], list[Tensor]]
+
 
 @dataclass(frozen=True)
 class _Launched:
@@ -36,12 +41,17 @@ class _Launched:
     by_model: list[DeviceFigures]
 
 
-def score_windows(track: Track, table: WindowTable, windows: np.ndarray, team: Team) -> Iterator[Figures]:
-    """The figures of these windows of the table, about a second's worth at a time."""
-    bodies = [Body(model, track.batcher) for model in track.models]
+def score_windows(
+    track: Track, table: WindowTable, windows: np.ndarray, team: Team, states: States | None = None
+) -> Iterator[Figures]:
+    """The figures of these windows of the table, about a second's worth at a time.
+
+    `states` reads or saves a reference's hidden states.
+    """
+    bodies = [Body(model, track.batcher) for model in track.models if not isinstance(model, StoredModel)]
     launched: list[_Launched] = []
     fetched_at = time.monotonic()
-    for batch in _batches(track, bodies, table, windows, team):
+    for batch in _batches(track, bodies, table, windows, team, states):
         launched.append(batch)
         if time.monotonic() - fetched_at >= _FETCH_SECONDS:
             yield _fetch(track, table, launched)
@@ -51,7 +61,12 @@ def score_windows(track: Track, table: WindowTable, windows: np.ndarray, team: T
 
 
 def _batches(
-    track: Track, bodies: list[Body], table: WindowTable, windows: np.ndarray, team: Team
+    track: Track,
+    bodies: list[Body],
+    table: WindowTable,
+    windows: np.ndarray,
+    team: Team,
+    states: States | None,
 ) -> Iterator[_Launched]:
     """When memory runs out or a model's cache fails, the windows that are left get a new plan."""
     is_left = np.zeros(len(table), bool)
@@ -65,7 +80,7 @@ def _batches(
                     for body in bodies:
                         body.read_prefixes(planned, table.inputs(planned.sources)[:, : planned.stop])
                 else:
-                    batch = _launch(track, table, bodies, planned, chosen.twins)
+                    batch = _launch(track, table, bodies, planned, chosen.twins, states)
                     is_left[batch.targets["window"]] = False
                     yield batch
             return
@@ -110,7 +125,12 @@ def _use_less_memory(track: Track, failed: Pass | None) -> None:
 
 
 def _launch(
-    track: Track, table: WindowTable, bodies: list[Body], planned: Pass, twins: dict[int, list[int]]
+    track: Track,
+    table: WindowTable,
+    bodies: list[Body],
+    planned: Pass,
+    twins: dict[int, list[int]],
+    states: States | None,
 ) -> _Launched:
     by_row = [twins.get(source, [source]) for source in planned.sources.tolist()]
     inputs, targets = table.inputs(planned.sources), table.targets(np.concatenate(by_row))
@@ -119,6 +139,8 @@ def _launch(
     tokens = to_device(targets["token"], track.models[-1].device)
     # Position i predicts token i + 1, so a target with n tokens of context reads position n - 1.
     rows = [body.scored_rows(planned, inputs, row, targets["context"] - 1) for body in bodies]
+    if states is not None:
+        rows = states(targets["window"], rows)
     paths = [model.path for model in track.models]
     by_model = figures_by_model(paths, rows, tokens, track.statistics)
     if track.word_starts is not None:

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import errno
+import hashlib
 import json
 import os
 import uuid
@@ -17,6 +18,7 @@ DOCUMENTS = "documents.parquet"
 BLOCKS = "blocks.parquet"
 TOKENS = "tokens.parquet"
 PARTS = "parts"
+REFERENCE = "reference"
 # Where a comparison keeps each model's own run.
 SIDES = ("base", "other")
 
@@ -53,7 +55,7 @@ def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
 def atomic(path: Path, scratch: Path) -> Iterator[BinaryIO]:
     """`replacing`, for a file of a run folder."""
     with writing_in(path.parent):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, scratch) as file:
             yield file
 
@@ -71,6 +73,15 @@ def reading(path: Path) -> Iterator[None]:
         raise PplError(
             f'"{path}" is missing or damaged ({error}). Restore it, or score again into another folder.'
         ) from error
+
+
+def checksum(path: Path) -> str | None:
+    """The file's SHA-256, or None if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from ppl.storage import files
 from ppl.storage.earlier_gguf import earlier_encoder, had_other_ids
 from ppl.storage.manifest import Manifest
 from ppl.storage.parts import Parts, another_input
+from ppl.storage.reference import NewReference
 from ppl.storage.tables import writing_tables
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.ids import added_tokens, was_misread_in_format_1
@@ -37,7 +38,13 @@ _URL = re.compile(r"[a-z][a-z0-9]+:/")
 class RunFolder:
     """The folder in which these tracks' run is saved."""
 
-    def __init__(self, path: str | PathLike[str], tracks: Sequence[Track], save_tokens: bool) -> None:
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        tracks: Sequence[Track],
+        save_tokens: bool,
+        reference: NewReference | None = None,
+    ) -> None:
         self.path = Path(path)
         if _URL.match(self.path.as_posix()):
             raise PplError(
@@ -45,11 +52,16 @@ class RunFolder:
             )
         self._tracks = tracks
         self._save_tokens = save_tokens
+        self._reference = reference
         self._scratch = self.path / files.PARTS
         self._last_unit_of_format_1: float = -1
         # By a track's number: the tokenizer that format 1 had for its GGUF file.
         self._earlier: dict[int, Encoder] = {}
-        self._manifest = Manifest([_settings(track) for track in tracks], tracks[0].statistics)
+        self._manifest = Manifest(
+            [_settings(track) for track in tracks],
+            tracks[0].statistics,
+            reference=None if reference is None else {},
+        )
         models = sum(len(track.loaded) for track in tracks)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
 
@@ -80,6 +92,8 @@ class RunFolder:
                 # A new run that fails before it has scored anything leaves the folder free for another.
                 if is_new and team.size == 1 and parts is not None and not parts.has_saved:
                     shutil.rmtree(self._scratch, ignore_errors=True)
+                    if self._reference is not None:
+                        shutil.rmtree(self.path / files.REFERENCE, ignore_errors=True)
                     (self.path / files.MANIFEST).unlink()
                 raise
 
@@ -120,6 +134,8 @@ class RunFolder:
         """result.json comes last, so a folder that has it is whole."""
         self._write_tables(parts, corpus.unit_count)
         manifest = replace(self._manifest, input=corpus.digest)
+        if self._reference is not None:
+            manifest = replace(manifest, reference=self._reference.write(self.path))
         if len(self._sides) > 1:
             own = [track | {"models": [model]} for track in manifest.tracks for model in track["models"]]
             for side, track, result in zip(self._sides, own, results, strict=True):
@@ -166,7 +182,8 @@ class RunFolder:
             lock.release()
 
     def _refuse_foreign_files(self) -> None:
-        taken = [name for name in _OUTPUTS if (self.path / name).exists()]
+        outputs = _OUTPUTS if self._reference is None else (*_OUTPUTS, files.REFERENCE)
+        taken = [name for name in outputs if (self.path / name).exists()]
         if taken and not (self.path / files.MANIFEST).exists():
             raise PplError(
                 f'"{self.path}" holds no run, and its "{taken[0]}" would be overwritten. '
@@ -179,6 +196,10 @@ class RunFolder:
             if stored.format == 1:
                 self._accept_earlier_tokenizers(stored)
             differences = list(dict.fromkeys(stored.differences(self._manifest)))
+        if self._reference is not None and stored.reference is None:
+            differences.append("no reference")
+        elif self._reference is None and stored.reference is not None and not is_complete:
+            differences.append(option("save_reference", True))
         if is_complete:
             if self._save_tokens and not (self._sides[0] / files.TOKENS).exists():
                 differences.append("no saved tokens")

@@ -10,7 +10,7 @@ from ppl.errors import PplError
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
 FORMAT = 2
-_RULES = ("protocol", "window", "stride", "bos", "special_tokens")
+RULES = ("protocol", "window", "stride", "bos", "special_tokens")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Manifest:
     # The digest of the whole input, once the run is complete.
     input: str | None = None
     format: int = FORMAT
+    # In a run that saves a reference: the checksums of its files, other than the states. Empty until it is complete.
+    reference: dict[str, str] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -49,7 +51,7 @@ class Manifest:
             yield "other models"
             return
         for stored, track in zip(self.tracks, wanted.tracks, strict=True):
-            for name in _RULES:
+            for name in RULES:
                 if stored.get(name) != track[name]:
                     yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {track[name] or 'unset'})"
             for models in zip(stored["models"], track["models"], strict=True):

@@ -1,0 +1,53 @@
+"""Load models one after another, and keep the last one's weights for adapters that were trained on it."""
+
+import copy
+import gc
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ppl.api.pairs import leaves_its_base
+from ppl.checkpoints.locating import Checkpoint
+from ppl.core.options import Options
+from ppl.model.adapters import SavedAdapter
+from ppl.model.loading import load_model
+
+
+class KeptWeights:
+    """Holds one model at most, and frees it before it loads another. All are loaded with the same options."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Path, str | None], nn.Module] = {}
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        if (base := checkpoint.adapter_base()) is None:
+            return self._whole(checkpoint, options)
+        with checkpoint.explaining_errors("adapter"):
+            adapter = SavedAdapter.read(checkpoint)
+            is_plain = leaves_its_base(adapter.config) and not adapter.changes_its_base
+            # A twin of a spread model would copy the weights that are offloaded.
+            if is_plain and not adapter.is_multimodal and options.device_map is None and base.exists():
+                return adapter.on(_twin(self._whole(base, options)))
+        self.release()
+        return load_model(checkpoint, options)
+
+    def release(self) -> None:
+        self._kept.clear()
+        # A model's hooks refer back to it, so it is not freed by its count of references alone.
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _whole(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        place = Path(checkpoint.name).resolve(), checkpoint.revision
+        if place not in self._kept:
+            self.release()
+            self._kept[place] = load_model(checkpoint, options)
+        return self._kept[place]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """New layers around the same tensors. PEFT replaces the layers of the model that it is given."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})

@@ -1,0 +1,129 @@
+"""A model of which only the head is left, as a matrix. Its hidden states come from disk."""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from fused_logprobs import Head, resolve_backend
+from ppl.errors import PplError, option
+from ppl.model.cache import CacheSize
+from ppl.model.causal import CausalModel
+from ppl.model.checks import Sample
+from ppl.model.paths import FusedPath, ReplayPath, Transform
+
+_PROBED_ROWS = 256
+# Relative to a row's largest logit. It is what float32 can lose by adding in another order.
+_TOLERANCE = 2e-5
+
+
+def head_matrix(model: CausalModel) -> Head:
+    """The model's head as a weight and a bias. A quantized or adapted one is multiplied out, in float32."""
+    path = model.path
+    if isinstance(path, FusedPath):
+        return path.head
+    if isinstance(path, ReplayPath) and isinstance(path.after, Transform) and not model.rounded_logits:
+        rows = Sample(path.forward, model.context).rows
+        with path.held():
+            head = _multiplied_out(path, path.after, rows)
+            # Larger rows too, which expose a clamp that real ones seldom reach.
+            if all(_gives(head, path, rows * scale) for scale in (1, 16)):
+                return head
+    remedy = f"Try {option('dtype', 'float32')}, or compare" if model.rounded_logits else "Compare"
+    raise PplError(
+        f"{model.name} cannot be saved as a reference, since its logits are not the product of its hidden states "
+        f"and one matrix. {remedy} it with one model at a time, with both in memory."
+    )
+
+
+def _multiplied_out(path: ReplayPath, after: Transform, like: Tensor) -> Head:
+    """What the head makes of 0 is its bias, and each unit vector then gives a column of its weight."""
+
+    def outputs(rows: Tensor) -> Tensor:
+        return path.head_outputs(rows)[0, :, : after.width].float().cpu()
+
+    units = torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+    (bias,) = outputs(torch.zeros_like(like[:1]))
+    weight = torch.empty(after.width, len(units), dtype=torch.float32, device="cpu")
+    for columns, some in zip(weight.split(_PROBED_ROWS, 1), units.split(_PROBED_ROWS), strict=True):
+        columns.copy_((outputs(some) - bias).T)
+    return Head(weight, bias if bias.any() else None, after.scale, after.softcap)
+
+
+def _gives(head: Head, path: ReplayPath, rows: Tensor) -> bool:
+    expected = path.logits(rows).cpu()
+    errors = _StoredPath(head, "torch").logits(rows.float().cpu()) - expected
+    # A softcap hides how large the product was, but not its rounding.
+    uncapped = _StoredPath(replace(head, softcap=None), "torch").logits(rows.float().cpu())
+    return bool((errors.abs() <= _TOLERANCE * uncapped.abs().amax(-1, keepdim=True)).all())
+
+
+class _StoredPath(FusedPath):
+    def __init__(self, head: Head, backend: str) -> None:
+        super().__init__(cast(Any, None), Transform(head.vocab_size, head.scale, head.softcap), backend)
+        self._head = head
+
+    @property
+    def head(self) -> Head:
+        return self._head
+
+
+class _NoCache:
+    """Stored states allow any plan, and take no memory between its passes."""
+
+    longest = sys.maxsize
+
+    def size(self) -> CacheSize:
+        return CacheSize()
+
+    def is_checked(self, stop: int) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a run asks of a model besides its logits."""
+
+    name: str
+    dtype: str
+    context: int | None
+    input_vocabulary: int
+    model_bytes: int | None
+    bits_per_weight: float | None
+
+    @classmethod
+    def of(cls, model: CausalModel) -> "ModelFacts":
+        return cls(**{name: getattr(model, name) for name in cls.__annotations__})
+
+
+class StoredModel(CausalModel):
+    """Stands in a track for the model that a reference was saved from."""
+
+    is_sharded = False
+    can_batch = True
+    longest_batched = sys.maxsize
+
+    def __init__(
+        self,
+        folder: str,
+        facts: ModelFacts,
+        identity: dict[str, Any],
+        head: Head,
+        device: torch.device,
+        backend: str,
+    ) -> None:
+        vars(self).update(vars(facts))
+        self.folder, self.identity, self.device = folder, identity, device
+        self.module, self.rope_switches, self.continuer = nn.Module(), [], cast(Any, _NoCache())
+        self.backend = resolve_backend(backend, device, head.weight.dtype)
+        bias = None if head.bias is None else head.bias.to(device)
+        self.head = replace(head, weight=head.weight.to(device), bias=bias)
+        self.path = _StoredPath(self.head, backend)
+
+    def refresh(self) -> None:
+        """Nobody can have changed it."""
+
+    def check_length(self, length: int, subject: str, setting: str) -> None:
+        """Its windows were checked when it was saved."""

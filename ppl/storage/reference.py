@@ -1,0 +1,188 @@
+"""A saved reference: besides the hidden states, a model's head, its tokenizer, and digests of the text."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from fused_logprobs import Head
+from ppl.core.options import Options
+from ppl.core.protocols import PROTOCOLS
+from ppl.core.signature import signature_fields
+from ppl.errors import PplError, first_line, option
+from ppl.inputs.corpus import Unit
+from ppl.model.stored import ModelFacts, StoredModel
+from ppl.results import Result
+from ppl.scoring.track import LoadedModel
+from ppl.storage import files
+from ppl.storage.manifest import RULES, Manifest
+from ppl.storage.states import UnusableReferenceError, damaged
+from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.loading import ModelTokenizer
+from ppl.tokenizing.saving import save_encoder, saved_encoder
+
+_FACTS = "reference.json"
+_HEAD = "head.safetensors"
+_TOKENIZER = "tokenizer"
+
+
+def text_digest(unit: Unit) -> str:
+    """Unlike the unit's own, it leaves out the documents' ids, so the text may be given under another file name."""
+    return hashlib.sha256(b"".join(each.fingerprint() for each in unit.documents if each.size)).hexdigest()
+
+
+@dataclass(frozen=True)
+class NewReference:
+    """What a run writes beside its hidden states, once they are all there."""
+
+    loaded: LoadedModel
+    head: Head
+    from_gguf: bool
+    tokenizer_files: dict[str, bytes]
+    # The `text_digest` of each unit.
+    units: list[str]
+
+    def write(self, folder: Path) -> dict[str, str]:
+        """Returns each file's checksum."""
+        own, scratch, head, tokenizer = (
+            folder / files.REFERENCE,
+            folder / files.PARTS,
+            self.head,
+            self.loaded.tokenizer,
+        )
+        facts = {
+            "model": asdict(ModelFacts.of(self.loaded.model)),
+            "from_gguf": self.from_gguf,
+            "head": {"scale": head.scale, "softcap": head.softcap},
+            "tokenizer": {name: getattr(tokenizer, name) for name in ("bos", "prefix", "chat_template")},
+            "units": self.units,
+        }
+        contents = {f"{_TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
+        contents[_FACTS] = json.dumps(facts, indent=2).encode()
+        for name, content in contents.items():
+            with files.atomic(own / name, scratch) as file:
+                file.write(content)
+        tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+        _save_head(tensors, own / _HEAD, scratch)
+        return {name: str(files.checksum(own / name)) for name in (*contents, _HEAD)}
+
+
+def _save_head(tensors: dict[str, torch.Tensor], path: Path, scratch: Path) -> None:
+    """Straight to a file, since its bytes would take as much memory again."""
+    with files.atomic(path, scratch) as draft:
+        try:
+            safetensors.torch.save_file(
+                {name: each.contiguous() for name, each in tensors.items()}, draft.name
+            )
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+
+
+def tokenizer_files(encoder: Encoder | None, trust_remote_code: bool) -> dict[str, bytes]:
+    """The tokenizer as a reference keeps it. It is read back now, when a fault has cost no scoring."""
+    if encoder is None:
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            save_encoder(encoder, Path(folder))
+            difference = tokenizer_difference(encoder, saved_encoder(Path(folder), trust_remote_code))
+        # A tokenizer's own code may fail in any way.
+        except Exception as error:
+            difference = first_line(error)
+        if difference:
+            raise PplError(
+                f"A reference holds its tokenizer, and this one does not come back as it was saved: {difference}. "
+                f"Name a fast tokenizer with {option('tokenizer')}, or compare with both models in memory."
+            )
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+
+
+def tokenizer_difference(first: Encoder, second: Encoder) -> str | None:
+    aspects = {
+        "digest": "the vocabulary or the rules for splitting differ",
+        "added": "the tokens added to each text differ",
+        "prefix": "the prefix tokens differ",
+    }
+    for name, words in aspects.items():
+        if getattr(first, name) != getattr(second, name):
+            return f"{words} ({getattr(first, name)} and {getattr(second, name)})"
+    return None
+
+
+class Reference:
+    """A complete run that was saved with its reference. All but the hidden states are verified as it is opened."""
+
+    def __init__(self, folder: str | PathLike[str], trust_remote_code: bool = False) -> None:
+        self.folder = Path(folder).expanduser()
+        manifest = Manifest.read(self.folder)
+        if manifest.reference is None:
+            raise PplError(
+                f'"{folder}" holds a run without a reference, so it can be compared only with another saved run. '
+                f"To compare models with it, score its model again with {option('save_reference', True)}."
+            )
+        if not (self.folder / files.RESULT).is_file():
+            raise PplError(
+                f'The reference in "{folder}" is not complete. Run its command again to finish it.'
+            )
+        own = self.folder / files.REFERENCE
+        with files.reading(self.folder):
+            for name in (_FACTS, _HEAD, *manifest.reference.keys() - {_FACTS, _HEAD}):
+                if files.checksum(own / name) != manifest.reference[name]:
+                    raise damaged(own / name, self.folder)
+            (self._track,) = manifest.tracks
+            self.result = Result.from_dict(files.read_json(self.folder / files.RESULT))
+        facts = files.read_json(own / _FACTS)
+        self.model, self.from_gguf = ModelFacts(**facts["model"]), facts["from_gguf"]
+        self.units: list[str] = facts["units"]
+        tensors = safetensors.torch.load_file(own / _HEAD)
+        self._head = Head(tensors["weight"], tensors.get("bias"), **facts["head"])
+        has_encoder = self._track["tokenizer"] is not None
+        encoder = saved_encoder(own / _TOKENIZER, trust_remote_code) if has_encoder else None
+        self.tokenizer = ModelTokenizer(encoder, **facts["tokenizer"])
+        # Tells this model and protocol from any other.
+        self.digest = hashlib.sha256(json.dumps(self._track, sort_keys=True).encode()).hexdigest()
+
+    def completed(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options with the reference's protocol. One that was given must mean the same."""
+        given, stored = Options.parse(options), {name: self._track[name] for name in RULES}
+        parses = PROTOCOLS[stored["protocol"]].parses_special_tokens
+        in_effect = {"special_tokens": "parse" if parses else "text"} | signature_fields(
+            self.result.signature
+        )
+        differences = [
+            f"{option(name, in_effect[name] if name in ('bos', 'special_tokens') else value)}, "
+            f"not {option(name, getattr(given, name))}"
+            for name, value in stored.items()
+            if options.get(name) is not None and getattr(given, name) not in (value, in_effect.get(name))
+        ]
+        if differences:
+            raise PplError(
+                f'The reference in "{self.folder}" was saved with another protocol: {"; ".join(differences)}. '
+                f"Leave that out to take the reference's, or save a new one in another {option('out')} folder."
+            )
+        template = options.get("chat_template") or self.tokenizer.chat_template
+        return dict(options) | stored | {"chat_template": template}
+
+    def loaded(self, device: torch.device, backend: str) -> LoadedModel:
+        (identity,) = self._track["models"]
+        return LoadedModel(
+            StoredModel(str(self.folder), self.model, identity, self._head, device, backend), self.tokenizer
+        )
+
+    def read_with(self, encoder: Encoder | None, chat_template: str | None) -> None:
+        """Use the tokenizer and the template that the user names, as they may have done for the reference."""
+        own = self.tokenizer.encoder_if_any
+        if encoder and own and (difference := tokenizer_difference(own, encoder)):
+            raise UnusableReferenceError(
+                f'The reference in "{self.folder}" was saved with another tokenizer: {difference}. '
+                f"Leave {option('tokenizer')} out to take the reference's."
+            )
+        self.tokenizer = replace(self.tokenizer, source=encoder or own, chat_template=chat_template)

@@ -1,0 +1,35 @@
+"""Keep a tokenizer in a folder, so that it reads the same after its model is gone."""
+
+import json
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from ppl.checkpoints.locating import Checkpoint
+from ppl.tokenizing.encoder import Encoder, RustEncoder
+from ppl.tokenizing.loading import load_encoder
+
+_DEFINITION = "tokenizer.json"
+_SETTINGS = "settings.json"
+
+
+def save_encoder(encoder: Encoder, folder: Path) -> None:
+    """A fast tokenizer is saved without its class, which would build it anew and might be the model's own code."""
+    tokenizer = encoder.tokenizer
+    if not isinstance(encoder, RustEncoder):
+        tokenizer.save_pretrained(folder)
+        return
+    tokenizer.backend_tokenizer.save(str(folder / _DEFINITION), pretty=False)
+    settings = tokenizer.special_tokens_map | {"chat_template": tokenizer.chat_template}
+    (folder / _SETTINGS).write_text(json.dumps(settings))
+
+
+def saved_encoder(folder: Path, trust_remote_code: bool) -> Encoder:
+    if not (folder / _SETTINGS).exists():
+        return load_encoder(Checkpoint(str(folder.absolute()), None, trust_remote_code))
+    settings = json.loads((folder / _SETTINGS).read_bytes())
+    # Only these: transformers takes other keywords for files to read.
+    known = {name: value for name, value in settings.items() if name.endswith(("_token", "chat_template"))}
+    backend = Tokenizer.from_file(str(folder / _DEFINITION))
+    return Encoder.of(PreTrainedTokenizerFast(tokenizer_object=backend, **known))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ppl.errors import PplError, first_line, is_out_of_memory
+from ppl.model import live
 from ppl.model.cache import CacheSize, forked
 from ppl.model.checks import distance, random_tokens
 from ppl.model.paths import Path
@@ -15,7 +16,9 @@ from ppl.model.paths import Path
 # A real input is checked again once it, or its cached part, is this much longer than any before.
 _RECHECK_GROWTH = 1.25
 _CHECKED_POSITIONS = 8
-_FLOAT32_NOISE = 1e-4
+_FLOAT32_NOISE = 3e-5
+# These go wrong when they read on from a cache, by so little that rounding to 16 bits could hide it from the check.
+WRONG_FROM_CACHE = ("bamba", "dory", "ergo", "falcon_mamba", "jamba", "mamba", "moshi", "zamba")
 # The first check's passes: which earlier pass each goes on from, from which of its rows, and by how many tokens.
 # The last repeats a fork, which must have left its parent as it was. Many models have other code for one token.
 _FORKS = ((0, [1], 4), (1, [0, 0, 0], 2), (2, [2, 0], 1), (3, [1, 0, 1], 2), (0, [1, 0], 3))
@@ -77,6 +80,9 @@ class Continuer:
 
     def _check_forks(self) -> CacheSize:
         forward = self._path.forward
+        kind = getattr(live.text_config(forward.model), "model_type", None)
+        if kind in WRONG_FROM_CACHE and self._tolerance > _FLOAT32_NOISE:
+            raise ValueError("its logits would differ from those of the whole input")
         tokens = random_tokens(forward.model, (len(_FORKS) + 1, 3, 4))
         inputs = [tokens[0, :2, :_FIRST_LENGTH]]
         states, cache = forward.continued(inputs[0], None)

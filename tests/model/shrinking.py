@@ -17,7 +17,8 @@ _NAMES_BY_SIZE = {
     16: """head_dim d_head dim_head kv_channels v_head_dim q_lora_rank kv_lora_rank o_lora_rank global_head_dim
         linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim mamba_d_state state_size
         ssm_state_size hidden_size_per_layer_input swa_head_dim""",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window chunk_size mamba_chunk_size",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window chunk_size mamba_chunk_size
+        sliding_window_size attention_chunk_size attention_window_size local_attention_window_len""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_key_value_heads
         num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads
@@ -52,6 +53,7 @@ _SECTIONED = "glm4v_text glm_ocr_text paddleocr_vl_text qwen2_5_omni_text qwen2_
 EXCEPTIONS = {
     **dict.fromkeys(_SECTIONED.split(), _rope_in_sections(4, 2, 2)),
     "glm4v_moe_text": _rope_in_sections(2, 1, 1),
+    "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "encoder_config": _BLT_PART, "decoder_config": _BLT_PART},
     "cohere_compass_text": {
         "rope_parameters": {
@@ -66,6 +68,7 @@ EXCEPTIONS = {
     },
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2": _HYBRID,
@@ -73,6 +76,8 @@ EXCEPTIONS = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "modernbert-decoder": {"local_attention": 16},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"]},
     "qwen4_exp_text": _QWEN4_EXP,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xlm": {"causal": True},

@@ -6,6 +6,7 @@ Each class runs in a process of its own, with limits on time and memory. Linux o
 """
 
 import argparse
+import copy
 import multiprocessing
 import resource
 import sys
@@ -22,6 +23,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import ppl
+from ppl.model.continuing import WRONG_FROM_CACHE
 from tests.model import architectures, reference
 
 TOLERANCE = 1e-4
@@ -61,12 +63,26 @@ def judge(model, from_disk=False):
 
 
 def _with_shared_prefixes(scorer, model):
-    """The error, and whether the body read under half of the tokens. The header outgrows every sliding window."""
+    """The error, and whether the header is read once. It is longer than every sliding window."""
     texts = reference.branching()
-    with warnings.catch_warnings(action="ignore"), reference.body_inputs(scorer.model.module) as shapes:
+    with (
+        warnings.catch_warnings(record=True, action="always") as said,
+        reference.body_inputs(scorer.model.module) as shapes,
+    ):
         nll = reference.our_nll(scorer, texts)
-    is_shared = sum(rows * width for rows, width in shapes) < sum(map(len, texts)) / 2
-    return float(abs(nll - reference.own_nll(model, texts)).max()), is_shared
+    differs = any("logits differ" in str(warning.message) for warning in said)
+    kind = model.config.get_text_config().model_type
+    assert not differs or kind in WRONG_FROM_CACHE, (
+        "in 16 bits, no check would be sure to see its cache's fault"
+    )
+    own = reference.own_nll(model, texts)
+    error = float(abs(nll - own).max())
+    if error > TOLERANCE:
+        # Some tiny models magnify rounding. As much as float32 costs the model itself is no fault of sharing.
+        error = max(
+            error - float(abs(reference.own_nll(copy.deepcopy(model).double(), texts) - own).max()), 0
+        )
+    return error, sum(rows * width for rows, width in shapes) < 0.75 * sum(map(len, texts))
 
 
 def _reloaded(model):

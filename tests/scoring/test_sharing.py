@@ -1,6 +1,7 @@
 """Shared prefixes and pieces change no figure, save work where they can, and give way where they cannot."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -163,3 +164,10 @@ def test_caches_count_against_the_budget():
         for header in (60, 400)
     )
     assert long < short
+
+
+@pytest.mark.parametrize(("model_type", "shares"), [("llama", True), ("mamba", False)])
+def test_16_bits_neither_stop_sharing_nor_hide_a_small_fault_of_the_cache(model_type, shares):
+    model = architectures.build(model_type).bfloat16()
+    with warnings.catch_warnings(action="ignore"):
+        assert (positions(scored(model, TASK)[1]) < sum(map(len, TASK)) / 2) == shares

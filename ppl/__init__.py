@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
-from ppl.results import CompletionScore, DocumentScore, Result
+from ppl.results import CompletionScore, DocumentScore, PositionBin, Result
 from ppl.tokens import TokenScore, TokenScores
 from ppl.version import __version__ as __version__
 
@@ -30,6 +30,7 @@ __all__ = [
     "CompletionScore",
     "DocumentScore",
     "Head",
+    "PositionBin",
     "PplError",
     "PplWarning",
     "Result",

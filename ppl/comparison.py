@@ -1,10 +1,10 @@
 """What comparing two models returns."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from ppl.results import Interval, Result, exp, json_ready
+from ppl.results import Interval, Result, each_group, exp, json_ready
 
 _SUMMARY = ("ratio", "ratio_interval", "winner", "verdict", "per", "kl", "kl_percentiles", "top1_agreement")
 # Runs of format 1 lack these.
@@ -57,6 +57,8 @@ class Comparison:
     # The other model's probability of the true token less the base's: its mean, and its root mean square.
     delta_p_mean: float | None = None
     delta_p_rms: float | None = None
+    # For each field of `group_by` and each of its values: the results, the ratio, the mean KL and the agreement.
+    groups: Mapping[str, Mapping[str, "Comparison"]] | None = field(default=None, hash=False)
 
     @property
     def ratio(self) -> float:
@@ -97,6 +99,7 @@ class Comparison:
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
             | {name: getattr(self, name) for name in (*_SUMMARY, *_LATER)}
             | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
+            | ({} if self.groups is None else {"groups": each_group(Comparison.to_dict, self.groups)})
         )
 
     @classmethod
@@ -118,6 +121,7 @@ class Comparison:
             figures.get("kl_interval") and tuple(figures["kl_interval"]),
             figures.get("delta_p_mean"),
             figures.get("delta_p_rms"),
+            each_group(cls.from_dict, figures.get("groups")),
         )
 
     def divergence_lines(self) -> Iterator[tuple[str, str]]:

@@ -1,13 +1,17 @@
 """What scoring returns."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
 
 Interval = tuple[float, float]
 
 _DERIVED = ("perplexity", "mean_nll", "bits_per_token", "bits_per_byte", "byte_perplexity", "word_perplexity")
+_AVERAGED = ("perplexity", "bits_per_byte")
+_BREAKDOWNS = ("groups", "by_position")
+_From = TypeVar("_From")
+_To = TypeVar("_To")
 
 
 def exp(value: float) -> float:
@@ -16,6 +20,20 @@ def exp(value: float) -> float:
         return math.exp(value)
     except OverflowError:
         return math.inf
+
+
+@dataclass(frozen=True)
+class PositionBin:
+    """The tokens before which the model had read from `context` to `last_context` tokens, and their summed loss."""
+
+    context: int
+    last_context: int
+    tokens: int
+    nll: float
+
+    @property
+    def mean_nll(self) -> float:
+        return self.nll / self.tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,9 @@ class Result:
     cut_documents: int = 0
     # Those of `documents` that hold nothing, such as blank lines and nulls.
     empty_documents: int = 0
+    # For each field of `group_by` and each of its values, the result of those documents alone.
+    groups: Mapping[str, Mapping[str, "Result"]] | None = field(default=None, hash=False)
+    by_position: tuple[PositionBin, ...] | None = None
 
     @property
     def mean_nll(self) -> float:
@@ -67,19 +88,40 @@ class Result:
     def word_perplexity(self) -> float | None:
         return exp(self.nll / self.words) if self.words else None
 
+    @property
+    def macro_average(self) -> dict[str, dict[str, float | None]] | None:
+        """For each field, the plain means of its groups' figures. A small group counts as much as a large one."""
+        if self.groups is None:
+            return None
+        return {
+            name: {
+                figure: _mean([getattr(group, figure) for group in groups.values()]) for figure in _AVERAGED
+            }
+            for name, groups in self.groups.items()
+        }
+
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, ready for strict JSON."""
-        names = (*_DERIVED, *(field.name for field in fields(self)))
-        return {name: json_ready(getattr(self, name)) for name in names}
+        """Every figure, ready for strict JSON. A breakdown that was not asked for has no key."""
+        names = (*_DERIVED, *(each.name for each in fields(self) if each.name not in _BREAKDOWNS))
+        figures = {name: json_ready(getattr(self, name)) for name in names}
+        if self.groups is not None:
+            figures["groups"] = each_group(Result.to_dict, self.groups)
+            figures["macro_average"] = json_ready(self.macro_average)
+        if self.by_position is not None:
+            figures["by_position"] = json_ready(list(map(asdict, self.by_position)))
+        return figures
 
     @classmethod
     def from_dict(cls, figures: Mapping[str, Any]) -> "Result":
-        values = {field.name: figures[field.name] for field in fields(cls) if field.name in figures}
+        values = {each.name: figures[each.name] for each in fields(cls) if each.name in figures}
         values["nll"] = float(values["nll"])
         if values.get("interval") is not None:
             values["interval"] = tuple(map(float, values["interval"]))
         if values.get("llama_cpp_error") is not None:
             values["llama_cpp_error"] = float(values["llama_cpp_error"])
+        values["groups"] = each_group(cls.from_dict, values.get("groups"))
+        if (bins := values.get("by_position")) is not None:
+            values["by_position"] = tuple(PositionBin(**bin | {"nll": float(bin["nll"])}) for bin in bins)
         return cls(**values)
 
     def __repr__(self) -> str:
@@ -108,6 +150,19 @@ class CompletionScore:
     tokens: int
     # Whether every token was the model's first choice.
     is_greedy: bool
+
+
+def each_group(
+    convert: Callable[[_From], _To], groups: Mapping[str, Mapping[str, _From]] | None
+) -> dict[str, dict[str, _To]] | None:
+    """The same fields and values, with each group converted."""
+    if groups is None:
+        return None
+    return {name: {value: convert(it) for value, it in by_value.items()} for name, by_value in groups.items()}
+
+
+def _mean(values: list[Any]) -> float | None:
+    return sum(values) / len(values) if values and None not in values else None
 
 
 def json_ready(value: Any) -> Any:

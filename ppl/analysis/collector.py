@@ -1,6 +1,6 @@
 """How an analysis sees a run: figures go past it, and it keeps what it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +10,7 @@ from ppl.inputs.corpus import Unit
 from ppl.inputs.documents import Document
 from ppl.scoring.figures import Figures
 from ppl.scoring.team import Team
+from ppl.scoring.window_table import Counts
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Collector:
 
     def add(self, scored: Scored) -> None:
         pass
+
+    def add_counts(self, models: range, by_group: Mapping[int, Counts]) -> None:
+        """What the groups of one unit hold, scored or not. It comes once for each track, on one process."""
 
     def add_documents(self, sums: DocumentSums) -> None:
         """Called on every process, and only in a run that sums by document."""

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ppl.analysis.totals import Evaluation
 from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplWarning
+from ppl.results import each_group
 from ppl.scoring.figures import Figures
 
 _PERCENTILES = (50, 90, 99, 99.9, 100)
@@ -91,19 +93,12 @@ class Differences(Collector):
         self._tokens.merge(other._tokens)
 
     def comparison(self, evaluation: Evaluation) -> Comparison:
-        results = evaluation.results()
-        base, other, totals = results[0], results[self._other], evaluation.totals[self._other]
-        base_blocks, gap = evaluation.totals[0].blocks, other.nll - base.nll
-        if self._other < len(evaluation.tracks[0].loaded):
-            return Comparison(
-                base,
-                other,
-                totals.blocks.ratio_interval(base_blocks, "tokens"),
-                kl=totals.kl / totals.tokens,
-                **self._agreement.figures(),
-                top_tokens=self._tokens.toward(gap),
-                top_documents=self._documents.toward(gap),
-            )
+        whole = self._of_totals(evaluation)
+        base, other, gap = whole.base, whole.other, whole.other.nll - whole.base.nll
+        groups = each_group(self._of_totals, evaluation.groups)
+        whole = replace(whole, top_documents=self._documents.toward(gap), groups=groups)
+        if whole.per == "token":
+            return replace(whole, **self._agreement.figures(), top_tokens=self._tokens.toward(gap))
         if base.bytes != other.bytes:
             warnings.warn(
                 f"The models scored different bytes ({base.bytes} and {other.bytes}), which skews the ratio: "
@@ -112,5 +107,19 @@ class Differences(Collector):
                 PplWarning,
                 stacklevel=6,
             )
-        interval = totals.blocks.ratio_interval(base_blocks, "bytes")
-        return Comparison(base, other, interval, "byte", top_documents=self._documents.toward(gap))
+        return whole
+
+    def _of_totals(self, evaluation: Evaluation) -> Comparison:
+        """All that follows from the totals, which a group has too."""
+        base, other = evaluation.result(0), evaluation.result(self._other)
+        base_blocks, totals = evaluation.totals[0].blocks, evaluation.totals[self._other]
+        if self._other >= len(evaluation.tracks[0].loaded):
+            return Comparison(base, other, totals.blocks.ratio_interval(base_blocks, "bytes"), "byte")
+        interval = totals.blocks.ratio_interval(base_blocks, "tokens")
+        return Comparison(
+            base,
+            other,
+            interval,
+            kl=totals.kl / totals.tokens,
+            top1_agreement=totals.agreeing / totals.tokens,
+        )

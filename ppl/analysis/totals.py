@@ -2,16 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
 from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
 from ppl.errors import PplError, PplWarning, option
-from ppl.inputs.corpus import Corpus
+from ppl.inputs.corpus import Tally
 from ppl.model.causal import CausalModel
-from ppl.results import Result, exp
+from ppl.results import PositionBin, Result, each_group, exp
 from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
@@ -33,6 +33,8 @@ class Totals:
     blocks: BlockSums = field(default_factory=BlockSums)
     # The same sums by document, which give an interval where the text is too short for blocks.
     documents: BlockSums = field(default_factory=BlockSums)
+    # In a group of a comparison, the tokens at which the first choice is the base's.
+    agreeing: int = 0
 
     @classmethod
     def of(cls, figures: Figures, counts: Counts) -> "Totals":
@@ -53,6 +55,7 @@ class Totals:
             int(figures["bytes"].sum()),
             blocks,
             documents,
+            int(figures["agrees"].sum()) if "agrees" in figures else 0,
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -71,15 +74,18 @@ class Totals:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A corpus that has been scored to its end, with each model's totals."""
+    """A corpus that has been scored to its end, or one group of it, with each model's totals."""
 
-    corpus: Corpus
+    corpus: Tally
     tracks: Sequence[Track]
     totals: Sequence[Totals]
+    # By field and value.
+    groups: Mapping[str, Mapping[str, "Evaluation"]] | None = None
+    # By model.
+    by_position: Sequence[tuple[PositionBin, ...]] | None = None
 
     def results(self) -> list[Result]:
-        models = [(track, model) for track in self.tracks for model in track.models]
-        return [self._result(*each, totals) for each, totals in zip(models, self.totals, strict=True)]
+        return [self.result(number) for number in range(len(self.totals))]
 
     def warn(self) -> None:
         """Of figures that are right for what was asked, but probably not what the user meant."""
@@ -101,8 +107,10 @@ class Evaluation:
                     stacklevel=1,
                 )
 
-    def _result(self, track: Track, model: CausalModel, totals: Totals) -> Result:
-        corpus, counts = self.corpus, totals.counts
+    def result(self, number: int) -> Result:
+        """Of the model with this number."""
+        track, model = [(track, model) for track in self.tracks for model in track.models][number]
+        corpus, totals, counts = self.corpus, self.totals[number], self.totals[number].counts
         if not totals.tokens:
             raise PplError(f"There is nothing to score: {_why_nothing(corpus, counts)}")
         all_text = "ids" not in corpus.kinds
@@ -122,6 +130,8 @@ class Evaluation:
             backend=model.backend,
             cut_documents=counts.cut_documents,
             empty_documents=corpus.empty_documents,
+            groups=each_group(lambda group: group.result(number), self.groups),
+            by_position=None if self.by_position is None else self.by_position[number],
         )
 
     def _signature(self, track: Track, model: CausalModel, bos_rules: Sequence[str]) -> Signature:
@@ -150,7 +160,7 @@ def _window_advice(needed: int, model: CausalModel) -> str:
     return f"Use {option('window', needed)} to hold them."
 
 
-def _why_nothing(corpus: Corpus, counts: Counts) -> str:
+def _why_nothing(corpus: Tally, counts: Counts) -> str:
     if not counts.tokens:
         skipped = f", apart from {corpus.skipped_rows} bad rows" if corpus.skipped_rows else ""
         return f"the input is empty{skipped}."

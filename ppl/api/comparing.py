@@ -27,6 +27,7 @@ def compare(
     out: Location | None = None,
     save_tokens: bool = False,
     html: Location | None = None,
+    by_position: bool = False,
     **options: Any,
 ) -> Comparison:
     """Score `texts` with both models. `revision` is the base's alone; `dtype` is the other's too by default."""
@@ -34,7 +35,7 @@ def compare(
     others = Options.parse(
         options | {"dtype": other_dtype or options.get("dtype"), "revision": other_revision}
     )
-    outputs = Outputs(out, save_tokens, html)
+    outputs = Outputs(out, save_tokens, html, by_position)
     pair = load_pair(Side(base, tokenizer, settings), Side(other, other_tokenizer, others))
     encoders = [encoder for each in pair if (encoder := each.tokenizer.encoder_if_any)]
     refusals = {}

@@ -45,6 +45,8 @@ def flow(
     for round, tasks in one_ahead(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
         adder = DocumentAdder(round.units, len(totals))
         for task in tasks:
+            for collector in collectors:
+                collector.add_counts(numbers[task.number], task.group_counts)
             # Windows → batches → model body → fused op → token figures, which `parts` saves.
             for figures, counts in score_task(task, parts, team, job.progress):
                 scored = Scored(task.share.unit, task.number, numbers[task.number], figures)

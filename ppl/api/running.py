@@ -1,33 +1,49 @@
 """Take a corpus through the flow to a result or a comparison, with its run folder and its page."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ppl.analysis.breakdowns import Groups, Positions
 from ppl.analysis.collector import Collector
 from ppl.analysis.differences import Differences
 from ppl.analysis.totals import Evaluation
 from ppl.api.flow import Job, flow, started, to_end
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PageError, PplError, option
+from ppl.errors import PageError, PplError, PplWarning, option
 from ppl.inputs.corpus import Corpus
+from ppl.inputs.readers.opening import FORMATS
 from ppl.results import Result
 from ppl.scoring.track import Track
+
+if TYPE_CHECKING:
+    from ppl.storage.parts import Parts
 
 Location = str | PathLike[str]
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a run writes. The fields are the keywords of `perplexity` and `compare`."""
+    """What a run gives and writes. The fields are the keywords of `perplexity` and `compare`."""
 
     out: Location | None = None
     save_tokens: bool = False
     html: Location | None = None
+    by_position: bool = False
 
     def __post_init__(self) -> None:
+        out = Path(self.out or "")
+        if not out.is_dir() and not {*FORMATS, ".txt", ".html"}.isdisjoint(map(str.lower, out.suffixes)):
+            warnings.warn(
+                f'{option("out")} names a folder, so "{out}" will be one, and not a file. '
+                f'Each document\'s figures will be in "{out / "documents.parquet"}".',
+                PplWarning,
+                stacklevel=4,
+            )
         if self.save_tokens and self.out is None:
             raise PplError(
                 f"{option('save_tokens')} needs a folder to save them in. Give one with {option('out')}."
@@ -55,31 +71,46 @@ def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outp
 
 
 def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result | Comparison:
-    is_comparison = sum(len(track.loaded) for track in job.tracks) > 1
+    models = sum(len(track.loaded) for track in job.tracks)
     differences = Differences(other=1)
-    evaluate = partial(flow, job, [differences, *collectors], by_document=is_comparison)
+    breakdowns: list[Groups | Positions] = [Groups()] if job.corpus.group_by else []
+    breakdowns += [Positions(models)] if outputs.by_position else []
+
+    def evaluate(parts: "Parts | None" = None) -> Evaluation:
+        evaluation = to_end(flow(job, [differences, *breakdowns, *collectors], parts, by_document=models > 1))
+        for breakdown in breakdowns:
+            evaluation = breakdown.added_to(evaluation)
+        return evaluation
 
     def conclude(evaluation: Evaluation) -> Result | Comparison:
         evaluation.warn()
-        return differences.comparison(evaluation) if is_comparison else evaluation.results()[0]
+        return differences.comparison(evaluation) if models > 1 else evaluation.result(0)
 
     if outputs.out is None:
-        return conclude(to_end(evaluate()))
+        return conclude(evaluate())
+    from ppl.storage import stored_breakdowns
     from ppl.storage.folder import RunFolder
 
     folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens)
     with folder.claimed(job.team) as parts:
         job.corpus.checks.append(folder.check_unit)
         if parts is not None:
-            evaluation = to_end(evaluate(parts))
+            parts.by_token = bool(breakdowns)
+            evaluation = evaluate(parts)
             outcome = conclude(evaluation)
             if job.team.rank == 0:
                 folder.merge(parts, job.corpus, evaluation.results(), outcome.to_dict())
             job.team.gather(None)
             return outcome
-        # A complete folder no longer has each token's figures, so a page needs them scored again.
+        # A complete folder no longer has each token's figures. A page or a new breakdown needs them scored again.
+        if not stored_breakdowns.are_saved(folder.path, job.corpus.group_by, outputs.by_position):
+            outcome = conclude(evaluate())
+            folder.stored_outcome(job.corpus)
+            return outcome
         if collectors:
-            to_end(evaluate())
+            evaluate()
         else:
             job.corpus.read_through()
-        return folder.stored_outcome(job.corpus)
+        stored = folder.stored_outcome(job.corpus)
+        stored_breakdowns.check_groups(folder.path, stored, job.corpus)
+        return stored

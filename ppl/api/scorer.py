@@ -33,11 +33,11 @@ class Scorer:
         out: Location | None = None,
         save_tokens: bool = False,
         html: Location | None = None,
+        by_position: bool = False,
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
-        return cast(
-            Result, run(self.track.corpus(texts), [self.track], self.options, Outputs(out, save_tokens, html))
-        )
+        outputs = Outputs(out, save_tokens, html, by_position)
+        return cast(Result, run(self.track.corpus(texts), [self.track], self.options, outputs))
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
         """Each document's figures, lazily and in input order."""
@@ -75,10 +75,12 @@ def perplexity(
     out: Location | None = None,
     save_tokens: bool = False,
     html: Location | None = None,
+    by_position: bool = False,
     **options: Any,
 ) -> Result:
     """Score `texts`, one string or an iterable of documents, with a model that is loaded for this call."""
-    return Scorer(model, tokenizer, **options).score(texts, out=out, save_tokens=save_tokens, html=html)
+    scorer = Scorer(model, tokenizer, **options)
+    return scorer.score(texts, out=out, save_tokens=save_tokens, html=html, by_position=by_position)
 
 
 def _completion(pair: Any) -> Mapping[str, Any]:

@@ -1,9 +1,9 @@
 """One process's work on one unit and one track: what is saved already, and which windows are left."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 from typing import TYPE_CHECKING, TypeVar
 
@@ -43,6 +43,8 @@ class Task:
     # The windows that are left to score. There is no table if the whole unit is saved.
     windows: np.ndarray
     table: WindowTable | None
+    # By the number of the group. Like `counts`, they are the whole unit's, and one process has them.
+    group_counts: Mapping[int, Counts] = field(default_factory=dict)
 
 
 def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> list[Task]:
@@ -55,14 +57,24 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
     done = np.zeros(0, int) if work is None else work.windows
     own = done[share.owns(done)]
     saved = iter(()) if work is None else work.figures(own)
-    if work is not None and work.counts is not None and work.is_whole:
+    # Parts do not hold the groups' counts, so that a run may be resumed with other groups.
+    groupings = unit.groupings if share.leads else ()
+    if work is not None and work.counts is not None and work.is_whole and not groupings:
         return Task(share, number, track, work.counts, size, saved, len(own), np.zeros(0, int), None)
-    table = WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, unit.start)
+    tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
+    table = WindowTable(tokenized, track.rules, unit.start)
+    by_group = {
+        group: WindowTable([tokenized[at] for at in members], track.rules, 0).counts
+        for grouping in groupings
+        for group, members in grouping.split(np.arange(len(tokenized)))
+    }
     # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
     for model in track.models:
         table.check_ids(model.input_vocabulary, model.path.width)
     left = np.setdiff1d(np.arange(len(table)), done, assume_unique=True)
-    return Task(share, number, track, table.counts, size, saved, len(own), left[share.owns(left)], table)
+    return Task(
+        share, number, track, table.counts, size, saved, len(own), left[share.owns(left)], table, by_group
+    )
 
 
 def score_task(

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli import summary
+from ppl.cli.breakdowns import ByPosition
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, given, spelled, with_flag_groups
 from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import source_of
@@ -25,6 +26,7 @@ def compare(
     scoring: ScoringFlags,
     outputs: OutputFlags,
     gates: GateFlags,
+    by_position: ByPosition = False,
     other_tokenizer: Annotated[str | None, Option(help="The other model's tokenizer.")] = None,
     other_revision: Annotated[str | None, Option(help="The other model's revision.")] = None,
     other_dtype: Annotated[str | None, Option(help="The other model's dtype. Default: --dtype.")] = None,
@@ -34,6 +36,7 @@ def compare(
         "other_tokenizer": other_tokenizer,
         "other_revision": other_revision,
         "other_dtype": other_dtype,
+        "by_position": by_position,
     }
     with reported(outputs.out, outputs.json), naming_flags():
         gates.check_limits()

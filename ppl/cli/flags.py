@@ -32,6 +32,9 @@ class InputFlags:
         None
     )
     id_field: Annotated[list[str] | None, _once(help="The column that names each document.")] = None
+    group_by: Annotated[
+        list[str] | None, _once(help="Give a result for each value of this column, or of: file. Repeatable.")
+    ] = None
     prompt_field: Annotated[list[str] | None, _once(help="Score --field alone, given this column.")] = None
     prompt: Annotated[
         str | None, _input(help="Build the prompt from columns: '{instruction}\\n\\n{input}'.")

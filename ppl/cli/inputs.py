@@ -48,7 +48,7 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
 
 
 def _last(name: str, value: Any) -> Any:
-    if not isinstance(value, list):
+    if not isinstance(value, list) or name == "group_by":
         return value
     if len(set(value)) > 1:
         message = f'{spelled(name)} takes one value, and was given {len(value)}. Only "{value[-1]}" is used.'

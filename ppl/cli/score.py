@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli import summary
+from ppl.cli.breakdowns import ByPosition
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
 from ppl.cli.inputs import short, source_of
 from ppl.cli.messages import reported
@@ -28,6 +29,7 @@ def score(
     inputs: InputFlags,
     scoring: ScoringFlags,
     outputs: OutputFlags,
+    by_position: ByPosition = False,
     show_tokens: Annotated[
         bool,
         Option("--show-tokens", help="Print a short text, coloured by surprise.", rich_help_panel="Output"),
@@ -40,7 +42,13 @@ def score(
         source, shown = short(source) if show_tokens else (source, [])
         import_engine()
         scorer = ppl.Scorer(model, scoring.tokenizer, **options)
-        result = scorer.score(source, out=outputs.out, save_tokens=outputs.save_tokens, html=outputs.html)
+        result = scorer.score(
+            source,
+            out=outputs.out,
+            save_tokens=outputs.save_tokens,
+            html=outputs.html,
+            by_position=by_position,
+        )
         if prints(options):
             is_joined = scorer.track.rules.protocol.text == "joined"
             _show_tokens(scorer, [source] if shown and is_joined else shown, Console(stderr=outputs.json))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.text import Text
 
+from ppl.cli.breakdowns import tables
 from ppl.comparison import Comparison
 from ppl.core.intervals import LEAST_DOCUMENTS
 from ppl.errors import PplError
@@ -28,6 +29,8 @@ def show(outcome: Result | Comparison, as_json: bool) -> None:
             print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False), flush=True)
         else:
             _print(_of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome))
+            for line in tables(outcome):
+                print(line, flush=True)
     except OSError as error:
         # Or Python would try to write what is left as it exits, and fail again.
         sys.stdout = io.StringIO()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -16,27 +17,29 @@ LEAST_BLOCKS = 5
 LEAST_DOCUMENTS = 20
 _MOST_GROUPS = 32
 _SLOTS = 4096
+_EMPTY = np.zeros((3, 0))
 
 Per = Literal["tokens", "bytes"]
 
 
 class BlockSums:
-    """NLL, tokens and bytes by block, in fixed memory: neighbours merge as the text grows."""
+    """NLL, tokens and bytes by block, in bounded memory: neighbours merge as the text grows."""
 
     def __init__(self) -> None:
         # Each slot holds 2 ** halvings blocks.
         self._halvings = 0
-        self._sums = np.zeros((3, _SLOTS))
+        # Slots after the last one that is used take no memory, since a run may have thousands of these.
+        self._sums = _EMPTY
 
     def add(self, block: np.ndarray, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> None:
         halvings = max(self._halvings, (int(block.max(initial=0)) // _SLOTS).bit_length())
-        added = [np.bincount(block >> halvings, values, _SLOTS) for values in (nll, tokens, size)]
-        self._sums, self._halvings = self._halved(halvings) + added, halvings
+        added = np.array([np.bincount(block >> halvings, values) for values in (nll, tokens, size)], float)
+        self._sums, self._halvings = _sum(self._halved(halvings), added), halvings
 
     def __add__(self, other: "BlockSums") -> "BlockSums":
         total = BlockSums()
         total._halvings = max(self._halvings, other._halvings)
-        total._sums = self._halved(total._halvings) + other._halved(total._halvings)
+        total._sums = _sum(self._halved(total._halvings), other._halved(total._halvings))
         return total
 
     def interval(self, least: int = LEAST_BLOCKS) -> Interval | None:
@@ -51,9 +54,17 @@ class BlockSums:
         """The sums, with neighbouring slots merged until they have been halved at least this often."""
         sums = self._sums
         for _ in range(self._halvings, halvings):
-            pairs = sums[:, ::2] + sums[:, 1::2]
-            sums = np.concatenate([pairs, np.zeros_like(pairs)], axis=1)
+            sums = _sum(sums[:, ::2], sums[:, 1::2])
         return sums
+
+
+def _sum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of two arrays of slots, which may differ in length. Neither is changed."""
+    shorter, longer = (first, second) if first.size < second.size else (second, first)
+    if shorter.size:
+        longer = longer.copy()
+        longer[:, : shorter.shape[1]] += shorter
+    return longer
 
 
 def mean_interval(
@@ -62,9 +73,11 @@ def mean_interval(
     """The paired 95% interval of some means less some others, all on the same text."""
     halvings = max(each._halvings for each in (*added, *subtracted))
     sums = [each._halved(halvings) for each in (*added, *subtracted)]
-    groups = _groups(np.sum(sums, axis=0), least)
+    together = reduce(_sum, sums)
+    groups = _groups(together, least)
     if groups is None:
         return None
+    sums = [_sum(each, np.zeros_like(together)) for each in sums]
     signs = np.array([1.0] * len(added) + [-1.0] * len(subtracted))
     means, residuals = zip(*(_linearized(each, groups, per) for each in sums), strict=True)
     return _interval(float(signs @ np.array(means)), signs @ np.array(residuals))

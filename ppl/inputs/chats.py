@@ -165,7 +165,9 @@ def _variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:
             return kind()
         # In a schema, a null is a parameter of another tool, unless it is a default.
         value = _parsed(_plain(value, True, () if is_padded else ("default",)), f'"{name}"')
-        if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(v, dict) for v in value)):
+        if not isinstance(value, kind) or (
+            isinstance(value, list) and not all(isinstance(v, dict) for v in value)
+        ):
             raise BadRowError(f'"{name}" must be {"a list of objects" if kind is list else "an object"}.')
         return value
 

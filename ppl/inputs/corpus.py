@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
@@ -16,7 +16,8 @@ from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import Chat
-from ppl.inputs.documents import Document
+from ppl.inputs.documents import Document, Origin, utf8
+from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, groups_of, too_many_groups
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
 from ppl.inputs.shapes import read_row
@@ -26,6 +27,24 @@ from ppl.inputs.shapes import read_row
 _FIRST_UNIT_BYTES = 1 << 14
 _FIRST_UNIT_DOCUMENTS = 64
 _UNIT_DOUBLINGS = 6
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How one field divides the documents of a unit. Each array has an entry for each document."""
+
+    field: str
+    # The number of its group.
+    groups: np.ndarray
+    # Its first byte and its index, if its group were the whole corpus.
+    starts: np.ndarray
+    indices: np.ndarray
+
+    def split(self, documents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """For each group, which of these places in the unit are its own."""
+        order = np.argsort(self.groups[documents], kind="stable")
+        groups, firsts = np.unique(self.groups[documents][order], return_index=True)
+        return zip(groups.tolist(), np.split(order, firsts[1:]), strict=True)
 
 
 @dataclass(frozen=True)
@@ -39,13 +58,43 @@ class Unit:
     size: int
     # The digest of the corpus up to this unit's end.
     digest: str
+    groupings: Sequence[Grouping] = ()
+    # How the input was read: `Source.reading`.
+    reading: Mapping[str, Any] | None = None
 
     def document(self, index: int) -> Document:
         """By its index in the input, which has gaps where bad rows were skipped."""
         return self.documents[bisect_left(self.documents, index, key=attrgetter("index"))]
 
 
-class Corpus:
+class Tally:
+    """What is known of some documents without a tokenizer: of a whole corpus, or of one group in it."""
+
+    def __init__(self, number: int = 0) -> None:
+        # Groups are numbered in the order in which they appear, through all fields.
+        self.number = number
+        self.size = self.documents = self.empty_documents = self.skipped_rows = 0
+        self.kinds: set[str] = set()
+        # By field and value.
+        self.groups: dict[str, dict[str, Tally]] = {}
+        self._scored_hash = hashlib.sha256()
+
+    @property
+    def text_digest(self) -> str:
+        """The digest in a signature. It leaves out empty documents, which change no figure."""
+        return self._scored_hash.hexdigest()[:DIGEST_CHARACTERS]
+
+    def count(self, document: Document, fingerprint: bytes) -> None:
+        self.documents += 1
+        if size := document.size:
+            self.size += size
+            self.kinds.add(document.kind)
+            self._scored_hash.update(fingerprint)
+        else:
+            self.empty_documents += 1
+
+
+class Corpus(Tally):
     """Reads the input once, as units of documents. Its counts and digests cover what has been read so far."""
 
     def __init__(
@@ -58,28 +107,28 @@ class Corpus:
         as_one_unit: bool = False,
     ) -> None:
         """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused."""
+        super().__init__()
         self._source = as_source(texts)
+        self.group_by = self._source.group_by
+        self.groups = {field: {} for field in self.group_by}
+        if self.group_by and (self._source.join or protocol.text == "joined"):
+            cause = option("join", True) if self._source.join else f"The {protocol.name} protocol"
+            raise PplError(
+                f"{cause} makes one document of all rows, so {option('group_by')} has nothing to divide. "
+                "Score each row by itself, or each group in a run of its own."
+            )
+        # For the documents of the next unit, and each field in turn: the three entries of a `Grouping`.
+        self._in_groups: list[tuple[int, int, int]] = []
         self._protocol = protocol
         self._chat = chat
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
         self._as_one_unit = as_one_unit
-        self._scored_hash = hashlib.sha256()
         self._layout_hash = hashlib.sha256()
         self._exhausted = False
-        self.size = 0
-        self.documents = 0
-        self.empty_documents = 0
         self.unit_count = 0
-        self.skipped_rows = 0
-        self.kinds: set[str] = set()
         # Each may refuse a unit, as it is about to be scored.
         self.checks: list[Callable[[Unit], None]] = []
-
-    @property
-    def text_digest(self) -> str:
-        """The digest in a signature. It leaves out empty documents, which change no figure."""
-        return self._scored_hash.hexdigest()[:DIGEST_CHARACTERS]
 
     @property
     def digest(self) -> str:
@@ -95,7 +144,7 @@ class Corpus:
         documents: list[Document] = []
         for document in self._prepared():
             documents.append(document)
-            self._count(document)
+            self._take(document)
             doublings = min(self.unit_count, _UNIT_DOUBLINGS)
             if not self._as_one_unit and (
                 self.size - start >= _FIRST_UNIT_BYTES << doublings
@@ -113,19 +162,27 @@ class Corpus:
 
     def _unit(self, documents: list[Document], start: int) -> Unit:
         self.unit_count += 1
-        unit = Unit(self.unit_count - 1, documents, start, self.size - start, self.digest)
+        entries = np.array(self._in_groups, np.int64).reshape(len(documents), len(self.group_by), 3)
+        self._in_groups = []
+        groupings = [Grouping(field, *entries[:, at].T) for at, field in enumerate(self.group_by)]
+        size, reading = self.size - start, self._source.reading
+        unit = Unit(self.unit_count - 1, documents, start, size, self.digest, groupings, reading)
         for check in self.checks:
             check(unit)
         return unit
 
-    def _count(self, document: Document) -> None:
-        self.documents += 1
-        self.empty_documents += not document.size
+    def _take(self, document: Document) -> None:
+        fingerprint = document.fingerprint()
+        self.count(document, fingerprint)
         self._layout_hash.update(f"{document.index} {document.size} {document.id!a} ".encode())
-        if document.size:
-            self.size += document.size
-            self.kinds.add(document.kind)
-            self._scored_hash.update(document.fingerprint())
+        for (field, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
+            if value not in tallies:
+                if len(tallies) == MOST_GROUPS:
+                    raise too_many_groups(field)
+                tallies[value] = Tally(sum(map(len, self.groups.values())))
+            tally = tallies[value]
+            self._in_groups.append((tally.number, tally.size, tally.documents))
+            tally.count(document, fingerprint)
 
     def _prepared(self) -> Iterator[Document]:
         documents = self._documents()
@@ -137,9 +194,9 @@ class Corpus:
 
     def _documents(self) -> Iterator[Document]:
         index, omissions = 0, Counter[str]()
-        for row in self._source.rows():
+        for number, row in enumerate(self._source.rows()):
             try:
-                documents = self._documents_of(row, index)
+                documents = self._documents_of(row, number, index)
             except BadRowError as error:
                 if not self._source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
@@ -151,12 +208,22 @@ class Corpus:
                 for omission in document.omissions:
                     omissions[omission] += 1
                 yield document
+        for field in (field for field, tallies in self.groups.items() if tallies.keys() == {NO_GROUP}):
+            omissions[f'Documents with no value in "{field}", which is all of them'] = self.documents
         for omission, count in omissions.items():
             warnings.warn(f"{omission}: {count:,}.", PplWarning, stacklevel=1)
 
-    def _documents_of(self, row: Row, index: int) -> list[Document]:
+    def _documents_of(self, row: Row, number: int, index: int) -> list[Document]:
         if isinstance(row.content, BadRowError):
             raise row.content
+        checksum = None if row.place.file is None else row.checksum()
+        origin = Origin(row.place, number, checksum, self.group_by and groups_of(row, self.group_by))
+        if type(row.content) is str and "text" not in self._refusals:
+            # The usual row, which needs no copy.
+            return [Document(index, "text", utf8(row.content), id=row.id, origin=origin)]
+        return [replace(document, origin=origin) for document in self._shaped(row, index)]
+
+    def _shaped(self, row: Row, index: int) -> list[Document]:
         found = read_row(row.content, index, row.id, self._source.chats)
         if isinstance(found, Chat):
             self._refuse("chat")

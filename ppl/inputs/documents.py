@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,39 @@ _MASKS = ("completion_mask", "assistant_masks")
 # The fields that may come with `input_ids`.
 BESIDE_IDS = ("labels", "attention_mask", *_MASKS, "position_ids", "seq_lengths")
 Span = tuple[int, int]
+
+
+class Place(NamedTuple):
+    """Where a row is in the input. As text, it is how a message points there."""
+
+    # A file or a data set. A Python object has none.
+    file: str | None = None
+    # From 1 in a file. It counts rows where there are no lines, and Python's objects from 0.
+    line: int | None = None
+    counts: Literal["line", "row"] = "line"
+    # The items of a JSON array may share a line.
+    item: int | None = None
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return f"Document {self.line}"
+        line = "" if self.line is None else f", {self.counts} {self.line}"
+        return self.file + line + ("" if self.item is None else f", item {self.item}")
+
+
+class Origin(NamedTuple):
+    """The row that a document was made of."""
+
+    place: Place = Place()
+    # The row's number in the whole input, from 0.
+    row: int = 0
+    # Of what was read from the row, if that was in a file or a data set.
+    checksum: int | None = None
+    # Its group under each field of `group_by`.
+    groups: tuple[str, ...] = ()
+
+
+_NOWHERE = Origin()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,6 +66,16 @@ class Document:
     id: str | None = None
     # A line for each part of the row that is not scored as it was saved. The corpus counts them and warns.
     omissions: tuple[str, ...] = ()
+    origin: Origin = _NOWHERE
+
+    @property
+    def file(self) -> str | None:
+        return self.origin.place.file
+
+    @property
+    def line(self) -> int | None:
+        """Where its row begins, from 1. In Parquet and in a data set, the row's number."""
+        return None if self.file is None else self.origin.place.line
 
     @property
     def size(self) -> int:

@@ -3,13 +3,14 @@
 import io
 import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import ChatReading
+from ppl.inputs.groups import FILE, group_fields
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.dataset import open_dataset
 from ppl.inputs.readers.formats import READERS, file_source
@@ -19,6 +20,7 @@ from ppl.inputs.readers.paths import find_files
 from ppl.inputs.rows import Source, counted
 
 PathLike = str | os.PathLike[str]
+_ROWS_SEARCHED = 1000
 
 
 def read(
@@ -39,6 +41,7 @@ def read(
     encoding: str | None = None,
     quotes: str | None = None,
     skip_bad_rows: bool = False,
+    group_by: str | Sequence[str] | None = None,
     exclude: Sequence[PathLike] = (),
 ) -> Source:
     """Documents to pass as `texts`, streamed from files, folders, patterns, "-" or a data set.
@@ -46,8 +49,9 @@ def read(
     Each keyword is the flag of the same name. `exclude` lists paths that folders and patterns leave out.
     A missing file, options that contradict each other and a bad first row are refused at once.
     """
+    groups = group_fields(group_by)
     options = ReadOptions(
-        field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes, prompt
+        field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes, prompt, groups
     )
     _check_options(options, join, last_turn)
     found: Source | Sequence[PathLike] = paths
@@ -62,14 +66,25 @@ def read(
         if isinstance(found, Source):
             _refuse(reason, encoding=encoding, quotes=quotes)
     from_arrow = isinstance(found, Source)
-    if not isinstance(found, Source):
-        files = _files(found, format, exclude)
+    if isinstance(found, Source):
+        _check_groups([found], groups)
+    else:
+        files = input_files(found, format, exclude)
         _check_formats(files, options)
         if not skip_bad_rows:
             _check_start(files, options)
+        if all(file.size is not None for file in files):
+            _check_groups((file_source([file], options) for file in files if file.format != "text"), groups)
         found, from_arrow = file_source(files, options), files[0].format == "parquet"
-    chats = ChatReading(last_turn, from_arrow)
-    return replace(limited(found, limit), join=join, skip_bad_rows=skip_bad_rows, chats=chats)
+    keywords = {name: value for name, value in asdict(options).items() if name != "group_by"}
+    return replace(
+        limited(found, limit),
+        join=join,
+        skip_bad_rows=skip_bad_rows,
+        chats=ChatReading(last_turn, from_arrow),
+        group_by=groups,
+        reading={"options": keywords, "limit": limit},
+    )
 
 
 def limited(source: Source, limit: int | None) -> Source:
@@ -82,7 +97,9 @@ def limited(source: Source, limit: int | None) -> Source:
     return replace(first, fraction=lambda: max(first.fraction() or 0.0, source.fraction() or 0.0))
 
 
-def _files(paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]) -> list[InputFile]:
+def input_files(
+    paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]
+) -> list[InputFile]:
     if not paths:
         raise PplError(f"There is no input. Give files, - for standard input, or {option('dataset')}.")
     if not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -148,6 +165,20 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
         # Beside shards, a text file is more often a list of checksums or a note than part of the corpus.
         message = f"{texts[0].name} is scored as plain text, beside tables. {remedy}"
         warnings.warn(message, PplWarning, stacklevel=3)
+
+
+def _check_groups(sources: Iterable[Source], fields: Sequence[str]) -> None:
+    """Some rows or shards may lack a field. One that all files lack at their start is a slip."""
+    missing = {at: name for at, name in enumerate(fields) if name != FILE}
+    rows = (row for source in sources for row in islice(source.rows(), _ROWS_SEARCHED))
+    with warnings.catch_warnings(action="ignore"):
+        while missing and (row := next(rows, None)):
+            missing = {at: name for at, name in missing.items() if not (row.groups and row.groups[at])}
+    for name in missing.values():
+        raise PplError(
+            f'No row has a value in "{name}", among the first {_ROWS_SEARCHED:,} of each file. Give '
+            f"{option('group_by')} a field, a nested one such as meta.lang, or {FILE}."
+        )
 
 
 def _check_start(files: list[InputFile], options: ReadOptions) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -10,7 +11,7 @@ from typing import Any
 
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.chats import ChatReading
-from ppl.inputs.documents import BESIDE_IDS, is_sequence
+from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
 from ppl.inputs.shapes import is_one_row
 
 _LONGEST_PATH = 4096
@@ -21,9 +22,22 @@ class Row:
     """One document as it was given, or the BadRowError that stands in its place."""
 
     content: Any
-    # How a message points to it, such as "reviews.csv, line 3".
-    where: str
+    place: Place
     id: str | None = None
+    # Its value in each field of `group_by`, if it has fields.
+    groups: tuple[str | None, ...] = ()
+
+    @property
+    def where(self) -> str:
+        """How a message points to it, such as "reviews.csv, line 3"."""
+        return str(self.place)
+
+    def checksum(self) -> int:
+        """By this, a row can be recognised later without a model or a tokenizer."""
+        content = self.content
+        if isinstance(content, EncodedText):
+            return zlib.crc32(content.utf8)
+        return zlib.crc32((content if isinstance(content, str) else ascii(content)).encode(errors="replace"))
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -46,6 +60,9 @@ class Source:
     join: bool = False
     skip_bad_rows: bool = False
     chats: ChatReading = field(default_factory=ChatReading)
+    group_by: tuple[str, ...] = ()
+    # What it takes to read the same rows again, as JSON: the readers' options, and the limit.
+    reading: Mapping[str, Any] = field(default_factory=dict)
 
 
 def as_source(texts: Any) -> Source:
@@ -60,7 +77,7 @@ def as_source(texts: Any) -> Source:
             stacklevel=2,
         )
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
-    source = counted(lambda: (Row(_plain(each), f"Document {n}") for n, each in enumerate(documents)), total)
+    source = counted(lambda: (Row(_plain(each), Place(None, n)) for n, each in enumerate(documents)), total)
     return replace(source, chats=ChatReading(from_arrow=hasattr(texts, "features")))
 
 

@@ -18,6 +18,7 @@ from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
+from ppl.storage.tables import listed_documents
 
 # A part has a column for each of these and each model. The base model's names begin with "base_".
 _BY_MODEL = ("nll", "squares", "entropy", "rank", "argmax", "kl")
@@ -51,6 +52,9 @@ class SavedWork:
         for wanted in (windows[start : start + step] for start in range(0, len(windows), step)):
             near = (path for path, (low, high) in bounds.items() if low <= wanted[-1] and wanted[0] <= high)
             tables = [self._take(path, np.intersect1d(self.parts[path], wanted)) for path in near]
+            if not all("context" in table for table in tables):
+                # The run may have begun with a breakdown, and gone on without.
+                tables = [table.compacted() for table in tables if len(table)]
             yield Figures.concatenate(tables).in_text_order()
 
     def _take(self, path: Path, windows: np.ndarray) -> Figures:
@@ -68,6 +72,8 @@ class Parts:
         self._tracks = tracks
         # Whether this process has saved any token's figures.
         self.has_saved = False
+        # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
+        self.by_token = False
         # The digests are cumulative, so a unit's vouches for all before it.
         begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{_DOCUMENTS}*.parquet"))
         self.last_begun = max(begun, default=-1)
@@ -89,17 +95,20 @@ class Parts:
             raise another_input(self._root.parent)
 
     def begin(self, unit: Unit) -> None:
-        """Save the unit's digest and its documents' ids, before any of its figures."""
-        if self._documents(unit.number) is None:
-            documents = {
-                "index": pa.array([document.index for document in unit.documents], pa.int64()),
-                "id": pa.array([document.id for document in unit.documents], pa.string()),
-            }
-            self._write(unit.number, _DOCUMENTS, pa.table(documents, metadata={"digest": unit.digest}))
+        """Save the unit's digest and its documents, before any of its figures.
+
+        An earlier attempt may have had other groups or paths. Its list is then replaced.
+        """
+        table = listed_documents(unit)
+        saved = self._documents(unit.number)
+        if saved is None or not saved.equals(table, check_metadata=True):
+            earlier = set(self._folder(unit.number).glob(f"{_DOCUMENTS}*.parquet"))
+            for path in earlier - {self._write(unit.number, _DOCUMENTS, table)}:
+                path.unlink(missing_ok=True)
 
     def save(self, unit: int, track: int, counts: Counts, figures: Figures) -> None:
         models = len(self._tracks[track].loaded)
-        if len(figures) and models == 1 and not self._tracks[track].statistics:
+        if len(figures) and models == 1 and not (self._tracks[track].statistics or self.by_token):
             figures = figures.compacted()
         table = pa.table(_flat_columns(figures), metadata={"facts": json.dumps(asdict(counts))})
         self._write(unit, str(track), table)
@@ -109,7 +118,9 @@ class Parts:
         counts, parts = None, {}
         seen: set[int] = set()
         for path in sorted(self._folder(unit).glob(f"{track}-*.parquet")):
-            if (table := _read(path, ["window"])) is not None:
+            if (table := _read(path, ["window", "context"])) is not None:
+                if self.by_token and len(table) and "context" not in table.column_names:
+                    continue
                 counts = Counts(**json.loads(table.schema.metadata[b"facts"]))
                 # A process that outlived its run may have saved windows that the next run scored as well.
                 windows = set(np.unique(table["window"]).tolist()) - seen
@@ -132,13 +143,15 @@ class Parts:
     def _folder(self, number: int) -> Path:
         return self._root / f"{number:08}"
 
-    def _write(self, unit: int, stem: str, table: pa.Table) -> None:
+    def _write(self, unit: int, stem: str, table: pa.Table) -> Path:
         """The file's name holds its checksum, which covers the footer too."""
         content = io.BytesIO()
         pq.write_table(table, content, write_page_checksum=True, write_statistics=False)
         checksum = hashlib.sha256(content.getbuffer()).hexdigest()
-        with atomic(self._folder(unit) / f"{stem}-{checksum}.parquet", self._root) as file:
+        path = self._folder(unit) / f"{stem}-{checksum}.parquet"
+        with atomic(path, self._root) as file:
             file.write(content.getbuffer())
+        return path
 
 
 def _work_missing(folder: Path) -> PplError:

@@ -1,15 +1,18 @@
 """One model's final tables, written unit by unit and read back in batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.core.intervals import BlockSums
+from ppl.inputs.corpus import Unit
 from ppl.scoring.figures import Figures
 from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic, reading
 
@@ -24,9 +27,27 @@ _SCHEMAS = {
     ),
 }
 _GROUP_ROWS = 1 << 16
+_READING = b"reading"
 
-# Appends rows to a file. It takes the columns of the file's schema, and ignores any others.
-_Append = Callable[[Mapping[str, object]], None]
+# Appends a table to a file. Of a mapping, it takes the columns of the file's schema.
+_Append = Callable[[pa.Table | Mapping[str, object]], None]
+
+
+def listed_documents(unit: Unit) -> pa.Table:
+    """The columns of a unit's documents that are known before they are scored."""
+    documents, origins = unit.documents, [document.origin for document in unit.documents]
+    columns = {
+        "index": pa.array([document.index for document in documents], _WHOLE),
+        "id": pa.array([document.id for document in documents], _TEXT),
+        "file": pa.array([document.file for document in documents], _TEXT),
+        "line": pa.array([document.line for document in documents], _WHOLE),
+        "row": pa.array([origin.row for origin in origins], _WHOLE),
+        "checksum": pa.array([origin.checksum for origin in origins], pa.uint32()),
+    }
+    if unit.groupings:
+        kind = pa.struct([(grouping.field, _TEXT) for grouping in unit.groupings])
+        columns["groups"] = pa.array([origin.groups for origin in origins], kind)
+    return pa.table(columns, metadata={b"digest": unit.digest, _READING: json.dumps(unit.reading or {})})
 
 
 class Tables:
@@ -39,10 +60,12 @@ class Tables:
         self.open_block = Figures.concatenate([])
 
     def add(self, documents: pa.Table, in_text_order: Iterable[Figures]) -> None:
-        nll, tokens = sums = np.zeros((2, len(documents)))
+        nll, tokens, size = sums = np.zeros((3, len(documents)))
         for figures in in_text_order:
             owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
-            sums += [np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens")]
+            sums += [
+                np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens", "bytes")
+            ]
             blocks = Figures.concatenate([self.open_block, figures]).compacted(by=["block"])
             self._append[BLOCKS](blocks.take(slice(-1)).columns)
             self.open_block = blocks.take(slice(-1, None))
@@ -50,8 +73,15 @@ class Tables:
                 self._add_tokens(figures)
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
-        columns = {"nll": nll, "tokens": tokens.astype(np.int64), "perplexity": perplexity}
-        self._append[DOCUMENTS]({"index": documents["index"], "id": documents["id"]} | columns)
+        listed = dict(zip(documents.column_names, documents.columns, strict=True))
+        columns = {
+            "index": listed["index"],
+            "id": listed["id"],
+            "nll": nll,
+            "tokens": tokens.astype(np.int64),
+        }
+        columns |= {"perplexity": perplexity, "bytes": size.astype(np.int64)} | listed
+        self._append[DOCUMENTS](pa.table(columns, metadata={_READING: documents.schema.metadata[_READING]}))
 
     def _add_tokens(self, figures: Figures) -> None:
         ids, places = np.unique(figures["token"], return_inverse=True)
@@ -76,22 +106,38 @@ def writing_tables(
 def _appending(path: Path, scratch: Path) -> Iterator[_Append]:
     """Gathers small tables into row groups of a size that reads well."""
     waiting: list[pa.Table] = []
-    with atomic(path, scratch) as file, pq.ParquetWriter(file, _SCHEMAS[path.name]) as writer:
+    writer = None
 
-        def append(columns: Mapping[str, object]) -> None:
-            waiting.append(pa.table(columns, schema=writer.schema))
-            if sum(map(len, waiting)) >= _GROUP_ROWS:
-                writer.write_table(pa.concat_tables(waiting))
-                waiting.clear()
+    def flush() -> None:
+        nonlocal writer
+        table = pa.concat_tables(waiting)
+        writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+        writer.write_table(table)
+        waiting.clear()
 
+    def append(columns: pa.Table | Mapping[str, object]) -> None:
+        waiting.append(
+            columns if isinstance(columns, pa.Table) else pa.table(columns, schema=_SCHEMAS[path.name])
+        )
+        if sum(map(len, waiting)) >= _GROUP_ROWS:
+            flush()
+
+    with atomic(path, scratch) as file, ExitStack() as stack:
         yield append
         if waiting:
-            writer.write_table(pa.concat_tables(waiting))
+            flush()
 
 
-def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with reading(path), path.open("rb") as stream, pq.ParquetFile(stream) as file:
-        yield from file.iter_batches(columns=_SCHEMAS[path.name].names, use_threads=False)
+def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """By default, the columns that folders of every format have."""
+    with reading(path), path.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+        yield from file.iter_batches(columns=columns or _SCHEMAS[path.name].names, use_threads=False)
+
+
+def read_reading(folder: Path) -> dict[str, Any]:
+    """How the run's input was read. It is empty for Python objects, and in format 1."""
+    with reading(folder / DOCUMENTS), (folder / DOCUMENTS).open("rb") as stream:
+        return dict(json.loads((pq.read_schema(stream).metadata or {}).get(_READING, "{}")))
 
 
 def read_blocks(folder: Path) -> BlockSums:

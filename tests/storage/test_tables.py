@@ -27,7 +27,7 @@ def test_documents_stand_in_input_order_with_their_figures(saved):
     ]
     rows = pq.read_table(folder / "documents.parquet")
     assert rows["perplexity"].to_pylist() == perplexities
-    assert rows.column_names == ["index", "id", "nll", "tokens", "perplexity"]
+    assert rows.column_names[:5] == ["index", "id", "nll", "tokens", "perplexity"]
 
 
 def test_only_the_final_files_are_left(saved):

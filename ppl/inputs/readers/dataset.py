@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
+from ppl.inputs.documents import Place
 from ppl.inputs.readers.layout import find_layout, listed, object_rows
 from ppl.inputs.readers.opening import unreadable, without_secrets
 from ppl.inputs.readers.options import ReadOptions
@@ -33,7 +34,7 @@ def open_dataset(
 
     def rows() -> Iterator[Row]:
         with _explained(name):
-            yield from object_rows(((row, f"{name}, row {n}") for n, row in enumerate(data, 1)), options)
+            yield from object_rows(((row, Place(name, n, "row")) for n, row in enumerate(data, 1)), options)
 
     return counted(rows, size)
 

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.documents import Place
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.inputs.readers.header import Header, find_header, is_filled
@@ -19,7 +20,7 @@ from ppl.inputs.rows import Row
 
 _HEADER_LINES = 50
 # A row's cells (None if its quotes are wrong), the lines that it takes, and its place.
-Record = tuple[list[str] | None, list[str], str]
+Record = tuple[list[str] | None, list[str], Place]
 
 
 def delimited_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
@@ -116,7 +117,7 @@ def _records(
     dialect: dict[str, Any] = {"delimiter": header.separator, "quotechar": options.quote_character}
     reader = csv.reader(map(kept, lines), skipinitialspace=header.padded, strict=True, **dialect)
     while True:
-        row_lines, size, where = [], 0, f"{name}, line {header.last_line + reader.line_num + 1}"
+        row_lines, size, where = [], 0, Place(name, header.last_line + reader.line_num + 1)
         try:
             cells = next(reader)
         except StopIteration:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 
 from ppl.errors import PplError, PplWarning
+from ppl.inputs.documents import Place
 from ppl.inputs.readers.delimited import delimited_rows
 from ppl.inputs.readers.first_bytes import doubt, not_text
 from ppl.inputs.readers.json_values import json_rows
@@ -44,7 +45,7 @@ def file_source(files: list[InputFile], options: ReadOptions) -> Source:
                     if file.format != "text" or options.lines:
                         raise PplError(f"{file.name}, line 1: {error}")
                     # The whole file is one row, which can be skipped like any other.
-                    yield Row(error, f"{file.name}, line 1", file.name)
+                    yield Row(error, Place(file.name, 1), file.name)
                 else:
                     if not warned and (message := doubt(start, opened, options)):
                         warnings.warn(message, PplWarning, stacklevel=1)

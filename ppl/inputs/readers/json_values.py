@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, option
+from ppl.inputs.documents import Place
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.inputs.readers.layout import folded, object_rows, quoted
@@ -30,8 +31,8 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
         if _is_json_lines(start.strip(), file.format, options.chat):
             lines = enumerate(bounded_lines(text, start), line)
-            values: Iterator[tuple[Any, str]] = (
-                (_line_value(each, options.encoding, number == line), f"{file.name}, line {number}")
+            values: Iterator[tuple[Any, Place]] = (
+                (_line_value(each, options.encoding, number == line), Place(file.name, number))
                 for number, each in lines
                 if each is None or (not each.isspace() and _NOT_SPACE.search(each))
             )
@@ -41,7 +42,7 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         rows = _table_inside(first[0][0], options) if first else None
         first += [] if rows is None else islice(values, 1)
         if rows is not None and len(first) == 1:
-            first = [(row, f"{file.name}, row {number}") for number, row in enumerate(rows, 1)]
+            first = [(row, Place(file.name, number, "row")) for number, row in enumerate(rows, 1)]
         yield from object_rows(chain(first, values), options)
 
 
@@ -103,7 +104,7 @@ class _Cursor:
         self._text, self._name, self._encoding = text, name, encoding
         self._buffer, self._at, self._line, self._items = start, 0, line, 0
 
-    def values(self) -> Iterator[tuple[Any, str]]:
+    def values(self) -> Iterator[tuple[Any, Place]]:
         while self._peek():
             if not self._take("["):
                 yield self._value()
@@ -118,10 +119,10 @@ class _Cursor:
                         "Expecting ',' or ']'" if self._peek() else "the array is never closed"
                     )
 
-    def _value(self) -> tuple[Any, str]:
+    def _value(self) -> tuple[Any, Place]:
         self._peek()
         self._items += 1
-        where = f"{self._name}, line {self._line}, item {self._items}"
+        where = Place(self._name, self._line, item=self._items)
         while True:
             cause = value = None
             try:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import BESIDE_CHAT
-from ppl.inputs.documents import BESIDE_IDS
+from ppl.inputs.documents import BESIDE_IDS, Place
+from ppl.inputs.groups import group_value
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
 from ppl.inputs.rows import Row
@@ -34,10 +35,13 @@ class Layout:
     extras: tuple[str, ...] = ()
     # Whether `document` was chosen because it is the only field, and not by its name.
     guessed: bool = False
+    # For each of `group_by`: the field that holds it, if there is one, and the keys that lead to it from there.
+    groups: tuple[tuple[str | None, Sequence[str]], ...] = ()
 
     @cached_property
     def names(self) -> list[str]:
-        names = dict.fromkeys((self.document, *(name for _, name in self.prompt), self.id, *self.extras))
+        prompts, groups = (name for _, name in self.prompt), (name for name, _ in self.groups)
+        names = dict.fromkeys((self.document, *prompts, self.id, *self.extras, *groups))
         return [name for name in names if name is not None]
 
     @cached_property
@@ -47,10 +51,12 @@ class Layout:
             return [] if self.prompt else [self.document]
         return [self.document, *self.extras] if folded(self.document) == TOKEN_IDS else []
 
-    def row(self, value_of: Callable[[str], Any], where: str) -> Row:
+    def row(self, value_of: Callable[[str], Any], where: Place) -> Row:
         """`value_of` gives a field's value by its name, or raises BadRowError."""
         try:
-            return Row(self._content(value_of), where, None if self.id is None else _id(value_of(self.id)))
+            content, id = self._content(value_of), None if self.id is None else _id(value_of(self.id))
+            groups = [name and group_value(value_of(name), path) for name, path in self.groups]
+            return Row(content, where, id, tuple(groups))
         except BadRowError as error:
             return Row(error, where)
 
@@ -105,6 +111,7 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     others = [name for name in names if all(name != used for _, used in prompt)]
     document = next(filter(None, (_find(name, others) for name in options.document_fields)), None)
     guessed = document is None
+    groups = tuple(_group_field(name, names) for name in options.group_by)
     if document is None:
         others = [name for name in others if name != id]
         if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
@@ -115,10 +122,19 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     beside = BESIDE_CHAT if options.chat or prompt else BESIDE_IDS if folded(document) == TOKEN_IDS else ()
     others = [name for name in others if name != document]
     extras = tuple(filter(None, (_find(name, others) for name in beside)))
-    return Layout(document, prompt, id, options.chat, extras, guessed)
+    return Layout(document, prompt, id, options.chat, extras, guessed, groups)
 
 
-def object_rows(values: Iterable[tuple[Any, str]], options: ReadOptions) -> Iterator[Row]:
+def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """A dot leads into an object, unless it is part of a field's own name."""
+    keys = wanted.split(".")
+    for count in range(len(keys), 0, -1):
+        if name := _find(".".join(keys[:count]), names):
+            return name, keys[count:]
+    return None, ()
+
+
+def object_rows(values: Iterable[tuple[Any, Place]], options: ReadOptions) -> Iterator[Row]:
     """From (value, where) pairs in which each row names its own fields. All must agree with the first."""
     layout_of = lru_cache(maxsize=64)(partial(_object_layout, options))
     first = None
@@ -150,7 +166,7 @@ def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layou
     return Layout("", chat=options.chat, guessed=True)
 
 
-def _disagreement(first: Layout, layout: Layout, where: str) -> Row:
+def _disagreement(first: Layout, layout: Layout, where: Place) -> Row:
     here, before = (quoted(each.document) if each.document else "no field" for each in (layout, first))
     cause = f"this row has its document in {here}, and the rows before it in {before}."
     if first.guessed and not layout.guessed:

@@ -25,6 +25,7 @@ class ReadOptions:
     # "parse", "text", or None where the user has not said.
     quotes: str | None
     prompt: str | None = None
+    group_by: tuple[str, ...] = ()
 
     @cached_property
     def prompt_parts(self) -> tuple[tuple[str, str | None], ...]:

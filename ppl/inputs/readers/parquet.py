@@ -8,6 +8,7 @@ from functools import partial
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
+from ppl.inputs.documents import Place
 from ppl.inputs.readers.layout import find_layout, quoted
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
@@ -36,7 +37,7 @@ def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             if size := file.seekable_size:
                 file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
             for number, record in enumerate(_records(table, layout.names), 1):
-                yield layout.row(partial(_value, record), f"{file.name}, row {number}")
+                yield layout.row(partial(_value, record), Place(file.name, number, "row"))
         except MemoryError:
             raise
         except (pyarrow.ArrowException, UnicodeError) as error:

@@ -1,0 +1,52 @@
+"""The groups that a row belongs to, one for each field of `group_by`."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ppl.errors import PplError, option
+from ppl.inputs.rows import Row
+
+MOST_GROUPS = 10_000
+# The group of the rows in which the field is missing, null or empty.
+NO_GROUP = "(none)"
+# It stands for the row's file, unless the row has a field of this name.
+FILE = "file"
+
+
+def group_fields(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else given or ()
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name for name in names):
+        raise PplError(f"{option('group_by')} takes the names of fields, such as source or meta.lang.")
+    return tuple(dict.fromkeys(names))
+
+
+def group_value(value: Any, path: Sequence[str]) -> str | None:
+    """What lies at this path of keys inside a field's value, as text."""
+    for key in path:
+        if isinstance(value, str):
+            # A table holds an object as JSON.
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        value = value.get(key) if isinstance(value, Mapping) else None
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    is_json = isinstance(value, bool | list | dict)
+    text = json.dumps(value, default=str, ensure_ascii=False) if is_json else str(value)
+    return text.encode(errors="backslashreplace").decode() or None
+
+
+def groups_of(row: Row, fields: Sequence[str]) -> tuple[str, ...]:
+    return tuple(
+        value or (row.place.file if field == FILE else None) or NO_GROUP
+        for field, value in zip(fields, row.groups or [None] * len(fields), strict=True)
+    )
+
+
+def too_many_groups(field: str) -> PplError:
+    return PplError(
+        f'The field "{field}" has more than {MOST_GROUPS:,} values, which is the most for {option("group_by")}. '
+        "Group by a field with fewer values."
+    )

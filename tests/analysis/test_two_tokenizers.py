@@ -48,7 +48,7 @@ def test_a_join_that_the_tokenizers_cut_differently_gets_a_warning():
         ppl.PplWarning, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"
     ) as caught:
         compare([{"prompt": "a nort", "completion": "h"}])
-    assert [each.filename for each in caught if each.category is ppl.PplWarning] == [__file__]
+    assert [each.filename for each in caught if "different bytes" in str(each.message)] == [__file__]
 
 
 def test_the_progress_bar_shows_one_models_perplexity_and_not_a_mixture(monkeypatch):

@@ -1,5 +1,6 @@
 """What every command that loads a model does first."""
 
+import atexit
 import gc
 import os
 import sys
@@ -39,6 +40,8 @@ def import_engine() -> None:
         import_module("ppl.api.scorer")
         gc.freeze()
         gc.enable()
+        # Triton's bindings print a page about leaks if their objects are still frozen at the end.
+        atexit.register(gc.unfreeze)
 
 
 def prints(options: dict[str, Any]) -> bool:

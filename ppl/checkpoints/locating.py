@@ -189,6 +189,8 @@ class Checkpoint:
             return f"It needs to run code of its own. If you trust that code, pass {option('trust_remote_code', True)}."
         if is_out_of_memory(error):
             return f"It does not fit in memory. Use {option('dtype', 'bfloat16')}, or {option('device_map', 'auto')}."
+        if what == "adapter" and re.search("size mismatch|Target modules", str(error)):
+            return f"Its layers or their shapes are not its base's. Name the right one with {option('base_model')}."
         if "ignore_mismatched_sizes" in str(error) or "size mismatch" in str(error):
             return "Some of its weights do not have the shapes that its config calls for."
         if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
@@ -204,6 +206,8 @@ class Checkpoint:
             return "The folder has no config.json. Name one that save_pretrained wrote."
         if path.exists() or not isinstance(error, OSError):
             return cause
+        if "gguf" in self.name.lower() and not self.is_gguf:
+            return f"If it is a repository of GGUF files, name one as owner/repository/file.gguf. {cause}"
         return (
             "It is no folder here. Check the name and the revision, and that you can reach the hub."
             f"{other_base} {cause}"

@@ -66,7 +66,7 @@ class Manifest:
         if self.format > 1:
             return
         if (model_name or "").lower().endswith(".gguf"):
-            yield "skipped a GGUF file's RoPE scaling, and could misread its tokenizer"
+            yield "skipped any RoPE scaling in a GGUF file, and could misread its tokenizer"
         for track in self.tracks:
             _, adds_bos, _ = track["tokenizer"] or (None, False, None)
             if adds_bos and track["protocol"] == LM_EVAL.name:

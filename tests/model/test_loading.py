@@ -202,6 +202,7 @@ def test_a_tekken_file_gives_the_ids_of_mistral_common(tmp_path):
     ("name", "advice"),
     [
         ("nobody/nothing", "Check the name"),
+        ("nobody/nothing-GGUF", "owner/repository/file.gguf"),
         ("./nothing", "no such folder"),
         ("empty", "no config.json"),
         ("llama/model.safetensors", "Name the folder"),
@@ -395,6 +396,9 @@ ADAPTER_FAULTS = {
         base / "model.safetensors", adapter
     ),
     "needs a causal": lambda base, adapter: edit(adapter / "adapter_config.json", task_type="SEQ_CLS"),
+    "not its base's.*`base_model`": lambda base, adapter: save(
+        architectures.build("llama", hidden_size=32), base
+    ),
     "names no base": lambda base, adapter: edit(
         adapter / "adapter_config.json", base_model_name_or_path=None
     ),

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ppl.choices import Choices, ItemScore
 from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
 from ppl.results import CompletionScore, DocumentScore, PositionBin, Result
@@ -26,10 +27,12 @@ if TYPE_CHECKING:
     from ppl.inputs.reading import read
 
 __all__ = [
+    "Choices",
     "Comparison",
     "CompletionScore",
     "DocumentScore",
     "Head",
+    "ItemScore",
     "PositionBin",
     "PplError",
     "PplWarning",

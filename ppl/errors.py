@@ -1,5 +1,6 @@
 """What the evaluator raises and warns, and how a message names an option."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -54,7 +55,7 @@ def option(name: str, value: object = None) -> str:
     """An option as the user would write it: a flag on the command line, and a keyword in Python."""
     if _on_command_line.get():
         flag = ("--no-" if value is False else "--") + name.replace("_", "-")
-        return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
+        return flag if value is None or isinstance(value, bool) else f"{flag} {shlex.quote(str(value))}"
     if value is None:
         return f"`{name}`"
     return f'`{name}="{value}"`' if isinstance(value, str) else f"`{name}={value}`"

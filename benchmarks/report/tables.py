@@ -3,13 +3,21 @@
 from collections.abc import Callable, Iterable
 
 from benchmarks.report.devices import CaseRows, Device, facts
-from benchmarks.report.targets import MIB, TARGETS
+from benchmarks.report.targets import MIB, TARGETS, positions_over_distinct
 from benchmarks.support import names
 from benchmarks.support.rows import Figures, Row
 
 KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
 # Whole jobs come first, since they are what a user waits for.
-SUITES = [names.END_TO_END, names.LM_EVAL, names.GGUF, names.SCALING, names.OP, names.DIVERGENCE_SUITE]
+SUITES = [
+    names.END_TO_END,
+    names.LM_EVAL,
+    names.CHOICES,
+    names.GGUF,
+    names.SCALING,
+    names.OP,
+    names.DIVERGENCE_SUITE,
+]
 
 
 def targets_tables(devices: list[Device]) -> str:
@@ -27,6 +35,7 @@ def whole_job_tables(device: Device) -> list[str]:
     suites = [
         (names.END_TO_END, "End to end", _job),
         (names.LM_EVAL, "lm-eval", _job),
+        (names.CHOICES, "Choices", _job),
         (names.GGUF, "Whole command, with start-up and loading", _command),
     ]
     return [_by_case(title, cases, cell) for suite, title, cell in suites if (cases := device.cases(suite))]
@@ -83,7 +92,8 @@ def _cell(row: Row | None, describe: Callable[[Figures], str]) -> str:
     if row is None:
         return "not run"
     if row.figures:
-        return describe(row.figures)
+        share = positions_over_distinct({"": row}, "")
+        return describe(row.figures) + (f"<br>reads {share:.2f}× the distinct tokens" if share else "")
     return f"{row.status}: {row.note}" if row.status == "missing" else row.status
 
 

@@ -91,6 +91,16 @@ def extra_mib(case: CaseRows, contender: str) -> float | None:
     return figures.peak_extra_bytes / MIB if figures else None
 
 
+def positions_over_distinct(case: CaseRows, contender: str) -> float | None:
+    """The positions that went through the body, with padding, over the task's distinct tokens."""
+    own = case[contender].entry.facts
+    return own["positions"] / own["distinct_tokens"] if "positions" in own else None
+
+
+def _five_shot(facts: dict[str, Any]) -> bool:
+    return facts["task"] == names.FIVE_SHOT
+
+
 def _many_rows(facts: dict[str, Any]) -> bool:
     return facts["rows"] == 8192
 
@@ -105,7 +115,21 @@ def _one_text(model: str) -> Callable[[dict[str, Any]], bool]:
 
 _OP = names.OP, names.LOGPROBS
 _KL = names.DIVERGENCE_SUITE, names.DIVERGENCE
+_CHOOSE = names.CHOICES, names.CHOOSE
 _ANYWHERE = [
+    Target(
+        "5-shot choices: positions read over distinct tokens", *_CHOOSE, positions_over_distinct, "at most", 1.3,
+        applies=_five_shot,
+    ),
+    Target(
+        "5-shot choices: speed over no sharing", *_CHOOSE, speed_over(names.UNSHARED), "at least", 8,
+        applies=_five_shot,
+    ),
+    Target(
+        "5-shot choices: speed over lm-eval's `hf`", *_CHOOSE, speed_over(names.HF), "at least", 10,
+        applies=_five_shot,
+    ),
+    Target("Any choices: time over no sharing", *_CHOOSE, time_over(names.UNSHARED), "at most", 1.02),
     Target(
         "`token_divergence`: extra memory, N=8192, V=262144", *_KL, extra_mib, "at most", 64, " MiB",
         lambda facts: _many_rows(facts) and facts["vocab_size"] == 262144,

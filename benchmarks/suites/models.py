@@ -62,6 +62,7 @@ def _body(layers: int, mlp: int, heads: int, key_heads: int, head_dim: int) -> d
 
 
 DISTILGPT2 = Pretrained("distilgpt2", "distilbert/distilgpt2")
+SMOLLM2 = Pretrained("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 GEMMA_3_MODEL = RandomWeights(
     heads.GEMMA_3, "gemma3_text", _body(18, 2048, 4, 1, 256) | {"sliding_window": 512}
 )

@@ -16,12 +16,11 @@ import pytest
 import torch
 
 from benchmarks.suites import gguf_file, llama_cpp, texts
-from benchmarks.suites.models import TINY_MODEL, Model, Pretrained
+from benchmarks.suites.models import SMOLLM2, TINY_MODEL, Model
 from benchmarks.support import names
 from benchmarks.support.harness import Bench, MissingError
 from benchmarks.support.rows import Entry
 
-SMOLLM2 = Pretrained("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 # The gguf package can write this one, so the `ppl` rows need no llama.cpp.
 QUANTIZATION = "Q4_0"
 

@@ -151,4 +151,5 @@ STEPS = [
     Step("end-to-end", 300, _suite("end_to_end")),
     Step("op-65536", 160, _suite("op", "-k", "65536"), large=True),
     Step("lm-eval", 90, _suite("lm_eval")),
+    Step("choices", 150, _suite("choices")),
 ]

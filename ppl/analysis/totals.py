@@ -87,8 +87,7 @@ class Evaluation:
     def results(self) -> list[Result]:
         return [self.result(number) for number in range(len(self.totals))]
 
-    def warn(self) -> None:
-        """Of figures that are right for what was asked, but probably not what the user meant."""
+    def warn_of_cut_documents(self) -> None:
         models = [model for track in self.tracks for model in track.models]
         for model, totals in zip(models, self.totals, strict=True):
             if cut := totals.counts.cut_documents:
@@ -98,6 +97,12 @@ class Evaluation:
                     PplWarning,
                     stacklevel=1,
                 )
+
+    def warn(self) -> None:
+        """Of figures that are right for what was asked, but probably not what the user meant."""
+        self.warn_of_cut_documents()
+        models = [model for track in self.tracks for model in track.models]
+        for model, totals in zip(models, self.totals, strict=True):
             if totals.nll > totals.tokens * math.log(model.path.width) * (1 + _ROUNDING):
                 warnings.warn(
                     f"The loss is above that of a uniform guess among the {model.path.width:,} tokens of "

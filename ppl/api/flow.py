@@ -13,6 +13,7 @@ from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
 from ppl.model.sharding import check_shared_run
 from ppl.report.progress import Progress
+from ppl.scoring.loop import bodies_of
 from ppl.scoring.shares import rounds
 from ppl.scoring.team import Team, join_team
 from ppl.scoring.track import Track, model_numbers
@@ -40,6 +41,7 @@ def flow(
     """Score a corpus, and return the totals. With `by_document`, yield the documents' sums on the way."""
     corpus, tracks, team, numbers = job.corpus, job.tracks, job.team, model_numbers(job.tracks)
     totals = [Totals() for track in tracks for _ in track.models]
+    bodies = [bodies_of(track) for track in tracks]
     units = corpus.units() if parts is None else parts.verified(corpus.units())
     # Documents → token ids → windows, on a thread that is one round ahead of the models.
     for round, tasks in one_ahead(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
@@ -48,7 +50,7 @@ def flow(
             for collector in collectors:
                 collector.add_counts(numbers[task.number], task.group_counts)
             # Windows → batches → model body → fused op → token figures, which `parts` saves.
-            for figures, counts in score_task(task, parts, team, job.progress):
+            for figures, counts in score_task(task, bodies[task.number], parts, team, job.progress):
                 scored = Scored(task.share.unit, task.number, numbers[task.number], figures)
                 # Token figures → totals.
                 for model, own in scored.by_model():

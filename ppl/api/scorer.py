@@ -6,9 +6,11 @@ from typing import Any, cast
 
 from ppl.analysis.collector import DocumentSums
 from ppl.analysis.transcript import Transcript
+from ppl.api.choosing import choose
 from ppl.api.flow import flow, started, to_end
 from ppl.api.loading import load
 from ppl.api.running import Location, Outputs, run
+from ppl.choices import Choices
 from ppl.core.options import Options
 from ppl.errors import PplError
 from ppl.inputs.documents import is_sequence
@@ -51,6 +53,13 @@ class Scorer:
         for sums in self._sums_by_document(rows, replace(self.track, statistics=True)):
             for (nll,), (tokens,), (misses,) in zip(sums.nll, sums.tokens, sums.misses, strict=True):
                 yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=not misses)
+
+    def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
+        """Accuracy on items such as {"prompt": ..., "choices": [...], "answer": 0}.
+
+        `separator` goes before each choice. `chat` makes the prompt a user's turn, and each choice the assistant's.
+        """
+        return choose(self.track, self.options, items, separator, chat)
 
     def tokens(self, text: Any) -> TokenScores:
         """One document, token by token."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from ppl.errors import PplError
 from ppl.report.progress import Progress
+from ppl.scoring.bodies import Body
 from ppl.scoring.figures import Figures
 from ppl.scoring.loop import score_windows
 from ppl.scoring.shares import Round, Share
@@ -78,7 +79,7 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
 
 
 def score_task(
-    task: Task, parts: "Parts | None", team: Team, progress: Progress
+    task: Task, bodies: list[Body], parts: "Parts | None", team: Team, progress: Progress
 ) -> Iterator[tuple[Figures, Counts]]:
     """The saved figures, and then new ones. The unit's counts come once, on one process."""
     unit, table = task.share.unit, task.table
@@ -92,7 +93,7 @@ def score_task(
     for figures in task.saved:
         progress.advance(0, figures, is_new=False)
         yield figures, Counts()
-    for figures in () if table is None else score_windows(task.track, table, task.windows, team):
+    for figures in () if table is None else score_windows(task.track, bodies, table, task.windows, team):
         if parts is not None:
             parts.save(unit.number, task.number, task.counts, figures)
         team.check()

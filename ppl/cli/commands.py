@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import ppl
+from ppl.cli.choose import choose
 from ppl.cli.compare import compare
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
@@ -27,6 +28,7 @@ def about(version: Annotated[bool, Option("--version", help="Show the version an
 
 app.command()(score)
 app.command()(compare)
+app.command()(choose)
 app.command(
     "lm-eval",
     add_help_option=False,

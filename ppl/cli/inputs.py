@@ -7,7 +7,9 @@ import re
 import sys
 import warnings
 from dataclasses import asdict, replace
+from glob import glob
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
@@ -20,7 +22,10 @@ _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200
 
 
-def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distributed: bool) -> Source:
+def source_of(
+    files: list[str], flags: InputFlags, outputs: OutputFlags, distributed: bool, **more: Any
+) -> Source:
+    """`more` has a command's own keywords for `read`."""
     if flags.text:
         return _typed(files, flags)
     if not files and flags.dataset is None and not distributed and not sys.stdin.isatty():
@@ -35,16 +40,27 @@ def source_of(files: list[str], flags: InputFlags, outputs: OutputFlags, distrib
         )
     settings = {name: _last(name, value) for name, value in asdict(flags).items() if name != "text"}
     if settings["prompt"]:
-        # Between single quotes, a shell passes these on as they are typed.
-        settings["prompt"] = re.sub(
-            r"\\[nt\\]", lambda escape: json.loads(f'"{escape[0]}"'), settings["prompt"]
-        )
+        settings["prompt"] = unescaped(settings["prompt"])
     try:
-        return read(*files, **settings, exclude=[path for path in (outputs.out, outputs.html) if path])
+        return read(
+            *files, **settings, **more, exclude=[path for path in (outputs.out, outputs.html) if path]
+        )
     except MissingFileError as error:
         if " " not in str(error).partition(": no such file")[0]:
             raise
         raise PplError(f"{error} If these are the words to score, give them with --text.") from None
+
+
+def unescaped(text: str) -> str:
+    """Between single quotes, a shell passes a line break's or a tab's escape on as it is typed."""
+    return re.sub(r"\\[nt\\]", lambda escape: json.loads(f'"{escape[0]}"'), text)
+
+
+def check_not_an_input(output: Path, files: list[str]) -> None:
+    for name in files:
+        for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
+            if match and output.resolve().is_relative_to(Path(match).expanduser().resolve()):
+                raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')
 
 
 def _last(name: str, value: Any) -> Any:

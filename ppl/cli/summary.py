@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.text import Text
 
+from ppl.choices import Choices
 from ppl.cli.breakdowns import tables
 from ppl.comparison import Comparison
 from ppl.core.intervals import LEAST_DOCUMENTS
@@ -24,12 +25,19 @@ Line = tuple[str, str]
 
 
 def show(outcome: Result | Comparison, as_json: bool) -> None:
+    lines = _of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome)
+    show_lines(outcome, lines, as_json, tables(outcome))
+
+
+def show_lines(
+    outcome: Result | Comparison | Choices, lines: Iterable[Line], as_json: bool, after: Iterable[str] = ()
+) -> None:
     try:
         if as_json:
             print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False), flush=True)
         else:
-            _print(_of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome))
-            for line in tables(outcome):
+            _print(lines)
+            for line in after:
                 print(line, flush=True)
     except OSError as error:
         # Or Python would try to write what is left as it exits, and fail again.
@@ -41,9 +49,11 @@ def _print(lines: Iterable[Line]) -> None:
     # Never wrapped, so that a signature can be copied and searched for.
     console = Console(soft_wrap=True)
     for label, value in lines:
-        style = "bold" if label in ("Perplexity", "Verdict") else ""
+        style = "bold" if label in ("Perplexity", "Verdict", "Accuracy") else ""
         console.print(
-            Text.assemble((label.ljust(_LABEL_WIDTH * bool(value)), "dim"), (printable(value), style))
+            Text.assemble(
+                (printable(label).ljust(_LABEL_WIDTH * bool(value)), "dim"), (printable(value), style)
+            )
         )
 
 

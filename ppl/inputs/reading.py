@@ -21,6 +21,8 @@ from ppl.inputs.rows import Source, counted
 
 PathLike = str | os.PathLike[str]
 _ROWS_SEARCHED = 1000
+# The options that a run folder does not need in order to read the same rows again.
+_NOT_SAVED = ("group_by", "choices", "answer_field")
 
 
 def read(
@@ -42,6 +44,8 @@ def read(
     quotes: str | None = None,
     skip_bad_rows: bool = False,
     group_by: str | Sequence[str] | None = None,
+    choices: str | Sequence[str] | None = None,
+    answer_field: str | None = None,
     exclude: Sequence[PathLike] = (),
 ) -> Source:
     """Documents to pass as `texts`, streamed from files, folders, patterns, "-" or a data set.
@@ -53,6 +57,13 @@ def read(
     options = ReadOptions(
         field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes, prompt, groups
     )
+    if choices is not None:
+        reason = f"does not apply to {option('choices')}, each of which is scored by itself. Leave it out."
+        _refuse(reason, field=field, join=join, lines=lines, last_turn=last_turn)
+        names = tuple(choices.split(",") if isinstance(choices, str) else choices) or ("",)
+        options = replace(options, choices=names, answer_field=answer_field)
+    else:
+        _refuse(f"needs {option('choices')}.", answer_field=answer_field)
     _check_options(options, join, last_turn)
     found: Source | Sequence[PathLike] = paths
     if dataset is None:
@@ -76,7 +87,7 @@ def read(
         if all(file.size is not None for file in files):
             _check_groups((file_source([file], options) for file in files if file.format != "text"), groups)
         found, from_arrow = file_source(files, options), files[0].format == "parquet"
-    keywords = {name: value for name, value in asdict(options).items() if name != "group_by"}
+    keywords = {name: value for name, value in asdict(options).items() if name not in _NOT_SAVED}
     return replace(
         limited(found, limit),
         join=join,
@@ -159,6 +170,7 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
         remedy = "To leave such files out, give a pattern that matches the tables alone."
     reason = f"needs rows with fields, and {texts[0].name} is read as plain text. {remedy}"
     _refuse(reason, prompt_field=options.prompt_field, prompt=options.prompt, chat=options.chat)
+    _refuse(reason, choices=options.choices or None)
     if len(texts) == len(files):
         _refuse(reason, field=options.field, id_field=options.id_field)
     else:

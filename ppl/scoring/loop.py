@@ -41,14 +41,23 @@ class _Launched:
     by_model: list[DeviceFigures]
 
 
+def bodies_of(track: Track) -> list[Body]:
+    """They last for a job, so that a prefix which all its units share is read once."""
+    return [Body(model, track.batcher) for model in track.models if not isinstance(model, StoredModel)]
+
+
 def score_windows(
-    track: Track, table: WindowTable, windows: np.ndarray, team: Team, states: States | None = None
+    track: Track,
+    bodies: list[Body],
+    table: WindowTable,
+    windows: np.ndarray,
+    team: Team,
+    states: States | None = None,
 ) -> Iterator[Figures]:
     """The figures of these windows of the table, about a second's worth at a time.
 
     `states` reads or saves a reference's hidden states.
     """
-    bodies = [Body(model, track.batcher) for model in track.models if not isinstance(model, StoredModel)]
     launched: list[_Launched] = []
     fetched_at = time.monotonic()
     for batch in _batches(track, bodies, table, windows, team, states):

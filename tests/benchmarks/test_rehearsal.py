@@ -66,7 +66,16 @@ def rehearsal(tmp_path_factory):
 def test_every_step_passes(rehearsal):
     assert rehearsal.process.returncode == 0, rehearsal.process.stdout + rehearsal.process.stderr
     steps = {each["step"]: each for each in json.loads(rehearsal.text("run.json"))["steps"]}
-    assert list(steps) == ["tiles", "tests", "warm-up", "op", "divergence", "end-to-end", "lm-eval"]
+    assert list(steps) == [
+        "tiles",
+        "tests",
+        "warm-up",
+        "op",
+        "divergence",
+        "end-to-end",
+        "lm-eval",
+        "choices",
+    ]
     assert {each["status"] for each in steps.values()} == {"passed"}
     assert "passed" in steps["warm-up"]["summary"]
 

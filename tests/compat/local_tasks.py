@@ -13,8 +13,10 @@ def write(folder):
         {"text": tiny.prose(3 + 5 * seed, seed), "choices": choices, "answer": seed % 3}
         for seed, choices in enumerate([["the", "a", "in"], ["cold river", "世界 🐧", "seven"]] * 4)
     ]
-    _task(folder, "rolling", texts, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text")
-    _task(
+    write_task(
+        folder, "rolling", texts, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text"
+    )
+    write_task(
         folder,
         "choice",
         questions,
@@ -23,7 +25,7 @@ def write(folder):
         doc_to_choice="choices",
         doc_to_target="answer",
     )
-    _task(
+    write_task(
         folder,
         "generation",
         texts[:2],
@@ -35,7 +37,7 @@ def write(folder):
     return str(folder)
 
 
-def _task(folder, name, rows, **settings):
+def write_task(folder, name, rows, **settings):
     data = folder / f"{name}.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     source = {"data_files": {"test": str(data)}, "cache_dir": str(folder / "cache")}

@@ -61,7 +61,7 @@ def test_a_header_and_its_questions_are_each_read_about_once_across_batches():
     error, shapes = scored(tiny.model(context=256), texts, batch_tokens=600)
     assert error < 1e-4
     assert len(shapes) > 5
-    assert positions(shapes) <= 150 + 1.3 * reference.distinct_positions(texts)
+    assert positions(shapes) <= 1.3 * reference.distinct_positions(texts)
     assert max(rows * width for rows, width in shapes) <= 600
 
 

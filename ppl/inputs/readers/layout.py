@@ -1,14 +1,16 @@
 """Which fields of a row hold its document, and how their values become a `Row`."""
 
+import ast
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from ppl.errors import BadRowError, PplError, option
+from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place
 from ppl.inputs.groups import group_value
@@ -19,6 +21,11 @@ from ppl.inputs.shapes import ANSWER_FIELDS, CHAT_FIELDS, holds_messages
 
 # A file whose only field has one of these names lacks its text column, or needs `chat`.
 _NEVER_TEXT = ("id", "messages")
+# What well-known tasks call an item's prompt and its answer.
+_OTHER_NAMES = {
+    "prompt_field": ("question", "question_stem", "ctx", "goal", "query", "instruction"),
+    "answer_field": ("label", "answerkey", "gold", "target", "answer_index"),
+}
 _NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
 
 
@@ -102,6 +109,32 @@ class Layout:
         )
 
 
+@dataclass(frozen=True)
+class ItemLayout(Layout):
+    """The fields of a multiple-choice item. `document` is the first of `choices`."""
+
+    choices: tuple[str, ...] = ()
+    answer: str | None = None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*super().names, *self.choices, *filter(None, [self.answer])]))
+
+    @cached_property
+    def lists(self) -> list[str]:
+        return []
+
+    def _content(self, value_of: Callable[[str], Any]) -> Any:
+        choices = [value_of(name) for name in self.choices]
+        choices = [self._turns(it, self.document) if isinstance(it, str) else it for it in choices]
+        return {folded(name): _nan_as_null(value_of(name)) for name in self.extras} | {
+            "prompt": self._prompt(value_of) if self.prompt else None,
+            "choices": choices if len(choices) > 1 else _as_list(choices[0]),
+            "answer": value_of(self.answer) if self.answer else 0,
+            "chat": self.chat,
+        }
+
+
 def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     # pandas saves its index under no name in CSV, and under this one in Parquet.
     names = [name for name in names if name.strip() and not name.startswith("__index_level_")]
@@ -112,6 +145,8 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     document = next(filter(None, (_find(name, others) for name in options.document_fields)), None)
     guessed = document is None
     groups = tuple(_group_field(name, names) for name in options.group_by)
+    if options.choices:
+        return _item_layout(Layout("", prompt, id, options.chat, groups=groups), names, options)
     if document is None:
         others = [name for name in others if name != id]
         if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
@@ -123,6 +158,32 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     others = [name for name in others if name != document]
     extras = tuple(filter(None, (_find(name, others) for name in beside)))
     return Layout(document, prompt, id, options.chat, extras, guessed, groups)
+
+
+def _item_layout(layout: Layout, names: Sequence[str], options: ReadOptions) -> ItemLayout:
+    choices = tuple(str(_required(name, names, "choices")) for name in options.choices)
+    others = [name for name in names if name not in choices]
+    answer = _required(options.answer_field, names, "answer_field") or _find("answer", others)
+    prompt = layout.prompt or tuple(("", name) for name in [_find("prompt", others)] if name)
+    for keyword, found in (("prompt_field", prompt), ("answer_field", answer)):
+        for name in (name for name in others if not found and folded(name) in _OTHER_NAMES[keyword]):
+            effect = "the first choice counts as right" if keyword == "answer_field" else "there is no prompt"
+            message = (
+                f"The field {quoted(name)} is not read, so {effect}. To read it, use {option(keyword, name)}."
+            )
+            warnings.warn(message, PplWarning, stacklevel=1)
+    extras = tuple(filter(None, (_find(name, others) for name in BESIDE_CHAT)))
+    return ItemLayout(
+        choices[0], prompt, layout.id, layout.chat, extras, False, layout.groups, choices, answer
+    )
+
+
+def _as_list(value: Any) -> Any:
+    """A table's cell holds a list as JSON, or as pandas writes it."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value)
+    return value
 
 
 def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -159,7 +220,10 @@ def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layou
     if names is not None:
         return find_layout(names, options)
     if named := next(
-        filter(None, (options.field, *(n for _, n in options.prompt_parts), options.id_field)), None
+        filter(
+            None, (options.field, *options.choices, *(n for _, n in options.prompt_parts), options.id_field)
+        ),
+        None,
     ):
         raise BadRowError(f"this row is not an object, so it has no field {quoted(named)}.")
     # A bare string or list is the document itself.

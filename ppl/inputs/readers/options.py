@@ -26,6 +26,8 @@ class ReadOptions:
     quotes: str | None
     prompt: str | None = None
     group_by: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    answer_field: str | None = None
 
     @cached_property
     def prompt_parts(self) -> tuple[tuple[str, str | None], ...]:
@@ -52,6 +54,8 @@ class ReadOptions:
     @property
     def document_fields(self) -> tuple[str, ...]:
         """The names that the field to score may have, best first."""
+        if self.choices:
+            return self.choices[:1]
         if self.field is not None:
             return (self.field,)
         # In rows with a prompt and a completion, "text" usually holds both of them joined.

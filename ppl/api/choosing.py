@@ -1,0 +1,114 @@
+"""Multiple choice: each choice goes through the flow as a completion, and an item's scores are put together."""
+
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ppl.analysis.collector import Collector, DocumentSums
+from ppl.api.flow import flow, started, to_end
+from ppl.choices import Choices, ItemScore
+from ppl.core.options import Options
+from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.chats import Chat
+from ppl.inputs.documents import Document
+from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
+from ppl.inputs.items import item_of
+from ppl.inputs.rows import Row, Source, as_source
+from ppl.inputs.shapes import read_row
+from ppl.scoring.track import Track
+
+
+def choose(track: Track, options: Options, items: Any, separator: str | None, chat: bool) -> Choices:
+    source = as_source([items] if isinstance(items, Mapping) and "choices" in items else items)
+    if source.join or track.rules.protocol.text != "each":
+        raise PplError(
+            f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
+        )
+    scores = _Items(track, source, separator, chat)
+    corpus = track.corpus(replace(source, rows=scores.rows, group_by=()))
+    with started(corpus, [track], options.distributed, options.progress) as job:
+        evaluation = to_end(flow(job, [scores], by_document=True))
+    (result,) = evaluation.results()
+    evaluation.warn_of_cut_documents()
+    whole = Choices(scores.done, result.signature, result.model, result.skipped_rows, result.cut_documents)
+    groups = {
+        name: {value: Choices(own, result.signature, result.model) for value, own in sorted(members.items())}
+        for name, members in scores.groups.items()
+    }
+    return replace(whole, groups=groups)
+
+
+class _Items(Collector):
+    """Hands out a document for each choice, and takes their sums back in the same order."""
+
+    def __init__(self, track: Track, source: Source, separator: str | None, chat: bool) -> None:
+        self._track, self._source, self._separator, self._chat = track, source, separator, chat
+        self._waiting: deque[tuple[ItemScore, tuple[str, ...]]] = deque()
+        self._logprobs: list[float] = []
+        self.done: list[ItemScore] = []
+        self.groups: dict[str, dict[str, list[ItemScore]]] = {
+            name: defaultdict(list) for name in source.group_by
+        }
+
+    def __reduce__(self) -> Any:
+        # Every process sees every document's sums, so there is nothing to send to the others.
+        return Collector, ()
+
+    def rows(self) -> Iterator[Row]:
+        documents, may_warn = 0, self._separator is None
+        for index, row in enumerate(self._source.rows()):
+            try:
+                if isinstance(row.content, BadRowError):
+                    raise row.content
+                item = item_of(row.content, self._separator or "", self._chat)
+                contents: list[Any] = [
+                    self._document(each, documents + at, row.id) for at, each in enumerate(item.rows)
+                ]
+            except BadRowError as error:
+                contents = [error]
+            else:
+                score = ItemScore(index, (), item.bytes, item.answer, row.id)
+                self._waiting.append((score, groups_of(row, self._source.group_by)))
+                if may_warn and item.runs_together:
+                    may_warn = False
+                    _warn_of_no_space(row)
+            documents += len(contents)
+            yield from (Row(content, row.place, row.id) for content in contents)
+
+    def _document(self, content: dict[str, Any], index: int, id: str | None) -> Document:
+        found = read_row(content, index, id, self._source.chats)
+        document = (
+            self._track.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
+        )
+        if not document.spans:
+            raise BadRowError("a choice has no turn of the assistant's to score.")
+        return document
+
+    def add_documents(self, sums: DocumentSums) -> None:
+        for document, (nll,), (tokens,) in zip(sums.documents, sums.nll, sums.tokens, strict=True):
+            if not tokens:
+                raise PplError(
+                    f"{document.origin.place}: the tokenizer makes no token of one choice. Remove it."
+                )
+            self._logprobs.append(0.0 - float(nll))
+            if len(self._logprobs) == len(self._waiting[0][0].bytes):
+                self._finish(*self._waiting.popleft())
+
+    def _finish(self, score: ItemScore, values: tuple[str, ...]) -> None:
+        self.done.append(replace(score, logprobs=tuple(self._logprobs)))
+        self._logprobs.clear()
+        for (name, members), value in zip(self.groups.items(), values, strict=True):
+            members[value].append(self.done[-1])
+            if len(members) > MOST_GROUPS:
+                raise too_many_groups(name)
+
+
+def _warn_of_no_space(row: Row) -> None:
+    warnings.warn(
+        f"{row.where}: the choices follow the prompt with no space between. For a space, as lm-eval puts, use "
+        f"{option('separator', ' ')}. For none, use {option('separator', '')}.",
+        PplWarning,
+        stacklevel=1,
+    )

@@ -1,0 +1,109 @@
+"""An item of a multiple-choice task, from the forms in which people save it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from string import ascii_uppercase
+from typing import Any
+
+from ppl.errors import BadRowError
+from ppl.inputs.chats import BESIDE_CHAT
+from ppl.inputs.documents import is_sequence, shared_length, utf8
+from ppl.inputs.shapes import holds_messages
+
+PREFERENCE_FIELDS = ("chosen", "rejected")
+
+
+@dataclass(frozen=True)
+class Item:
+    """Each choice as a row with a prompt and a completion, and which of them is right."""
+
+    rows: list[dict[str, Any]]
+    bytes: tuple[int, ...]
+    answer: int
+    # Whether every choice begins in the middle of the prompt's last word, or right after its punctuation.
+    runs_together: bool = False
+
+
+def item_of(row: Any, separator: str, chat: bool) -> Item:
+    """`chat` makes the prompt a user's turn, and each choice the assistant's. So do messages in either."""
+    if not isinstance(row, Mapping) or not ("choices" in row or row.keys() >= set(PREFERENCE_FIELDS)):
+        raise BadRowError('an item needs "choices", or else "chosen" and "rejected".')
+    choices: Any = row["choices"] if "choices" in row else [row[name] for name in PREFERENCE_FIELDS]
+    labels = None
+    if isinstance(choices, Mapping):
+        # As in ARC and OpenBookQA.
+        choices, labels = choices.get("text"), choices.get("label")
+    if not is_sequence(choices) or holds_messages(choices) or len(choices) < 2:
+        raise BadRowError("an item needs a list of two or more choices.")
+    choices = [_choice(choice, at) for at, choice in enumerate(choices)]
+    answer, prompt = _answer(row.get("answer", 0), choices, labels), row.get("prompt")
+    if chat or row.get("chat") or any(map(holds_messages, (prompt, *choices))):
+        return _chat_item(prompt, choices, answer, {name: row[name] for name in BESIDE_CHAT if name in row})
+    prompt = utf8(prompt).decode()
+    # The prompt's last white space is scored, as in lm-eval: it may join one choice's token and not another's.
+    context = prompt.rstrip()
+    between = prompt[len(context) :] + separator
+    rows = [{"prompt": context, "completion": between + choice} for choice in choices]
+    is_joined = (
+        bool(context) and not between and context[-1].isascii() and all(c[0].isalnum() for c in choices)
+    )
+    return Item(rows, tuple(len(utf8(choice)) for choice in choices), answer, is_joined)
+
+
+def _choice(choice: Any, at: int) -> Any:
+    if holds_messages(choice):
+        return [choice] if isinstance(choice, Mapping) else list(choice)
+    if choice is None or choice != choice or (isinstance(choice, str) and not choice):
+        raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
+    if not isinstance(choice, str | Real):
+        raise BadRowError(f"choice {at} must be text or messages, not {choice!r:.60}.")
+    return str(choice)
+
+
+def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, Any]) -> Item:
+    turns = [[{"role": "assistant", "content": it}] if isinstance(it, str) else it for it in choices]
+    # Choices that are whole chats begin with their prompt, whether or not the row has it again.
+    shared = min(min(shared_length(turns[0], other), len(other) - 1) for other in turns)
+    if shared and not (holds_messages(prompt) and turns[0][: len(prompt)] != list(prompt)):
+        prompt, turns = turns[0][:shared], [own[shared:] for own in turns]
+    if prompt is None or not len(prompt):
+        raise BadRowError("a choice between chat turns needs a prompt, or chats that begin alike.")
+    rows = [{"prompt": prompt, "completion": own} | beside for own in turns]
+    return Item(rows, tuple(_bytes_of_turns(own, at) for at, own in enumerate(turns)), answer)
+
+
+def _bytes_of_turns(turns: Sequence[Mapping[str, Any]], at: int) -> int:
+    parts = (turn.get(key) for turn in turns for key in ("content", "value", "tool_calls", "function_call"))
+    if size := sum(len(utf8(str(part))) for part in parts if part):
+        return size
+    raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
+
+
+def _answer(answer: Any, choices: list[Any], labels: Any) -> int:
+    """A number counts from 0. A text may be a label, a letter, a number or a choice, if it can mean only one."""
+    numbers = range(len(choices))
+    if isinstance(answer, str):
+        text = answer.strip()
+        found = {at for at in numbers if isinstance(choices[at], str) and choices[at].strip() == text}
+        if is_sequence(labels) and text in list(labels)[: len(choices)]:
+            return list(labels).index(text)
+        # Choices may repeat, and the first of them is the one that gets picked.
+        found = set(sorted(found)[:1])
+        found |= {
+            at for at in numbers if text.upper() in (str(at), f"{at}.0", ascii_uppercase[at : at + 1] or None)
+        }
+    else:
+        answer = answer.item() if hasattr(answer, "item") and not is_sequence(answer) else answer
+        found = {at for at in numbers if isinstance(answer, Real) and answer == at}
+    if len(found) > 1:
+        raise BadRowError(
+            f"the answer {answer!r:.60} could be the text of one choice or the place of another. "
+            "Save it as a number in JSON or Parquet, counting from 0."
+        )
+    if not found:
+        raise BadRowError(
+            f"the answer {answer!r:.60} is none of its {len(choices)} choices. "
+            f"Give a number from 0 to {len(choices) - 1}, a letter from A, or the choice's text."
+        )
+    return found.pop()

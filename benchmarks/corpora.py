@@ -1,6 +1,7 @@
 """What the driver itself costs on large inputs: `python -m benchmarks.corpora [CASE...]`, on Linux.
 
 The model is tiny, so reading, planning and saving show. Each run has a fresh process and one thread.
+The variable CHAT_TEMPLATE may name a file for the case `chats`, in place of SmolLM2's template.
 """
 
 import argparse
@@ -10,9 +11,10 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +29,9 @@ def short_texts(count: int, median_words: int) -> Iterator[str]:
         yield " ".join(words[start : start + length])
 
 
-def write_rows(path: Path, texts: Iterator[str]) -> Path:
+def write_rows(path: Path, rows: Iterable[str | dict]) -> Path:
     with path.open("w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+        file.writelines(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows)
     return path
 
 
@@ -54,33 +56,57 @@ def score(path: Path) -> str:
     )
 
 
-def read_and_tokenize(path: Path) -> str:
+def tokenizing_rate(track: Any, source: Any) -> float:
+    """Tokens a second, from the file to the windows."""
+    from ppl.scoring.window_table import WindowTable
+    from ppl.tokenizing.ids import tokenize
+
+    started, tokens = time.process_time(), 0
+    for unit in track.corpus(source).units():
+        tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
+        tokens += WindowTable(tokenized, track.rules, 0).counts.tokens
+    return tokens / (time.process_time() - started)
+
+
+def track_of(name: str) -> Any:
     from transformers import AutoTokenizer
 
     import ppl
-    from ppl.scoring.window_table import WindowTable
-    from ppl.tokenizing.ids import tokenize
     from tests import tiny
 
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    track = ppl.Scorer(tiny.model(vocab_size=len(tokenizer), context=1024), tokenizer).track
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = tiny.model(vocab_size=len(tokenizer), context=1024)
+    return ppl.Scorer(model, tokenizer, chat_template=os.environ.get("CHAT_TEMPLATE")).track
 
-    def units() -> Iterator:
-        return track.corpus(ppl.read(path)).units()
 
+def read_and_tokenize(path: Path) -> str:
+    import ppl
+
+    track = track_of("distilbert/distilgpt2")
     started = time.process_time()
-    tables = (
-        WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, 0)
-        for unit in units()
-    )
-    tokens = sum(int(table.lengths.sum()) for table in tables)
+    rate = tokenizing_rate(track, ppl.read(path))
     tokenized = time.process_time()
-    for _ in units():
-        pass
-    return (
-        f"{tokens:,} tokens, {tokens / (tokenized - started):,.0f} a second; "
-        f"reading alone, {tokens / (time.process_time() - tokenized):,.0f} a second"
-    )
+    track.corpus(ppl.read(path)).read_through()
+    reading = rate * (tokenized - started) / (time.process_time() - tokenized)
+    return f"{rate:,.0f} tokens a second; reading alone, {reading:,.0f} a second"
+
+
+def chats(folder: Path) -> str:
+    """The same turns in chats of each length, against each chat's texts as one plain document."""
+    import ppl
+
+    track, lines = track_of("HuggingFaceTB/SmolLM2-135M-Instruct"), []
+    texts = list(short_texts(8192, 20))
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    for turns in (2, 8, 64, 512):
+        parts = [slice(at, at + turns) for at in range(0, len(texts), turns)]
+        plain = ppl.read(write_rows(folder / "a.jsonl", ("\n".join(texts[part]) for part in parts)))
+        chat = ppl.read(write_rows(folder / "b.jsonl", ({"messages": messages[p]} for p in parts)), chat=True)
+        rates = np.max([[tokenizing_rate(track, each) for each in (plain, chat)] for _ in range(3)], axis=0)
+        lines.append(
+            f"{turns} turns, {rates[1]:,.0f} tokens a second, {rates[1] / rates[0]:.2f} of plain text's"
+        )
+    return "\n  ".join(["", *lines])
 
 
 def peak_megabytes() -> float:
@@ -101,6 +127,7 @@ CASES: dict[str, tuple[Callable[[Path], Path], Callable[[Path], str]]] = {
         lambda folder: write_rows(folder / "a.jsonl", short_texts(100_000, 20)),
         read_and_tokenize,
     ),
+    "chats": (lambda folder: folder, chats),
 }
 
 

@@ -32,7 +32,9 @@ class Tokenized:
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
-    # Texts and completions are encoded in one call, which is much faster than a call for each.
+    # Documents of a kind are encoded in one call, which is much faster than a call for each.
+    chats = [document.text for document in documents if document.text and document.kind == "chat"]
+    markups = iter(tokenizer.encoder.encode(chats, parse_special=True) if chats else [])
     plain = [document for document in documents if document.text and document.kind != "chat"]
     texts = iter(_texts(plain, tokenizer.encoder, rules) if plain else [])
 
@@ -44,7 +46,7 @@ def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Ru
             return _with_own_bos(given, tokenizer.bos, rules)
         if document.kind == "chat":
             encoder, literals = tokenizer.encoder, () if rules.parses_special_tokens else document.literals
-            encoded = _encode_markup(document.text, literals, encoder)
+            encoded = _with_literals(document.text, next(markups), literals, encoder)
             return _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules)
         return next(texts)
 
@@ -84,7 +86,8 @@ def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[To
             spelled = (
                 () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
             )
-            encoded = _encode_markup(document.text, [match.start() for match in spelled], encoder)
+            (whole,) = encoder.encode([document.text], parse_special=True)
+            encoded = _with_literals(document.text, whole, [match.start() for match in spelled], encoder)
             item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
         else:
             item = _marked(document, encoder, next(encodings), rule, prefix)
@@ -122,9 +125,8 @@ def _warn_of_misreadings(
         )
 
 
-def _encode_markup(text: bytes, literals: Sequence[int], encoder: Encoder) -> Encoded:
-    """The special tokens that the text spells out are markup, except for those at the bytes in `literals`."""
-    whole = encoder.encode([text], parse_special=True)[0]
+def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], encoder: Encoder) -> Encoded:
+    """`whole` has every special token in the text as markup. Those at the bytes in `literals` become text."""
     if not literals:
         return whole
     # Each stretch between two tokens of markup is encoded again, as text, if it holds a literal.

@@ -5,7 +5,7 @@ then cut out of the text.
 """
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -51,6 +51,7 @@ class TracedTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         environment = _compile_jinja_template("").environment.overlay()
         environment.filters = environment.filters | {"ppl_mark": _mark}
+        environment.is_safe_attribute = _remembered(environment.is_safe_attribute)
         marker = _Marker()
         try:
             tree = environment.parse(source)
@@ -86,6 +87,18 @@ class TracedTemplate:
             start = max((spans[-1][1] for spans in rendering.written.values()), default=0)
             rendering.written[last] = [(start, len(rendering.text))]
         return rendering
+
+
+def _remembered(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
+    """The sandbox judges an attribute by its name and its object's type. Asking anew is a third of a rendering."""
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def remembering(subject: Any, name: str, value: Any) -> bool:
+        if (key := (type(subject), name)) not in verdicts:
+            verdicts[key] = is_safe(subject, name, value)
+        return verdicts[key]
+
+    return remembering
 
 
 def _mark(subject: Any, depth: int, at: Any = None) -> str:

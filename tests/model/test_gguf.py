@@ -126,6 +126,14 @@ def test_rope_scaling_is_applied(name, tmp_path):
     assert (reference.largest_error(scorer, llama()) > 0.1) == bool(rope)
 
 
+def test_yarn_without_truncation_is_applied(tmp_path):
+    rope, settings = ROPES["yarn"]
+    keys = settings["keys"] | scaling(yarn_truncate=False)["keys"]
+    scorer = ppl.Scorer(write(tmp_path / "tiny.gguf", keys=keys))
+    assert reference.largest_error(scorer, llama(**rope, truncate=False)) < 2e-4
+    assert reference.largest_error(scorer, llama(**rope)) > 0.01
+
+
 @pytest.mark.skipif(not shutil.which(llama_cpp.PROGRAM), reason="needs llama.cpp")
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("name", ROPES)

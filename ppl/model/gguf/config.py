@@ -204,6 +204,10 @@ def _gpt2(file: Description, settings: Settings) -> Settings:
     return {"n_inner": None if width == 4 * settings["n_embd"] else width}
 
 
+def _gpt_oss(file: Description, settings: Settings) -> Settings:
+    return {"sliding_window": file.key("attention.sliding_window")}
+
+
 def _lfm2(file: Description, settings: Settings) -> Settings:
     heads = _by_layer(file, "attention.head_count_kv")
     return {
@@ -273,6 +277,7 @@ _ARCHITECTURES = {
     "gemma2": ("gemma2", _gemma2),
     "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
+    "gpt-oss": ("gpt_oss", _gpt_oss),
     "gpt2": ("gpt2", _gpt2),
     "lfm2": ("lfm2", _lfm2),
     "llama": ("llama", _nothing_more),

@@ -56,6 +56,7 @@ def _yarn(file: Description, factor: float, attention: float, original: int) -> 
         "factor": factor,
         "original_max_position_embeddings": original,
         "attention_factor": attention * file.key(_SCALING + "yarn_attn_factor", usual_attention),
+        "truncate": file.key(_SCALING + "yarn_truncate", True),
         "beta_fast": file.key(_SCALING + "yarn_beta_fast", 32.0),
         "beta_slow": file.key(_SCALING + "yarn_beta_slow", 1.0),
     }

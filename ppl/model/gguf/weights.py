@@ -19,7 +19,10 @@ from ppl.model.gguf.description import Description
 # Weights that gguf's own table of names lacks, by the end of their name.
 _MORE_NAMES = {
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "experts.down_proj": "ffn_down_exps.weight",
+    "experts.down_proj_bias": "ffn_down_exps.bias",
+    "self_attn.sinks": "attn_sinks.weight",
     "mlp.gate.weight": "ffn_gate_inp.weight",
     "e_score_correction_bias": "exp_probs_b.bias",
     "dt_bias": "ssm_dt.bias",
@@ -115,6 +118,11 @@ def _restored(name: str, architecture: str, config: Any, tensor: Tensor) -> Tens
         return tensor.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     if architecture == "gpt2" and name.startswith("blk.") and tensor.ndim == 2:
         return tensor.T
+    if architecture == "gpt-oss" and kind.endswith("_exps"):
+        if "gate_up" in kind:
+            # transformers has the rows of the gate and of the up projection in turns.
+            tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return tensor.transpose(1, -1)
     if architecture in ("bloom", "falcon") and kind == "attn_qkv":
         return _by_attention_group(tensor, config.hidden_size, config.num_attention_heads)
     if architecture in ("qwen35", "qwen35moe"):

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     )
     from ppl.analysis.probabilities import from_probabilities
     from ppl.api.comparing import compare
+    from ppl.api.leaderboards import leaderboard
     from ppl.api.saved_runs import compare_runs
     from ppl.api.scorer import Scorer, perplexity
     from ppl.inputs.reading import read
+    from ppl.ranking import Leaderboard
 
 __all__ = [
     "Choices",
@@ -33,6 +35,7 @@ __all__ = [
     "DocumentScore",
     "Head",
     "ItemScore",
+    "Leaderboard",
     "PositionBin",
     "PplError",
     "PplWarning",
@@ -45,6 +48,7 @@ __all__ = [
     "compare",
     "compare_runs",
     "from_probabilities",
+    "leaderboard",
     "logit_logprobs",
     "perplexity",
     "read",
@@ -56,10 +60,12 @@ __all__ = [
 # Imported on first use, so that `import ppl` brings in neither torch nor transformers.
 # The public names that are not listed here or imported above are those of the op.
 _MODULES = {
+    "Leaderboard": "ppl.ranking",
     "Scorer": "ppl.api.scorer",
     "compare": "ppl.api.comparing",
     "compare_runs": "ppl.api.saved_runs",
     "from_probabilities": "ppl.analysis.probabilities",
+    "leaderboard": "ppl.api.leaderboards",
     "perplexity": "ppl.api.scorer",
     "read": "ppl.inputs.reading",
 }

@@ -144,7 +144,11 @@ class Comparison:
         lines = [("Verdict", self.verdict), ("Ratio", f"{self.ratio:.4f} (other over base, per {self.per})")]
         if self.ratio_interval is not None:
             lines.append(("  95% interval", "{:.4f} to {:.4f}".format(*self.ratio_interval)))
-        return "\n".join(f"{label:<18}{text}" for label, text in (*lines, *self.divergence_lines()))
+        lines += self.divergence_lines()
+        for side, result in (("Base", self.base), ("Other", self.other)):
+            size = "" if result.size_in_words is None else f"; {result.size_in_words}"
+            lines.append((side, f"perplexity {result.perplexity:.4f}{size}"))
+        return "\n".join(f"{label:<18}{text}" for label, text in lines)
 
     def __repr__(self) -> str:
         names = ("kl", "top1_agreement", "delta_p_mean", "delta_p_rms")

@@ -63,6 +63,9 @@ class Result:
     # For each field of `group_by` and each of its values, the result of those documents alone.
     groups: Mapping[str, Mapping[str, "Result"]] | None = field(default=None, hash=False)
     by_position: tuple[PositionBin, ...] | None = None
+    # The size of the model's weight files. A live model has none, and an adapter has no bits per weight.
+    model_bytes: int | None = field(default=None, compare=False)
+    bits_per_weight: float | None = field(default=None, compare=False)
 
     @property
     def mean_nll(self) -> float:
@@ -99,6 +102,13 @@ class Result:
             }
             for name, groups in self.groups.items()
         }
+
+    @property
+    def size_in_words(self) -> str | None:
+        if self.model_bytes is None:
+            return None
+        bits = "" if self.bits_per_weight is None else f", {self.bits_per_weight:.2f} bits per weight"
+        return binary_units(self.model_bytes) + bits
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, ready for strict JSON. A breakdown that was not asked for has no key."""
@@ -163,6 +173,13 @@ def each_group(
 
 def _mean(values: list[Any]) -> float | None:
     return sum(values) / len(values) if values and None not in values else None
+
+
+def binary_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return (
+        f"{size / 1024**power:.{2 if power > 2 else 1}f} {'KMGT'[power - 1]}iB" if power else f"{size} bytes"
+    )
 
 
 def json_ready(value: Any) -> Any:

@@ -133,6 +133,8 @@ class Evaluation:
             model=model.name,
             path=model.path.name,
             backend=model.backend,
+            model_bytes=model.model_bytes,
+            bits_per_weight=model.bits_per_weight,
             cut_documents=counts.cut_documents,
             empty_documents=corpus.empty_documents,
             groups=each_group(lambda group: group.result(number), self.groups),

@@ -1,18 +1,29 @@
 """Compare two models in one pass over the text."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from ppl.api.pairs import Side, load_pair
+from ppl.api.references import read_against
 from ppl.api.running import Location, Outputs, run
+from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
 from ppl.errors import PplError, option
+from ppl.inputs.holding import held
+from ppl.inputs.rows import Source
 from ppl.scoring.track import LoadedModel, Track
+from ppl.storage.manifest import is_saved_run
+from ppl.storage.reference import Reference, tokenizer_difference
 from ppl.tokenizing.encoder import Encoder
 
 _EVERY_BYTE = "The models' tokenizers differ, so both must score every byte of the text"
+EVERY_BYTE_REFUSALS = {
+    "chat": f"{_EVERY_BYTE}, but each writes a chat in its own way. Use prompts and completions.",
+    "ids": f"{_EVERY_BYTE}, and token ids mean different things to them. Give text.",
+}
 
 
 def compare(
@@ -30,35 +41,76 @@ def compare(
     by_position: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Score `texts` with both models. `revision` is the base's alone; `dtype` is the other's too by default."""
+    """Score `texts` with both models, either of which may be the folder of a saved reference.
+
+    `revision` is the base's alone; `dtype` is the other's too by default.
+    """
+    outputs = Outputs(out, save_tokens, html, by_position)
+    trusts = Options.parse(options).trust_remote_code
+    references = [_reference(model, trusts) for model in (base, other)]
+    for reference in filter(None, references):
+        options, texts = reference.completed(options), held(texts)
     settings = Options.parse(options)
     others = Options.parse(
         options | {"dtype": other_dtype or options.get("dtype"), "revision": other_revision}
     )
-    outputs = Outputs(out, save_tokens, html, by_position)
-    pair = load_pair(Side(base, tokenizer, settings), Side(other, other_tokenizer, others))
-    encoders = [encoder for each in pair if (encoder := each.tokenizer.encoder_if_any)]
-    refusals = {}
-    if len(encoders) < 2 or _read_alike(encoders[0], encoders[1], settings):
-        tracks = [Track.of(pair, settings)]
-        templates = {str(encoder.tokenizer.chat_template) for encoder in encoders}
-        if len(templates) > 1 and settings.chat_template is None:
-            refusals["chat"] = (
-                "The models' chat templates differ, so they would not score the same text. "
-                f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
-            )
-    else:
-        tracks = [_track_of_every_byte(each, settings) for each in pair]
+    sides = [Side(base, tokenizer, settings), Side(other, other_tokenizer, others)]
+    for at, saved in enumerate(references):
+        if saved is not None:
+            sides[at] = _with_reference(sides[at], saved, texts, options)
+    pair = load_pair(*sides)
+    if read_alike(pair, settings):
+        return on_one_track(pair, texts, settings, outputs)
+    for reference in filter(None, references):
+        raise _another_tokenizer(reference, pair)
+    tracks = [track_of_every_byte(each, settings) for each in pair]
+    return cast(
+        Comparison, run(tracks[0].corpus(texts, refusals=EVERY_BYTE_REFUSALS), tracks, settings, outputs)
+    )
+
+
+def on_one_track(pair: Sequence[LoadedModel], texts: Any, options: Options, outputs: Outputs) -> Comparison:
+    """For models that read alike."""
+    track, refusals = Track.of(pair, options), {}
+    templates = {str(encoder.tokenizer.chat_template) for encoder in _encoders(pair)}
+    if len(templates) > 1 and options.chat_template is None:
         refusals["chat"] = (
-            f"{_EVERY_BYTE}, but each writes a chat in its own way. Use prompts and completions."
+            "The models' chat templates differ, so they would not score the same text. "
+            f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
         )
-        refusals["ids"] = f"{_EVERY_BYTE}, and token ids mean different things to them. Give text."
-    corpus = tracks[0].corpus(texts, refusals=refusals)
-    return cast(Comparison, run(corpus, tracks, settings, outputs))
+    return cast(Comparison, run(track.corpus(texts, refusals=refusals), [track], options, outputs))
 
 
-def _read_alike(first: Encoder, second: Encoder, options: Options) -> bool:
+def _reference(model: Any, trust_remote_code: bool) -> Reference | None:
+    return Reference(model, trust_remote_code) if is_name(model) and is_saved_run(model) else None
+
+
+def _with_reference(side: Side, reference: Reference, texts: Source, options: dict[str, Any]) -> Side:
+    if side.options.revision is not None:
+        raise PplError(
+            f'"{reference.folder}" is a saved reference, which has no revisions. Leave the revision out.'
+        )
+    read_against(reference, texts, side.tokenizer, options)
+    return replace(side, model=None, reference=reference)
+
+
+def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> PplError:
+    return PplError(
+        f'The reference in "{reference.folder}" was saved with another tokenizer: '
+        f"{tokenizer_difference(*_encoders(pair))}. KL needs the same tokens. To rank {pair[1].model.name} "
+        "by bits per byte, use `leaderboard`."
+    )
+
+
+def _encoders(pair: Sequence[LoadedModel]) -> list[Encoder]:
+    return [encoder for each in pair if (encoder := each.tokenizer.encoder_if_any)]
+
+
+def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     """Whether the two would make the same tokens and windows of a text."""
+    if len(encoders := _encoders(pair)) < 2:
+        return True
+    first, second = encoders
     uses_prefix = first.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
     same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
     same_start &= first.added[0][1:] == second.added[0][1:]
@@ -68,7 +120,7 @@ def _read_alike(first: Encoder, second: Encoder, options: Options) -> bool:
     return first.digest == second.digest and (options.bos == "never" or (same_start and same_prefix))
 
 
-def _track_of_every_byte(loaded: LoadedModel, options: Options) -> Track:
+def track_of_every_byte(loaded: LoadedModel, options: Options) -> Track:
     """With its own tokens and windows, and a prefix token, so that the first token is scored too."""
     if PROTOCOLS[options.protocol] not in (SLIDING, LM_EVAL):
         raise PplError(

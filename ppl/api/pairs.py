@@ -64,7 +64,7 @@ class Side:
 
 
 def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
-    base, other = _with_a_base(base, other), _with_a_base(other, base)
+    base, other = with_a_base(base, other), with_a_base(other, base)
     if base.reference is not None:
         other_model = other.load()
         base_model = base.load(beside=other_model)
@@ -93,7 +93,7 @@ def _device_of_head(loaded: LoadedModel) -> torch.device:
     return path.head.weight.device if isinstance(path, FusedPath) else loaded.model.device
 
 
-def _with_a_base(side: Side, partner: Side) -> Side:
+def with_a_base(side: Side, partner: Side) -> Side:
     """`base_model` is for the side that is an adapter. One whose own base is gone takes its partner for it."""
     if not side.is_saved_adapter:
         return side.with_base_model(None) if partner.is_saved_adapter else side

@@ -22,6 +22,7 @@ from ppl.scoring.track import Track
 
 if TYPE_CHECKING:
     from ppl.storage.parts import Parts
+    from ppl.storage.reference import NewReference
 
 Location = str | PathLike[str]
 
@@ -34,6 +35,8 @@ class Outputs:
     save_tokens: bool = False
     html: Location | None = None
     by_position: bool = False
+    # What `save_reference` has prepared.
+    reference: "NewReference | None" = None
 
     def __post_init__(self) -> None:
         out = Path(self.out or "")
@@ -91,11 +94,12 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     from ppl.storage import stored_breakdowns
     from ppl.storage.folder import RunFolder
 
-    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens)
+    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens, outputs.reference)
     with folder.claimed(job.team) as parts:
         job.corpus.checks.append(folder.check_unit)
         if parts is not None:
             parts.by_token = bool(breakdowns)
+            parts.reference_folder = None if outputs.reference is None else folder.path
             evaluation = evaluate(parts)
             outcome = conclude(evaluation)
             if job.team.rank == 0:

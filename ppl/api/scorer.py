@@ -9,14 +9,17 @@ from ppl.analysis.transcript import Transcript
 from ppl.api.choosing import choose
 from ppl.api.flow import flow, started, to_end
 from ppl.api.loading import load
+from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, run
 from ppl.choices import Choices
 from ppl.core.options import Options
 from ppl.errors import PplError
 from ppl.inputs.documents import is_sequence
+from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.results import CompletionScore, DocumentScore, Result
 from ppl.scoring.track import Track
+from ppl.storage.files import check_reference_folder
 from ppl.tokens import TokenScores
 
 
@@ -36,9 +39,14 @@ class Scorer:
         save_tokens: bool = False,
         html: Location | None = None,
         by_position: bool = False,
+        save_reference: bool = False,
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
         outputs = Outputs(out, save_tokens, html, by_position)
+        check_reference_folder(save_reference, out)
+        if save_reference and out is not None:
+            texts = held(texts)
+            outputs = replace(outputs, reference=new_reference(self.track, texts, out, self.options))
         return cast(Result, run(self.track.corpus(texts), [self.track], self.options, outputs))
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
@@ -85,11 +93,20 @@ def perplexity(
     save_tokens: bool = False,
     html: Location | None = None,
     by_position: bool = False,
+    save_reference: bool = False,
     **options: Any,
 ) -> Result:
     """Score `texts`, one string or an iterable of documents, with a model that is loaded for this call."""
+    check_reference_folder(save_reference, out)
     scorer = Scorer(model, tokenizer, **options)
-    return scorer.score(texts, out=out, save_tokens=save_tokens, html=html, by_position=by_position)
+    return scorer.score(
+        texts,
+        out=out,
+        save_tokens=save_tokens,
+        html=html,
+        by_position=by_position,
+        save_reference=save_reference,
+    )
 
 
 def _completion(pair: Any) -> Mapping[str, Any]:

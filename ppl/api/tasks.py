@@ -13,11 +13,12 @@ from ppl.errors import PplError
 from ppl.report.progress import Progress
 from ppl.scoring.bodies import Body
 from ppl.scoring.figures import Figures
-from ppl.scoring.loop import score_windows
+from ppl.scoring.loop import States, score_windows
 from ppl.scoring.shares import Round, Share
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts, WindowTable
+from ppl.storage.states import TrackStates
 from ppl.tokenizing import pieces
 from ppl.tokenizing.ids import tokenize
 
@@ -46,6 +47,7 @@ class Task:
     table: WindowTable | None
     # By the number of the group. Like `counts`, they are the whole unit's, and one process has them.
     group_counts: Mapping[int, Counts] = field(default_factory=dict)
+    states: States | None = None
 
 
 def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> list[Task]:
@@ -56,12 +58,14 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
     unit, track, size = share.unit, tracks[number], share.size / len(tracks)
     work = None if parts is None else parts.load(unit.number, number)
     done = np.zeros(0, int) if work is None else work.windows
-    own = done[share.owns(done)]
-    saved = iter(()) if work is None else work.figures(own)
+    reference_folder = None if parts is None else parts.reference_folder
     # Parts do not hold the groups' counts, so that a run may be resumed with other groups.
     groupings = unit.groupings if share.leads else ()
-    if work is not None and work.counts is not None and work.is_whole and not groupings:
-        return Task(share, number, track, work.counts, size, saved, len(own), np.zeros(0, int), None)
+    if work is not None and work.counts is not None and work.is_whole and not (groupings or reference_folder):
+        own = done[share.owns(done)]
+        return Task(
+            share, number, track, work.counts, size, work.figures(own), len(own), np.zeros(0, int), None
+        )
     tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
     table = WindowTable(tokenized, track.rules, unit.start)
     by_group = {
@@ -72,9 +76,25 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
     # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
     for model in track.models:
         table.check_ids(model.input_vocabulary, model.path.width)
+    states = TrackStates(track.models, unit.number, table, reference_folder)
+    if states.saved is not None:
+        # A window is done only if its states are saved too.
+        done = np.intersect1d(done, states.saved.windows)
+    own = done[share.owns(done)]
+    saved = iter(()) if work is None else work.figures(own)
     left = np.setdiff1d(np.arange(len(table)), done, assume_unique=True)
     return Task(
-        share, number, track, table.counts, size, saved, len(own), left[share.owns(left)], table, by_group
+        share,
+        number,
+        track,
+        table.counts,
+        size,
+        saved,
+        len(own),
+        left[share.owns(left)],
+        table,
+        by_group,
+        states,
     )
 
 
@@ -93,7 +113,9 @@ def score_task(
     for figures in task.saved:
         progress.advance(0, figures, is_new=False)
         yield figures, Counts()
-    for figures in () if table is None else score_windows(task.track, bodies, table, task.windows, team):
+    for figures in (
+        () if table is None else score_windows(task.track, bodies, table, task.windows, team, task.states)
+    ):
         if parts is not None:
             parts.save(unit.number, task.number, task.counts, figures)
         team.check()

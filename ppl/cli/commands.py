@@ -9,6 +9,7 @@ from typer import Exit, Option, Typer
 import ppl
 from ppl.cli.choose import choose
 from ppl.cli.compare import compare
+from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
 
@@ -28,6 +29,7 @@ def about(version: Annotated[bool, Option("--version", help="Show the version an
 
 app.command()(score)
 app.command()(compare)
+app.command()(leaderboard)
 app.command()(choose)
 app.command(
     "lm-eval",

@@ -1,5 +1,6 @@
 """`ppl compare`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -13,12 +14,12 @@ from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
-from ppl.storage.manifest import is_saved_run
+from ppl.storage.manifest import Manifest, is_saved_run
 
 
 @with_flag_groups
 def compare(
-    base: Annotated[str, Argument(help=f"{MODEL_HELP}, or a saved run.", show_default=False)],
+    base: Annotated[str, Argument(help=f"{MODEL_HELP}, or a saved run or reference.", show_default=False)],
     other: Annotated[str, Argument(help="The one to compare with it.", show_default=False)],
     files: Files = None,
     *,
@@ -41,7 +42,7 @@ def compare(
     with reported(outputs.out, outputs.json), naming_flags():
         gates.check_limits()
         options = options_of(scoring, outputs)
-        if is_saved_run(base) or is_saved_run(other):
+        if _is_of_saved_runs([base, other], has_text=bool(files or inputs.text or inputs.dataset)):
             flags = (
                 given(inputs) | given(scoring) | given(outputs) | {name: 1 for name in others if others[name]}
             )
@@ -67,3 +68,10 @@ def compare(
         if prints(options):
             summary.show(comparison, outputs.json)
             gates.enforce([comparison])
+
+
+def _is_of_saved_runs(names: list[str], has_text: bool) -> bool:
+    """Whether only their sums are compared. Beside a model, or with its text, a reference stands for a model."""
+    runs = [name for name in names if is_saved_run(name)]
+    are_references = all(Manifest.read(Path(run)).reference is not None for run in runs)
+    return not (has_text and are_references) if len(runs) == 2 else not (has_text or are_references)

@@ -20,6 +20,7 @@ from ppl.inputs.rows import EncodedText, Row, Source, as_source, names_a_file
 
 _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200
+_WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin", "adapter_model.bin")
 
 
 def source_of(
@@ -28,6 +29,11 @@ def source_of(
     """`more` has a command's own keywords for `read`."""
     if flags.text:
         return _typed(files, flags)
+    for file in filter(_is_model, files):
+        raise PplError(
+            f'"{file}" is a model, where a text belongs. To rank several models against a base, use: '
+            "ppl leaderboard BASE MODEL... -i FILE"
+        )
     if not files and flags.dataset is None and not distributed and not sys.stdin.isatty():
         files = ["-"]
     if "-" in files and distributed:
@@ -61,6 +67,13 @@ def check_not_an_input(output: Path, files: list[str]) -> None:
         for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
             if match and output.resolve().is_relative_to(Path(match).expanduser().resolve()):
                 raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')
+
+
+def _is_model(name: str) -> bool:
+    path = Path(name)
+    if not path.is_dir():
+        return name.lower().endswith(".gguf")
+    return any(next(path.glob(pattern), None) for pattern in _WEIGHTS)
 
 
 def _last(name: str, value: Any) -> Any:

@@ -16,6 +16,7 @@ from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
 from ppl.inputs.rows import Source
 from ppl.report.terminal import ColouredTokens
+from ppl.storage.files import check_reference_folder
 
 if TYPE_CHECKING:
     from ppl.api.scorer import Scorer
@@ -30,6 +31,14 @@ def score(
     scoring: ScoringFlags,
     outputs: OutputFlags,
     by_position: ByPosition = False,
+    save_reference: Annotated[
+        bool,
+        Option(
+            "--save-reference",
+            help="Save in --out what an exact KL from this model needs.",
+            rich_help_panel="Output",
+        ),
+    ] = False,
     show_tokens: Annotated[
         bool,
         Option("--show-tokens", help="Print a short text, coloured by surprise.", rich_help_panel="Output"),
@@ -38,6 +47,7 @@ def score(
     """Measure one model's perplexity on a text."""
     with reported(outputs.out, outputs.json), naming_flags():
         options = options_of(scoring, outputs)
+        check_reference_folder(save_reference, outputs.out)
         source = source_of(files or [], inputs, outputs, options["distributed"])
         source, shown = short(source) if show_tokens else (source, [])
         import_engine()
@@ -48,6 +58,7 @@ def score(
             save_tokens=outputs.save_tokens,
             html=outputs.html,
             by_position=by_position,
+            save_reference=save_reference,
         )
         if prints(options):
             is_joined = scorer.track.rules.protocol.text == "joined"

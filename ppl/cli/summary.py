@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -16,6 +17,9 @@ from ppl.core.intervals import LEAST_DOCUMENTS
 from ppl.errors import PplError
 from ppl.report.characters import printable
 from ppl.results import Interval, Result, exp
+
+if TYPE_CHECKING:
+    from ppl.ranking import Leaderboard
 
 _LABEL_WIDTH = 18
 _LISTED = 5
@@ -30,7 +34,10 @@ def show(outcome: Result | Comparison, as_json: bool) -> None:
 
 
 def show_lines(
-    outcome: Result | Comparison | Choices, lines: Iterable[Line], as_json: bool, after: Iterable[str] = ()
+    outcome: "Result | Comparison | Choices | Leaderboard",
+    lines: Iterable[Line],
+    as_json: bool,
+    after: Iterable[str] = (),
 ) -> None:
     try:
         if as_json:
@@ -79,6 +86,8 @@ def _of_result(result: Result) -> Iterator[Line]:
     }
     yield from ((label, _figure(value)) for label, value in figures.items() if value is not None)
     yield "Model", str(result.model)
+    if result.size_in_words is not None:
+        yield "Size on disk", result.size_in_words
     yield "Head", f"{_PATHS.get(str(result.path), result.path)}, {result.backend} backend"
     yield "Signature", result.signature
 

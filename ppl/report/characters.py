@@ -28,6 +28,11 @@ def printable(text: str, keep: str = "") -> str:
     return _UNPRINTABLE.sub(spelled, text)
 
 
+def spreadsheet_text(text: str) -> str:
+    """With an apostrophe before what a spreadsheet would run. Taking one off undoes it."""
+    return "'" * bool(re.match(r"['\s]*[=+\-@]|'*[\t\r]", text)) + text
+
+
 def shortened(text: str, most: int) -> str:
     """Printable, and of at most `most` characters."""
     return "".join(_fitting(_GRAPHEME.findall(text[: most + 1]), most))

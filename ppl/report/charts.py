@@ -41,7 +41,7 @@ _ALONE = (("", colours.OTHER, "-", "o"),)
 def spread_chart(models: Sequence[ModelNotes]) -> Markup:
     shares = [notes.spread / notes.spread.sum() for notes in models]
     edges = np.arange(MOST_BITS + 2)
-    with _axes("spread") as axes:
+    with new_axes("spread") as axes:
         if len(shares) == 1:
             fills = [colours.surprise_shade(bits).background for bits in edges[:-1]]
             axes.bar(edges[:-1] + 0.5, shares[0], 0.84, color=fills, edgecolor=_GREY, linewidth=0.6)
@@ -54,12 +54,12 @@ def spread_chart(models: Sequence[ModelNotes]) -> Markup:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.locator_params(axis="y", nbins=5, steps=[1, 2, 5, 10])
         axes.set(xlabel="bits", ylabel="share of the tokens")
-        return _svg(axes)
+        return svg_of(axes)
 
 
 def context_chart(models: Sequence[ModelNotes], per: str) -> Markup:
     curves, looks = [notes.by_context(per) for notes in models], _PAIR if len(models) == 2 else _ALONE
-    with _axes("context") as axes:
+    with new_axes("context") as axes:
         for bins, (label, colour, line, marker) in zip(curves, looks, strict=True):
             points = [each.mean_context for each in bins], [each.bits for each in bins]
             axes.plot(*points, color=colour, linestyle=line, marker=marker, markersize=4, label=label)
@@ -74,17 +74,17 @@ def context_chart(models: Sequence[ModelNotes], per: str) -> Markup:
         axes.set(xlabel="tokens of context", ylabel=f"bits per {per}")
         if len(curves) == 2:
             axes.legend()
-        return _svg(axes)
+        return svg_of(axes)
 
 
 @contextmanager
-def _axes(name: str) -> Iterator[Axes]:
+def new_axes(name: str) -> Iterator[Axes]:
     """Axes that use neither pyplot nor the caller's style. The salt keeps two charts' SVG ids apart."""
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]):
         yield Figure(layout="constrained").subplots()
 
 
-def _svg(axes: Axes) -> Markup:
+def svg_of(axes: Axes) -> Markup:
     file = io.StringIO()
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     assert isinstance(axes.figure, Figure)

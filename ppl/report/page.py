@@ -38,6 +38,9 @@ class Page:
         if len(html) >= MOST_BYTES:
             # A short text can still have a token for every byte.
             html = render(results, comparison, findings, whole=False)
+        self.save(html)
+
+    def save(self, html: bytes) -> None:
         path = self._path.resolve()
         # A device or a pipe, such as /dev/stdout, cannot be replaced.
         is_special = self._path.exists() and not self._path.is_file()

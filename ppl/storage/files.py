@@ -75,6 +75,13 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
 
 
+def check_reference_folder(save_reference: bool, out: object) -> None:
+    if save_reference and out is None:
+        raise PplError(
+            f"{option('save_reference')} needs a folder to save it in. Give one with {option('out')}."
+        )
+
+
 def checksum(path: Path) -> str | None:
     """The file's SHA-256, or None if it cannot be read."""
     try:

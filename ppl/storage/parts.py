@@ -72,6 +72,8 @@ class Parts:
         self._tracks = tracks
         # Whether this process has saved any token's figures.
         self.has_saved = False
+        # The folder in which the run also saves its hidden states, if it does.
+        self.reference_folder: Path | None = None
         # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
         self.by_token = False
         # The digests are cumulative, so a unit's vouches for all before it.

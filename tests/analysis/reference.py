@@ -43,3 +43,11 @@ def blunt(seed=0, **settings):
     model = tiny.model(seed, **settings)
     model.transformer.ln_f.weight.data *= 0.1
     return model
+
+
+def noisy(size):
+    """The tiny model with this much noise in its weights, as a quantized copy has."""
+    model, generator = tiny.model(), torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        parameter.data += size * torch.randn(parameter.shape, generator=generator)
+    return model

@@ -1,0 +1,86 @@
+"""Put models in order by their loss against one base, and find the neighbours that cannot be told apart."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ppl.comparison import Comparison
+from ppl.core.intervals import BlockSums, Per, mean_interval
+from ppl.results import Result, json_ready
+
+_ROUNDING = 1e-9
+_OF_RESULT = ("model_bytes", "bits_per_weight", "perplexity", "bits_per_byte", "tokens")
+_OF_COMPARISON = (
+    *("per", "ratio", "ratio_interval", "kl", "kl_interval", "kl_percentiles"),
+    *("top1_agreement", "delta_p_mean", "delta_p_rms"),
+)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One row of a leaderboard. The base has no comparison, and a model that failed has only its error."""
+
+    model: str
+    result: Result | None = None
+    comparison: Comparison | None = None
+    error: str | None = None
+    # From 1, for the lowest loss.
+    rank: int | None = None
+    # Whether the paired 95% interval of its gap to the row above holds 0, or there is no interval.
+    tied_with_above: bool = False
+
+    @property
+    def is_base(self) -> bool:
+        return self.result is not None and self.comparison is None
+
+    @property
+    def is_by_byte(self) -> bool:
+        return self.comparison is not None and self.comparison.per == "byte"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The row's figures, ready for strict JSON. Every row has the same keys."""
+        figures = {name: getattr(self, name) for name in ("rank", "model", "is_base", "tied_with_above")}
+        figures |= {name: getattr(self.result, name, None) for name in _OF_RESULT}
+        figures |= {name: getattr(self.comparison, name, None) for name in _OF_COMPARISON}
+        return json_ready(figures | {"error": self.error})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row without its rank, with the sums by block of its model and of the base on the same bytes."""
+
+    standing: Standing
+    blocks: BlockSums | None = None
+    base_blocks: BlockSums | None = None
+
+
+def ranked(entries: Sequence[Entry]) -> tuple[Standing, ...]:
+    """Best first, and the failures last.
+
+    Each loss is taken less the base's on the same bytes, since a model with another tokenizer scores the first
+    token of each document, which the others may leave out.
+    """
+    per: Per = "bytes" if any(entry.standing.is_by_byte for entry in entries) else "tokens"
+    scored = sorted((each for each in entries if each.standing.result), key=lambda each: _gap(each, per))
+    standings = [
+        replace(entry.standing, rank=at + 1, tied_with_above=at > 0 and _is_tie(scored[at - 1], entry, per))
+        for at, entry in enumerate(scored)
+    ]
+    return (*standings, *(entry.standing for entry in entries if entry.standing.result is None))
+
+
+def _gap(entry: Entry, per: Per) -> float:
+    if (comparison := entry.standing.comparison) is None:
+        return 0.0
+    base, other = (side.nll / getattr(side, per) for side in (comparison.base, comparison.other))
+    return math.inf if math.isnan(other - base) else other - base
+
+
+def _is_tie(first: Entry, second: Entry, per: Per) -> bool:
+    added, subtracted = (second.blocks, first.base_blocks), (second.base_blocks, first.blocks)
+    interval = mean_interval(list(filter(None, added)), list(filter(None, subtracted)), per)
+    if interval is None:
+        return math.isinf(_gap(first, per)) == math.isinf(_gap(second, per))
+    # The same model twice differs only by the rounding of this sum.
+    return interval[0] <= _ROUNDING and interval[1] >= -_ROUNDING

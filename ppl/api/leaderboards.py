@@ -1,0 +1,252 @@
+"""Rank many models against one base: save the base as a reference, and compare each model with that."""
+
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ppl.analysis.standings import Entry, Standing, ranked
+from ppl.api.comparing import EVERY_BYTE_REFUSALS, on_one_track, read_alike, track_of_every_byte
+from ppl.api.entrants import Entrant, digest, entrants_of
+from ppl.api.kept_weights import KeptWeights
+from ppl.api.pairs import Side, load_base, load_pair, with_a_base
+from ppl.api.references import new_reference, read_against
+from ppl.api.running import Location, Outputs, run
+from ppl.checkpoints.locating import is_name
+from ppl.comparison import Comparison
+from ppl.core.options import Options
+from ppl.errors import PageError, PplError, PplWarning, first_line, option
+from ppl.inputs.holding import held
+from ppl.model.identity import identity
+from ppl.model.loading import choose_device
+from ppl.ranking import Leaderboard
+from ppl.report.characters import printable
+from ppl.scoring.team import is_first_process, join_team
+from ppl.scoring.track import LoadedModel, Track
+from ppl.storage import files
+from ppl.storage.manifest import is_saved_run
+from ppl.storage.reference import Reference
+from ppl.storage.states import UnusableReferenceError
+from ppl.storage.tables import read_blocks
+
+_BASE, _BASE_ON_EVERY_BYTE, _MODELS = "base", "base-every-byte", "models"
+_SOURCE = "source.json"
+_Value = TypeVar("_Value")
+
+
+def leaderboard(
+    models: Any,
+    texts: Any,
+    *,
+    tokenizer: Any = None,
+    out: Location | None = None,
+    html: Location | None = None,
+    **options: Any,
+) -> Leaderboard:
+    """Rank `models` against the first of them, with one in memory at a time. With `out`, only new ones are scored."""
+    settings = Options.parse(options)
+    Outputs(out)
+    base, *others = entrants_of(models, settings.revision, out)
+    page = None
+    if html is not None:
+        # Imported late: matplotlib would slow every start.
+        from ppl.report.page import Page
+
+        page = Page(html, [], out)
+    with tempfile.TemporaryDirectory(prefix="ppl-") if out is None else nullcontext(out) as folder:
+        contest = _Contest(Path(folder), base, others, texts, tokenizer, options)
+        board = contest.leaderboard()
+    if page is not None and is_first_process(settings.distributed):
+        from ppl.report.ranking_page import as_page
+
+        try:
+            page.save(as_page(board.rows, board.base))
+        except PplError as error:
+            raise PageError(str(error), board) from error
+    return board
+
+
+class _Contest:
+    """One call's work, in a folder that holds the base's reference and a comparison for each other model."""
+
+    def __init__(
+        self,
+        folder: Path,
+        base: Entrant,
+        others: Sequence[Entrant],
+        texts: Any,
+        tokenizer: Any,
+        options: dict[str, Any],
+    ) -> None:
+        self._settings, self._kept = Options.parse(options), KeptWeights()
+        self._base, self._others, self._texts, self._tokenizer = base, others, held(texts), tokenizer
+        self._folder = self._of_first_process(folder)
+        self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)
+        self._reference = self._saved_base(_BASE, options)
+        self._options = self._reference.completed(options)
+        self._settings = Options.parse(self._options)
+        corpus = read_against(self._reference, self._texts, tokenizer, self._options)
+        groups = {
+            field: {value: it.text_digest for value, it in each.items()}
+            for field, each in corpus.groups.items()
+        }
+        # A comparison that is saved holds for this reference, and for these rows, ids and groups of its text.
+        self._digest = digest(self._reference.digest, corpus.digest, groups)
+
+    def leaderboard(self) -> Leaderboard:
+        entries = []
+        for number, entrant in enumerate(self._others, 1):
+            try:
+                entries.append(self._entry(entrant, f"Model {number} of {len(self._others)}"))
+            except UnusableReferenceError:
+                raise
+            except PplError as error:
+                warnings.warn(f"{entrant.label} is left unranked. {error}", PplWarning, stacklevel=3)
+                entries.append(Entry(Standing(entrant.label, error=str(error))))
+        self._kept.release()
+        comparisons = [entry.standing.comparison for entry in entries]
+        # A comparison's base has the groups of this call, which the reference may have been saved without.
+        bases = (each.base for each in comparisons if each and each.per == "token")
+        base = replace(next(bases, self._reference.result), model=self._base_label)
+        blocks = read_blocks(self._reference.folder)
+        rows = ranked([Entry(Standing(self._base_label, base), blocks, blocks), *entries])
+        # No process may delete a temporary folder that another is still reading.
+        self._of_first_process(None)
+        return Leaderboard(base, comparisons, rows)
+
+    @property
+    def _base_label(self) -> str:
+        return self._reference.model.name if self._is_given_as_reference else self._base.label
+
+    def _saved_base(self, name: str, options: dict[str, Any]) -> Reference:
+        """The base is loaded only if its reference is unfinished, or if its files may have changed since."""
+        trusts, folder = self._settings.trust_remote_code, self._folder / name
+        if self._is_given_as_reference:
+            return Reference(self._base.model, trusts)
+        source = {"key": self._base.key(self._settings), "state": self._base.state(self._settings)}
+        if self._of_first_process((folder / files.RESULT).exists()):
+            reference = Reference(folder, trusts)
+            options = reference.completed(options)
+            saved = files.read_json(folder / _SOURCE) if (folder / _SOURCE).exists() else {}
+            is_gone = source["state"] is None and self._base.is_gone and saved.get("key") == source["key"]
+            if self._of_first_process(is_gone or (saved == source and source["state"] is not None)):
+                return reference
+            # Before the base takes minutes to load, and with the message that names the difference.
+            read_against(reference, self._texts, self._tokenizer, options)
+            del reference
+        self._save_base(folder, self._base.options(Options.parse(options)))
+        if is_first_process(self._settings.distributed):
+            files.write_json(folder / _SOURCE, source, folder)
+        return Reference(folder, trusts)
+
+    def _save_base(self, folder: Path, options: Options) -> None:
+        self._say(f"Base: {self._base.label}")
+        others = [Side(each.model, None, options) for each in self._others]
+        loaded = load_base(Side(self._base.model, self._tokenizer, options, kept=self._kept), others)
+        loaded.model.name = self._base.label
+        track = Track.of([loaded], options)
+        outputs = Outputs(folder, reference=new_reference(track, self._texts, folder, options))
+        run(track.corpus(self._texts), [track], options, outputs)
+
+    def _entry(self, entrant: Entrant, heading: str) -> Entry:
+        stem = entrant.key(self._settings, self._digest)
+        state = self._of_first_process(entrant.state(self._settings))
+        folder = self._of_first_process(self._finished(entrant, stem, state))
+        if folder is None:
+            self._say(f"{heading}: {entrant.label}")
+            folder = self._scored(entrant, stem, state)
+        with files.reading(folder / files.RESULT):
+            saved = Comparison.from_dict(files.read_json(folder / files.RESULT))
+        base, other = replace(saved.base, model=self._base_label), replace(saved.other, model=entrant.label)
+        base_blocks, blocks = (read_blocks(folder / side) for side in files.SIDES)
+        return Entry(
+            Standing(entrant.label, other, replace(saved, base=base, other=other)), blocks, base_blocks
+        )
+
+    def _finished(self, entrant: Entrant, stem: str, state: str | None) -> Path | None:
+        """A model that has been deleted since, as a trainer deletes old checkpoints, keeps its latest figures."""
+        if state is None and not entrant.is_gone:
+            return None
+        results = (self._folder / _MODELS).glob(f"{stem}-{state or '*'}/{files.RESULT}")
+        latest = max(results, key=lambda result: result.stat().st_mtime_ns, default=None)
+        return latest and latest.parent
+
+    def _scored(self, entrant: Entrant, stem: str, state: str | None) -> Path:
+        pair = self._together(lambda: self._pair(entrant, self._reference))
+        # A live model has no files, so its weights tell whether it is new.
+        folder = self._folder / _MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
+        if read_alike(pair, self._settings):
+            on_one_track(pair, self._texts, self._settings, Outputs(folder))
+            return folder
+        base = track_of_every_byte(pair[0], self._settings)
+        base.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
+        adds_bos = base.tokenizer.encoder.adds_bos
+        if (bos := base.rules.bos_rule(adds_bos)) != Track.of(pair[:1], self._settings).rules.bos_rule(
+            adds_bos
+        ):
+            # The reference lacks each document's first token, so the base needs another. It is made once.
+            del pair, base
+            reference = self._base_on_every_byte(bos)
+            pair = self._together(lambda: self._pair(entrant, reference))
+            base = track_of_every_byte(pair[0], self._settings)
+        tracks = [base, track_of_every_byte(pair[1], _within_context(self._settings, pair[1]))]
+        run(base.corpus(self._texts), tracks, self._settings, Outputs(folder))
+        return folder
+
+    def _base_on_every_byte(self, bos: str) -> Reference:
+        if self._is_given_as_reference:
+            raise PplError(
+                "Its tokenizer is not the reference's, so both must score every byte, and the reference leaves out "
+                f"each document's first token. Give the base itself, or save it with {option('bos', bos)}."
+            )
+        return self._saved_base(_BASE_ON_EVERY_BYTE, self._options | {"bos": bos})
+
+    def _pair(self, entrant: Entrant, reference: Reference) -> tuple[LoadedModel, LoadedModel]:
+        options = entrant.options(self._settings)
+        if not is_name(entrant.model):
+            self._kept.release()
+        elif is_saved_run(entrant.model):
+            raise PplError("It is a saved run, and only the base can be one. Name the model itself.")
+        other = Side(entrant.model, None, options, kept=self._kept)
+        if is_name(self._base.model) and not self._is_given_as_reference:
+            other = with_a_base(other, Side(self._base.model, None, self._base.options(self._settings)))
+        pair = load_pair(Side(None, self._tokenizer, self._settings, reference), other)
+        pair[1].model.name = entrant.label
+        return pair
+
+    def _together(self, load: Callable[[], _Value]) -> _Value:
+        """If a model fails to load in one process, all must go on to the next."""
+        value, error = None, None
+        try:
+            value = load()
+        # A model that runs its own code may fail in any way.
+        except Exception as cause:
+            error = (
+                str(cause) if isinstance(cause, PplError) else f"{type(cause).__name__}: {first_line(cause)}"
+            )
+        if error := next(filter(None, self._gathered(error)), None):
+            raise PplError(error)
+        return cast(_Value, value)
+
+    def _of_first_process(self, value: _Value) -> _Value:
+        return self._gathered(value)[0]
+
+    def _gathered(self, value: _Value) -> list[_Value]:
+        with join_team(self._settings.distributed, choose_device(self._settings)) as team:
+            return team.gather(value)
+
+    def _say(self, heading: str) -> None:
+        if self._settings.progress and is_first_process(self._settings.distributed):
+            print(printable(heading), file=sys.stderr, flush=True)
+
+
+def _within_context(options: Options, loaded: LoadedModel) -> Options:
+    """The reference's window, unless that is above this model's context. Then the stride shrinks with it."""
+    context, window, stride = loaded.model.context, options.window, options.stride
+    if context is None or window is None or stride is None or window <= context:
+        return options
+    return replace(options, window=context, stride=max(stride * context // window, 1))

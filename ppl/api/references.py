@@ -1,0 +1,104 @@
+"""Check, before any scoring, that a reference can be saved, or that a saved one fits the text."""
+
+import shutil
+import sys
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppl.api.loading import encoder_of
+from ppl.checkpoints.locating import Checkpoint
+from ppl.core.options import Options
+from ppl.errors import PplError, is_on_command_line, option
+from ppl.inputs.corpus import Corpus, Unit
+from ppl.inputs.rows import Source
+from ppl.model.stored import head_matrix
+from ppl.results import binary_units
+from ppl.scoring.team import is_first_process
+from ppl.scoring.track import Track
+from ppl.scoring.window_table import WindowTable
+from ppl.storage import files
+from ppl.storage.reference import NewReference, Reference, text_digest, tokenizer_files
+from ppl.tokenizing.ids import tokenize
+from ppl.tokenizing.loading import load_chat_template
+
+# For the run's tables and its parts, and for each state's place in its file.
+_SPARE_BYTES, _SPARE_BYTES_PER_TOKEN = 1 << 20, 8
+
+
+def new_reference(track: Track, texts: Source, out: str | PathLike[str], options: Options) -> NewReference:
+    """Tokenizes the whole text to find the reference's size, and stops as soon as that is above the disk's room."""
+    (loaded,), folder = track.loaded, Path(out)
+    model = loaded.model
+    if model.is_sharded:
+        raise PplError("A sharded model cannot be saved as a reference. Give its checkpoint's name.")
+    # Its owner may have adapted its head since it was loaded.
+    model.refresh()
+    head = head_matrix(model)
+    saved_tokenizer = tokenizer_files(loaded.tokenizer.encoder_if_any, options.trust_remote_code)
+    fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
+    row_bytes = head.hidden_size * model.path.forward.dtype.itemsize
+    is_complete, room = (folder / files.RESULT).exists(), _room(folder)
+    units, tokens = [], 0
+    for unit in () if is_complete else track.corpus(texts).units():
+        units.append(text_digest(unit))
+        tokens += _scored_tokens(unit, track)
+        if (needed := fixed + _SPARE_BYTES + tokens * (row_bytes + _SPARE_BYTES_PER_TOKEN)) > room:
+            raise PplError(
+                f'The reference needs at least {binary_units(needed)} of disk, and "{out}" has room for '
+                f"{binary_units(room)}. Free some space, give {option('out')} a folder on another disk, or use a "
+                f"shorter text: each scored token takes {row_bytes:,} bytes."
+            )
+    if tokens and (options.progress or is_on_command_line()) and is_first_process(options.distributed):
+        size = binary_units(fixed + tokens * row_bytes)
+        print(
+            f"The reference takes {size} on disk, for {tokens:,} scored tokens.", file=sys.stderr, flush=True
+        )
+    from_gguf = model.model_bytes is not None and Checkpoint(model.name).is_gguf
+    return NewReference(loaded, head, from_gguf, saved_tokenizer, units)
+
+
+def _room(folder: Path) -> int:
+    """The disk's free bytes, and those that an unfinished run has filled already."""
+    with files.writing_in(folder):
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        written = sum(file.stat().st_size for file in (folder / files.REFERENCE).glob("*/*.safetensors"))
+        return shutil.disk_usage(nearest).free + written
+
+
+def _scored_tokens(unit: Unit, track: Track) -> int:
+    table = WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, unit.start)
+    if table.mask is None:
+        return int((table.stop - table.first_target).sum())
+    scored_before = np.append(0, table.mask.cumsum())
+    return int((scored_before[table.stop] - scored_before[table.first_target]).sum())
+
+
+def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:
+    """The corpus, read to its end, if it is the reference's. `options` are those that the reference has completed."""
+    settings = Options.parse(options)
+    encoder = None if tokenizer is None else encoder_of(tokenizer, settings)
+    reference.read_with(encoder, load_chat_template(settings.chat_template))
+    corpus = Track.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
+    expected = iter(reference.units)
+    for unit in corpus.units():
+        if text_digest(unit) != next(expected, None):
+            first, last = unit.documents[0], unit.documents[-1]
+            where = first.name if first is last else f"documents {first.index:,} to {last.index:,}"
+            raise _another_text(reference, corpus, f"differs in {where}")
+    if next(expected, None):
+        raise _another_text(reference, corpus, f"ends after {corpus.documents:,}")
+    return corpus
+
+
+def _another_text(reference: Reference, corpus: Corpus, how: str) -> PplError:
+    count = reference.result.documents
+    return PplError(
+        f'The reference in "{reference.folder}" was saved on another text, of {count:,} document{"s" * (count != 1)}. '
+        f"This one {how}. Give the same text and input options{' and chat template' * ('chat' in corpus.kinds)}, "
+        f"or save a new reference in another {option('out')} folder."
+    )

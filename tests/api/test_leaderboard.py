@@ -1,0 +1,226 @@
+"""Many models against one base."""
+
+import gc
+import json
+import math
+import shutil
+import weakref
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from scipy import stats
+from transformers import AutoModelForCausalLM
+
+import ppl
+from ppl.api.entrants import entrants_of
+from ppl.model import loading
+from tests import tiny
+from tests.analysis.reference import TEXTS, blunt, noisy, plain
+
+TOKENIZER = tiny.tokenizer()
+IDS = TOKENIZER(TEXTS).input_ids
+FEW = TEXTS[:12]
+MODELS = {"base": tiny.model, "far": lambda: noisy(0.3), "near": lambda: noisy(0.002), "blunt": blunt}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name, build in MODELS.items():
+        build().save_pretrained(folder / name)
+        TOKENIZER.save_pretrained(folder / name)
+    tiny.save(folder / "small", vocab_size=300, context=32)
+    return folder
+
+
+@pytest.fixture
+def loads(saved, tmp_path, monkeypatch):
+    """Works in a copy of the models. Lists those that are loaded, and fails if an earlier one is still in memory."""
+    monkeypatch.chdir(shutil.copytree(saved, tmp_path / "work"))
+    names, weights, load = [], [], loading._load_weights
+
+    def watched(checkpoint, *arguments):
+        with torch.no_grad():
+            assert [each() for each in weights] == [None] * len(weights)
+        names.append(Path(checkpoint.name).name)
+        model = load(checkpoint, *arguments)
+        weights.append(weakref.ref(model.transformer.ln_f.weight))
+        return model
+
+    monkeypatch.setattr(loading, "_load_weights", watched)
+    # Collecting among torch's million objects would take most of the time.
+    gc.freeze()
+    yield names
+    gc.unfreeze()
+
+
+def assert_plain(comparison, base, other, ids=IDS):
+    expected = plain(base, other, ids)
+    ratio = math.exp((expected.nll - expected.base_nll).mean())
+    assert (comparison.ratio, comparison.kl) == pytest.approx(
+        (ratio, float(expected.kl.mean())), rel=1e-4, abs=1e-6
+    )
+
+
+def test_each_model_is_loaded_once_and_alone_and_ranked_by_its_loss(loads):
+    board = ppl.leaderboard(list(MODELS), iter(TEXTS))
+    assert loads == list(MODELS)
+    for name, comparison in zip(list(MODELS)[1:], board.comparisons, strict=True):
+        assert comparison.other.model == name
+        assert_plain(comparison, tiny.model(), MODELS[name]())
+    nll = {name: float(plain(build(), build(), IDS).nll.sum()) for name, build in MODELS.items()}
+    assert [(row.rank, row.model) for row in board.rows] == list(enumerate(sorted(nll, key=nll.get), 1))
+    size = Path("far/model.safetensors").stat().st_size
+    far = board.comparisons[0].other
+    assert (far.model_bytes, far.bits_per_weight) == (size, 8 * size / tiny.model().num_parameters())
+    assert (board.base.model, board.base.nll) == ("base", pytest.approx(nll["base"]))
+
+
+def test_neighbours_are_tied_as_a_paired_t_test_on_the_blocks_has_it(loads):
+    # Five blocks of 256 ids, in each of which as many tokens are scored, so the groups are the blocks.
+    ids = torch.randint(320, (20, 64), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = ppl.leaderboard(list(MODELS), ids).rows
+    means = [plain(MODELS[row.model](), MODELS[row.model](), ids).nll.view(5, -1).mean(1) for row in rows]
+    ties = [stats.ttest_rel(above, below).pvalue > 0.05 for above, below in pairwise(means)]
+    assert [row.tied_with_above for row in rows] == [False, *ties]
+    assert set(ties) == {True, False}
+
+
+def test_a_later_call_loads_only_what_is_new_or_has_changed(loads):
+    first = ppl.leaderboard(["base", "far", "near"], FEW, out="out", window=32)
+    for gone in ("base", "far"):
+        shutil.rmtree(gone)
+    noisy(0.1).save_pretrained("near")
+    second = ppl.leaderboard(["base", "far", "near", "blunt"], FEW, out="out")
+    assert loads == ["base", "far", "near", "near", "blunt"]
+    assert second.comparisons[0] == first.comparisons[0]
+    assert second.comparisons[1].kl > 10 * first.comparisons[1].kl
+    assert "window=32" in second.comparisons[2].other.signature
+    third = ppl.leaderboard(["out/base", "blunt"], FEW, out="out")
+    assert (len(loads), third.base.model, third.comparisons) == (5, "base", second.comparisons[2:])
+
+
+@pytest.mark.parametrize(
+    ("base", "texts", "options", "words"),
+    [
+        ("near", FEW, {}, "another model"),
+        ("base", FEW[1:], {}, "another text"),
+        ("base", FEW, {"stride": 8}, "another protocol"),
+    ],
+)
+def test_a_folder_takes_only_its_own_base_text_and_protocol(loads, base, texts, options, words):
+    ppl.leaderboard(["base", "far"], FEW, out="out")
+    with pytest.raises(ppl.PplError, match=words):
+        ppl.leaderboard([base, "far"], texts, out="out", **options)
+
+
+def test_a_model_that_fails_has_its_error_in_its_row_and_the_rest_go_on(loads):
+    Path("far/model.safetensors").write_bytes(b"cut short")
+    broken = tiny.model()
+    broken.transformer.ln_f.weight.data[0] = math.nan
+    broken.save_pretrained("near")
+    with pytest.warns(ppl.PplWarning, match="left unranked"):
+        board = ppl.leaderboard(["base", "far", "./none", "near", "blunt"], FEW)
+    assert board.comparisons[:3] == [None] * 3
+    assert_plain(board.comparisons[3], tiny.model(), blunt(), IDS[:12])
+    assert [(row.model, row.rank) for row in board.rows[2:]] == [
+        ("far", None),
+        ("./none", None),
+        ("near", None),
+    ]
+    assert "no such folder" in board.failures["./none"]
+    assert "NaN" in board.failures["near"]
+
+
+def test_adapters_share_their_bases_weights_and_leave_them_as_they_were(loads):
+    kinds = {"a": {}, "b": {"modules_to_save": ["ln_f"]}, "c": {}, "biased": {"bias": "all"}, "d": {}}
+    adapted = {}
+    for seed, (name, settings) in enumerate(kinds.items()):
+        torch.manual_seed(seed)
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, **settings)
+        adapted[name] = get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config).eval()
+        for parameter in (each for each in adapted[name].parameters() if each.requires_grad):
+            parameter.data = parameter.data + 0.2 * torch.randn_like(parameter)
+        adapted[name].save_pretrained(name)
+    board = ppl.leaderboard(["base", *kinds], FEW)
+    # Only the one that trains the base's biases needs a base of its own, which the next cannot use.
+    assert loads == ["base"] * 3
+    for comparison, model in zip(board.comparisons, adapted.values(), strict=True):
+        assert_plain(comparison, tiny.model(), model, IDS[:12])
+        assert comparison.other.bits_per_weight is None
+    live = ppl.leaderboard(
+        {"plain": adapted["a"].get_base_model(), "tuned": adapted["a"]}, FEW, tokenizer=TOKENIZER
+    )
+    assert_plain(live.comparisons[0], tiny.model(), adapted["a"], IDS[:12])
+    assert {row.model for row in live.rows} == {"plain", "tuned"}
+
+
+def test_a_live_model_is_known_by_its_weights(loads):
+    model = noisy(0.002)
+    ppl.leaderboard([tiny.model(), model], FEW, tokenizer=TOKENIZER, out="out")
+    model.load_state_dict(noisy(0.3).state_dict())
+    board = ppl.leaderboard([tiny.model(), model], FEW, tokenizer=TOKENIZER, out="out")
+    assert_plain(board.comparisons[0], tiny.model(), model, IDS[:12])
+    assert len({row.model for row in board.rows}) == 2
+
+
+def test_another_tokenizer_is_ranked_by_the_byte_against_the_base_on_every_byte(loads):
+    texts = [text[:20] for text in TEXTS[:40]]
+    board = ppl.leaderboard(["base", "small", "blunt"], texts, out="out")
+    by_byte, by_token = board.comparisons
+    small = tiny.model(vocab_size=300, context=32), tiny.tokenizer(300)
+    nll = [
+        sum(float(tiny.plain_nll(model, [0, *ids]).sum()) for ids in tokenizer(texts).input_ids)
+        for model, tokenizer in ((tiny.model(), TOKENIZER), small)
+    ]
+    size = len("".join(texts).encode())
+    assert (by_byte.per, by_byte.kl, by_byte.ratio) == (
+        "byte",
+        None,
+        pytest.approx(math.exp((nll[1] - nll[0]) / size)),
+    )
+    gaps = {
+        "base": 0,
+        "small": (nll[1] - nll[0]) / size,
+        "blunt": (by_token.other.nll - board.base.nll) / board.base.bytes,
+    }
+    assert [row.model for row in board.rows] == sorted(gaps, key=gaps.get)
+    assert "Bits/byte" in str(board)
+    with pytest.warns(ppl.PplWarning, match='save it with `bos="document"`'):
+        ppl.leaderboard(["out/base", "small"], texts)
+    assert ppl.leaderboard(["out/base-every-byte", "small"], texts).comparisons[0].ratio == pytest.approx(
+        by_byte.ratio
+    )
+
+
+def test_each_group_has_each_models_figures_even_if_the_folder_had_no_groups(loads):
+    rows = [{"text": text, "lang": "ab"[at % 2]} for at, text in enumerate(FEW)]
+    Path("rows.json").write_text(json.dumps(rows))
+    ppl.leaderboard(["base", "far"], ppl.read("rows.json"), out="out")
+    board = ppl.leaderboard(["base", "far"], ppl.read("rows.json", group_by=["lang"]), out="out")
+    groups = board.comparisons[0].groups["lang"]
+    assert_plain(groups["b"], tiny.model(), noisy(0.3), IDS[1:12:2])
+    assert board.base.groups["lang"].keys() == {"a", "b"}
+    lines = [line.split() for line in str(board).partition("By lang")[2].splitlines()]
+    assert [*lines[3][:2], lines[3][5]] == ["b", "far", f"{groups['b'].ratio:.4f}"]
+    assert lines[4][3] == f"{np.mean([each.other.perplexity for each in groups.values()]):.4f}"
+    assert board.to_csv().splitlines()[-1].endswith(",lang,b")
+
+
+def test_patterns_are_in_natural_order_and_a_revision_follows_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("ft/checkpoint-1000", "ft/checkpoint-20", "ft/checkpoint-500", "ft/out", "a@b", "c[1]"):
+        Path(name).mkdir(parents=True)
+    found = entrants_of(["ft/checkpoint-500", "ft/*", "org/model@refs/pr/1", "a@b", "c[1]"], None, "ft/out")
+    assert [(each.model, each.revision) for each in found] == [
+        *((f"ft/checkpoint-{step}", None) for step in (500, 20, 1000)),
+        *(("org/model", "refs/pr/1"), ("a@b", None), ("c[1]", None)),
+    ]
+    with pytest.raises(ppl.PplError, match="No file or folder matches"):
+        entrants_of(["a@b", "fit/*"], None, None)
+    with pytest.raises(ppl.PplError, match="at least one model"):
+        entrants_of("a@b", None, None)

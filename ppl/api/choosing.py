@@ -27,7 +27,8 @@ def choose(track: Track, options: Options, items: Any, separator: str | None, ch
             f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
         )
     scores = _Items(track, source, separator, chat)
-    corpus = track.corpus(replace(source, rows=scores.rows, group_by=()))
+    # No result comes early anyway, and a large unit has more questions of equal length to read together.
+    corpus = track.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
     with started(corpus, [track], options.distributed, options.progress) as job:
         evaluation = to_end(flow(job, [scores], by_document=True))
     (result,) = evaluation.results()

@@ -105,6 +105,7 @@ class Corpus(Tally):
         vocabulary: int,
         refusals: Mapping[str, str] | None = None,
         as_one_unit: bool = False,
+        starts_small: bool = True,
     ) -> None:
         """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused."""
         super().__init__()
@@ -123,7 +124,7 @@ class Corpus(Tally):
         self._chat = chat
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
-        self._as_one_unit = as_one_unit
+        self._as_one_unit, self._starts_small = as_one_unit, starts_small
         self._layout_hash = hashlib.sha256()
         self._exhausted = False
         self.unit_count = 0
@@ -145,7 +146,7 @@ class Corpus(Tally):
         for document in self._prepared():
             documents.append(document)
             self._take(document)
-            doublings = min(self.unit_count, _UNIT_DOUBLINGS)
+            doublings = min(self.unit_count, _UNIT_DOUBLINGS) if self._starts_small else _UNIT_DOUBLINGS
             if not self._as_one_unit and (
                 self.size - start >= _FIRST_UNIT_BYTES << doublings
                 or len(documents) == _FIRST_UNIT_DOCUMENTS << doublings

@@ -11,8 +11,10 @@ GPU_BATCH_TOKENS = 16384
 # Enough rows for the products to run at full speed. Larger activations are paged in afresh for each layer.
 CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
+# On any device, a forward pass costs more than this many tokens of padding do.
+_FREE_PADDING = 32
 # What a forward pass costs, in tokens. A CPU must fetch all the weights, and a GPU's host launches every kernel.
-CPU_PASS_TOKENS = 32
+CPU_PASS_TOKENS = 64
 GPU_PASS_TOKENS = 512
 
 
@@ -38,7 +40,7 @@ class Batcher:
         lengths: np.ndarray,
         switches: Sequence[int] = (),
         most: int | None = None,
-        free_padding: int = CPU_PASS_TOKENS,
+        free_padding: int = _FREE_PADDING,
     ) -> int:
         """How many of these inputs, which are sorted longest first, make the next batch. At least one.
 

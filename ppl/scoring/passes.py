@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.model.cache import CacheSize
 from ppl.scoring.batching import Batcher
-from ppl.scoring.prefixes import Prefix
+from ppl.scoring.prefixes import CACHED_PER_TOKEN, Prefix
 
 # Each level of prefixes keeps its cache while those below it are read.
 _MOST_LEVELS = 6
@@ -83,10 +83,13 @@ class Planner:
             sources = np.concatenate([np.asarray(own, int) for _, own in windows])
             yield from self._to_the_end(sources, parents, level, start, room)
 
-    @property
-    def _free_tokens(self) -> int:
-        """How many tokens a pass may waste, since splitting it would cost more."""
-        return self.pass_tokens // 2
+    def cost(self, tree: Prefix) -> float:
+        """About how long it takes to read all of it, in tokens."""
+        return sum(
+            self.pass_tokens + len(each.sources) * (each.stop - each.start + each.start / CACHED_PER_TOKEN)
+            for each in self.passes([tree])
+            if each.stop > each.start
+        )
 
     def _groups(self, branches: list[Branch], start: int, room: float) -> Iterator[list[Branch]]:
         """Prefixes of similar length, longest first.
@@ -100,7 +103,7 @@ class Planner:
             if group:
                 lost += repeats * (group[-1][1].length - stop)
                 size = (len(group) + 1) * (stop - start + self.cache.taken(start, stop))
-                if lost > self._free_tokens or size > room:
+                if lost > self.pass_tokens or size > room:
                     yield group
                     group, repeats, lost = [], 0, 0
             group.append(branch)
@@ -117,9 +120,9 @@ class Planner:
         while done < len(sources):
             width = int(widths[done])
             if level:
-                most = room // (width + self.cache.taken(start, start + width))
+                most = room // max(width + self.cache.taken(start, start + width), 1)
                 # A window that ends with its prefix needs no pass, so it must not pad one.
-                count = self.batcher.take(widths[done:], [0], max(int(most), 1), self._free_tokens)
+                count = self.batcher.take(widths[done:], [0], max(int(most), 1), self.pass_tokens)
             else:
                 count = (
                     self.batcher.take(widths[done:], self.switches) if width <= self.longest_batched else 1

@@ -17,6 +17,9 @@ from ppl.scoring.window_table import WindowTable
 
 # The checks of a model's cache take about this many passes, besides one real input.
 _CHECK_PASSES = 9
+# Costs are estimates, so sharing must promise to take no more than this share of the time.
+_MOST_COST = 0.85
+_LARGE_SAVING = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,21 @@ def plan(track: Track, table: WindowTable, windows: np.ndarray) -> Plan:
     longest = min(model.continuer.longest for model in models) if track.batcher.may_keep_prefixes else 0
     sources = {input: same[0] for input, same in inputs.items() if table.lengths[same[0]] <= longest}
     tree, lengths = prefix_tree(sources), table.lengths[list(sources.values())]
-    saved = int(lengths.sum()) - tree.work
-    if not tree.longer or saved <= _cost_of_checks(track, int(lengths.max()), planner.pass_tokens):
-        return Plan(planner.passes([Prefix(0, -1, windows=windows.tolist())]), twins)
-    tree.windows += np.setdiff1d(windows, list(sources.values()), assume_unique=True).tolist()
-    return Plan(_sharing_passes(track, planner, tree), twins, saved / int(table.lengths[windows].sum()))
+    whole = Prefix(0, -1, windows=windows.tolist())
+    if tree.longer:
+        saving = (int(lengths.sum()) - tree.work) / int(table.lengths[windows].sum())
+        tree.windows += np.setdiff1d(windows, list(sources.values()), assume_unique=True).tolist()
+        # Where most is shared, later units and calls will repay the checks even if this one does not.
+        checks = (
+            0 if saving >= _LARGE_SAVING else _cost_of_checks(track, int(lengths.max()), planner.pass_tokens)
+        )
+        if planner.cost(tree) + checks < _MOST_COST * planner.cost(whole):
+            return Plan(_sharing_passes(track, planner, tree), twins, saving)
+    return Plan(planner.passes([whole]), twins)
 
 
 def warn_of_lost_saving(fault: CacheFault, lost: Plan) -> None:
-    if lost.saving >= 0.5:
+    if lost.saving >= _LARGE_SAVING:
         warnings.warn(
             f"{fault}. Each input is read whole, which gives the right figures more slowly. "
             f"Use {option('share_prefixes', False)} to do so without this warning.",

@@ -20,7 +20,7 @@ def documents(lengths=LENGTHS, vocabulary=256, seed=0):
     return [torch.randint(16, vocabulary, (length,), generator=generator).tolist() for length in lengths]
 
 
-def branching(header=60, questions=(20, 19, 17), choices=(1, 2, 6, 9), seed=0):
+def branching(header=80, questions=(30, 29, 27), choices=(1, 2, 6, 9), seed=0):
     """One header, questions of these lengths after it, and choices of these lengths after each question."""
     (start,), asked = documents([header], seed=seed), documents(questions, seed=seed + 1)
     return [

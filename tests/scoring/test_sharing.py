@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ppl
+from ppl.scoring import batching
 from tests import tiny
 from tests.model import architectures, reference
 
@@ -47,7 +48,9 @@ def sliding():
 
 
 @pytest.mark.parametrize(("seed", "batch_tokens"), list(enumerate([60, 200, 2048, 2048, 500, 1])))
-def test_any_tree_of_documents_gets_the_figures_of_each_alone(sliding, seed, batch_tokens):
+def test_any_tree_of_documents_gets_the_figures_of_each_alone(sliding, seed, batch_tokens, monkeypatch):
+    # With cheap passes, even these short stretches are worth sharing, at every level.
+    monkeypatch.setattr(batching, "CPU_PASS_TOKENS", 1 + seed * seed)
     generator = np.random.default_rng(seed)
     texts = [ids for _ in range(3) for ids in random_tree(generator, [16] * 20 * (seed % 2))][:64]
     texts = [texts[at] for at in generator.permutation(len(texts))]
@@ -102,7 +105,7 @@ def test_a_model_that_fails_with_a_cache_is_scored_without_one(fault):
         first = int(arguments[0].min())
         if first and fault == "raises":
             raise IndexError("no such position")
-        return positions * 1.02 if first > (70 if "long" in fault else 0) else positions
+        return positions * 1.02 if first > (100 if "long" in fault else 0) else positions
 
     model.transformer.wpe.register_forward_hook(spoil)
     with pytest.warns(ppl.PplWarning, match="cannot read on from its cache.*`share_prefixes=False`") as said:
@@ -114,8 +117,8 @@ def test_a_model_that_fails_with_a_cache_is_scored_without_one(fault):
 def test_nothing_is_shared_across_a_change_of_rope(kind):
     rope = {"rope_type": kind, "rope_theta": 1e2, "factor": 2.0}
     if kind == "longrope":
-        rope |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 82}
-    context = 82 if kind == "dynamic" else 128
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 112}
+    context = 112 if kind == "dynamic" else 128
     model = architectures.build("llama", rope_parameters=rope, max_position_embeddings=context)
     scorer = ppl.Scorer(model, bos="never", window=128)
     ours = reference.our_nll(scorer, TASK)
@@ -148,7 +151,7 @@ def with_room_for(model, tokens):
 
 @pytest.mark.parametrize(("room", "last_resort"), [(95, "batches of"), (40, "in pieces of")])
 def test_lack_of_memory_halves_batches_and_at_last_reads_a_window_in_pieces(sliding, room, last_resort):
-    texts = reference.branching(questions=(20,) * 8, choices=(8, 9, 9, 9))
+    texts = reference.branching(header=60, questions=(20,) * 8, choices=(8, 9, 9, 9))
     scorer, limit = with_room_for(sliding, room)
     with limit, pytest.warns(ppl.PplWarning, match="Out of memory") as said:
         ours = reference.our_nll(scorer, texts)

@@ -7,7 +7,7 @@ from ppl.choices import Choices, ItemScore
 from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
 from ppl.results import CompletionScore, DocumentScore, PositionBin, Result
-from ppl.tokens import TokenScore, TokenScores
+from ppl.tokens import TokenScore, TokenScores, WordScore
 from ppl.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ __all__ = [
     "TokenScore",
     "TokenScores",
     "TokenStats",
+    "WordScore",
     "compare",
     "compare_runs",
     "from_probabilities",

@@ -11,6 +11,7 @@ from ppl.api.flow import flow, started, to_end
 from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, run
+from ppl.api.word_scores import word_scores
 from ppl.choices import Choices
 from ppl.core.options import Options
 from ppl.errors import PplError
@@ -20,7 +21,7 @@ from ppl.inputs.rows import Source
 from ppl.results import CompletionScore, DocumentScore, Result
 from ppl.scoring.track import Track
 from ppl.storage.files import check_reference_folder
-from ppl.tokens import TokenScores
+from ppl.tokens import TokenScores, WordScore
 
 
 class Scorer:
@@ -75,6 +76,10 @@ class Scorer:
         with started(self.track.corpus(text), [track], progress=self.options.progress) as job:
             (result,) = to_end(flow(job, [transcript])).results()
         return TokenScores(transcript.tokens(track), result)
+
+    def words(self, texts: Any, *, bow_correction: bool = False) -> Iterator[WordScore]:
+        """Each word's log-probability, lazily and in input order. docs/words.md explains the correction."""
+        return word_scores(self.track, self.options, texts, bow_correction)
 
     def _sums_by_document(self, texts: Any, track: Track) -> Iterator[DocumentSums]:
         with started(

@@ -12,6 +12,7 @@ from ppl.cli.compare import compare
 from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
+from ppl.cli.words import words
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -31,6 +32,7 @@ app.command()(score)
 app.command()(compare)
 app.command()(leaderboard)
 app.command()(choose)
+app.command()(words)
 app.command(
     "lm-eval",
     add_help_option=False,

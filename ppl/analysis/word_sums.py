@@ -1,0 +1,125 @@
+"""From token figures to each word's log-probability."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from ppl.analysis.collector import Collector, Scored
+from ppl.analysis.totals import Totals
+from ppl.core.word_spans import word_spans
+from ppl.inputs.documents import Document
+from ppl.scoring.figures import Figures, run_starts
+from ppl.scoring.team import Team
+from ppl.scoring.track import Track
+from ppl.tokens import WordScore
+
+_COLUMNS = ("document", "position", "offset", "bytes", "token", "nll", "word_start_mass")
+
+
+class WordSums(Collector):
+    """Holds one model's figures until their documents are complete, and then gives them up as words."""
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self._held: list[Figures] = []
+        # The tokens that were put after the texts, which are no part of any word.
+        self._added_nll, self._added_tokens = 0.0, 0
+
+    def add(self, scored: Scored) -> None:
+        own = scored.figures.of_model(0)
+        self._held.append(Figures({name: own[name] for name in _COLUMNS if name in own}))
+
+    def words(self, documents: list[Document], team: Team) -> Iterator[WordScore]:
+        """Those of a finished round. Every process gets them all."""
+        rows = Figures.concatenate([figures for held in team.gather(self._held) for figures in held])
+        self._held = []
+        if not len(rows):
+            return
+        rows = rows.take(np.lexsort((rows["position"], rows["document"])))
+        by_index = {document.index: document for document in documents}
+        for first, stop in pairwise([*run_starts(rows["document"]), len(rows)]):
+            yield from self._words_of(by_index[rows["document"][first]], rows.take(slice(first, stop)))
+
+    def without_added(self, totals: Totals) -> Totals:
+        return replace(totals, nll=totals.nll - self._added_nll, tokens=totals.tokens - self._added_tokens)
+
+    def _words_of(self, document: Document, rows: Figures) -> Iterator[WordScore]:
+        has_added = self._track.rules.reads_last_token and document.kind != "chat"
+        own = rows.take(slice(len(rows) - has_added))
+        text, is_special = document.text.decode(), self._are_special(document, own)
+        starts, ends = _in_characters(document.text, own)
+        stretches = [
+            (first, *word_spans(text, starts[first:stop], ends[first:stop]))
+            for first, stop in _stretches(document.text, own, is_special)
+        ]
+        firsts, word_starts, word_ends = np.hstack(
+            [(at + opening, *span) for at, opening, *span in stretches]
+        )
+        edges, logprobs = np.append(firsts, len(own)), 0.0 - np.add.reduceat(own["nll"], firsts)
+        if has_added:
+            self._added_nll += float(rows["nll"][-1])
+            self._added_tokens += 1
+        if "word_start_mass" in rows:
+            may_go_on = has_added and not text[-1].isspace() and not is_special[-1] and own["bytes"][-1] > 0
+            logprobs = self._corrected(logprobs, edges, rows, may_go_on)
+        columns = (column.tolist() for column in (word_starts, word_ends, logprobs, np.diff(edges)))
+        for start, end, logprob, tokens in zip(*columns, strict=True):
+            yield WordScore(document.index, text[start:end], start, end, logprob, tokens, document.id)
+
+    def _corrected(
+        self, logprobs: np.ndarray, edges: np.ndarray, rows: Figures, may_go_on: bool
+    ) -> np.ndarray:
+        """The chance that a new word starts moves from that word to the one before, whose end it predicts.
+
+        `edges` has each word's first row, and then the row after the last word. `may_go_on` says that the text
+        ends in a word, which the model could have made longer.
+        """
+        assert self._track.word_starts is not None
+        firsts = edges[:-1]
+        is_marked = self._track.word_starts[rows["token"][firsts]]
+        # No word comes before a text's first.
+        is_marked &= (rows["position"][firsts] > 0) & (rows["offset"][firsts] > 0)
+        taken = np.where(is_marked, rows["word_start_mass"][firsts], 0.0)
+        follows = rows["position"][firsts[1:]] == rows["position"][firsts[1:] - 1] + 1
+        given = np.append(
+            np.where(follows, taken[1:], 0.0), rows["word_start_mass"][-1] if may_go_on else 0.0
+        )
+        # A word of probability 0 keeps it, and rounding lifts none above 1.
+        return np.minimum(logprobs + given - np.where(np.isfinite(logprobs), taken, 0.0), 0.0)
+
+    def _are_special(self, document: Document, rows: Figures) -> np.ndarray:
+        """The special tokens that the text spells out. One that stands for an unknown character is not among them."""
+        spellings = self._track.tokenizer.encoder.special_tokens
+        are_special = np.zeros(len(rows), bool)
+        for at, token in enumerate(rows["token"].tolist()):
+            if token in spellings:
+                start = rows["offset"][at]
+                are_special[at] = (
+                    spellings[token].encode() in document.text[start : start + rows["bytes"][at]]
+                )
+        return are_special
+
+
+def _stretches(text: bytes, rows: Figures, is_special: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The ranges of rows that no word reaches out of. They end at special tokens, and at tokens that are not scored."""
+    is_apart = np.diff(rows["position"]) > 1
+    firsts = (np.flatnonzero(is_apart | is_special[1:] | is_special[:-1]) + 1).tolist()
+    ends = rows["offset"] + rows["bytes"]
+    # White space alone, such as the line break after a chat's turn, stays with the word before it.
+    kept = (
+        first
+        for first, stop in pairwise([*firsts, len(rows)])
+        if is_apart[first - 1] or text[rows["offset"][first] : ends[stop - 1]].strip()
+    )
+    return pairwise([0, *kept, len(rows)])
+
+
+def _in_characters(text: bytes, rows: Figures) -> tuple[np.ndarray, np.ndarray]:
+    """Where each token starts and ends. One that holds a part of a character reaches over all of it."""
+    continuations = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
+    starts, ends = rows["offset"], rows["offset"] + rows["bytes"]
+    return starts - np.searchsorted(continuations, starts, side="right"), ends - np.searchsorted(
+        continuations, ends
+    )

@@ -1,0 +1,69 @@
+"""`ppl words`."""
+
+from collections import deque
+from collections.abc import Iterator
+from glob import glob
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ppl
+from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
+from ppl.cli.inputs import source_of
+from ppl.cli.messages import reported
+from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
+from ppl.errors import PplError, naming_flags
+from ppl.report.word_table import word_table
+
+
+@with_flag_groups
+def words(
+    model: Annotated[str, Argument(help=f"{MODEL_HELP}.", show_default=False)],
+    files: Files = None,
+    *,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="A .tsv, .csv or .parquet file. Default: TSV on standard output.",
+            show_default=False,
+        ),
+    ] = None,
+    bow_correction: Annotated[
+        bool,
+        Option(
+            "--bow-correction", help="Count the space between two words with the first, whose end it marks."
+        ),
+    ] = False,
+    inputs: InputFlags,
+    scoring: ScoringFlags,
+) -> None:
+    """Give each word's surprisal, as a table."""
+    with reported(), naming_flags():
+        options = options_of(scoring, OutputFlags())
+        if output is not None:
+            _check_not_an_input(output, files or [])
+        source = source_of(files or [], inputs, OutputFlags(), options["distributed"])
+
+        def scores() -> Iterator[ppl.WordScore]:
+            import_engine()
+            return ppl.Scorer(model, scoring.tokenizer, **options).words(
+                source, bow_correction=bow_correction
+            )
+
+        if prints(options):
+            # The table is opened first, so that a bad path is refused before the model loads.
+            with word_table(output) as write:
+                write(scores())
+        else:
+            # The other processes of a team score their share, and write nothing.
+            deque(scores(), maxlen=0)
+
+
+def _check_not_an_input(output: Path, files: list[str]) -> None:
+    for name in files:
+        for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
+            if match and output.resolve().is_relative_to(Path(match).expanduser().resolve()):
+                raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')

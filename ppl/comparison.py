@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from typing import Any, Literal
 
 from ppl.results import Interval, Result, each_group, exp, json_ready
@@ -24,6 +25,12 @@ class TokenGap:
     logprob: float
     # What the other model loses here against the base, in nats.
     gap: float
+    # Where its document is in the input, such as "reviews.csv, line 3".
+    place: str | None = None
+    # How many of the first characters of `context` lie before the window, so that the models never read them.
+    unread: int = 0
+    # Its tokens of context if the start of a window left it only a few, and otherwise 0.
+    short_context: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class DocumentGap:
     base_nll: float
     nll: float
     gap: float
+    place: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,14 @@ class Comparison:
         if self.winner is not None:
             side, loser = ("base", "other") if self.winner == "base" else ("other", "base")
             lower = 1 - min(self.ratio, 1 / self.ratio) if self.ratio else 1
-            words = f"The {side} model wins: its {measure} is {100 * lower:.3g}% lower than the {loser}'s."
+            # As a Decimal, a tiny share is written without an exponent.
+            share = f"{Decimal(f'{100 * lower:.3g}'):f}%"
+            name, losers_name = getattr(self, side).model, getattr(self, loser).model
+            words = f"The {side} model wins: " + (
+                f"the {measure} of {name} is {share} lower than that of {losers_name}."
+                if name and losers_name and name != losers_name
+                else f"its {measure} is {share} lower than the {loser}'s."
+            )
         elif self.ratio_interval is not None:
             words = "No winner: the 95% interval of the ratio holds 1."
         elif float("inf") in (self.base.nll, self.other.nll):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppl.analysis.collector import Collector, DocumentSums, Scored
-from ppl.analysis.gaps import DocumentGaps, TokenGaps
+from ppl.analysis.gaps import DocumentGaps, TokenGaps, place_of
 from ppl.analysis.totals import Evaluation
 from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
@@ -84,8 +84,9 @@ class Differences(Collector):
             self._tokens.add(scored.unit, base, other)
 
     def add_documents(self, sums: DocumentSums) -> None:
-        indices, ids = np.array([each.index for each in sums.documents]), [each.id for each in sums.documents]
-        self._documents.add(indices, ids, sums.nll[:, 0], sums.nll[:, self._other])
+        documents, nlls = sums.documents, (sums.nll[:, 0], sums.nll[:, self._other])
+        indices = np.array([each.index for each in documents])
+        self._documents.add(indices, lambda at: (documents[at].id, place_of(documents[at])), *nlls)
 
     def merge(self, other: "Differences") -> None:
         # Every process has seen every document's sums already.

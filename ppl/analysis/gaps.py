@@ -6,18 +6,27 @@ from typing import Generic
 import numpy as np
 
 from ppl.analysis.top import Item, Top
+from ppl.analysis.window_starts import short_contexts, window_offsets
 from ppl.comparison import DocumentGap, TokenGap
 from ppl.core.utf8 import text_between, widened
 from ppl.inputs.corpus import Unit
+from ppl.inputs.documents import Document
 from ppl.scoring.figures import Figures
 
 _KEPT = 10
 _CONTEXT_BYTES = 48
+# A document's id and its place.
+Name = tuple[str | None, str | None]
 
 
 def gaps_between(base_nll: np.ndarray, nll: np.ndarray) -> np.ndarray:
     """What the other model loses against the base. It is 0 where both give probability 0."""
     return np.subtract(nll, base_nll, out=np.zeros(len(nll)), where=nll != base_nll)
+
+
+def place_of(document: Document) -> str | None:
+    """Such as "reviews.csv, line 3". A Python object has none."""
+    return None if document.file is None else str(document.origin.place)
 
 
 class LargestGaps(Generic[Item]):
@@ -51,12 +60,16 @@ class LargestGaps(Generic[Item]):
 class DocumentGaps(LargestGaps[DocumentGap]):
     """The documents on which two models differ most."""
 
-    def add(self, indices: np.ndarray, ids: list[str | None], base_nll: np.ndarray, nll: np.ndarray) -> None:
+    def add(
+        self, indices: np.ndarray, name: Callable[[int], Name], base_nll: np.ndarray, nll: np.ndarray
+    ) -> None:
         gaps = gaps_between(base_nll, nll)
 
         def gap(row: int) -> DocumentGap:
-            figures = (float(column[row]) for column in (base_nll, nll, gaps))
-            return DocumentGap(int(indices[row]), ids[row], *figures)
+            id, place = name(row)
+            return DocumentGap(
+                int(indices[row]), id, float(base_nll[row]), float(nll[row]), float(gaps[row]), place
+            )
 
         self.offer(gaps, indices, np.zeros_like(indices), gap)
 
@@ -66,15 +79,21 @@ class TokenGaps(LargestGaps[TokenGap]):
 
     def add(self, unit: Unit, base: Figures, other: Figures) -> None:
         gaps = gaps_between(base["nll"], other["nll"])
+        offsets, contexts = window_offsets(base), short_contexts(base)
 
         def gap(row: int) -> TokenGap:
             index, position, token, start, size = (
                 int(base[name][row]) for name in ("document", "position", "token", "offset", "bytes")
             )
-            text = unit.document(index).text
+            document = unit.document(index)
+            text, read_from = document.text, int(offsets[row])
             context = text_between(text, start - _CONTEXT_BYTES, start)
             shown = text_between(text, *widened(text, start, start + size)) if text else f"⟨{token}⟩"
             base_logprob, logprob = (0.0 - float(side["nll"][row]) for side in (base, other))
-            return TokenGap(index, position, context, shown, base_logprob, logprob, float(gaps[row]))
+            unread = len(text_between(text, start - _CONTEXT_BYTES, read_from))
+            reading = place_of(document), unread, int(contexts[row])
+            return TokenGap(
+                index, position, context, shown, base_logprob, logprob, float(gaps[row]), *reading
+            )
 
         self.offer(gaps, base["document"], base["position"], gap)

@@ -80,7 +80,8 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     breakdowns += [Positions(models)] if outputs.by_position else []
 
     def evaluate(parts: "Parts | None" = None) -> Evaluation:
-        evaluation = to_end(flow(job, [differences, *breakdowns, *collectors], parts, by_document=models > 1))
+        every = [*[differences] * (models > 1), *breakdowns, *collectors]
+        evaluation = to_end(flow(job, every, parts, by_document=models > 1 or bool(collectors)))
         for breakdown in breakdowns:
             evaluation = breakdown.added_to(evaluation)
         return evaluation

@@ -1,10 +1,12 @@
 """Compare two saved runs, for models that do not fit in memory together."""
 
 import warnings
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from ppl.analysis.gaps import DocumentGaps
+from ppl.analysis.gaps import DocumentGaps, Name
 from ppl.comparison import Comparison, DocumentGap
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, PplWarning, option
@@ -94,9 +96,17 @@ def _top_documents(base: Path, other: Path, total_gap: float) -> tuple[DocumentG
     if len({Manifest.read(folder).input for folder in (base, other)}) > 1:
         return ()
     gaps = DocumentGaps()
+    # Folders of format 1 lack the last two, which are then left out.
+    columns = ("index", "id", "nll", "file", "line")
     for base_rows, rows in zip(
-        *(read_batches(folder / files.DOCUMENTS) for folder in (base, other)), strict=True
+        *(read_batches(folder / files.DOCUMENTS, columns) for folder in (base, other)), strict=True
     ):
         nlls = base_rows["nll"].to_numpy(), rows["nll"].to_numpy()
-        gaps.add(rows["index"].to_numpy(), rows["id"].to_pylist(), *nlls)
+        gaps.add(rows["index"].to_numpy(), partial(_name, rows), *nlls)
     return gaps.toward(total_gap)
+
+
+def _name(rows: Any, at: int) -> Name:
+    """A saved run does not say whether it counts lines or rows, so its places read "reviews.csv:3"."""
+    (row,) = rows.slice(at, 1).to_pylist()
+    return row["id"], row.get("file") and row["file"] + ("" if row["line"] is None else f":{row['line']}")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -13,10 +12,10 @@ from rich.text import Text
 from ppl.choices import Choices
 from ppl.cli.breakdowns import tables
 from ppl.comparison import Comparison
-from ppl.core.intervals import LEAST_DOCUMENTS
 from ppl.errors import PplError
+from ppl.report import notation, wording
 from ppl.report.characters import printable
-from ppl.results import Interval, Result, exp
+from ppl.results import Interval, Result
 
 if TYPE_CHECKING:
     from ppl.ranking import Leaderboard
@@ -64,15 +63,14 @@ def _print(lines: Iterable[Line]) -> None:
         )
 
 
-def _of_result(result: Result) -> Iterator[Line]:
+def _of_result(result: Result, unit: str = "") -> Iterator[Line]:
     error = "" if result.llama_cpp_error is None else f" ± {_figure(result.llama_cpp_error)}"
-    yield "Perplexity", _figure(result.perplexity) + error
-    yield (
-        "95% interval",
-        _interval(result.interval, result.nll, f"about 5 KB of text, or {LEAST_DOCUMENTS} documents"),
-    )
-    documents = "1 document" if result.documents == 1 else f"{result.documents:,} documents"
+    yield "Perplexity", _figure(result.perplexity) + error + unit
+    yield "95% interval", _interval(result.interval, result)
+    documents = wording.scored_documents(result)
     yield "Tokens scored", f"{result.tokens:,} of {result.tokens + result.unscored_tokens:,}, in {documents}"
+    if result.unscored_tokens:
+        yield "Not scored", wording.unscored_tokens(result)
     if result.skipped_rows:
         yield "Bad rows skipped", f"{result.skipped_rows:,}"
     if result.cut_documents:
@@ -95,37 +93,48 @@ def _of_result(result: Result) -> Iterator[Line]:
 def _of_comparison(comparison: Comparison) -> Iterator[Line]:
     yield "Verdict", comparison.verdict
     yield "Ratio", f"{_figure(comparison.ratio)} (other over base, per {comparison.per})"
-    yield "95% interval", _interval(comparison.ratio_interval, comparison.base.nll + comparison.other.nll)
+    yield "95% interval", _interval(comparison.ratio_interval, comparison)
     yield from comparison.divergence_lines()
+    unit = " per token of its own tokenizer; compare the bits per byte" * (comparison.per == "byte")
     for side, result in (("Base", comparison.base), ("Other", comparison.other)):
         yield "", ""
         yield side, str(result.model)
-        yield from ((f"  {label}", value) for label, value in _of_result(result) if label != "Model")
-    if comparison.top_tokens:
+        yield from ((f"  {label}", value) for label, value in _of_result(result, unit) if label != "Model")
+    yield from _gaps(comparison)
+
+
+def _gaps(comparison: Comparison) -> Iterator[Line]:
+    tokens = comparison.top_tokens[:_LISTED]
+    documents = comparison.top_documents[:_LISTED] if comparison.base.documents > 1 else ()
+    if tokens or documents:
         yield "", ""
-        yield "Tokens that made most of the gap (nats; each model's probability)", ""
-        for token in comparison.top_tokens[:_LISTED]:
-            probabilities = f"base {exp(token.base_logprob):<9.2g} other {exp(token.logprob):<9.2g}"
-            yield (
-                f"  {token.gap:+.2f}",
-                f"{probabilities} {_quoted(token.context[-30:])} → {_quoted(token.text)}",
-            )
-    if comparison.top_documents and comparison.base.documents > 1:
+        yield wording.SIGN_OF_GAP, ""
+    if tokens:
         yield "", ""
-        yield "Documents that made most of the gap (nats)", ""
-        for document in comparison.top_documents[:_LISTED]:
-            name = "" if document.id is None else f" {_quoted(document.id)}"
-            yield f"  {document.gap:+.2f}", f"document {document.index}{name}"
+        yield f"Tokens with the largest gaps, in nats. {wording.share_of_gap(comparison, tokens)}", ""
+    for token in tokens:
+        base, other = (notation.probability(-logprob) for logprob in (token.base_logprob, token.logprob))
+        quote = f"{_quoted(token.context[token.unread :][-30:])} → {_quoted(token.text)}"
+        yield (
+            f"  {token.gap:+.2f}",
+            f"base {base:<17} other {other:<17} {quote}"
+            + " (at a window's start)" * bool(token.short_context),
+        )
+    if documents:
+        yield "", ""
+        yield f"Documents with the largest gaps, in nats. {wording.share_of_gap(comparison, documents)}", ""
+    for document in documents:
+        name = "" if document.id is None else f" {_quoted(document.id)}"
+        place = "" if document.place is None else f" ({document.place})"
+        yield f"  {document.gap:+.2f}", f"document {document.index}{name}{place}"
 
 
 def _figure(value: float) -> str:
     return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
 
 
-def _interval(interval: Interval | None, nll: float, needs: str = "about 5 KB of text") -> str:
-    if interval is not None:
-        return " to ".join(map(_figure, interval))
-    return "none; a token has probability 0" if math.isinf(nll) else f"none; it needs {needs}"
+def _interval(interval: Interval | None, of: Result | Comparison) -> str:
+    return f"none; {wording.why_no_interval(of)}" if interval is None else " to ".join(map(_figure, interval))
 
 
 def _quoted(text: str) -> str:

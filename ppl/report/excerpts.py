@@ -5,14 +5,22 @@ from functools import cache
 
 import numpy as np
 
+from ppl.analysis.gaps import place_of
+from ppl.analysis.window_starts import short_contexts, window_offsets
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.core.utf8 import character_start
-from ppl.inputs.documents import Document, document_name
-from ppl.report.characters import BROKEN, shortened, token_name
+from ppl.inputs.documents import Document
+from ppl.report.characters import BROKEN, token_name
+from ppl.report.wording import document_name
 from ppl.scoring.figures import Figures
 from ppl.tokenizing.encoder import Encoder
 
-MOST_IN_ID = 80
+# Documents are cut into stretches of this size. A passage is the tokens that start in one of them.
+PASSAGE_BYTES = 512
+# The text that is kept on both sides of a passage.
+MARGIN_BYTES = 128
+# Fewer tokens than this can be easy or costly by chance.
+LEAST_TOKENS = 24
 _LONGEST_DECODED_TOKEN = 64
 _MOST_DECODED_TOGETHER = 16
 _FIGURES = ("position", "nll", "rank", "argmax", "kl")
@@ -20,8 +28,12 @@ _FIGURES = ("position", "nll", "rank", "argmax", "kl")
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A stretch of a document. Each row's `start` and `stop` are bytes of it; a token id counts as four."""
+    """A stretch of a document. Each row's `start` and `stop` are bytes of it; a token id counts as four.
 
+    The model read the bytes from `read_from` before a row.
+    """
+
+    document: int
     name: str
     text: bytes
     ids: np.ndarray | None
@@ -33,16 +45,20 @@ class Excerpt:
     def of(cls, document: Document, rows: Figures, start: int, stop: int, bos: int | None) -> "Excerpt":
         """A copy of these bytes, so that the document can be freed."""
         start, stop = (character_start(document.text, at) for at in (max(start, 0), min(stop, document.size)))
-        starts, sizes, ids = rows["offset"] - start, rows["bytes"], None
+        sizes, ids, origin = rows["bytes"], None, start
         if document.ids is not None:
             ids = document.ids[start // BYTES_PER_ID : stop // BYTES_PER_ID].copy()
             # The offsets do not count a leading BOS, which served as the prefix.
-            starts += BYTES_PER_ID * int(document.ids[0] == bos)
-            sizes = np.full_like(starts, BYTES_PER_ID)
+            origin -= BYTES_PER_ID * int(document.ids[0] == bos)
+            sizes = np.full_like(sizes, BYTES_PER_ID)
         columns = {name: rows[name].copy() for name in _FIGURES if name in rows}
-        columns |= {"start": starts, "stop": np.minimum(starts + sizes, stop - start)}
-        name = document_name(document.index, document.id and shortened(document.id, MOST_IN_ID))
-        return cls(name, document.text[start:stop], ids, Figures(columns), (start > 0, stop < document.size))
+        places = {"start": rows["offset"], "stop": rows["offset"] + sizes, "read_from": window_offsets(rows)}
+        columns |= {name: (place - origin).clip(0, stop - start) for name, place in places.items()}
+        columns["read_from"] *= window_offsets(rows) > 0
+        columns["short_context"] = short_contexts(rows)
+        name = document_name(document.index, document.id, place_of(document))
+        is_cut = start > 0, stop < document.size
+        return cls(document.index, name, document.text[start:stop], ids, Figures(columns), is_cut)
 
     def take(self, rows: np.ndarray | slice) -> "Excerpt":
         return replace(self, rows=self.rows.take(rows))
@@ -69,7 +85,7 @@ class Speller:
         if excerpt.ids is not None:
             texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
             text, edges = b"".join(texts), np.cumsum([0, *map(len, texts)])
-            columns |= {name: edges[columns[name] // BYTES_PER_ID] for name in ("start", "stop")}
+            columns |= {name: edges[columns[name] // BYTES_PER_ID] for name in ("start", "stop", "read_from")}
         return replace(excerpt, text=text, ids=None, rows=Figures(columns))
 
     def _texts_of(self, ids: list[int]) -> list[str]:

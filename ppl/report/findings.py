@@ -1,10 +1,10 @@
 """What was gathered during a run, arranged for the page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ppl.report.excerpts import Excerpt, Speller
-from ppl.report.gathering import PASSAGE_BYTES, PASSAGES, PageCollector, Reason
+from ppl.report.excerpts import PASSAGE_BYTES, Excerpt, Speller
+from ppl.report.gathering import PASSAGES, PageCollector, Reason
 from ppl.report.model_notes import LEFT_OUT
 from ppl.report.passages import Passage, aligned, passage, surprise, total_gap
 from ppl.results import exp
@@ -30,6 +30,10 @@ class Findings:
         self.has_whole_text = all(notes.is_whole for notes in self._tracks)
         # Whether the telling passages are those of a sample, not of the whole corpus.
         self.is_sampled = len(tracks) > 1 and self._tracks[0].passages[Reason.SAMPLED].is_full
+        self.least_tokens = collector.documents.least_tokens
+        self._ranked = collector.documents.highest_first()
+        half = (len(self._ranked) + 1) // 2
+        self.costliest_and_easiest = self._ranked[:half], self._ranked[half:][::-1]
 
     def passages(self, whole: bool) -> dict[Reason, list[Passage]]:
         """With `whole`, every document. Without, the most telling passages, for each reason that has any."""
@@ -41,6 +45,17 @@ class Findings:
             kept = self._tracks[0].passages.items()
             chosen = {reason: [[excerpt] for excerpt in top.best_first().values()] for reason, top in kept}
         return {reason: list(map(self._short_passage, each)) for reason, each in chosen.items() if each}
+
+    def openings(self, listed: Iterable[int]) -> dict[int, Passage]:
+        """How these ranked documents begin, by their indices."""
+        kept, openings = {document.index: document.openings for document in self._ranked}, {}
+        for index in listed:
+            by_track: Sequence[Excerpt] | None = [excerpt for excerpt in kept.get(index, ()) if excerpt]
+            if by_track and len(self._tracks) > 1:
+                by_track = aligned(*by_track) if len(by_track) > 1 else None
+            if by_track:
+                openings[index] = self._short_passage(by_track)
+        return openings
 
     def ratios_without(self, ratio: float) -> dict[int, float]:
         """The ratio without the tokens that did most to move it from 1. It needs one tokenizer."""

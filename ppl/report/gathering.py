@@ -8,25 +8,20 @@ from functools import partial
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, Scored
+from ppl.analysis.collector import Collector, DocumentSums, Scored
 from ppl.analysis.gaps import LargestGaps, gaps_between
 from ppl.analysis.top import Top
 from ppl.inputs.corpus import Unit
-from ppl.report.excerpts import Excerpt
+from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.model_notes import LEFT_OUT, ModelNotes
+from ppl.report.ranked_documents import RankedDocuments
 from ppl.scoring.figures import Figures, run_starts
 from ppl.scoring.track import Track
 
 # A corpus of up to this size is shown whole.
 WHOLE_BYTES = 1 << 16
-# Documents are cut into stretches of this size. A passage is the tokens that start in one of them.
-PASSAGE_BYTES = 512
 PASSAGES = 4
 SAMPLED_PASSAGES = 1024
-# The text that is kept on both sides of a passage.
-_MARGIN_BYTES = 128
-# A few tokens can be easy by chance.
-_LEAST_EASY_TOKENS = 24
 
 
 class Reason(Enum):
@@ -101,33 +96,41 @@ class TrackNotes:
         """Rows of one passage, with the text of their whole stretch."""
         rows = figures.take(slice(first, stop))
         start = int(rows["offset"][0]) // PASSAGE_BYTES * PASSAGE_BYTES
-        span = start - _MARGIN_BYTES, start + PASSAGE_BYTES + _MARGIN_BYTES
+        span = start - MARGIN_BYTES, start + PASSAGE_BYTES + MARGIN_BYTES
         return Excerpt.of(unit.document(rows["document"][0]), rows, *span, self._bos)
 
 
 class PageCollector(Collector):
-    """Notes on each track, for the page."""
+    """Notes on each track and on the documents, for the page. It lists documents in a run that sums by them."""
 
     def __init__(self, tracks: Sequence[Track]) -> None:
-        self.tracks = []
-        for track in tracks:
-            bos = None if track.rules.bos == "never" else track.tokenizer.bos
-            self.tracks.append(TrackNotes(len(track.loaded), len(tracks) == 1, bos))
+        bos_by_track = [None if track.rules.bos == "never" else track.tokenizer.bos for track in tracks]
+        self.tracks = [
+            TrackNotes(len(track.loaded), len(tracks) == 1, bos)
+            for track, bos in zip(tracks, bos_by_track, strict=True)
+        ]
+        self.documents = RankedDocuments(bos_by_track)
 
     def add(self, scored: Scored) -> None:
         self.tracks[scored.track].add(scored.unit, scored.figures)
+        self.documents.add(scored)
+
+    def add_documents(self, sums: DocumentSums) -> None:
+        self.documents.add_documents(sums)
 
     def merge(self, other: "PageCollector") -> None:
         for notes, theirs in zip(self.tracks, other.tracks, strict=True):
             notes.merge(theirs)
+        self.documents.merge(other.documents)
 
 
 def _merits(nll: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[Reason, np.ndarray]:
     """How well each passage fits each reason, or NaN if not at all. `nll` has a column for each model."""
     if nll.shape[1] == 1:
         cost, tokens = np.add.reduceat(nll[:, 0], starts), stops - starts
-        ease = np.where(tokens >= _LEAST_EASY_TOKENS, -cost / tokens, np.nan)
-        return {Reason.COSTLY: cost, Reason.EASY: ease}
+        ease = np.where(tokens >= LEAST_TOKENS, -cost / tokens, np.nan)
+        # A short passage counts as if it were longer, so that it wins only where there is little else.
+        return {Reason.COSTLY: cost / np.maximum(tokens, LEAST_TOKENS), Reason.EASY: ease}
     with np.errstate(invalid="ignore"):
         gap = np.add.reduceat(gaps_between(*nll.T), starts)
     leads = {Reason.BASE_BETTER: gap, Reason.OTHER_BETTER: -gap}

@@ -4,6 +4,8 @@ import math
 
 LN2 = math.log(2)
 NO_FIGURE = "–"
+_LEAST_PERCENTAGE = 1e-5
+_LARGE_NUMBERS = ((1e12, "trillion"), (1e9, "billion"), (1e6, "million"))
 
 
 def figure(value: float | None, digits: int = 4) -> str:
@@ -36,8 +38,21 @@ def gap(nats: float) -> str:
     return figure(nats / LN2, 3)
 
 
+def signed_gap(nats: float) -> str:
+    return "+" * (nats > 0) + gap(nats)
+
+
 def percent(share: float | None) -> str:
-    return NO_FIGURE if share is None else figure(100 * share, max(_nines(share) + 1, 3)) + "%"
+    """A share that would take many zeros is given as odds: "1 in 35 million"."""
+    if share is None:
+        return NO_FIGURE
+    if not 0 < share < _LEAST_PERCENTAGE:
+        return figure(100 * share, max(_nines(share) + 1, 3)) + "%"
+    odds = float(f"{1 / max(share, 1e-300):.3g}")
+    if odds >= 1e15:
+        return f"1 in 10^{round(-math.log10(share))}"
+    size, name = next(((size, name) for size, name in _LARGE_NUMBERS if odds >= size), (1, ""))
+    return f"1 in {odds / size:,g} {name}".rstrip()
 
 
 def probability(nll: float) -> str:

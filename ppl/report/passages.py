@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ppl.scoring.figures import Figures
 
 BEFORE, _AFTER = 44, 16
 MOST_IN_TOKEN = 40
+_MOST_IN_QUOTE = 80
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class Token:
     nll: float
     rank: int
     first_choice: str
+    # Its tokens of context if it is at a window's start, and otherwise 0.
+    short_context: int
     kl: float | None
 
 
@@ -52,13 +55,34 @@ class Cell:
     def bits(self) -> float:
         return self.nll / LN2
 
+    @property
+    def short_context(self) -> int:
+        """The least context of its tokens that are at a window's start, or 0 if none is."""
+        return min(
+            (token.short_context for tokens in self.tokens for token in tokens if token.short_context),
+            default=0,
+        )
+
 
 @dataclass(frozen=True)
 class Passage:
     """A stretch of a document, as the page shows it."""
 
+    document: int
     name: str
     cells: list[Cell]
+
+    @property
+    def quote(self) -> str:
+        """The beginning of what is scored, on one line."""
+        text = "".join(cell.text for cell in dropwhile(lambda cell: not cell.is_scored, self.cells))
+        # A text's first token is seldom scored, and belongs to the quote all the same.
+        before = self.cells[0].text if self.tokens[0].position == 1 else ""
+        return shortened(" ".join((before + text).split()), _MOST_IN_QUOTE)
+
+    @property
+    def has_window_start(self) -> bool:
+        return any(cell.short_context for cell in self.cells)
 
     @property
     def nll(self) -> float:
@@ -72,7 +96,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Surprise:
-    """A costly token, with the text around it."""
+    """A costly token, with the text around it. The model read all of `before`."""
 
     document: str
     before: str
@@ -85,9 +109,12 @@ def surprise(excerpt: Excerpt) -> Surprise:
     """For a spelled excerpt that has a single row."""
     text, rows = excerpt.text, excerpt.rows
     start, stop = widened(text, int(rows["start"][0]), int(rows["stop"][0]))
+    read_from = int(rows["read_from"][0])
     return Surprise(
         excerpt.name,
-        shortened_from_left("…" * excerpt.is_cut[0] + text[:start].decode(), BEFORE),
+        shortened_from_left(
+            "…" * (excerpt.is_cut[0] or read_from > 0) + text_between(text, read_from, start), BEFORE
+        ),
         shortened(text[start:stop].decode(), MOST_IN_TOKEN),
         shortened(text[stop:].decode() + "…" * excerpt.is_cut[1], _AFTER),
         _tokens(excerpt)[0],
@@ -112,7 +139,11 @@ def passage(by_model: Sequence[Excerpt], with_margins: bool = True) -> Passage:
     ]
     if not with_margins:
         cells = _with_short_margins(cells, excerpt.is_cut)
-    return Passage(excerpt.name, [replace(cell, text=printable(cell.text, keep="\n\t")) for cell in cells])
+    return Passage(
+        excerpt.document,
+        excerpt.name,
+        [replace(cell, text=printable(cell.text, keep="\n\t")) for cell in cells],
+    )
 
 
 def aligned(base: Excerpt, other: Excerpt) -> tuple[Excerpt, Excerpt] | None:
@@ -132,7 +163,10 @@ def total_gap(base: Excerpt, other: Excerpt) -> float:
 def _tokens(excerpt: Excerpt) -> list[Token]:
     rows = excerpt.rows
     kls = rows["kl"].tolist() if "kl" in rows else [None] * len(rows)
-    columns = (rows[name].tolist() for name in ("start", "stop", "position", "nll", "rank", "first_choice"))
+    columns = (
+        rows[name].tolist()
+        for name in ("start", "stop", "position", "nll", "rank", "first_choice", "short_context")
+    )
     return [
         Token(_name(excerpt.text, start, stop), *figures)
         for start, stop, *figures in zip(*columns, kls, strict=True)

@@ -5,17 +5,19 @@ import hashlib
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ppl.comparison import Comparison
-from ppl.report import charts, colours, notation
-from ppl.report.characters import shortened, shortened_from_left
-from ppl.report.excerpts import MOST_IN_ID
+from ppl.report import charts, colours, notation, wording
+from ppl.report.characters import printable, shortened, shortened_from_left
+from ppl.report.excerpts import PASSAGE_BYTES
 from ppl.report.findings import Findings
-from ppl.report.gathering import PASSAGE_BYTES, SAMPLED_PASSAGES
+from ppl.report.gathering import SAMPLED_PASSAGES
+from ppl.report.groups import GroupTable, perplexities
 from ppl.report.passages import BEFORE, MOST_IN_TOKEN, Cell
 from ppl.results import Result
 from ppl.version import __version__
@@ -30,20 +32,32 @@ def render(
     """With `whole`, all the text; without, its most telling passages."""
     names = [shortened_from_left(result.model or "model", _MOST_IN_MODEL_NAME) for result in results]
     per = "token" if comparison is None else comparison.per
-    values: dict[str, Any] = {"results": results, "names": names, "comparison": comparison, "per": per}
+    values: dict[str, Any] = {
+        "results": results,
+        "names": names,
+        "comparison": comparison,
+        "per": per,
+        "openings": {},
+    }
+    groups = (comparison or results[0]).groups or {}
+    values["group_tables"] = [
+        GroupTable.of(field, by_value) for field, by_value in groups.items() if by_value
+    ]
     if findings is not None:
         values |= _coloured_text(findings, whole) | {"notes": findings.notes}
+        listed = chain(*findings.costliest_and_easiest) if comparison is None else comparison.top_documents
+        values["openings"] = findings.openings(document.index for document in listed)
     template = _environment().get_template("score.html" if comparison is None else "comparison.html")
     return template.render(values, findings=findings).encode()
 
 
 def _coloured_text(findings: Findings, whole: bool) -> dict[str, Any]:
-    groups = findings.passages(whole)
-    cells = (cell for passages in groups.values() for passage in passages for cell in passage.cells)
+    by_reason = findings.passages(whole)
+    cells = (cell for passages in by_reason.values() for passage in passages for cell in passage.cells)
     is_pair = len(findings.notes) == 2
     edges = colours.gap_edges(cell.bits for cell in cells if cell.is_scored) if is_pair else None
     shade = colours.surprise_shade if edges is None else partial(colours.gap_shade, edges)
-    return {"whole": whole, "groups": groups, "gap_edges": edges, "shade": shade}
+    return {"whole": whole, "passages_by_reason": by_reason, "gap_edges": edges, "shade": shade}
 
 
 def _tip(cell: Cell) -> str:
@@ -55,6 +69,8 @@ def _tip(cell: Cell) -> str:
         heading = lead if cell.nll else "no difference"
         if kls := [token.kl for token in cell.tokens[1] if token.kl is not None]:
             heading += f" · KL {notation.figure(sum(kls), 3)} nats"
+    if cell.short_context:
+        heading += f" · at a window's start, with {notation.counted(cell.short_context, 'token')} of context"
     lines = [heading]
     for side, tokens in zip(_SIDES, cell.tokens, strict=False):
         for token in tokens:
@@ -73,17 +89,21 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     script = files(__package__).joinpath("templates", "tips.js").read_text("utf-8")
-    notations = ("figure", "bits", "gap", "percent", "probability", "place", "counted")
+    notations = ("figure", "bits", "gap", "signed_gap", "percent", "probability", "place", "counted")
     environment.filters |= {name: getattr(notation, name) for name in notations} | {
         "commas": "{:,}".format,
         "tip": _tip,
-        "as_id": lambda text: shortened(text, MOST_IN_ID),
+        "printable": printable,
+        "as_name": lambda text: shortened(text, wording.MOST_IN_NAME),
         "as_token": lambda text: shortened(text, MOST_IN_TOKEN),
         "as_context": lambda text: shortened_from_left(text, BEFORE),
     }
     environment.globals |= {
         "charts": charts,
         "colours": colours,
+        "wording": wording,
+        "zip": zip,
+        "perplexities": perplexities,
         "figure": notation.figure,
         "ratio": notation.ratio,
         "sides": _SIDES,

@@ -95,4 +95,4 @@ def _lines(named: Sequence[tuple[str, TokenScore]]) -> Iterator[Text]:
 
 def _line(name: str, bits: str, bar: str, probability: str = "", rank: str = "", choice: str = "") -> Text:
     name += " " * (_TOKEN_COLUMN - cell_len(name))
-    return Text(f"{name} {bits:>6} {bar:<{_BAR_COLUMN}} {probability:>11} {rank:>9}  {choice}".rstrip())
+    return Text(f"{name} {bits:>6} {bar:<{_BAR_COLUMN}} {probability:>17} {rank:>9}  {choice}".rstrip())

@@ -54,6 +54,11 @@ def test_the_summary_gives_a_verdict_and_keeps_ids_as_text(ppl_command, model, o
     assert f"{expected.kl.mean():.4g} nats" in printed
     assert r'"[b]\u001b[2J' in printed
     assert "\x1b" not in printed
+    assert f"the perplexity of {other} is" in printed.splitlines()[0]
+    assert f"Not scored      {len(TEXTS)} tokens, each document's first" in printed
+    gaps = (expected.nll - expected.base_nll).sort().values
+    assert f"These 5 make {100 * gaps[:5].sum() / gaps.sum():.3g}" in printed
+    assert f"({rows}, line 1, item " in printed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Read a page as its visitor does, and work out from plain logits what it should say."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -38,6 +39,8 @@ class Plain:
 
 
 def number(text):
+    if odds := re.fullmatch(r"1 in ([\d.,]+) ?(\w*)", text):
+        return 100 / number(odds[1]) / {"": 1, "million": 1e6, "billion": 1e9, "trillion": 1e12}[odds[2]]
     return float(text.replace(",", "").replace("∞", "inf").rstrip("%stndrh"))
 
 
@@ -66,7 +69,7 @@ def rows(page, selector):
 
 def cells(page):
     """Each coloured piece of text: its characters, its class, and the rows that it shows when it has the focus."""
-    return page.locator(".passage [tabindex]").evaluate_all(
+    return page.locator("#text [tabindex]").evaluate_all(
         """cells => cells.map(cell => {
             cell.focus();
             const rows = [...document.querySelectorAll("#tip tbody tr")];
@@ -76,5 +79,15 @@ def cells(page):
     )
 
 
-def passages(page):
-    return page.locator(".passage").all_text_contents()
+def passages(page, within="#text"):
+    return page.locator(f"{within} .passage").all_text_contents()
+
+
+def followed(page, link):
+    """The text that a click on this link brings into view."""
+    link.click()
+    top, text = page.locator(":target + .passage").evaluate(
+        "it => [it.getBoundingClientRect().top, it.textContent]"
+    )
+    assert 0 < top < page.viewport_size["height"]
+    return text

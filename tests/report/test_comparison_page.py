@@ -1,12 +1,15 @@
 """The page of two models, in a browser."""
 
+import json
 import math
+import re
 
 import pytest
 import torch
 
 import ppl
 from tests import tiny
+from tests.analysis.reference import blunt
 from tests.report.reading import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -16,6 +19,7 @@ from tests.report.reading import (
     card,
     cells,
     close,
+    followed,
     number,
     numbers,
     passages,
@@ -94,9 +98,13 @@ def test_a_pair_shows_the_figures_of_plain_logits(visit, path, base, other):
     by_document = torch.stack(
         [two.nll.sum() - one.nll.sum() for one, two in zip(*sides.values(), strict=True)]
     )
-    index, *_, gap = rows(page, "#top-documents")[0]
+    name, *_, gap = rows(page, "#top-documents")[0]
     worst = int((sign * by_document).argmax())
-    assert (int(index), number(gap)) == (worst, close(by_document[worst] / LN2))
+    assert (int(name.split()[1]), number(gap)) == (worst, close(by_document[worst] / LN2))
+    for section, listed in (("tokens", worst_first[:10]), ("documents", by_document[sign * by_document > 0])):
+        note = page.text_content(f"#top-{section} > .note")
+        assert number(re.search(r"\S+%", note)[0]) == close(100 * listed.sum() / gaps.sum())
+        assert "+ where the base is better" in note
 
 
 def test_different_tokenizers_are_coloured_where_their_edges_meet(visit, path, base, other):
@@ -106,6 +114,8 @@ def test_different_tokenizers_are_coloured_where_their_edges_meet(visit, path, b
     assert passages(page) == TEXTS
     assert "token perplexities cannot be compared" in page.text_content("#verdict")
     assert page.locator("#kl").count() == 0
+    for side in ("base", "other"):
+        assert "own tokenizer, and cannot be compared" in page.text_content(f"#surprises-{side} > .note")
     shown = cells(page)
     assert_coloured_for_the_better_model(shown)
     for side, model, tokenizer in zip(("base", "other"), (base, other), tokenizers, strict=True):
@@ -130,6 +140,10 @@ def test_a_large_corpus_shows_where_each_model_gains_most(visit, path, base, oth
     page = visit(path)
     assert passages(page) == [LARGE[at] for at in chosen]
     assert numbers(page, ".where b") == [close(gaps[at].abs() / LN2) for at in chosen]
+    lead = gaps * gaps.sum().sign()
+    listed = [LARGE[at] for at in lead.argsort(descending=True)[:10] if lead[at] > 0]
+    assert passages(page, "#top-documents") == listed
+    assert followed(page, page.locator("#top-documents a").last) == listed[-1]
     low, high = page.text_content("#ratio .note").removeprefix("95%: ").split(" to ")
     assert [number(low), number(high)] == [close(bound) for bound in comparison.ratio_interval]
 
@@ -139,6 +153,30 @@ def test_a_model_against_itself_is_even(visit, path, base):
     page = visit(path)
     assert {cell["shade"] for cell in cells(page)} == {"even"}
     assert (card(page, "ratio"), card(page, "agreement")) == (1, 100)
+
+
+@pytest.mark.parametrize(
+    ("count", "verdict", "interval"),
+    [(3, "too short", "no interval: it needs about 5 KB of text"), (60, "holds 1", "95%: 1.000 to 1.000")],
+)
+def test_without_a_winner_the_page_says_why(visit, path, base, count, verdict, interval):
+    ppl.compare(base, base, LARGE[:count], tokenizer=tiny.tokenizer(), html=path)
+    page = visit(path)
+    assert re.fullmatch(f"No winner: .*{verdict}.*", page.text_content("#verdict"))
+    assert page.text_content("#ratio .note") == interval
+    assert page.locator("#top-tokens, #top-documents").count() == 0
+
+
+def test_token_ids_are_compared_by_their_numbers(visit, path, base, other):
+    ids = [[9, 5, 6, 7, 8], [30, 31, 32]]
+    ppl.compare(base, other, ids, html=path)
+    page = visit(path)
+    assert passages(page) == ["⟨9⟩⟨5⟩⟨6⟩⟨7⟩⟨8⟩", "⟨30⟩⟨31⟩⟨32⟩"]
+    gaps = torch.cat([tiny.plain_nll(other, each) - tiny.plain_nll(base, each) for each in ids])
+    worst = int((gaps * gaps.sum().sign()).argmax())
+    assert page.text_content("#top-tokens mark") == f"⟨{[5, 6, 7, 8, 31, 32][worst]}⟩"
+    assert number(rows(page, "#top-tokens")[0][3]) == close(gaps[worst] / LN2)
+    assert followed(page, page.locator("#top-documents a").first) in passages(page)
 
 
 def test_hostile_text_stays_text_at_a_phones_width(visit, path, base, other):
@@ -167,14 +205,51 @@ def test_tokens_that_either_model_rules_out(visit, path):
     )
 
 
+def test_a_gap_at_a_windows_start_is_marked_and_quoted_as_the_models_read_it(visit, path, base, other):
+    tokenizer, text = (
+        tiny.tokenizer(),
+        "the penguin reads a long text in the cold fridge, and seven quickly. " * 3,
+    )
+    comparison = ppl.compare(base, other, text, tokenizer=tokenizer, window=12, stride=12, html=path)
+    ids, listed = tokenizer.encode(text), visit(path).locator("#top-tokens tbody tr").all()
+    assert any(token.short_context for token in comparison.top_tokens)
+    for token, row in zip(comparison.top_tokens, listed, strict=True):
+        seen = ids[token.position // 12 * 12 : token.position]
+        before = row.locator(".quote").evaluate("quote => quote.firstChild.textContent")
+        assert before.removeprefix("…") == tokenizer.decode(seen)[-43:]
+        assert ("at a window's start" in row.text_content()) == (token.position > 12 and len(seen) <= 8)
+
+
+def test_the_verdict_names_the_winner_as_text(visit, path):
+    models = tiny.model(0), blunt()
+    models[0].name_or_path, models[1].name_or_path = "org/sharp", "<u>blunt\x1b"
+    ppl.compare(*models, LARGE[:60], tokenizer=tiny.tokenizer(), html=path)
+    verdict = visit(path).text_content("#verdict")
+    assert re.fullmatch(
+        r"The other model wins: the perplexity of <u>blunt\\x1b is [\d.]+% lower than that of org/sharp\.",
+        verdict,
+    )
+
+
 def test_saved_runs_show_their_sums_and_say_why_no_more(visit, path, tmp_path, base, other):
     tokenizer, folders = tiny.tokenizer(), (tmp_path / "base", tmp_path / "other")
+    (tmp_path / "rows.json").write_text(json.dumps(TEXTS, indent=0))
     for model, folder in zip((base, other), folders, strict=True):
-        ppl.perplexity(model, TEXTS, tokenizer=tokenizer, out=folder)
+        ppl.perplexity(model, ppl.read(tmp_path / "rows.json"), tokenizer=tokenizer, out=folder)
     ppl.compare_runs(*folders, html=path)
     page = visit(path)
     base_nll, nll = (joined(plain(model, TEXTS, tokenizer), "nll") for model in (base, other))
     assert card(page, "ratio") == close((nll - base_nll).mean().exp())
     assert "two saved runs" in page.text_content("#saved-runs")
-    assert rows(page, "#top-documents")
+    gaps = torch.stack(
+        [
+            two.nll.sum() - one.nll.sum()
+            for one, two in zip(*(plain(m, TEXTS, tokenizer) for m in (base, other)), strict=True)
+        ]
+    )
+    worst = int((gaps * gaps.sum().sign()).argmax())
+    name, *_, gap = rows(page, "#top-documents")[0]
+    assert re.search(rf"rows.json:{worst + 2}\s+document {worst}$", name)
+    assert number(gap) == close(gaps[worst] / LN2)
+    assert page.locator("a").count() == 0
     assert passages(page) == []

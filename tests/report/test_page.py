@@ -71,7 +71,7 @@ def test_the_pages_memory_does_not_grow_with_the_corpus(models):
     assert max(sizes) < min(1.1 * sizes[0], 300_000)
 
 
-def replayed(recorded, collector, processes, random):
+def replayed(recorded, sums, collector, processes, random):
     """The windows are dealt at random to processes, whose collectors are then pickled and merged."""
     first, *others = collectors = [pickle.loads(pickle.dumps(collector)) for _ in range(processes)]
     for at in random.permutation(len(recorded)):
@@ -79,6 +79,8 @@ def replayed(recorded, collector, processes, random):
         owners = random.integers(processes, size=figures["window"].max() + 1)[figures["window"]]
         for owner in np.unique(owners):
             collectors[owner].add(replace(recorded[at], figures=figures.take(owners == owner)))
+    for each in collectors:
+        each.add_documents(sums)
     for other in others:
         first.merge(pickle.loads(pickle.dumps(other)))
     return first
@@ -95,14 +97,15 @@ def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypa
     pair = replace(base, loaded=[*base.loaded, *other.loaded])
     tracks = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
     path, random, recorder = tmp_path / "page.html", np.random.default_rng(0), Recorder()
-    corpus = base.corpus([tiny.prose(words), tiny.prose(40, 1)])
+    corpus = base.corpus([tiny.prose(100, 1), tiny.prose(40, 2), tiny.prose(words)])
     with started(corpus, tracks) as job:
-        results = to_end(flow(job, [recorder])).results()
+        steps = flow(job, [recorder], by_document=True)
+        sums, results = next(steps), to_end(steps).results()
 
     pages = []
     for processes in (1, 3):
         page = Page(path, tracks)
-        page.collector = replayed(recorder.scored, page.collector, processes, random)
+        page.collector = replayed(recorder.scored, sums, page.collector, processes, random)
         page.write(
             results[0]
             if kind == "alone"

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from ppl.report import notation
 from ppl.report.characters import printable, shortened, shortened_from_left
 from ppl.report.excerpts import Excerpt, Speller
+from ppl.report.groups import GroupTable
 from ppl.report.passages import passage
+from ppl.results import Result
 from ppl.scoring.figures import Figures
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
@@ -49,6 +51,11 @@ def test_a_text_is_shortened_between_whole_characters(characters, most):
         (notation.figure, 3e38, "3.000e+38"),
         (notation.percent, 0.99973, "99.97%"),
         (notation.percent, 1.0, "100%"),
+        (notation.percent, 2.86e-8, "1 in 35 million"),
+        (notation.percent, 1 / 999_900, "1 in 1 million"),
+        (notation.percent, 1 / 123_456, "1 in 123,000"),
+        (notation.percent, 1.2e-5, "0.00120%"),
+        (notation.percent, 1e-320, "1 in 10^320"),
         (notation.ratio, 1.000321, "1.000321"),
         (notation.probability, math.inf, "0%"),
         (notation.place, 0, "1st"),
@@ -68,8 +75,8 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
         at = np.arange(len(edges) - 1)
         # Each token's loss is its size, so a cell's tokens should cost both models alike.
         columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
-        rows = Figures(columns | {"position": at, "rank": at, "argmax": at})
-        readings.append(Speller(None).spelled(Excerpt("", encoded, None, rows, (False, False))))
+        rows = Figures(columns | {"position": at, "rank": at, "argmax": at, "short_context": 0 * at})
+        readings.append(Speller(None).spelled(Excerpt(0, "", encoded, None, rows, (False, False))))
         all_edges.append(set(edges.tolist()))
     cells = passage(readings).cells
     assert "".join(cell.text for cell in cells) == text
@@ -77,3 +84,13 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
     assert sum(token.nll for cell in cells for token in cell.tokens[0]) == len(encoded)
     whole_characters = {len(encoded[:edge].decode(errors="ignore")) for edge in set.intersection(*all_edges)}
     assert len(cells) == len(whole_characters) - 1
+
+
+@pytest.mark.parametrize(("count", "left_out"), [(3, 0), (50, 0), (51, 1), (1000, 950)])
+def test_of_very_many_groups_the_middle_is_left_out(count, left_out):
+    table = GroupTable.of("field", {str(at): Result(math.log(at), 1, "") for at in range(1, count + 1)})
+    descending = list(range(count, 0, -1))
+    assert [int(name) for name, _ in table.highest + table.lowest] == descending[:25] + descending[
+        25 + left_out :
+    ]
+    assert (table.left_out, table.averages) == (left_out, [pytest.approx((count + 1) / 2)])

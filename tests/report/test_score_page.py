@@ -140,7 +140,7 @@ def test_markup_braces_and_escapes_stay_text(visit, write, tmp_path):
     assert (page.locator("script").count(), page.locator("img, u").count()) == (1, 0)
     assert not set("\x00\x07\x1b\x9b\u202e") & set(page.content())
     page = visit(write(ppl.read(tmp_path / "rows.jsonl", id_field="id")))
-    assert page.locator(".where").first.text_content() == r"document 0 (<b>{{ 1 }}\x1b)"
+    assert page.locator(".where").first.text_content().endswith(r"rows.jsonl, line 1 (<b>{{ 1 }}\x1b)")
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
@@ -201,11 +201,11 @@ def test_a_large_corpus_shows_its_most_telling_passages(visit, write):
     assert sum(len(text.encode()) for text in texts) > 1 << 16
     model, tokenizer = tiny.model(context=512), tiny.tokenizer()
     nll = [tiny.plain_nll(model, ids) for ids in tokenizer(texts)["input_ids"]]
-    costly = sorted(range(len(texts)), key=lambda at: -nll[at].sum())[:4]
+    costly = sorted(range(len(texts)), key=lambda at: -nll[at].mean())[:4]
     easy = sorted(range(len(texts)), key=lambda at: nll[at].mean())[:4]
     page = visit(write(texts))
     assert passages(page) == [texts[at] for at in costly + easy]
-    assert numbers(page, ".where b") == [bits(nll[at].sum()) for at in costly + easy]
+    assert numbers(page, ".where b") == [bits(nll[at].mean()) for at in costly + easy]
     descending = torch.cat(nll).sort(descending=True).values
     assert numbers(page, "#surprises dd") == [
         close(descending[k:].mean().exp()) for k in (0, 1, 10, 100, 1000)

@@ -60,7 +60,9 @@ def test_without_colour_each_token_has_a_line_of_figures(scorer, settings):
     plain = Plain.of(tiny.model(context=256), tiny.tokenizer().encode(text))
     _, first, *lines = printed(scorer.tokens(text), **settings).splitlines()
     assert first.endswith("not scored")
-    figures = [re.search(r" ([\d.]+) #* +(\S+%) +(\S+)", line).groups() for line in lines]
+    figures = [
+        re.search(r" ([\d.]+) #* +(\S+%|1 in \S+(?: [a-z]+)?) +(\S+)", line).groups() for line in lines
+    ]
     assert [tuple(map(number, each)) for each in figures] == [
         (bits(nll), close(100 * math.exp(-nll)), rank + 1)
         for nll, rank in zip(plain.nll.tolist(), plain.rank.tolist(), strict=True)

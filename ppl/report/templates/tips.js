@@ -1,6 +1,8 @@
 "use strict";
 // Shows a token's figures on hover and on focus. The text reaches the page only through textContent.
 const tip = document.getElementById("tip");
+const labels = [...tip.querySelectorAll("th")].map((heading) => heading.textContent);
+const FIGURES = 4;
 const MARGIN = 8;
 let shown = null;
 
@@ -15,7 +17,12 @@ function show(token) {
   body.replaceChildren();
   for (const line of lines) {
     const row = body.insertRow();
-    for (const field of line.split("\t")) row.insertCell().textContent = field;
+    for (const [at, field] of line.split("\t").entries()) {
+      const cell = row.insertCell();
+      cell.textContent = field;
+      // A narrow screen has no room for columns, so there each figure carries its own label.
+      if (at >= labels.length - FIGURES) cell.dataset.label = labels[at];
+    }
   }
   token.setAttribute("aria-describedby", tip.id);
   place();
@@ -25,8 +32,10 @@ function place() {
   if (!shown) return;
   const { clientWidth, clientHeight } = document.documentElement;
   const token = shown.getClientRects()[0];
-  const panel = shown.closest(".reading").getBoundingClientRect();
+  const panel = shown.closest(".passages").getBoundingClientRect();
   tip.hidden = token.bottom < Math.max(panel.top, 0) || token.top > Math.min(panel.bottom, clientHeight);
+  // From the left edge, so that its last place does not narrow it.
+  tip.style.left = "0";
   const { width, height } = tip.getBoundingClientRect();
   const fitsBelow = token.bottom + height + 2 * MARGIN <= clientHeight;
   tip.style.top = `${Math.max(fitsBelow ? token.bottom + MARGIN : token.top - height - MARGIN, MARGIN)}px`;

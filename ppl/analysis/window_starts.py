@@ -1,0 +1,19 @@
+"""A token just after a window's start can cost much only because the model was not shown what came before."""
+
+import numpy as np
+
+from ppl.scoring.figures import Figures
+
+# A token with more context than this no longer counts as at the start.
+MOST_CONTEXT = 8
+
+
+def short_contexts(figures: Figures) -> np.ndarray:
+    """The tokens of context that each row had, if a window's start left it only a few, and otherwise 0."""
+    is_short = (window_offsets(figures) > 0) & (figures["context"] <= MOST_CONTEXT)
+    return np.where(is_short, figures["context"], 0)
+
+
+def window_offsets(figures: Figures) -> np.ndarray:
+    """All 0 for figures that were saved in format 1, which does not say where its windows begin."""
+    return figures["window_offset"] if "window_offset" in figures else np.zeros(len(figures), int)

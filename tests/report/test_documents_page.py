@@ -1,0 +1,135 @@
+"""What the page says of a corpus's documents and windows, in a browser."""
+
+import json
+
+import pytest
+import torch
+
+import ppl
+from tests import tiny
+from tests.report.reading import bits, cells, close, followed, number, rows
+
+MODEL, OTHER, TOKENIZER = tiny.model(context=512), tiny.model(1, context=512), tiny.tokenizer()
+
+
+@pytest.fixture
+def page_of(visit, tmp_path):
+    def opened(texts, **options):
+        ppl.perplexity(MODEL, texts, tokenizer=TOKENIZER, html=tmp_path / "page.html", **options)
+        return visit(tmp_path / "page.html")
+
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("count", "listed", "least"), [(5, (3, 2), 1), (520, (10, 10), 24)], ids=["whole", "large"]
+)
+def test_the_costliest_and_easiest_documents_link_to_their_text(page_of, count, listed, least):
+    texts = ["", "\x7e\x5e", *(tiny.prose(25, seed) for seed in range(count - 1))]
+    nll = {at: tiny.plain_nll(MODEL, TOKENIZER.encode(text)) for at, text in enumerate(texts) if text}
+    ascending = sorted((at for at in nll if len(nll[at]) >= least), key=lambda at: nll[at].mean())
+    page = page_of(texts)
+    assert ("at least 24" in page.text_content("#documents > .note")) == (least > 1)
+    for table, expected in (
+        ("#costliest", ascending[::-1][: listed[0]]),
+        ("#easiest", ascending[: listed[1]]),
+    ):
+        assert [
+            (int(name.split()[1]), number(tokens), number(figure))
+            for name, tokens, figure in rows(page, table)
+        ] == [(at, len(nll[at]), close(nll[at].mean().exp())) for at in expected]
+        links = page.locator(f"{table} a")
+        assert [followed(page, link) for link in (links.first, links.last)] == [
+            texts[expected[at]] for at in (0, -1)
+        ]
+
+
+def test_a_listed_completion_is_shown_from_where_it_is_scored(page_of):
+    prompt = "the cold river " * 2400
+    page = page_of([{"prompt": prompt, "completion": text} for text in ("warm stone", "a light")], window=64)
+    assert sorted(page.locator("#documents .quote").all_text_contents()) == ["a light", "warm stone"]
+    assert followed(page, page.locator("#documents a").first).endswith(("river warm stone", "river a light"))
+
+
+def test_the_header_says_what_is_not_scored_and_why_there_is_no_interval(page_of):
+    page = page_of(["", "the river", None, "a cold stone"])
+    extent = page.text_content("header > .note")
+    assert "in 2 documents, not counting 2 empty rows. Not scored: 2 tokens, each document's first" in extent
+    assert (
+        page.text_content("#perplexity .note") == "no interval: it needs about 5 KB of text, or 20 documents"
+    )
+    page = page_of([{"prompt": "the cold", "completion": " river"}])
+    assert "only as context" in page.text_content("header > .note")
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a_windows_start_is_marked_and_quoted_without_what_the_model_never_saw(page_of, as_ids):
+    ids = TOKENIZER.encode("the penguin reads a long text in the cold fridge, and seven quickly. " * 3)
+    page = page_of([ids] if as_ids else TOKENIZER.decode(ids), window=12, stride=12)
+    scored = [at for at in range(len(ids)) if at % 12]
+    assert len(cells(page)) == len(scored)
+    marked = page.locator("#text [tabindex]").evaluate_all(
+        "all => all.map(it => 'windowStart' in it.dataset)"
+    )
+    assert marked == [at > 12 and at % 12 <= 8 for at in scored]
+    assert "a window's start" in page.text_content(".legend")
+    page.locator("#text [tabindex][data-window-start]").first.focus()
+    assert page.text_content("#tip strong").endswith("at a window's start, with 1 token of context")
+
+    surprises = page.locator("#surprises tbody tr").all()
+    places = [int(row.locator(".note").text_content().split("token ")[1].split()[0]) for row in surprises]
+    assert any(at > 12 and at % 12 <= 8 for at in places)
+    for row, at in zip(surprises, places, strict=True):
+        seen = ids[at - at % 12 : at]
+        before = row.locator(".quote").evaluate("quote => quote.firstChild.textContent")
+        assert TOKENIZER.decode(seen).endswith(before.removeprefix("…"))
+        assert len(before) > min(len(TOKENIZER.decode(seen)), 40) - 1
+        assert number(row.locator("td").nth(1).text_content()) == bits(
+            tiny.plain_nll(MODEL, [*seen, ids[at]])[-1]
+        )
+        assert (f"with {len(seen)} token" in row.text_content()) == (at > 12 and len(seen) <= 8)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """Two files of rows, and the losses of each source under two models."""
+    names = ["<b>wiki", "code", "news"] * 2
+    texts = [tiny.prose(10 + 5 * at, at) for at in range(6)]
+    lines = [json.dumps({"text": texts[at], "source": names[at], "id": f"row-{at}"}) for at in range(6)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines[:2]))
+    (tmp_path / "b.jsonl").write_text("\n\n".join(lines[2:]))
+    nll = [[tiny.plain_nll(model, TOKENIZER.encode(text)) for text in texts] for model in (MODEL, OTHER)]
+    by_source = {name: [torch.cat(own[at::3]) for own in nll] for at, name in enumerate(names[:3])}
+    return ppl.read(tmp_path / "*.jsonl", id_field="id", group_by="source"), by_source
+
+
+def test_documents_go_by_file_line_and_id_and_groups_have_their_figures(page_of, sources):
+    source, nll = sources
+    page = page_of(source)
+    names = [name.rpartition("/")[2] for name in page.locator("#documents a").all_text_contents()]
+    places = [("a", 1), ("a", 2), ("b", 1), ("b", 3), ("b", 5), ("b", 7)]
+    assert sorted(names) == [
+        f"{file}.jsonl, line {line} (row-{at})" for at, (file, line) in enumerate(places)
+    ]
+    perplexity = {name: float(own.mean().exp()) for name, (own, _) in nll.items()}
+    *groups, average = rows(page, ".groups")
+    assert [
+        (name, number(count), number(tokens), number(figure)) for name, count, tokens, figure, *_ in groups
+    ] == [
+        (name, 2, len(nll[name][0]), close(perplexity[name]))
+        for name in sorted(nll, key=perplexity.get, reverse=True)
+    ]
+    assert number(average[1]) == close(sum(perplexity.values()) / 3)
+
+
+def test_compared_groups_are_listed_by_their_ratio_and_fit_a_phone(visit, tmp_path, sources):
+    source, nll = sources
+    ppl.compare(MODEL, OTHER, source, tokenizer=TOKENIZER, html=tmp_path / "page.html")
+    page = visit(tmp_path / "page.html", width=320)
+    ratios = {name: float((other - base).mean().exp()) for name, (base, other) in nll.items()}
+    assert [(row[0], number(row[3]), number(row[4])) for row in rows(page, ".groups")[:-1]] == [
+        (name, close(nll[name][1].mean().exp()), close(ratios[name]))
+        for name in sorted(nll, key=ratios.get, reverse=True)
+    ]
+    assert ".jsonl, line " in page.text_content("#top-tokens td .note")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320

@@ -13,8 +13,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -35,7 +37,15 @@ def write_rows(path: Path, rows: Iterable[str | dict]) -> Path:
     return path
 
 
-def score(path: Path) -> str:
+def with_sources(texts: Iterable[str], groups: int) -> Iterator[dict]:
+    return ({"text": text, "source": number % groups} for number, text in enumerate(texts))
+
+
+def grouped_rows(count: int, folder: Path) -> Path:
+    return write_rows(folder / "a.jsonl", with_sources(short_texts(count, 4), 100))
+
+
+def score(path: Path, breakdowns: bool = False) -> str:
     import ppl
     from tests import tiny
 
@@ -48,8 +58,9 @@ def score(path: Path) -> str:
 
     scorer.score("Load what is loaded late.", out=path.with_suffix(".warm"))
     scorer.model.module.get_input_embeddings().register_forward_pre_hook(count)
+    source = ppl.read(path, group_by="source" if breakdowns else None)
     before, started = peak_megabytes(), time.process_time()
-    result = scorer.score(ppl.read(path), out=path.with_suffix(".run"))
+    result = scorer.score(source, out=path.with_suffix(".run"), by_position=breakdowns)
     return (
         f"{result.tokens:,} tokens, {time.process_time() - started:.1f} s, "
         f"peak {peak_megabytes():,.0f} MB ({before:,.0f} before), padding {1 - result.tokens / computed:.1%}"
@@ -109,6 +120,67 @@ def chats(folder: Path) -> str:
     return "\n  ".join(["", *lines])
 
 
+def breakdowns(folder: Path) -> str:
+    """What each adds to the time outside the model, over the whole job's time. Whole jobs vary by more than that."""
+    import ppl
+    from ppl.api import tasks
+
+    scorer, score_windows = ppl.Scorer("distilbert/distilgpt2"), tasks.score_windows
+    texts, in_model = list(short_texts(1000, 20)), 0.0
+
+    def timed(*arguments: Any) -> Iterator:
+        nonlocal in_model
+        started = time.thread_time()
+        for figures in score_windows(*arguments):
+            in_model += time.thread_time() - started
+            yield figures
+            started = time.thread_time()
+
+    def job(groups: int = 0, by_position: bool = False) -> tuple[float, float]:
+        path = write_rows(folder / "a.jsonl", with_sources(texts, groups or 1))
+        started, before = time.process_time(), in_model
+        source = ppl.read(path, group_by="source" if groups else None)
+        scorer.score(source, out=tempfile.mkdtemp(dir=folder), by_position=by_position)
+        return (whole := time.process_time() - started), whole - (in_model - before)
+
+    scorer.score(texts[:30], out=folder / "warm")
+    with mock.patch.object(tasks, "score_windows", timed):
+        whole, outside = job()
+        jobs = {"by position": job(by_position=True)} | {f"{n} groups": job(n) for n in (10, 100, 1000)}
+    return f"{whole:.1f} s; " + ", ".join(
+        f"{name} {(it[1] - outside) / whole:+.2%}" for name, it in jobs.items()
+    )
+
+
+def scored_shards(folder: Path, shards: int) -> Path:
+    """One shard of 100,000 documents is scored. The others are links to it, and the run repeats its rows."""
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    score(first := grouped_rows(100_000, folder))
+    run = first.with_suffix(".run")
+    table, result = pq.read_table(run / "documents.parquet"), json.loads((run / "result.json").read_text())
+    (run / "result.json").write_text(json.dumps(result | {"documents": shards * len(table)}))
+    (folder / "shards").mkdir()
+    with pq.ParquetWriter(run / "documents.parquet", table.schema) as writer:
+        for number in range(shards):
+            (folder / "shards" / f"{number:03}.jsonl").hardlink_to(first)
+            rows = pc.add(table["row"], number * len(table))
+            writer.write_table(table.set_column(table.column_names.index("row"), "row", rows))
+    return run
+
+
+def filter_shards(run: Path) -> str:
+    """The costliest way: by the difference of two runs, within groups."""
+    import ppl
+
+    started, folder = time.process_time(), run.parent
+    found = ppl.filter_rows(
+        run, folder / "shards", out=folder / "kept", keep="20:80", minus=run, group_by="source"
+    )
+    return f"{found.rows:,} rows, {time.process_time() - started:.0f} s, peak {peak_megabytes():,.0f} MB"
+
+
 def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
@@ -128,6 +200,10 @@ CASES: dict[str, tuple[Callable[[Path], Path], Callable[[Path], str]]] = {
         read_and_tokenize,
     ),
     "chats": (lambda folder: folder, chats),
+    "breakdowns": (lambda folder: folder, breakdowns),
+    "100k-broken-down": (partial(grouped_rows, 100_000), partial(score, breakdowns=True)),
+    "1M-broken-down": (partial(grouped_rows, 1_000_000), partial(score, breakdowns=True)),
+    "10M-filtered": (partial(scored_shards, shards=100), filter_shards),
 }
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ppl.choices import Choices, ItemScore
 from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
-from ppl.results import CompletionScore, DocumentScore, PositionBin, Result
+from ppl.results import CompletionScore, DocumentScore, Filtered, PositionBin, Result
 from ppl.tokens import TokenScore, TokenScores, WordScore
 from ppl.version import __version__ as __version__
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from ppl.analysis.probabilities import from_probabilities
     from ppl.api.comparing import compare
+    from ppl.api.filtering import filter_rows
     from ppl.api.leaderboards import leaderboard
     from ppl.api.saved_runs import compare_runs
     from ppl.api.scorer import Scorer, perplexity
@@ -33,6 +34,7 @@ __all__ = [
     "Comparison",
     "CompletionScore",
     "DocumentScore",
+    "Filtered",
     "Head",
     "ItemScore",
     "Leaderboard",
@@ -48,6 +50,7 @@ __all__ = [
     "WordScore",
     "compare",
     "compare_runs",
+    "filter_rows",
     "from_probabilities",
     "leaderboard",
     "logit_logprobs",
@@ -65,6 +68,7 @@ _MODULES = {
     "Scorer": "ppl.api.scorer",
     "compare": "ppl.api.comparing",
     "compare_runs": "ppl.api.saved_runs",
+    "filter_rows": "ppl.api.filtering",
     "from_probabilities": "ppl.analysis.probabilities",
     "leaderboard": "ppl.api.leaderboards",
     "perplexity": "ppl.api.scorer",

@@ -162,6 +162,24 @@ class CompletionScore:
     is_greedy: bool
 
 
+@dataclass(frozen=True)
+class Filtered:
+    """What a filter kept of a corpus. Tokens are those that the run scored."""
+
+    rows: int
+    kept_rows: int
+    tokens: int
+    kept_tokens: int
+    # Those with no score or too few tokens, which are dropped before percentiles are taken.
+    unscored_rows: int
+    measure: str
+    # The lowest and the highest score among the kept rows.
+    kept_range: Interval | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return json_ready(asdict(self))
+
+
 def each_group(
     convert: Callable[[_From], _To], groups: Mapping[str, Mapping[str, _From]] | None
 ) -> dict[str, dict[str, _To]] | None:

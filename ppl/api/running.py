@@ -16,7 +16,7 @@ from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.errors import PageError, PplError, PplWarning, option
 from ppl.inputs.corpus import Corpus
-from ppl.inputs.readers.opening import FORMATS
+from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.results import Result
 from ppl.scoring.track import Track
 
@@ -40,7 +40,7 @@ class Outputs:
 
     def __post_init__(self) -> None:
         out = Path(self.out or "")
-        if not out.is_dir() and not {*FORMATS, ".txt", ".html"}.isdisjoint(map(str.lower, out.suffixes)):
+        if is_named_like_a_file(out):
             warnings.warn(
                 f'{option("out")} names a folder, so "{out}" will be one, and not a file. '
                 f'Each document\'s figures will be in "{out / "documents.parquet"}".',

@@ -23,7 +23,7 @@ def compare_runs(
 ) -> Comparison:
     """Compare two run folders of the same text. KL and agreement need both models, and are None."""
     folders = Path(base), Path(other)
-    base_result, result = map(_result, folders)
+    base_result, result = map(saved_result, folders)
     by_byte = _check_comparable(folders, base_result, result)
     base_blocks, blocks = map(read_blocks, folders)
     comparison = Comparison(
@@ -40,7 +40,7 @@ def compare_runs(
     return comparison
 
 
-def _result(folder: Path) -> Result:
+def saved_result(folder: Path) -> Result:
     if not (folder / files.MANIFEST).is_file():
         raise PplError(
             f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'

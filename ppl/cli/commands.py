@@ -9,6 +9,7 @@ from typer import Exit, Option, Typer
 import ppl
 from ppl.cli.choose import choose
 from ppl.cli.compare import compare
+from ppl.cli.filter import filter_rows
 from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
@@ -32,6 +33,7 @@ app.command()(score)
 app.command()(compare)
 app.command()(leaderboard)
 app.command()(choose)
+app.command("filter")(filter_rows)
 app.command()(words)
 app.command(
     "lm-eval",

@@ -27,7 +27,7 @@ def is_one_of_many() -> bool:
 
 
 @contextmanager
-def reported(out: Path | None = None, as_json: bool = False) -> Iterator[None]:
+def reported(out: Path | None = None, as_json: bool = False, resumes: bool = True) -> Iterator[None]:
     # Each model of a leaderboard reads the text again, and meets the same warnings.
     say_once = cache(say)
 
@@ -54,7 +54,9 @@ def reported(out: Path | None = None, as_json: bool = False) -> Iterator[None]:
             say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
             raise Exit(_STATUS_OF_ERROR) from None
         except KeyboardInterrupt:
-            if out is None:
+            if not resumes:
+                say("Interrupted.")
+            elif out is None:
                 say("Interrupted. With --out DIR, a run saves its work and can resume.")
             else:
                 say(

@@ -15,7 +15,7 @@ from ppl.comparison import Comparison
 from ppl.errors import PplError
 from ppl.report import notation, wording
 from ppl.report.characters import printable
-from ppl.results import Interval, Result
+from ppl.results import Filtered, Interval, Result
 
 if TYPE_CHECKING:
     from ppl.ranking import Leaderboard
@@ -33,7 +33,7 @@ def show(outcome: Result | Comparison, as_json: bool) -> None:
 
 
 def show_lines(
-    outcome: "Result | Comparison | Choices | Leaderboard",
+    outcome: "Result | Comparison | Choices | Leaderboard | Filtered",
     lines: Iterable[Line],
     as_json: bool,
     after: Iterable[str] = (),

@@ -27,6 +27,8 @@ class Place(NamedTuple):
     counts: Literal["line", "row"] = "line"
     # The items of a JSON array may share a line.
     item: int | None = None
+    # How many lines a table's row takes.
+    height: int = 1
 
     def __str__(self) -> str:
         if self.file is None:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import ppl
 from ppl.cli import app
 from tests import tiny
+from tests.analysis.outcomes import assert_same
 from tests.chats import assistant, scorer_with, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss is above")
@@ -47,20 +48,6 @@ def saved(path, rows=ROWS):
 def texts_of(field, value):
     values = [row["source"] or "(none)" if field == "source" else row["meta"]["lang"] for row in ROWS]
     return [row["text"] for row, own in zip(ROWS, values, strict=True) if own == value]
-
-
-def flat(figures, at=()):
-    if isinstance(figures, dict | list):
-        items = figures.items() if isinstance(figures, dict) else enumerate(figures)
-        return {key: leaf for name, item in items for key, leaf in flat(item, (*at, name)).items()}
-    return {at: figures}
-
-
-def assert_same(found, expected):
-    assert flat(found.to_dict()) == {
-        name: pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
-        for name, value in flat(expected.to_dict()).items()
-    }
 
 
 @pytest.fixture(scope="module")

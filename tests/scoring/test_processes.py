@@ -11,6 +11,7 @@ import torch
 
 import ppl
 from tests import processes, tiny
+from tests.analysis.outcomes import assert_same
 from tests.storage.corpus import TEXTS, Batches, assert_whole, expected, interrupted, scorer
 
 LONG = tiny.prose(2000)
@@ -162,3 +163,16 @@ def test_a_shared_comparison_gives_the_figures_of_one_process(tmp_path):
             gap["index"] for gap in alone["top_documents"]
         ]
     assert alone["verdict"] in (tmp_path / "page.html").read_text().replace("&#39;", "'")
+
+
+def broken_down(rank, out, batches):
+    source = ppl.read(out.parent / "rows.jsonl", group_by="kind")
+    return score_under(batches, scorer(distributed=True), source, out=out, by_position=True)
+
+
+def test_processes_that_share_units_and_windows_give_the_breakdowns_of_one(tmp_path):
+    rows = [{"text": text, "kind": number % 3} for number, text in enumerate([*TEXTS, LONG])]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    alone = scorer().score(ppl.read(tmp_path / "rows.jsonl", group_by="kind"), by_position=True)
+    for found in team(2, broken_down, tmp_path):
+        assert_same(ppl.Result.from_dict(found), alone)

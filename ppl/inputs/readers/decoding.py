@@ -12,11 +12,9 @@ from ppl.inputs.readers import limits
 from ppl.inputs.readers.opening import OpenFile
 
 PIECE_CHARACTERS = 1 << 16
-# Each byte-order mark, with the codec that drops it.
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+# Each byte-order mark, with the codec of what follows it. That of UTF-32 begins like that of UTF-16.
+MARKED_CODECS = {
+    "\ufeff".encode(codec): codec for codec in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 }
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -44,7 +42,9 @@ def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterat
 
 
 def marked_codec(start: bytes) -> str | None:
-    return next((codec for mark, codec in _MARKS.items() if start.startswith(mark)), None)
+    """The codec that drops the byte-order mark with which these bytes begin, if they do."""
+    codec = next((codec for mark, codec in MARKED_CODECS.items() if start.startswith(mark)), None)
+    return "utf-8-sig" if codec == "utf-8" else codec and codec[: len("utf-16")]
 
 
 def undecodable(text: str, encoding: str) -> BadRowError | None:

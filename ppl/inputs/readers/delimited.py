@@ -130,7 +130,7 @@ def _records(
                     f"{where}: {_misquoted()} The quote runs on to line "
                     f"{header.last_line + reader.line_num}, so the rows after it cannot be told apart."
                 ) from None
-        yield cells, row_lines, where
+        yield cells, row_lines, where if len(row_lines) == 1 else where._replace(height=len(row_lines))
 
 
 def _misquoted() -> BadRowError:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, islice
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, option
@@ -51,11 +51,9 @@ def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
     if not value or not isinstance(value, dict):
         return None
     parts = list(value.values())
-    has_field = not set(map(folded, options.document_fields)).isdisjoint(map(folded, value))
-    is_grid = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
-    if is_grid and (has_field or all(map(str.isdigit, parts[0]))):
+    if _is_by_column(value, options):
         return [{name: column[index] for name, column in value.items()} for index in parts[0]]
-    if has_field:
+    if _has_field(value, options):
         return None
     if all(map(str.isdigit, value)):
         return parts
@@ -69,6 +67,34 @@ def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
         case [dict() | str() as row, *_], _ if "data" in value or isinstance(row, dict):
             return rows
     return None
+
+
+def table_with_rows(table: dict[str, Any], kept: Sequence[bool], options: ReadOptions) -> dict[str, Any]:
+    """An object that is a whole table, with only some of its rows."""
+    first = next(iter(table.values()))
+    if _is_by_column(table, options):
+        return {name: {key: column[key] for key in compress(first, kept)} for name, column in table.items()}
+    if all(map(str.isdigit, table)):
+        return dict(compress(table.items(), kept))
+    # pandas may keep the rows' labels beside them.
+    by_row = [name for name in table if name in ("data", "index") or len(table) == 1]
+    return table | {name: list(compress(table[name], kept)) for name in by_row if type(table[name]) is list}
+
+
+def item_texts(text: IO[str], name: str, encoding: str) -> tuple[bool, Iterator[str]]:
+    """Whether this JSON is an array, and the text of each of its rows."""
+    cursor = _Cursor(text, "", 1, name, encoding)
+    return cursor.peek() == "[", (cursor.item_text for _ in cursor.values())
+
+
+def _has_field(value: dict[str, Any], options: ReadOptions) -> bool:
+    return not set(map(folded, options.document_fields)).isdisjoint(map(folded, value))
+
+
+def _is_by_column(value: dict[str, Any], options: ReadOptions) -> bool:
+    parts = list(value.values())
+    is_grid = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+    return is_grid and (_has_field(value, options) or all(map(str.isdigit, parts[0])))
 
 
 def _is_json_lines(first: str, format: str, chat: bool) -> bool:
@@ -103,24 +129,24 @@ class _Cursor:
     def __init__(self, text: IO[str], start: str, line: int, name: str, encoding: str) -> None:
         self._text, self._name, self._encoding = text, name, encoding
         self._buffer, self._at, self._line, self._items = start, 0, line, 0
+        # The last value that was given, as it is written.
+        self.item_text = ""
 
     def values(self) -> Iterator[tuple[Any, Place]]:
-        while self._peek():
+        while self.peek():
             if not self._take("["):
                 yield self._value()
             elif not self._take("]"):
                 yield self._value()
                 while self._take(","):
-                    if self._peek() == "]":
+                    if self.peek() == "]":
                         raise self._broken("a comma follows the last item")
                     yield self._value()
                 if not self._take("]"):
-                    raise self._broken(
-                        "Expecting ',' or ']'" if self._peek() else "the array is never closed"
-                    )
+                    raise self._broken("Expecting ',' or ']'" if self.peek() else "the array is never closed")
 
     def _value(self) -> tuple[Any, Place]:
-        self._peek()
+        self.peek()
         self._items += 1
         where = Place(self._name, self._line, item=self._items)
         while True:
@@ -140,7 +166,8 @@ class _Cursor:
         if cause:
             self._move(fault)
             raise self._broken(cause)
-        value = undecodable(self._buffer[self._at : end], self._encoding) or value
+        self.item_text = self._buffer[self._at : end]
+        value = undecodable(self.item_text, self._encoding) or value
         self._move(end)
         return value, where
 
@@ -152,7 +179,7 @@ class _Cursor:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 
-    def _peek(self) -> str:
+    def peek(self) -> str:
         """Skips spaces, and gives the next character, or "" at the file's end."""
         while not (found := _NOT_SPACE.search(self._buffer, self._at)):
             self._move(len(self._buffer))
@@ -162,7 +189,7 @@ class _Cursor:
         return found[0]
 
     def _take(self, character: str) -> bool:
-        found = self._peek() == character
+        found = self.peek() == character
         self._at += found
         return found
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, first_line
@@ -26,19 +26,20 @@ _UNREADABLE_SUFFIXES = {
 }
 
 
-def _open_zstd(stream: IO[bytes]) -> Any:
+def _open_zstd(stream: IO[bytes], mode: Any = "rb") -> Any:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
 
     # By default, zstd refuses the large windows that `zstd --long` writes.
-    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+    options: Any = {zstd.DecompressionParameter.window_log_max: 31} if mode == "rb" else None
+    return zstd.open(stream, mode, options=options)
 
 
 # For each kind of compression: its suffixes, its first bytes, and what opens it.
-_COMPRESSIONS: list[tuple[tuple[str, ...], bytes, Callable[[IO[bytes]], Any]]] = [
-    ((".gz", ".gzip"), b"\x1f\x8b", gzip.open),
+_COMPRESSIONS: list[tuple[tuple[str, ...], bytes, Callable[..., Any]]] = [
+    ((".gz", ".gzip"), b"\x1f\x8b", partial(gzip.open, compresslevel=6)),
     ((".zst", ".zstd"), b"\x28\xb5\x2f\xfd", _open_zstd),
     ((".bz2",), b"BZh91AY&SY", bz2.open),
     ((".xz",), b"\xfd7zXZ", lzma.open),
@@ -57,6 +58,8 @@ class OpenFile:
     seekable_size: int | None
     # For the progress bar. A reader that jumps about in the file replaces this with its own estimate.
     bytes_read: Callable[[], float]
+    # If the file is compressed, what opens a stream in the same way, given a mode.
+    compression: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +89,9 @@ class InputFile:
                 if decompressor := self._decompressor(stream.peek(100)):
                     stream = stack.enter_context(decompressor(stream))
                 size = self.size if self.seekable and not decompressor else None
-                yield OpenFile(self.name, self.format, stream, size, partial(self._position, raw))
+                yield OpenFile(
+                    self.name, self.format, stream, size, partial(self._position, raw), decompressor
+                )
         except BadRowError as error:
             raise PplError(f"{self.name}: {error}") from None
         except (PplError, Warning):
@@ -96,7 +101,7 @@ class InputFile:
             advice = " Check that it is whole, and compressed as its name says." if self.compressed else ""
             raise unreadable(self.name, error, advice) from None
 
-    def _decompressor(self, start: bytes) -> Callable[[IO[bytes]], Any] | None:
+    def _decompressor(self, start: bytes) -> Callable[..., Any] | None:
         if start.startswith(b"version https://git-lfs.github.com/spec/"):
             raise BadRowError("this is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
         if start.startswith(PARQUET_START):
@@ -138,6 +143,12 @@ def format_of(name: str) -> str:
             f"{name}: {suffix} files cannot be read. Unpack it, or save it as text, JSON, CSV or Parquet."
         )
     return FORMATS.get(suffix, "text")
+
+
+def is_named_like_a_file(folder: Path) -> bool:
+    """Whether a folder that is yet to be made has a name such as scores.jsonl."""
+    suffixes = map(str.lower, folder.suffixes)
+    return not {*FORMATS, ".txt", ".html"}.isdisjoint(suffixes) and not folder.is_dir()
 
 
 def _suffix(name: str) -> str:

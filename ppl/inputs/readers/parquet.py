@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any
 
@@ -19,6 +19,16 @@ _STRINGS = ("string", "large_string", "string_view")
 
 
 def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    with opened_parquet(file) as table:
+        layout, number = find_layout(table.schema_arrow.names, options), 0
+        if size := file.seekable_size:
+            file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
+        for number, record in enumerate(_records(table, layout.names), 1):
+            yield layout.row(partial(_value, record), Place(file.name, number, "row"))
+
+
+@contextmanager
+def opened_parquet(file: OpenFile) -> Iterator[Any]:
     # pyarrow is slow to import, and the other formats do without it.
     import pyarrow.parquet
 
@@ -30,14 +40,9 @@ def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             shutil.copyfileobj(file.stream, stream)
         try:
             # Without a buffer size, pyarrow holds a whole row group, and many files have only one.
-            table = pyarrow.parquet.ParquetFile(
+            yield pyarrow.parquet.ParquetFile(
                 stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            layout, number = find_layout(table.schema_arrow.names, options), 0
-            if size := file.seekable_size:
-                file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
-            for number, record in enumerate(_records(table, layout.names), 1):
-                yield layout.row(partial(_value, record), Place(file.name, number, "row"))
         except MemoryError:
             raise
         except (pyarrow.ArrowException, UnicodeError) as error:
@@ -47,16 +52,20 @@ def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             ) from None
 
 
-def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+def batches_of(table: Any, names: list[str] | None = None) -> Iterator[Any]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        for batch in table.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], names, use_threads=False):
-            # Strings are taken as bytes, so that one that does not decode spoils its row and not the batch.
-            columns = [batch[name] for name in names]
-            columns = [c.cast("large_binary") if str(c.type) in _STRINGS else c for c in columns]
-            for values in zip(*(column.to_pylist() for column in columns), strict=True):
-                yield dict(zip(names, values, strict=True))
+        yield from table.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], names, use_threads=False)
+
+
+def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+    for batch in batches_of(table, names):
+        # Strings are taken as bytes, so that one that does not decode spoils its row and not the batch.
+        columns = [batch[name] for name in names]
+        columns = [c.cast("large_binary") if str(c.type) in _STRINGS else c for c in columns]
+        for values in zip(*(column.to_pylist() for column in columns), strict=True):
+            yield dict(zip(names, values, strict=True))
 
 
 def _value(record: dict[str, Any], name: str) -> Any:

@@ -1,0 +1,77 @@
+"""Which rows have a score in a range, over the whole corpus or within each group."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.errors import PplError, option
+
+MEASURES = ("perplexity", "loss", "bits-per-byte")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of percentiles or of values. Both ends belong to it."""
+
+    low: float
+    high: float
+    are_percentiles: bool
+
+    @classmethod
+    def parse(cls, percentiles: str | None, values: str | None) -> "Range":
+        """From LOW:HIGH, in which either may be left out."""
+        if (percentiles is None) == (values is None):
+            raise PplError(
+                f"Say which rows to keep with one of {option('keep', '20:80')}, in percentiles, "
+                f"and {option('keep_values', '10:200')}."
+            )
+        least, most = (0, 100) if values is None else (-math.inf, math.inf)
+        given = percentiles if values is None else values
+        try:
+            first, last = str(given).split(":")
+            low, high = float(first or least), float(last or most)
+        except ValueError:
+            low = high = math.nan
+        if not least <= low <= high <= most:
+            name, what = (
+                ("keep", "percentiles from 0 to 100") if values is None else ("keep_values", "numbers")
+            )
+            raise PplError(
+                f'{option(name)} takes two {what} with the lower first, as in 20:80 or :80, and not "{given}".'
+            )
+        return cls(low, high, values is None)
+
+    def holds(self, scores: np.ndarray) -> np.ndarray:
+        low, high = self.low, self.high
+        if self.are_percentiles and len(scores):
+            # These keep the same rows as percentiles that are interpolated, and work with infinite scores too.
+            low, high = (
+                np.percentile(scores, low, method="higher"),
+                np.percentile(scores, high, method="lower"),
+            )
+        return (scores >= low) & (scores <= high)
+
+
+def measured(
+    measure: str, min_tokens: int, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray
+) -> np.ndarray:
+    """Each row's score, or NaN if it has none or is too short."""
+    count = size * math.log(2) if measure == "bits-per-byte" else tokens
+    scores = np.divide(nll, count, out=np.full(len(nll), np.nan), where=(count > 0) & (tokens >= min_tokens))
+    with np.errstate(over="ignore"):
+        return np.exp(scores, out=scores) if measure == "perplexity" else scores
+
+
+def selected(scores: np.ndarray, groups: np.ndarray, wanted: Range) -> np.ndarray:
+    """A flag for each row. One without a score is not kept, and moves no percentile."""
+    kept = np.zeros(len(scores), bool)
+    for members in _by_group(np.flatnonzero(~np.isnan(scores)), groups):
+        kept[members] = wanted.holds(scores[members])
+    return kept
+
+
+def _by_group(rows: np.ndarray, groups: np.ndarray) -> Iterator[np.ndarray]:
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    return iter(np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1))

@@ -1,0 +1,248 @@
+"""A filter keeps the rows whose scores lie in the range, and writes them as they were."""
+
+import bz2
+import csv
+import datetime
+import gzip
+import io
+import json
+import lzma
+import sys
+from decimal import Decimal
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import ppl
+from ppl.cli import app
+from tests import tiny
+from tests.chats import assistant, scorer_with, user
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+pytestmark = pytest.mark.filterwarnings("ignore:The loss is above")
+TOKENIZER, WORDS = tiny.tokenizer(), tiny.prose(300).encode("cp1252", "ignore").decode("cp1252").split()
+SCORER = ppl.Scorer(tiny.model(), TOKENIZER)
+TEXTS = [" ".join(WORDS[7 * at :][: 2 + at % 6]) + ("", ' é,\n"x"')[at % 2] for at in range(24)]
+ROWS = [{"id": at % 12, "text": text} for at, text in enumerate(TEXTS)]
+IDS = TOKENIZER(TEXTS).input_ids
+TOKENS = np.array([len(ids) - 1 for ids in IDS])
+
+
+def losses(model):
+    return np.array([float(tiny.plain_nll(model, ids).mean()) for ids in IDS])
+
+
+def between(scores, low, high):
+    return (scores >= np.percentile(scores, low)) & (scores <= np.percentile(scores, high))
+
+
+LOSSES = losses(tiny.model())
+KEPT = between(np.exp(LOSSES), 20, 80)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def json_lines(rows, end="\n"):
+    """With spacing and a number that no program would write back in the same way."""
+    return "".join(json.dumps(row, ensure_ascii=False)[:-1] + ' ,"x":1.10}' + end for row in rows)
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([["id", "text"], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def scored(rows=ROWS, out="run", scorer=SCORER, **flags):
+    Path("a.jsonl").write_text(json_lines(rows))
+    scorer.score(ppl.read("a.jsonl", **flags), out=out)
+
+
+def kept_rows(*paths, out="kept", **keywords):
+    ppl.filter_rows("run", *paths or ["a.jsonl"], out=out, **keywords)
+    return Path(out, "a.jsonl").read_text()
+
+
+FILES = {
+    "a.jsonl": lambda rows: json_lines(rows).encode(),
+    "windows.jsonl": lambda rows: json_lines(rows, "\r\n").encode("utf-8-sig"),
+    "utf-16.jsonl": lambda rows: ("\ufeff" + json_lines(rows)).encode("utf-16-be"),
+    "a.csv": lambda rows: table(rows).encode("utf-8-sig"),
+    "cp1252.tsv": lambda rows: table(rows, delimiter="\t", quoting=csv.QUOTE_ALL).encode("cp1252"),
+    "array.json": lambda rows: ("[\n" + json_lines(rows, ",\n")[:-2] + "\n]\n").encode(),
+    "series.json": lambda rows: "".join(json.dumps(row, indent=1) + "\n" for row in rows).encode(),
+    "data.json": lambda rows: json.dumps({"version": 1, "data": rows}).encode() + b"\n",
+    "columns.json": lambda rows: (
+        json.dumps({name: {ROWS.index(row): row[name] for row in rows} for name in ROWS[0]}).encode() + b"\n"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_kept_rows_are_written_byte_for_byte(name):
+    Path(name).write_bytes(FILES[name](ROWS))
+    SCORER.score(
+        ppl.read(name, encoding=Path(name).stem if name.startswith(("cp", "utf")) else None), out="run"
+    )
+    filtered = ppl.filter_rows("run", name, out="kept", keep="20:80")
+    assert [path.name for path in Path("kept").iterdir()] == [name]
+    assert Path("kept", name).read_bytes() == FILES[name](list(compress(ROWS, KEPT)))
+    counts = filtered.rows, filtered.kept_rows, filtered.tokens, filtered.kept_tokens
+    assert counts == (24, KEPT.sum(), TOKENS.sum(), TOKENS[KEPT].sum())
+
+
+def test_shards_keep_their_paths_their_compression_and_their_own_fields_though_ids_restart():
+    shards = {"0/a.jsonl.gz": gzip, "1/a.jsonl.zst": zstd, "1/b.jsonl.bz2": bz2, "c.jsonl.xz": lzma}
+    rows = [row | {"id": at % 6, f"only in {at // 6}": 1} for at, row in enumerate(ROWS)]
+    for at, (name, library) in enumerate(shards.items()):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in", name).write_bytes(library.compress(json_lines(rows[6 * at :][:6], "\n\n").encode()))
+    SCORER.score(ppl.read("in", id_field="id"), out="run")
+    Path("in").rename("moved")
+    ppl.filter_rows("run", "moved", out="kept", keep="20:80")
+    for at, (name, library) in enumerate(shards.items()):
+        expected = json_lines(compress(rows[6 * at :][:6], KEPT[6 * at :]))
+        assert library.decompress(Path("kept", name).read_bytes()).decode() == expected
+
+
+def test_parquet_keeps_its_types_its_metadata_and_its_codec():
+    columns = {"text": TEXTS, "day": [datetime.date(2020, 1, at + 1) for at in range(24)]}
+    columns |= {"price": [Decimal("1.10")] * 24, "meta": [{"tags": [at]} for at in range(24)]}
+    columns |= {
+        "kind": pa.array(["a", "b"] * 12).dictionary_encode(),
+        "view": pa.array(TEXTS, pa.string_view()),
+    }
+    pq.write_table(pa.table(columns, metadata={"by": "me"}), "a.parquet", 5, compression="zstd")
+    SCORER.score(ppl.read("a.parquet"), out="run")
+    ppl.filter_rows("run", "a.parquet", out="kept", keep="20:80")
+    whole, kept = pq.read_table("a.parquet"), pq.read_table("kept/a.parquet")
+    assert kept.to_pylist() == list(compress(whole.to_pylist(), KEPT))
+    assert kept.schema.equals(whole.schema, check_metadata=True)
+    assert pq.read_metadata("kept/a.parquet").row_group(0).column(0).compression == "ZSTD"
+
+
+def test_lines_of_text_and_whole_text_files_are_filtered():
+    Path("in").mkdir()
+    for at, text in enumerate(TEXTS):
+        Path(f"in/{at:02}.txt").write_text(text)
+    SCORER.score(ppl.read("in"), out="run")
+    ppl.filter_rows("run", "in", out="kept", keep="20:80")
+    assert [path.read_text() for path in sorted(Path("kept").iterdir())] == list(compress(TEXTS, KEPT))
+    Path("a.txt").write_bytes("\r\n\r\n".join(TEXTS[::2]).encode())
+    SCORER.score(ppl.read("a.txt", lines=True), out="lines")
+    assert ppl.filter_rows("lines", "a.txt", out="kept", keep="50:").unscored_rows == 11
+    assert Path("kept/a.txt").read_text().splitlines() == list(
+        compress(TEXTS[::2], between(LOSSES[::2], 50, 100))
+    )
+
+
+def test_the_range_may_be_of_values_within_groups_of_long_rows_or_of_a_difference():
+    rows = [row | {"meta": {"half": at // 12}} for at, row in enumerate(ROWS)]
+    scored(rows)
+    scored(rows, "other", ppl.Scorer(tiny.model(seed=1), TOKENIZER))
+    long, gaps, middle = np.median(TOKENS) <= TOKENS, LOSSES - losses(tiny.model(seed=1)), np.median(LOSSES)
+    sizes = [len(text.encode()) - len(TOKENIZER.tokenize(text)[0]) for text in TEXTS]
+    cases = [
+        ({"keep_values": f":{np.exp(middle)}"}, middle > LOSSES),
+        ({"keep_values": f"{middle}:", "measure": "loss"}, middle < LOSSES),
+        ({"keep": ":50", "measure": "bits-per-byte"}, between(LOSSES * TOKENS / sizes, 0, 50)),
+        (
+            {"keep": "10:30", "group_by": "meta.half"},
+            np.ravel([between(x, 10, 30) for x in LOSSES.reshape(2, 12)]),
+        ),
+        ({"keep": ":50", "min_tokens": int(TOKENS[long].min())}, long & (np.median(LOSSES[long]) >= LOSSES)),
+        ({"keep": ":25", "minus": "other"}, between(gaps, 0, 25)),
+        ({"keep_values": ":0", "minus": "other"}, gaps < 0),
+    ]
+    for number, (keywords, flags) in enumerate(cases):
+        assert 0 < flags.sum() < 24
+        assert kept_rows(out=str(number), **keywords) == json_lines(compress(rows, flags))
+
+
+def test_two_runs_may_read_the_same_rows_in_different_ways():
+    rows = [{"prompt": "the river ", "answer": text} for text in TEXTS]
+    scored(rows, prompt_field="prompt", field="answer")
+    scored(rows, "alone", field="answer")
+    given = np.array(
+        [-each.logprob / each.tokens for each in SCORER.completions(map(list, map(dict.values, rows)))]
+    )
+    assert kept_rows(minus="alone", keep="50:") == json_lines(
+        compress(rows, between(given - LOSSES, 50, 100))
+    )
+    scored(rows[::-1], "reversed", field="answer")
+    scored(rows, prompt_field="prompt", field="answer")
+    with pytest.raises(ppl.PplError, match='not the input of the run in "reversed"'):
+        kept_rows(minus="reversed", keep="50:", out="more")
+
+
+def test_bad_rows_are_dropped_and_a_packed_row_or_a_chat_is_kept_whole():
+    packed = [
+        {"input_ids": IDS[at] + IDS[at + 1], "seq_lengths": [len(IDS[at]), len(IDS[at + 1])]}
+        for at in (0, 2, 4)
+    ]
+    scored([packed[0], {"input_ids": [999]}, *packed[1:], {"other": 1}], skip_bad_rows=True)
+    means = (LOSSES * TOKENS)[:6].reshape(3, 2).sum(1) / TOKENS[:6].reshape(3, 2).sum(1)
+    assert kept_rows(keep="50:") == json_lines(compress(packed, between(means, 50, 100)))
+    chats = [{"messages": [user("Q"), assistant(text)]} for text in TEXTS[:3]]
+    scored(chats, "chats", scorer_with(), chat=True, limit=2)
+    with pytest.warns(ppl.PplWarning, match="only the first 2 rows"):
+        ppl.filter_rows("chats", "a.jsonl", out="first", keep=":")
+    assert Path("first/a.jsonl").read_text() == json_lines(chats[:2])
+
+
+def test_another_input_is_refused_and_nothing_is_written():
+    scored()
+    for rows, message in (
+        ([*ROWS[:20], {"text": TEXTS[20].upper()}, *ROWS[21:]], "line 21 differs"),
+        (ROWS[::-1], "line 1 differs"),
+        (ROWS[:-1], "has 23 rows, and 24"),
+        (ROWS + ROWS[:1], "line 25 is past"),
+    ):
+        Path("a.jsonl").write_text(json_lines(rows))
+        with pytest.raises(ppl.PplError, match=f"not the input of the run.*{message}"):
+            kept_rows(keep="20:80")
+    assert not Path("kept").exists()
+
+
+def test_what_would_lose_data_or_mislead_is_refused():
+    scored()
+    scored(out="joined", join=True)
+    scored(out="small", scorer=ppl.Scorer(tiny.model(), tiny.tokenizer(280)))
+    SCORER.score(TEXTS, out="objects")
+    Path("link").symlink_to(".")
+    kept_rows(keep="20:80", out="taken")
+    for keywords, message in (
+        ({"out": "."}, "is an input"),
+        ({"out": "link"}, "is an input"),
+        ({"out": "a.jsonl"}, "is an input"),
+        ({"out": "taken"}, "exists already"),
+        ({"out": "kept.jsonl"}, "names a folder"),
+        *(({"keep": keep}, "two percentiles") for keep in ("80:20", "20", "0:101", "nan:5")),
+        ({"keep_values": "1:2"}, "one of"),
+        ({"group_by": "sauce"}, 'No row has a value in "sauce"'),
+        ({"minus": "small"}, "tokenizers differ"),
+        ({"minus": "joined"}, "joined its rows"),
+        ({"minus": "objects"}, "does not record which rows"),
+    ):
+        with pytest.raises(ppl.PplError, match=message):
+            kept_rows(**{"keep": "20:80"} | keywords)
+    assert Path("a.jsonl").read_text() == json_lines(ROWS)
+
+
+def test_the_command_says_what_it_kept():
+    scored()
+    done = CliRunner().invoke(app, ["filter", "run", "a.jsonl", "--keep", "20:80", "-o", "kept"])
+    assert f"Rows kept         {KEPT.sum()} of 24" in done.stdout
+    assert f"Tokens kept       {TOKENS[KEPT].sum()} of {TOKENS.sum()}" in done.stdout

@@ -11,6 +11,7 @@ import ppl
 from ppl.scoring import batching
 from tests import tiny
 from tests.model import architectures, reference
+from tests.storage.corpus import interrupted, watched
 
 pytestmark = [
     pytest.mark.filterwarnings("error"),
@@ -174,3 +175,29 @@ def test_16_bits_neither_stop_sharing_nor_hide_a_small_fault_of_the_cache(model_
     model = architectures.build(model_type).bfloat16()
     with warnings.catch_warnings(action="ignore"):
         assert (positions(scored(model, TASK)[1]) < sum(map(len, TASK)) / 2) == shares
+
+
+def test_a_run_that_is_broken_off_between_branches_resumes(tmp_path):
+    model = tiny.model(context=128)
+    texts = reference.branching(questions=range(20, 32))
+    scorer = ppl.Scorer(model, bos="never", batch_tokens=300)
+    before = interrupted(lambda: scorer.score(texts, out=tmp_path), 3)
+    with reference.body_inputs(model) as shapes:
+        result, after = watched(scorer.score, texts, out=tmp_path)
+    assert 0 < before == result.tokens - after
+    assert positions(shapes) < after / 2
+    assert result.nll == pytest.approx(reference.own_nll(model, texts).sum(), rel=1e-6)
+
+
+def test_lm_evals_model_shares_too():
+    pytest.importorskip("lm_eval")
+    from ppl.compat.lm_eval import FusedLM
+
+    model, requests = tiny.model(context=128), [(None, ids[:100], ids[100:]) for ids in TASK]
+    expected = [-float(tiny.plain_nll(model, ids)[99:].sum()) for ids in TASK]
+    for shares in (True, False):
+        fused = FusedLM(model, tokenizer=tiny.tokenizer(), batch_size=8, share_prefixes=shares)
+        with reference.body_inputs(model) as shapes:
+            answers = fused._loglikelihood_tokens(requests, disable_tqdm=True)
+        assert [logprob for logprob, _ in answers] == pytest.approx(expected, abs=1e-4)
+        assert (positions(shapes) < sum(map(len, TASK)) / 2) == shares

@@ -14,10 +14,17 @@ SUITES = [
     names.LM_EVAL,
     names.CHOICES,
     names.GGUF,
+    names.ONE_MORE,
+    names.LEADERBOARD,
+    names.KL_COMMAND,
+    names.REFERENCE_SCALING,
     names.SCALING,
     names.OP,
     names.DIVERGENCE_SUITE,
 ]
+_TIMED_WHOLE = (names.GGUF, names.LEADERBOARD, names.KL_COMMAND)
+# Facts that a row may have measured besides its time, and how a cell gives them.
+_MEASURED = {"kl": "KL {:.4f}", "stored_mib": "{:,.0f} MiB stored", "resident_mib": "{:,.0f} MiB resident"}
 
 
 def targets_tables(devices: list[Device]) -> str:
@@ -37,6 +44,9 @@ def whole_job_tables(device: Device) -> list[str]:
         (names.LM_EVAL, "lm-eval", _job),
         (names.CHOICES, "Choices", _job),
         (names.GGUF, "Whole command, with start-up and loading", _command),
+        (names.ONE_MORE, "One more model", _job),
+        (names.LEADERBOARD, "Six models, with loading", _command),
+        (names.KL_COMMAND, "Whole command for one model's KL", _command),
     ]
     return [_by_case(title, cases, cell) for suite, title, cell in suites if (cases := device.cases(suite))]
 
@@ -57,7 +67,7 @@ def machines_table(devices: list[Device]) -> str:
 
 def describe_row(row: Row) -> str:
     """A table's cell, on one line and as plain text."""
-    describe = _command if row.entry.suite == names.GGUF else _job if row.entry.tokens else _call
+    describe = _command if row.entry.suite in _TIMED_WHOLE else _job if row.entry.tokens else _call
     return _cell(row, describe).replace("<br>", ", ").replace("**", "")
 
 
@@ -93,7 +103,15 @@ def _cell(row: Row | None, describe: Callable[[Figures], str]) -> str:
         return "not run"
     if row.figures:
         share = positions_over_distinct({"": row}, "")
-        return describe(row.figures) + (f"<br>reads {share:.2f}× the distinct tokens" if share else "")
+        own = row.entry.facts
+        measured = "".join(
+            f"<br>{words.format(own[name])}" for name, words in _MEASURED.items() if name in own
+        )
+        return (
+            describe(row.figures)
+            + measured
+            + (f"<br>reads {share:.2f}× the distinct tokens" if share else "")
+        )
     return f"{row.status}: {row.note}" if row.status == "missing" else row.status
 
 

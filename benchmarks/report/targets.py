@@ -97,6 +97,26 @@ def positions_over_distinct(case: CaseRows, contender: str) -> float | None:
     return own["positions"] / own["distinct_tokens"] if "positions" in own else None
 
 
+def stored_over_needed(case: CaseRows, contender: str) -> float | None:
+    own = case[contender].entry.facts
+    return own["stored_mib"] / own["needed_mib"] if "needed_mib" in own else None
+
+
+def resident_over_one_model_and_a_head(case: CaseRows, contender: str) -> float | None:
+    own, alone = (case[name].entry.facts if name in case else {} for name in (contender, names.SCORE_COMMAND))
+    if "resident_mib" not in own.keys() & alone.keys():
+        return None
+    return own["resident_mib"] / (alone["resident_mib"] + own["head_mib"])
+
+
+def memory_over(yardstick: str) -> Figure:
+    def figure(case: CaseRows, contender: str) -> float | None:
+        own, other = (extra_mib(case, name) if name in case else None for name in (contender, yardstick))
+        return own / other if own and other else None
+
+    return figure
+
+
 def _five_shot(facts: dict[str, Any]) -> bool:
     return facts["task"] == names.FIVE_SHOT
 
@@ -162,6 +182,26 @@ TARGETS = {
         Target(
             "Whole command: time from GGUF over that from safetensors", names.GGUF, names.FROM_GGUF,
             time_over(names.FROM_SAFETENSORS), "at most", 1.2,
+        ),
+        Target(
+            "Against a reference: time over scoring alone and the base head's product", names.ONE_MORE,
+            names.AGAINST_REFERENCE, time_over(names.ALONE_AND_PRODUCT), "at most", 1.1,
+        ),
+        Target(
+            "Leaderboard of six: speed over six calls of `compare`", names.LEADERBOARD, names.ONE_LEADERBOARD,
+            speed_over(names.SIX_COMPARES), "at least", 1.4,
+        ),
+        Target(
+            "Against a reference: resident memory over that of one model and one more head", names.KL_COMMAND,
+            names.COMPARE_COMMAND, resident_over_one_model_and_a_head, "at most", 1.05,
+        ),
+        Target(
+            "A reference's size over that of its hidden states and head", names.KL_COMMAND, names.COMPARE_COMMAND,
+            stored_over_needed, "at most", 1.1,
+        ),
+        Target(
+            "Against a reference, ten times the text: memory", names.REFERENCE_SCALING, names.TEN_TEXTS,
+            memory_over(names.ONE_TEXT), "at most", 1.05,
         ),
         *_ANYWHERE,
     ],

@@ -9,10 +9,20 @@ _ATTEMPTS = 20
 
 
 def perplexity(model: Path, text: Path, window: int, *flags: str) -> float:
+    return _figure(r"Final estimate: PPL = ([\d.]+)", model, text, window, *flags)
+
+
+def mean_kl(model: Path, text: Path, window: int, logits: Path, *flags: str) -> float:
+    """`logits` is the file that `perplexity` saves for the base, given --kl-divergence-base."""
+    flags = "--kl-divergence", "--kl-divergence-base", str(logits), *flags
+    return _figure(r"Mean +KLD: +(-?[\d.]+)", model, text, window, *flags)
+
+
+def _figure(pattern: str, model: Path, text: Path, window: int, *flags: str) -> float:
     command = [PROGRAM, "--model", model, "--file", text, "--ctx-size", str(window), "--no-escape", *flags]
     # On a busy machine the program can exit before the thread that writes its log has written the result.
     for _ in range(_ATTEMPTS):
         done = subprocess.run(command, capture_output=True, check=True, text=True, errors="replace")
-        if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stderr):
+        if found := re.search(pattern, done.stdout + done.stderr):
             return float(found[1])
     raise RuntimeError(f"{PROGRAM} printed no result: {done.stderr[-500:]}")

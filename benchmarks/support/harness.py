@@ -47,6 +47,7 @@ class Contender:
     function: Callable[[], object]
     whole_job: bool
     fewest_rounds: int
+    once: bool = False
     status: RowStatus = "ok"
     note: str = ""
     checked_seconds: float = 0.0
@@ -89,6 +90,7 @@ class Bench:
         *,
         whole_job: bool = False,
         fewest_rounds: int | None = None,
+        once: bool = False,
     ) -> None:
         """Check `function` now, and enter it for timing. It runs without gradients, and always gets a row.
 
@@ -100,8 +102,9 @@ class Bench:
             whole_job: time by the wall clock, host and all, and not the device alone. Such a call is long,
                 so the checked one also gives the peak memory: do any set-up beforehand.
             fewest_rounds: timed calls. A quick case gets more, and tiny sizes get one.
+            once: for a long job. The checked call is the only one and gives the time, and there is no peak memory.
         """
-        contender = Contender(entry, function, whole_job, fewest_rounds or FEWEST_ROUNDS[self.size])
+        contender = Contender(entry, function, whole_job, fewest_rounds or FEWEST_ROUNDS[self.size], once)
         self.waiting.append(contender)
         try:
             return self._check(contender, check)
@@ -119,7 +122,7 @@ class Bench:
         contenders, self.waiting = self.waiting, []
         sound = [each for each in contenders if each.status == "ok"]
         try:
-            self._time_in_turns(sound)
+            self._time_in_turns([each for each in sound if not each.once])
         finally:
             # After a CUDA error, or an interrupt, a sound contender may have no time. It then gets no row.
             for each in contenders:
@@ -139,7 +142,11 @@ class Bench:
         if not contender.whole_job:
             # Compilers and tuners take memory of their own.
             contender.function()
-        contender.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
+        if contender.once:
+            checked_call()
+            contender.timings = [Timing(contender.checked_seconds)]
+        else:
+            contender.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
         try:
             largest_error = check(answers.pop())
         except AssertionError as error:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from itertools import chain
 from pathlib import Path
 
@@ -20,8 +21,14 @@ class KeptWeights:
 
     def __init__(self) -> None:
         self._kept: dict[tuple[Path, str | None], nn.Module] = {}
+        self._in_use: list[weakref.ref[torch.Tensor]] = []
 
     def load(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        model = self._shared_or_new(checkpoint, options)
+        self._in_use += map(weakref.ref, model.parameters())
+        return model
+
+    def _shared_or_new(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
         if (base := checkpoint.adapter_base()) is None:
             return self._whole(checkpoint, options)
         with checkpoint.explaining_errors("adapter"):
@@ -35,8 +42,10 @@ class KeptWeights:
 
     def release(self) -> None:
         self._kept.clear()
-        # A model's hooks refer back to it, so it is not freed by its count of references alone.
-        gc.collect()
+        # Hooks that refer back to their model keep it alive. Collecting is slow, so it is done only then.
+        if any(weight() is not None for weight in self._in_use):
+            gc.collect()
+        self._in_use.clear()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 

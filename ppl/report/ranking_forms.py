@@ -10,8 +10,8 @@ from rich.cells import cell_len
 
 from ppl.analysis.standings import Standing
 from ppl.report.characters import printable, spreadsheet_text
-from ppl.report.notation import counted
 from ppl.report.ranking_tables import Table, notes, tables
+from ppl.report.wording import scored_documents
 from ppl.results import Result
 
 _INTERVALS = ("ratio_interval", "kl_interval")
@@ -34,7 +34,7 @@ def _aligned(table: Table) -> Iterator[str]:
 
 
 def _extent(base: Result) -> str:
-    return f"{base.tokens:,} tokens scored in {counted(base.documents - base.empty_documents, 'document')}:"
+    return f"{base.tokens:,} tokens scored in {scored_documents(base)}:"
 
 
 def as_markdown(standings: Sequence[Standing], base: Result) -> str:

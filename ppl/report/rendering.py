@@ -47,7 +47,7 @@ def render(
         values |= _coloured_text(findings, whole) | {"notes": findings.notes}
         listed = chain(*findings.costliest_and_easiest) if comparison is None else comparison.top_documents
         values["openings"] = findings.openings(document.index for document in listed)
-    template = _environment().get_template("score.html" if comparison is None else "comparison.html")
+    template = environment().get_template("score.html" if comparison is None else "comparison.html")
     return template.render(values, findings=findings).encode()
 
 
@@ -80,7 +80,7 @@ def _tip(cell: Cell) -> str:
 
 
 @cache
-def _environment() -> Environment:
+def environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,

@@ -144,8 +144,11 @@ class Reference:
         self.units: list[str] = facts["units"]
         tensors = safetensors.torch.load_file(own / _HEAD)
         self._head = Head(tensors["weight"], tensors.get("bias"), **facts["head"])
-        has_encoder = self._track["tokenizer"] is not None
-        encoder = saved_encoder(own / _TOKENIZER, trust_remote_code) if has_encoder else None
+        encoder = None
+        if self._track["tokenizer"] is not None:
+            encoder = saved_encoder(own / _TOKENIZER, trust_remote_code)
+            # It is slow to work out, and was seen to be this one when the files were saved.
+            encoder.digest = self._track["tokenizer"][0]
         self.tokenizer = ModelTokenizer(encoder, **facts["tokenizer"])
         # Tells this model and protocol from any other.
         self.digest = hashlib.sha256(json.dumps(self._track, sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,5 @@
 """Many models against one base."""
 
-import gc
 import json
 import math
 import shutil
@@ -52,10 +51,7 @@ def loads(saved, tmp_path, monkeypatch):
         return model
 
     monkeypatch.setattr(loading, "_load_weights", watched)
-    # Collecting among torch's million objects would take most of the time.
-    gc.freeze()
-    yield names
-    gc.unfreeze()
+    return names
 
 
 def assert_plain(comparison, base, other, ids=IDS):

@@ -1,0 +1,25 @@
+"""A reference and a leaderboard, shared among processes."""
+
+import warnings
+
+import pytest
+
+import ppl
+from tests import tiny
+from tests.analysis.reference import TEXTS, blunt, plain
+from tests.scoring.test_processes import team
+
+
+def ranking(rank, out, batches):
+    # The second model fails to load on one process alone, and there is no folder but a temporary one.
+    models = {"base": tiny.model(), "half": "./none" if rank else tiny.model(1), "blunt": blunt()}
+    with warnings.catch_warnings(action="ignore"), batches:
+        return ppl.leaderboard(models, TEXTS, tokenizer=tiny.tokenizer(), distributed=True).to_dict()
+
+
+def test_processes_share_each_model_and_leave_out_one_that_any_of_them_cannot_load(tmp_path):
+    expected = plain(tiny.model(), blunt(), tiny.tokenizer()(TEXTS).input_ids)
+    for board in team(2, ranking, tmp_path):
+        failed, scored = board["comparisons"]
+        assert (failed, scored["kl"]) == (None, pytest.approx(float(expected.kl.mean()), rel=1e-5))
+        assert board["scored here"] == pytest.approx(len(expected.kl), rel=0.1)

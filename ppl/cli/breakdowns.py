@@ -37,7 +37,7 @@ def _groups(result: Result, field: str) -> Iterator[Cells]:
     yield field, "Documents", "Tokens", "Perplexity", "95% interval", "Bits per byte"
     for name, group in _largest(result.groups[field]):
         figures = _figure(group.perplexity), _interval(group.interval), _figure(group.bits_per_byte)
-        yield name, f"{group.documents:,}", f"{group.tokens:,}", *figures
+        yield name, f"{group.documents - group.empty_documents:,}", f"{group.tokens:,}", *figures
     yield from _rest(len(result.groups[field]))
     average = result.macro_average[field]
     yield "Macro average", "", "", _figure(average["perplexity"]), "", _figure(average["bits_per_byte"])

@@ -11,6 +11,7 @@ import numpy as np
 from ppl.analysis.collector import Collector, DocumentSums, Scored
 from ppl.analysis.gaps import LargestGaps, gaps_between
 from ppl.analysis.top import Top
+from ppl.analysis.window_starts import short_contexts
 from ppl.inputs.corpus import Unit
 from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.model_notes import LEFT_OUT, ModelNotes
@@ -65,7 +66,7 @@ class TrackNotes:
         starts = run_starts(figures["window"], stretches)
         stops, documents = np.append(starts[1:], len(figures)), figures["document"][starts]
         if self._is_only_track:
-            places, merits = figures["position"][starts], _merits(figures["nll"], starts, stops)
+            places, merits = figures["position"][starts], _merits(figures, starts)
         else:
             places, merits = stretches[starts], {Reason.SAMPLED: _draws(documents, stretches[starts])}
         cut = partial(self._cut, unit, figures)
@@ -124,13 +125,16 @@ class PageCollector(Collector):
         self.documents.merge(other.documents)
 
 
-def _merits(nll: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[Reason, np.ndarray]:
-    """How well each passage fits each reason, or NaN if not at all. `nll` has a column for each model."""
+def _merits(figures: Figures, starts: np.ndarray) -> dict[Reason, np.ndarray]:
+    """How well each passage fits each reason, or NaN if not at all."""
+    # The tokens at a window's start do not count, or those passages would win for lack of context.
+    counts = short_contexts(figures) == 0
+    nll = np.where(counts[:, None], figures["nll"], 0.0)
     if nll.shape[1] == 1:
-        cost, tokens = np.add.reduceat(nll[:, 0], starts), stops - starts
-        ease = np.where(tokens >= LEAST_TOKENS, -cost / tokens, np.nan)
-        # A short passage counts as if it were longer, so that it wins only where there is little else.
-        return {Reason.COSTLY: cost / np.maximum(tokens, LEAST_TOKENS), Reason.EASY: ease}
+        cost, tokens = np.add.reduceat(nll[:, 0], starts), np.add.reduceat(counts.astype(int), starts)
+        # A short passage counts as if it were longer, so that it is the costliest only where there is little else.
+        mean = cost / np.maximum(tokens, LEAST_TOKENS)
+        return {Reason.COSTLY: mean, Reason.EASY: np.where(tokens >= LEAST_TOKENS, -mean, np.nan)}
     with np.errstate(invalid="ignore"):
         gap = np.add.reduceat(gaps_between(*nll.T), starts)
     leads = {Reason.BASE_BETTER: gap, Reason.OTHER_BETTER: -gap}

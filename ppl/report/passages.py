@@ -138,7 +138,8 @@ def passage(by_model: Sequence[Excerpt], with_margins: bool = True) -> Passage:
         for run in clusters(texts)
     ]
     if not with_margins:
-        cells = _with_short_margins(cells, excerpt.is_cut)
+        read_from = max(int(rows["read_from"][0]) for rows in all_rows)
+        cells = _with_short_margins(cells, excerpt.is_cut, len(text_between(text, 0, read_from)))
     return Passage(
         excerpt.document,
         excerpt.name,
@@ -190,11 +191,12 @@ def _common_edges(all_rows: Sequence[Figures], size: int) -> np.ndarray:
     return edges
 
 
-def _with_short_margins(cells: list[Cell], is_cut: tuple[bool, bool]) -> list[Cell]:
+def _with_short_margins(cells: list[Cell], is_cut: tuple[bool, bool], unread: int) -> list[Cell]:
+    """The first `unread` characters lie before the window, so they are no context."""
     scored = [at for at, cell in enumerate(cells) if cell.is_scored]
     before, after = (
         "".join(cell.text for cell in part) for part in (cells[: scored[0]], cells[scored[-1] + 1 :])
     )
-    before = "…" * (is_cut[0] or len(before) > BEFORE) + before[-BEFORE:]
+    before = "…" * (is_cut[0] or unread > 0 or len(before) > BEFORE) + before[unread:][-BEFORE:]
     after = after[:_AFTER] + "…" * (is_cut[1] or len(after) > _AFTER)
     return [Cell(before), *cells[scored[0] : scored[-1] + 1], Cell(after)]

@@ -36,7 +36,7 @@ def unscored_tokens(result: Result) -> str:
     elif fields.get("bos") == "never" and result.unscored_tokens == documents:
         which = f"{'the' if documents == 1 else 'each'} document's first, which has no context"
     else:
-        which = "which serve only as context, as a prompt or a window's first token does"
+        which = "which are only context, such as a prompt or the first token of a window"
     return f"{counted(result.unscored_tokens, 'token')}, {which}"
 
 

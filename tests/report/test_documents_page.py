@@ -7,7 +7,7 @@ import torch
 
 import ppl
 from tests import tiny
-from tests.report.reading import bits, cells, close, followed, number, rows
+from tests.report.reading import bits, cells, close, followed, number, passages, rows
 
 MODEL, OTHER, TOKENIZER = tiny.model(context=512), tiny.model(1, context=512), tiny.tokenizer()
 
@@ -22,14 +22,16 @@ def page_of(visit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("count", "listed", "least"), [(5, (3, 2), 1), (520, (10, 10), 24)], ids=["whole", "large"]
+    ("count", "listed", "least"), [(5, (3, 2), 1), (25, (10, 10), 24)], ids=["whole", "large"]
 )
-def test_the_costliest_and_easiest_documents_link_to_their_text(page_of, count, listed, least):
+def test_the_costliest_and_easiest_documents_link_to_their_text(page_of, monkeypatch, count, listed, least):
+    monkeypatch.setattr("ppl.report.gathering.WHOLE_BYTES", 2000)
     texts = ["", "\x7e\x5e", *(tiny.prose(25, seed) for seed in range(count - 1))]
     nll = {at: tiny.plain_nll(MODEL, TOKENIZER.encode(text)) for at, text in enumerate(texts) if text}
     ascending = sorted((at for at in nll if len(nll[at]) >= least), key=lambda at: nll[at].mean())
     page = page_of(texts)
     assert ("at least 24" in page.text_content("#documents > .note")) == (least > 1)
+    assert ("too long to show whole" in page.text_content("#text")) == (count > 5)
     for table, expected in (
         ("#costliest", ascending[::-1][: listed[0]]),
         ("#easiest", ascending[: listed[1]]),
@@ -59,7 +61,7 @@ def test_the_header_says_what_is_not_scored_and_why_there_is_no_interval(page_of
         page.text_content("#perplexity .note") == "no interval: it needs about 5 KB of text, or 20 documents"
     )
     page = page_of([{"prompt": "the cold", "completion": " river"}])
-    assert "only as context" in page.text_content("header > .note")
+    assert "only context, such as a prompt" in page.text_content("header > .note")
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
@@ -88,6 +90,17 @@ def test_a_windows_start_is_marked_and_quoted_without_what_the_model_never_saw(p
             tiny.plain_nll(MODEL, [*seen, ids[at]])[-1]
         )
         assert (f"with {len(seen)} token" in row.text_content()) == (at > 12 and len(seen) <= 8)
+
+
+def test_passages_are_ranked_without_their_windows_start_and_show_only_what_was_read(page_of, monkeypatch):
+    monkeypatch.setattr("ppl.report.gathering.WHOLE_BYTES", 0)
+    ids = TOKENIZER.encode("the penguin reads a long text in the cold fridge, and seven quickly. " * 7)
+    windows = [ids[at : at + 40] for at in range(0, len(ids), 40)]
+    counted = [tiny.plain_nll(MODEL, window)[8 if at else 0 :] for at, window in enumerate(windows)]
+    costliest = sorted(range(len(windows)), key=lambda at: -counted[at].sum() / max(len(counted[at]), 24))[:4]
+    shown = passages(page_of(TOKENIZER.decode(ids), window=40, stride=40), "[data-why=costly]")
+    for text, at in zip(shown, costliest, strict=True):
+        assert text.startswith("…" * (at > 0) + TOKENIZER.decode(windows[at]))
 
 
 @pytest.fixture

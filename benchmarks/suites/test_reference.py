@@ -94,13 +94,13 @@ class Work:
 
 
 @functools.lru_cache(maxsize=1)
-def prepare(case: Case, scratch: Path) -> Work:
+def prepare(case: Case, scratch: Path, as_gguf: bool = True) -> Work:
     """With gguf, both models are also saved as GGUF files: the base in F16, and the other in Q4_0."""
     base, folder = case.model.build(CPU, torch.float32), Path(tempfile.mkdtemp(dir=scratch))
     # llama.cpp wants a token for each row.
     base.model.resize_token_embeddings(len(base.tokenizer), mean_resizing=False)
     other = copy.deepcopy(base.model)
-    if find_spec("gguf"):
+    if as_gguf and find_spec("gguf"):
         gguf_file.write(folder / "base.gguf", base.model, base.tokenizer, "F16")
         gguf_file.write(folder / "other.gguf", other, base.tokenizer, "Q4_0")
     else:
@@ -141,7 +141,7 @@ def test_one_more_model(
         case.entry(names.ONE_MORE, contender, names.ALONE_AND_PRODUCT),
         *calls,
         whole_job=True,
-        fewest_rounds=2,
+        fewest_rounds=1,
     )
 
 
@@ -209,12 +209,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 
 
 @pytest.mark.parametrize("contender", [names.SIX_COMPARES, names.ONE_LEADERBOARD])
-@pytest.mark.sized("case", **SIZES)
+@pytest.mark.sized("case", **SIZES | {"cpu": [Case(SMOLLM2, 2, 256)]})
 def test_leaderboard(
     bench: Bench, tmp_path_factory: pytest.TempPathFactory, case: Case, contender: str
 ) -> None:
     """In one process, from folders. The six have the same weights, but each is loaded and scored by itself."""
-    work = prepare(case, tmp_path_factory.getbasetemp())
+    work = prepare(case, tmp_path_factory.getbasetemp(), as_gguf=False)
     base, *six = folders = [work.folder / name for name in ("base", *"123456")]
     if not base.exists():
         for model, folder in zip((work.base.model, work.other), folders, strict=False):

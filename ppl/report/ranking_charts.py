@@ -96,7 +96,9 @@ def _by_size(standings: Sequence[Standing]) -> Markup:
         _plot(axes, points, color=colours.OTHER, marker="o", linestyle="none")
         for point, name, each in zip(points, names, standings, strict=True):
             label = name if len(points) <= _MOST_NAMED else str(each.rank)
-            axes.annotate(label, (point.x, point.y), (6, 3), textcoords="offset points", fontsize=9)
+            axes.annotate(
+                label, (point.x, point.y), (7, 0), textcoords="offset points", va="center", fontsize=9
+            )
         lowest, highest = min(point.y for point in points), max(point.y for point in points)
         if lowest > 0 and highest > 10 * lowest:
             axes.set_yscale("log")
@@ -148,5 +150,5 @@ def _axes(name: str) -> Iterator[Axes]:
     """A name is no formula. The browser draws the text, so it needs no glyph from matplotlib's font."""
     with new_axes(name) as axes, warnings.catch_warnings(), rc_context({"text.parse_math": False}):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        axes.figure.set_size_inches(6.4, 3.4)  # type: ignore[union-attr]
+        axes.figure.set_size_inches(5.6, 3.6)  # type: ignore[union-attr]
         yield axes

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ppl.checkpoints.locating import Checkpoint
@@ -31,5 +30,4 @@ def saved_encoder(folder: Path, trust_remote_code: bool) -> Encoder:
     settings = json.loads((folder / _SETTINGS).read_bytes())
     # Only these: transformers takes other keywords for files to read.
     known = {name: value for name, value in settings.items() if name.endswith(("_token", "chat_template"))}
-    backend = Tokenizer.from_file(str(folder / _DEFINITION))
-    return Encoder.of(PreTrainedTokenizerFast(tokenizer_object=backend, **known))
+    return Encoder.of(PreTrainedTokenizerFast(tokenizer_file=str(folder / _DEFINITION), **known))

@@ -33,7 +33,7 @@ def test_distilgpt2(distilgpt2, texts, options, perplexity, tokens):
 
 
 def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2):
-    ids = distilgpt2.model.encoder.tokenizer("He was unbelievable").input_ids
+    ids = distilgpt2.track.tokenizer.encoder.tokenizer("He was unbelievable").input_ids
     expected = {
         ("The capital of France is", " Paris"): (-5.89129, 1),
         ("The capital of France is ", "Paris"): (-5.89129, 1),

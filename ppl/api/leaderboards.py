@@ -147,9 +147,10 @@ class _Contest:
         self._say(f"Base: {self._base.label}")
         others = [Side(each.model, None, options) for each in self._others]
         loaded = load_base(Side(self._base.model, self._tokenizer, options, kept=self._kept), others)
-        loaded.model.name = self._base.label
         track = Track.of([loaded], options)
         outputs = Outputs(folder, reference=new_reference(track, self._texts, folder, options))
+        # Only now: its own name has told whether it is a GGUF file.
+        loaded.model.name = self._base.label
         run(track.corpus(self._texts), [track], options, outputs)
 
     def _entry(self, entrant: Entrant, heading: str) -> Entry:

@@ -36,7 +36,11 @@ def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
     base, adapter = tiny.save(tmp_path / "base"), str(tmp_path / "adapter")
     adapted = adapt(AutoModelForCausalLM.from_pretrained(base))
     adapted.save_pretrained(adapter)
-    assert_like_two_copies(ppl.compare(base, adapter, FEW), tiny.model(), adapted)
+    found = ppl.compare(base, adapter, FEW)
+    assert_like_two_copies(found, tiny.model(), adapted)
+    sizes = [next((tmp_path / name).glob("*.safetensors")).stat().st_size for name in ("base", "adapter")]
+    assert [found.base.model_bytes, found.other.model_bytes] == sizes
+    assert found.base.bits_per_weight == 8 * sizes[0] / tiny.model().num_parameters()
     assert_like_two_copies(ppl.compare(adapter, base, FEW), adapted, tiny.model())
     first, second = load_pair(*(Side(name, None, Options.parse({})) for name in (base, adapter)))
     assert first.model.module is second.model.module

@@ -5,6 +5,7 @@ The variable CHAT_TEMPLATE may name a file for the case `chats`, in place of Smo
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -63,7 +64,7 @@ def score(path: Path, breakdowns: bool = False) -> str:
     result = scorer.score(source, out=path.with_suffix(".run"), by_position=breakdowns)
     return (
         f"{result.tokens:,} tokens, {time.process_time() - started:.1f} s, "
-        f"peak {peak_megabytes():,.0f} MB ({before:,.0f} before), padding {1 - result.tokens / computed:.1%}"
+        f"peak {peak_megabytes():,.0f} MB ({before:,.0f} before), {computed / result.tokens:.2f} inputs a token"
     )
 
 
@@ -126,7 +127,7 @@ def breakdowns(folder: Path) -> str:
     from ppl.api import tasks
 
     scorer, score_windows = ppl.Scorer("distilbert/distilgpt2"), tasks.score_windows
-    texts, in_model = list(short_texts(1000, 20)), 0.0
+    texts, in_model = list(short_texts(300, 20)), 0.0
 
     def timed(*arguments: Any) -> Iterator:
         nonlocal in_model
@@ -144,9 +145,11 @@ def breakdowns(folder: Path) -> str:
         return (whole := time.process_time() - started), whole - (in_model - before)
 
     scorer.score(texts[:30], out=folder / "warm")
+    # As the command does. One collection among torch's objects would cost more than a breakdown.
+    gc.freeze()
     with mock.patch.object(tasks, "score_windows", timed):
         whole, outside = job()
-        jobs = {"by position": job(by_position=True)} | {f"{n} groups": job(n) for n in (10, 100, 1000)}
+        jobs = {"by position": job(by_position=True)} | {f"{n} groups": job(n) for n in (10, 300)}
     return f"{whole:.1f} s; " + ", ".join(
         f"{name} {(it[1] - outside) / whole:+.2%}" for name, it in jobs.items()
     )
@@ -171,7 +174,7 @@ def scored_shards(folder: Path, shards: int) -> Path:
 
 
 def filter_shards(run: Path) -> str:
-    """The costliest way: by the difference of two runs, within groups."""
+    """By the difference of two runs, within groups."""
     import ppl
 
     started, folder = time.process_time(), run.parent

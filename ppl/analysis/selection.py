@@ -1,7 +1,6 @@
 """Which rows have a score in a range, over the whole corpus or within each group."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,11 +66,7 @@ def measured(
 def selected(scores: np.ndarray, groups: np.ndarray, wanted: Range) -> np.ndarray:
     """A flag for each row. One without a score is not kept, and moves no percentile."""
     kept = np.zeros(len(scores), bool)
-    for members in _by_group(np.flatnonzero(~np.isnan(scores)), groups):
+    for rows in np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]):
+        members = rows[~np.isnan(scores[rows])]
         kept[members] = wanted.holds(scores[members])
     return kept
-
-
-def _by_group(rows: np.ndarray, groups: np.ndarray) -> Iterator[np.ndarray]:
-    rows = rows[np.argsort(groups[rows], kind="stable")]
-    return iter(np.split(rows, np.flatnonzero(np.diff(groups[rows])) + 1))

@@ -23,7 +23,7 @@ from ppl.inputs.readers.formats import file_source
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.reading import PathLike, input_files
-from ppl.results import Filtered
+from ppl.results import Filtered, Result
 from ppl.storage.files import writing_in
 from ppl.storage.row_scores import SKIPPED, RowScores
 
@@ -43,34 +43,32 @@ def filter_rows(
     wanted, fields = Range.parse(keep, keep_values), group_fields(group_by)
     measure = measure or ("perplexity" if minus is None else "loss")
     folders = [Path(each) for each in (run, minus) if each is not None]
-    runs = _runs(folders, measure, whole_number("min_tokens", min_tokens, 0))
-    files = input_files(paths, runs[0].options.format, folders)
+    results = [saved_result(folder) for folder in folders]
+    _check_measure(measure, results)
+    score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
+    saved = RowScores.read(folders[0], results[0], score)
+    files = input_files(paths, saved.options.format, folders)
     targets = _targets(files, Path(out))
-    found, groups = _recognised(files, runs[0], fields)
-    scores = runs[0].scores
-    for other in runs[1:]:
-        if other.options != runs[0].options or not np.array_equal(other.checksums, runs[0].checksums):
-            _recognised(files, other, ())
-        with np.errstate(invalid="ignore"):
-            scores = scores - other.scores
-    kept = selected(scores, groups, wanted)
-    _write(found, kept, runs[0].options, targets, Path(out))
-    tokens, taken = runs[0].tokens, scores[kept]
+    if minus is not None:
+        _subtract(saved, RowScores.read(folders[1], results[1], score), files)
+    found, groups = _recognised(files, saved, fields)
+    kept = selected(saved.scores, groups, wanted)
+    _write(found, kept, saved.options, targets, Path(out))
+    tokens, taken = saved.tokens, saved.scores[kept]
     return Filtered(
         rows=len(kept),
         kept_rows=len(taken),
         tokens=int(tokens.sum()),
         kept_tokens=int(tokens[kept].sum()),
-        unscored_rows=int(np.isnan(scores).sum()),
+        unscored_rows=int(np.isnan(saved.scores).sum()),
         measure=measure if minus is None else f"difference in {measure}",
         kept_range=(float(taken.min()), float(taken.max())) if len(taken) else None,
     )
 
 
-def _runs(folders: list[Path], measure: str, min_tokens: int) -> list[RowScores]:
+def _check_measure(measure: str, results: list[Result]) -> None:
     if measure not in MEASURES:
         raise PplError(f"Unknown {option('measure')} {measure!r}. Choose one of {', '.join(MEASURES)}.")
-    results = [saved_result(folder) for folder in folders]
     if measure == "bits-per-byte":
         if any(result.bytes is None for result in results):
             raise PplError(f"Token ids have no bytes. Use {option('measure', 'loss')}.")
@@ -79,14 +77,19 @@ def _runs(folders: list[Path], measure: str, min_tokens: int) -> list[RowScores]
             "The runs' tokenizers differ, so their figures for each token cannot be subtracted. "
             f"Use {option('measure', 'bits-per-byte')}."
         )
-    score = partial(measured, measure, min_tokens)
-    runs = [RowScores.read(folder, result, score) for folder, result in zip(folders, results, strict=True)]
-    if len(runs[0].scores) != len(runs[-1].scores):
+
+
+def _subtract(saved: RowScores, other: RowScores, files: list[InputFile]) -> None:
+    """In place. The other run may have read other fields of the same rows."""
+    if len(saved.scores) != len(other.scores):
         raise PplError(
-            f'The runs in "{folders[0]}" and "{folders[1]}" have {len(runs[0].scores):,} and '
-            f"{len(runs[1].scores):,} rows. Score both on the same files."
+            f'The runs in "{saved.folder}" and "{other.folder}" have {len(saved.scores):,} and '
+            f"{len(other.scores):,} rows. Score both on the same files."
         )
-    return runs
+    if other.options != saved.options or not np.array_equal(other.checksums, saved.checksums):
+        _recognised(files, other, ())
+    with np.errstate(invalid="ignore"):
+        np.subtract(saved.scores, other.scores, out=saved.scores)
 
 
 def _targets(files: list[InputFile], out: Path) -> list[Path]:

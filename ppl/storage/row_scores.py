@@ -37,7 +37,7 @@ class RowScores:
             )
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
-        sums = {"nll": np.zeros(most), "tokens": np.zeros(most, np.int64), "bytes": np.zeros(most, np.int64)}
+        sums = {"nll": np.zeros(most), "tokens": np.zeros(most, np.uint32), "bytes": np.zeros(most, np.uint32)}
         for batch in read_batches(folder / DOCUMENTS, ["row", "checksum", *sums]):
             if batch["checksum"].null_count:
                 raise PplError(
@@ -47,7 +47,7 @@ class RowScores:
             owners = batch["row"].to_numpy()
             checksums[owners] = batch["checksum"].to_numpy()
             for name, column in sums.items():
-                np.add.at(column, owners, batch[name].to_numpy())
+                np.add.at(column, owners, batch[name].to_numpy().astype(column.dtype))
         rows = np.count_nonzero(checksums != SKIPPED) + result.skipped_rows
         with reading(folder / DOCUMENTS):
             options, limit = ReadOptions(**settings["options"]), settings["limit"]

@@ -61,6 +61,8 @@ class TracedTemplate:
             raise PplError(
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from None
+        # Each rendering copies these, and Jinja's own ChainMap is slow to copy.
+        self._template.globals = dict(self._template.globals)
         self.marks_generation = marker.marks_generation
         self._unmarked = environment.from_string(source) if marker.marks_a_value else None
         self._defaults = {"tools": None, "documents": None, "strftime_now": _TODAY.strftime, **special_tokens}

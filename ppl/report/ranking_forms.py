@@ -50,7 +50,7 @@ def as_markdown(standings: Sequence[Standing], base: Result) -> str:
 
 def _escaped(text: str) -> str:
     """Marks, links, tags, formulas and emoji codes. An underscore inside a word, as in Q4_K_M, is none of them."""
-    marks = r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
+    marks = r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
     return re.sub(marks, r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

@@ -37,7 +37,11 @@ class RowScores:
             )
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
-        sums = {"nll": np.zeros(most), "tokens": np.zeros(most, np.uint32), "bytes": np.zeros(most, np.uint32)}
+        sums: dict[str, np.ndarray] = {
+            "nll": np.zeros(most),
+            "tokens": np.zeros(most, np.uint32),
+            "bytes": np.zeros(most, np.uint32),
+        }
         for batch in read_batches(folder / DOCUMENTS, ["row", "checksum", *sums]):
             if batch["checksum"].null_count:
                 raise PplError(

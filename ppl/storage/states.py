@@ -120,7 +120,9 @@ class TrackStates:
             self.saved.write(windows, computed[0])
         rows = list(computed)
         for number, model, states in self._stored:
-            rows.insert(number, states.read(windows).to(model.head.weight))
+            stored = states.read(windows).to(model.device)
+            # A head that was multiplied out is in float32, whatever the model's dtype.
+            rows.insert(number, stored.float() if model.head.weight.dtype is torch.float32 else stored)
         return rows
 
 

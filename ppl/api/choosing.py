@@ -14,13 +14,17 @@ from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
 from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
-from ppl.inputs.items import item_of
+from ppl.inputs.items import IF_MISSING, AnswerPastEndError, item_of, unread_fields
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import read_row
 from ppl.scoring.track import Track
 
 
 def choose(track: Track, options: Options, items: Any, separator: str | None, chat: bool) -> Choices:
+    if hasattr(items, "columns"):
+        raise PplError(
+            f'items is a whole {type(items).__name__}. Pass its rows, such as data.to_dict("records").'
+        )
     source = as_source([items] if isinstance(items, Mapping) and "choices" in items else items)
     if source.join or track.rules.protocol.text != "each":
         raise PplError(
@@ -48,6 +52,7 @@ class _Items(Collector):
         self._track, self._source, self._separator, self._chat = track, source, separator, chat
         self._waiting: deque[tuple[ItemScore, tuple[str, ...]]] = deque()
         self._logprobs: list[float] = []
+        self._warned: set[str] = set()
         self.done: list[ItemScore] = []
         self.groups: dict[str, dict[str, list[ItemScore]]] = {
             name: defaultdict(list) for name in source.group_by
@@ -58,7 +63,7 @@ class _Items(Collector):
         return Collector, ()
 
     def rows(self) -> Iterator[Row]:
-        documents, may_warn = 0, self._separator is None
+        documents = 0
         for index, row in enumerate(self._source.rows()):
             try:
                 if isinstance(row.content, BadRowError):
@@ -69,14 +74,34 @@ class _Items(Collector):
                 ]
             except BadRowError as error:
                 contents = [error]
+                if isinstance(error, AnswerPastEndError) and self._source.skip_bad_rows:
+                    self._warn(
+                        row,
+                        "the answer is one past the last choice. Answers count from 0. If yours count from 1, "
+                        "the accuracy is wrong, so take 1 from each.",
+                    )
             else:
                 score = ItemScore(index, (), item.bytes, item.answer, row.id)
                 self._waiting.append((score, groups_of(row, self._source.group_by)))
-                if may_warn and item.runs_together:
-                    may_warn = False
-                    _warn_of_no_space(row)
+                self._warn_of_slips(row, item.runs_together)
             documents += len(contents)
             yield from (Row(content, row.place, row.id) for content in contents)
+
+    def _warn_of_slips(self, row: Row, runs_together: bool) -> None:
+        if runs_together and self._separator is None:
+            self._warn(
+                row,
+                "the choices follow the prompt with no space between. For a space, as lm-eval puts, use "
+                f"{option('separator', ' ')}. For none, use {option('separator', '')}.",
+            )
+        # A reader has warned of its own rows. These come straight from Python.
+        for role, name in unread_fields(row.content, **{role: role in row.content for role in IF_MISSING}):
+            self._warn(row, f'the field "{name}" is not read, so {IF_MISSING[role]}. Rename it to "{role}".')
+
+    def _warn(self, row: Row, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{row.where}: {message}", PplWarning, stacklevel=1)
 
     def _document(self, content: dict[str, Any], index: int, id: str | None) -> Document:
         found = read_row(content, index, id, self._source.chats)
@@ -104,12 +129,3 @@ class _Items(Collector):
             members[value].append(self.done[-1])
             if len(members) > MOST_GROUPS:
                 raise too_many_groups(name)
-
-
-def _warn_of_no_space(row: Row) -> None:
-    warnings.warn(
-        f"{row.where}: the choices follow the prompt with no space between. For a space, as lm-eval puts, use "
-        f"{option('separator', ' ')}. For none, use {option('separator', '')}.",
-        PplWarning,
-        stacklevel=1,
-    )

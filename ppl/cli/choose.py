@@ -45,7 +45,7 @@ def choose(
         options = options_of(scoring, OutputFlags())
         if inputs.text:
             raise PplError(
-                "--text has no fields for the choices. Give a file, or JSON Lines on standard input."
+                "--text has no fields for the choices. Give a file, or standard input with --format jsonl."
             )
         if output is not None:
             check_not_an_input(output, files or [])

@@ -1,6 +1,6 @@
 """An item of a multiple-choice task, from the forms in which people save it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from string import ascii_uppercase
@@ -12,6 +12,16 @@ from ppl.inputs.documents import is_sequence, shared_length, utf8
 from ppl.inputs.shapes import holds_messages
 
 PREFERENCE_FIELDS = ("chosen", "rejected")
+# What well-known tasks call an item's prompt and its answer.
+_OTHER_NAMES = {
+    "prompt": ("question", "question_stem", "ctx", "goal", "query", "instruction", "sentence", "premise"),
+    "answer": ("label", "answerkey", "gold", "target", "answer_index"),
+}
+IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice counts as right"}
+
+
+class AnswerPastEndError(BadRowError):
+    """The answer is the number of choices, as it would be if it counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +61,22 @@ def item_of(row: Any, separator: str, chat: bool) -> Item:
     return Item(rows, tuple(len(utf8(choice)) for choice in choices), answer, is_joined)
 
 
+def unread_fields(names: Iterable[Any], **is_found: bool) -> Iterator[tuple[str, str]]:
+    """The fields that look like a missing prompt or answer, each after its role."""
+    for name in names:
+        for role, known in _OTHER_NAMES.items():
+            if not is_found[role] and str(name).strip().casefold() in known:
+                yield role, name
+
+
 def _choice(choice: Any, at: int) -> Any:
-    if holds_messages(choice):
-        return [choice] if isinstance(choice, Mapping) else list(choice)
-    if choice is None or choice != choice or (isinstance(choice, str) and not choice):
-        raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
-    if not isinstance(choice, str | Real):
+    turns = [choice] if isinstance(choice, Mapping) else choice
+    if holds_messages(choice) and all(isinstance(turn, Mapping) for turn in turns):
+        return list(turns)
+    if not isinstance(choice, str | Real | None):
         raise BadRowError(f"choice {at} must be text or messages, not {choice!r:.60}.")
+    if choice in (None, "") or choice != choice:
+        raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
     return str(choice)
 
 
@@ -65,9 +84,15 @@ def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, A
     turns = [[{"role": "assistant", "content": it}] if isinstance(it, str) else it for it in choices]
     # Choices that are whole chats begin with their prompt, whether or not the row has it again.
     shared = min(min(shared_length(turns[0], other), len(other) - 1) for other in turns)
-    if shared and not (holds_messages(prompt) and turns[0][: len(prompt)] != list(prompt)):
+    prompt = [prompt] if isinstance(prompt, Mapping) else prompt
+    if holds_messages(prompt):
+        repeats_prompt = turns[0][: len(prompt)] == list(prompt)
+    else:
+        prompt = utf8(prompt).decode()
+        repeats_prompt = not prompt or turns[0][0].get("role") != "assistant"
+    if shared and repeats_prompt:
         prompt, turns = turns[0][:shared], [own[shared:] for own in turns]
-    if prompt is None or not len(prompt):
+    if not len(prompt):
         raise BadRowError("a choice between chat turns needs a prompt, or chats that begin alike.")
     rows = [{"prompt": prompt, "completion": own} | beside for own in turns]
     return Item(rows, tuple(_bytes_of_turns(own, at) for at, own in enumerate(turns)), answer)
@@ -102,7 +127,8 @@ def _answer(answer: Any, choices: list[Any], labels: Any) -> int:
             "Save it as a number in JSON or Parquet, counting from 0."
         )
     if not found:
-        raise BadRowError(
+        is_past_end = str(answer).strip().removesuffix(".0") == str(len(choices))
+        raise (AnswerPastEndError if is_past_end else BadRowError)(
             f"the answer {answer!r:.60} is none of its {len(choices)} choices. "
             f"Give a number from 0 to {len(choices) - 1}, a letter from A, or the choice's text."
         )

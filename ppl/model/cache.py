@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 # A token's activations in the body take about this many times the memory of its last hidden state.
-_ACTIVATIONS = 16
+ACTIVATIONS = 16
 # Attention copies a layer's keys and values again, once for each query head that shares them.
 _COPIES = 4
 
@@ -36,7 +36,7 @@ class CacheSize:
     @classmethod
     def of(cls, short: Any, long: Any, lengths: tuple[int, int], states: Tensor) -> "CacheSize":
         """From caches of one row at two lengths, and the hidden states of any pass."""
-        token = _ACTIVATIONS * states.shape[-1] * states.element_size()
+        token = ACTIVATIONS * states.shape[-1] * states.element_size()
         less, more = _copied_bytes(short), _copied_bytes(long)
         copied = (more - less) / (lengths[1] - lengths[0])
         layers = [layer.token_bytes for layer in long.layers if isinstance(layer, _Shared)]

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from ppl.errors import PplWarning, option
-from ppl.model.cache import CacheSize
+from ppl.model.cache import ACTIVATIONS, CacheSize
 from ppl.model.continuing import CacheFault
 from ppl.scoring.batching import pass_tokens
 from ppl.scoring.passes import Pass, Planner
@@ -27,7 +27,7 @@ class Plan:
     """The passes that score some windows."""
 
     passes: Iterator[Pass]
-    # For a source, all the windows that have its very input. They take one pass, on any model.
+    # For a source, the windows that have its very input. They take one pass, on any model.
     twins: dict[int, list[int]]
     # The share of the tokens that prefixes save.
     saving: float = 0
@@ -43,7 +43,7 @@ def plan(track: Track, table: WindowTable, windows: np.ndarray) -> Plan:
         min(track.batcher.piece, *(model.longest_batched if model.can_batch else 0 for model in models)),
     )
     inputs = same_inputs(table, windows) if track.shares_prefixes else {}
-    twins = {same[0]: same for same in inputs.values() if len(same) > 1}
+    twins = {some[0]: some for same in inputs.values() for some in _twin_groups(track, table, same)}
     windows = np.setdiff1d(
         windows, [twin for same in twins.values() for twin in same[1:]], assume_unique=True
     )
@@ -71,6 +71,18 @@ def warn_of_lost_saving(fault: CacheFault, lost: Plan) -> None:
             PplWarning,
             stacklevel=1,
         )
+
+
+def _twin_groups(track: Track, table: WindowTable, same: list[int]) -> list[list[int]]:
+    """Each scored token takes a copy of its state to the head, so a row stands for only so many windows."""
+    if len(same) == 1:
+        return []
+    room = int(table.lengths[same[0]])
+    # On the logits path, a state is as wide as the vocabulary.
+    if track.batcher.may_keep_prefixes and all(model.can_batch for model in track.models):
+        room *= ACTIVATIONS
+    size = max(room // int((table.stop[same] - table.first_target[same]).max()), 1)
+    return [same[start : start + size] for start in range(0, len(same), size)]
 
 
 def _sharing_passes(track: Track, planner: Planner, tree: Prefix) -> Iterator[Pass]:

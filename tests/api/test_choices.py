@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
@@ -97,7 +99,11 @@ def test_choices_may_bring_their_labels(scorer):
         ({"choices": "ab"}, "two or more"),
         ({"choices": ["a", ""]}, "choice 1 is empty"),
         ({"choices": [None, "a"]}, "choice 0 is empty"),
-        ({"choices": ["a", [1, 2]]}, "must be text"),
+        *(
+            ({"choices": ["a", bad]}, "must be text")
+            for bad in ([1, 2], np.array([1, 2]), pd.NA, [assistant("b"), 5])
+        ),
+        ({"prompt": 5, "choices": ["a", [assistant("b")]]}, "expected text"),
         *(
             ({"choices": ["a", "b"], "answer": bad}, "none of its 2")
             for bad in (2, -1, 0.5, None, "C", "", [0])
@@ -143,3 +149,22 @@ def test_each_shape_of_a_preference_pair_scores_the_last_answers_alone():
         assert (item.logprobs, item.bytes) == (pytest.approx(expected, abs=1e-4), (7, 2))
     strings = scorer.choose([{"prompt": "why?", "choices": ["because", "no"]}], chat=True)
     assert strings.items == scorer.choose([{"prompt": start[2:], "choices": answers}]).items
+
+
+def test_a_prompt_is_kept_before_choices_that_begin_with_the_same_answer():
+    choices = [[assistant("hello"), user("why?"), assistant(last)] for last in ("because", "no")]
+    items = [{"prompt": prompt, "choices": choices} for prompt in ("hi", [user("hi")])]
+    text, turns = chats.scorer_with().choose(items).items
+    assert text.logprobs == pytest.approx(turns.logprobs, abs=1e-4)
+
+
+def test_fields_of_a_data_set_that_look_like_a_prompt_or_an_answer_get_one_warning_each(scorer):
+    rows = [{"question": "the", "choices": [" a", " b"], "answerKey": "B"}] * 3
+    with pytest.warns(ppl.PplWarning, match="is not read") as said:
+        scorer.choose(rows)
+    assert [str(it.message).split('"')[1::2] for it in said if "not read" in str(it.message)] == [
+        ["question", "prompt"],
+        ["answerKey", "answer"],
+    ]
+    with pytest.raises(ppl.PplError, match="Pass its rows"):
+        scorer.choose(pd.DataFrame(rows))

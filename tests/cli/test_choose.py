@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import ppl
-from tests import tiny
+from tests import chats, tiny
+from tests.chats import assistant, user
 
 ROWS = [
     {"id": f"q{at}", "Question": tiny.prose(4, at), "good": f" {tiny.prose(2, at + 9)}", "bad": " cold, warm"}
@@ -85,3 +86,42 @@ def test_a_slip_is_refused_before_a_model_is_loaded(ppl_command, arguments, caus
     Path("rows.jsonl").write_text(json.dumps(ROWS[0]))
     done = ppl_command("choose", "no-such-model", "rows.jsonl", *arguments)
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+
+
+AWKWARD = ["it's", "a \"b\" 'c' \\", "} {", "array([1], dtype=object)", "two\nlines " * 9]
+
+
+@pytest.mark.filterwarnings("ignore:.*no space between")
+@pytest.mark.parametrize(
+    ("row", "choices"),
+    [
+        ({"choices": AWKWARD}, "choices"),
+        ({"choices": {"text": AWKWARD, "label": list("12345")}, "answer": "2"}, "choices"),
+        ({"prompt": [user("hi")], "a": [assistant(AWKWARD[1])], "b": [assistant("no")]}, "a,b"),
+        ({"a": [user(AWKWARD[4]), assistant(AWKWARD[2])], "b": [user(AWKWARD[4]), assistant("no")]}, "a,b"),
+    ],
+)
+def test_lists_and_chats_in_a_csv_are_read_as_pandas_and_numpy_wrote_them(tmp_path, row, choices):
+    scorer, table = chats.scorer_with(), pd.DataFrame([row])
+    table.to_csv(tmp_path / "lists.csv")
+    table.to_parquet(tmp_path / "rows.parquet")
+    # From Arrow, pandas gets NumPy's arrays. `Dataset.to_csv` goes the same way.
+    pd.read_parquet(tmp_path / "rows.parquet").to_csv(tmp_path / "arrays.csv")
+    clean, *others = (
+        scorer.choose(ppl.read(tmp_path / name, choices=choices)).items
+        for name in ("rows.parquet", "lists.csv", "arrays.csv")
+    )
+    assert others == [clean, clean]
+
+
+@pytest.mark.parametrize(("header", "answer", "right"), [("A,B", "A", 0), ("x,y", "y", 1), ("1,2", "1", 1)])
+def test_an_answer_may_name_the_field_of_its_choice(tmp_path, header, answer, right):
+    (tmp_path / "rows.csv").write_text(f"{header},answer\nB,A,{answer}\n")
+    found = chats.scorer_with().choose(ppl.read(tmp_path / "rows.csv", choices=header))
+    assert found.items[0].answer == right
+
+
+def test_answers_that_count_from_1_are_not_skipped_in_silence(ppl_command, model):
+    Path("rows.csv").write_text("x,y,answer\ncold,warm,1\ncold,warm,2\n")
+    said = ppl_command("choose", model, "rows.csv", "--choices", "x,y", "--skip-bad-rows").stderr
+    assert "line 3: the answer is one past the last choice" in said

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ppl
-from ppl.scoring import batching
+from ppl.scoring import batching, loop
 from tests import tiny
 from tests.model import architectures, reference
 from tests.storage.corpus import interrupted, watched
@@ -201,3 +201,18 @@ def test_lm_evals_model_shares_too():
             answers = fused._loglikelihood_tokens(requests, disable_tqdm=True)
         assert [logprob for logprob, _ in answers] == pytest.approx(expected, abs=1e-4)
         assert (positions(shapes) < sum(map(len, TASK)) / 2) == shares
+
+
+def test_many_copies_of_a_document_do_not_reach_the_head_at_once(monkeypatch):
+    model, figures_by_model = tiny.model(context=128), loop.figures_by_model
+
+    def with_little_room(paths, rows, *others):
+        if len(rows[0]) > 2000:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return figures_by_model(paths, rows, *others)
+
+    monkeypatch.setattr(loop, "figures_by_model", with_little_room)
+    with reference.body_inputs(model) as shapes:
+        result = ppl.perplexity(model, TASK[:1] * 200, bos="never", batch_tokens=128)
+    assert result.nll == pytest.approx(200 * reference.own_nll(model, TASK[:1]).sum(), rel=1e-6)
+    assert positions(shapes) < 20 * len(TASK[0])

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place
 from ppl.inputs.groups import group_value
+from ppl.inputs.items import IF_MISSING, unread_fields
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
 from ppl.inputs.rows import Row
@@ -21,11 +23,10 @@ from ppl.inputs.shapes import ANSWER_FIELDS, CHAT_FIELDS, holds_messages
 
 # A file whose only field has one of these names lacks its text column, or needs `chat`.
 _NEVER_TEXT = ("id", "messages")
-# What well-known tasks call an item's prompt and its answer.
-_OTHER_NAMES = {
-    "prompt_field": ("question", "question_stem", "ctx", "goal", "query", "instruction"),
-    "answer_field": ("label", "answerkey", "gold", "target", "answer_index"),
-}
+# NumPy puts no comma after a string or an object in an array, and wraps an inner array in a call.
+_NUMPY_SYNTAX = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?|array\(|,\s*dtype=object\)"""
+)
 _NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
 
 
@@ -100,10 +101,8 @@ class Layout:
         return "".join(text + (_filled(value_of(name), name) if name else "") for text, name in self.prompt)
 
     def _turns(self, value: Any, name: str) -> Any:
-        """Text, or a list of messages. A chat's table may hold that list as JSON."""
-        if self.chat and isinstance(value, str) and value.startswith("["):
-            with suppress(ValueError, RecursionError):
-                value = parsed if holds_messages(parsed := json.loads(value)) else value
+        """Text, or a list of messages. A chat's table may hold that list written out."""
+        value = _as_messages(value) if self.chat else value
         return (
             value if holds_messages(value) or (self.chat and isinstance(value, list)) else _text(value, name)
         )
@@ -124,12 +123,17 @@ class ItemLayout(Layout):
     def lists(self) -> list[str]:
         return []
 
+    def _turns(self, value: Any, name: str) -> Any:
+        return super()._turns(_as_messages(value), name)
+
     def _content(self, value_of: Callable[[str], Any]) -> Any:
         choices = [value_of(name) for name in self.choices]
         choices = [self._turns(it, self.document) if isinstance(it, str) else it for it in choices]
+        # An answer may name its choice's field, as in MMLU's columns A to D. A number still counts from 0.
+        labels = [None if name.isdigit() else name for name in self.choices]
         return {folded(name): _nan_as_null(value_of(name)) for name in self.extras} | {
             "prompt": self._prompt(value_of) if self.prompt else None,
-            "choices": choices if len(choices) > 1 else _as_list(choices[0]),
+            "choices": {"text": choices, "label": labels} if len(choices) > 1 else _as_list(choices[0]),
             "answer": value_of(self.answer) if self.answer else 0,
             "chat": self.chat,
         }
@@ -165,13 +169,10 @@ def _item_layout(layout: Layout, names: Sequence[str], options: ReadOptions) -> 
     others = [name for name in names if name not in choices]
     answer = _required(options.answer_field, names, "answer_field") or _find("answer", others)
     prompt = layout.prompt or tuple(("", name) for name in [_find("prompt", others)] if name)
-    for keyword, found in (("prompt_field", prompt), ("answer_field", answer)):
-        for name in (name for name in others if not found and folded(name) in _OTHER_NAMES[keyword]):
-            effect = "the first choice counts as right" if keyword == "answer_field" else "there is no prompt"
-            message = (
-                f"The field {quoted(name)} is not read, so {effect}. To read it, use {option(keyword, name)}."
-            )
-            warnings.warn(message, PplWarning, stacklevel=1)
+    for role, name in unread_fields(others, prompt=bool(prompt), answer=bool(answer)):
+        remedy = f"To read it, use {option(f'{role}_field', name)}."
+        message = f"The field {quoted(name)} is not read, so {IF_MISSING[role]}. {remedy}"
+        warnings.warn(message, PplWarning, stacklevel=1)
     extras = tuple(filter(None, (_find(name, others) for name in BESIDE_CHAT)))
     return ItemLayout(
         choices[0], prompt, layout.id, layout.chat, extras, False, layout.groups, choices, answer
@@ -179,11 +180,20 @@ def _item_layout(layout: Layout, names: Sequence[str], options: ReadOptions) -> 
 
 
 def _as_list(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+    """A table's cell holds a list as JSON, or as pandas and `datasets` write it."""
+    for parse in (json.loads, _literal) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value
+
+
+def _literal(text: str) -> Any:
+    return ast.literal_eval(_NUMPY_SYNTAX.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
+
+
+def _as_messages(value: Any) -> Any:
+    is_list = isinstance(value, str) and re.match(r"\[\s*\{", value)
+    return parsed if is_list and holds_messages(parsed := _as_list(value)) else value
 
 
 def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:

@@ -19,6 +19,8 @@ _CHECKED_POSITIONS = 8
 _FLOAT32_NOISE = 3e-5
 # These go wrong when they read on from a cache, by so little that rounding to 16 bits could hide it from the check.
 WRONG_FROM_CACHE = ("bamba", "dory", "ergo", "falcon_mamba", "jamba", "mamba", "moshi", "zamba")
+# Wrong only once its cache is past its sliding window, which may happen between two checks.
+_NEVER_FROM_CACHE = ("moshi",)
 # The first check's passes: which earlier pass each goes on from, from which of its rows, and by how many tokens.
 # The last repeats a fork, which must have left its parent as it was. Many models have other code for one token.
 _FORKS = ((0, [1], 4), (1, [0, 0, 0], 2), (2, [2, 0], 1), (3, [1, 0, 1], 2), (0, [1, 0], 3))
@@ -37,7 +39,7 @@ class Continuer:
         # The longest input that may be read from a cache. It falls to 0 at the first fault.
         self.longest = longest
         self._size: CacheSize | None = None
-        self._checked_start = self._checked_stop = 0
+        self._checked_start = self._checked_stop = self._checked_in_pieces = 0
 
     def size(self) -> CacheSize:
         """The first call checks the cache on random tokens, so a job that never uses it pays nothing."""
@@ -63,13 +65,18 @@ class Continuer:
         return states, own
 
     def in_pieces(self, inputs: Tensor, piece: int) -> Tensor:
-        """The head's inputs for one long row. The check can use only as much of it as fits in memory whole."""
+        """The head's inputs for one long row. As much as fits is checked whole, and the rest by other cuts."""
         self.size()
         with self._faults():
+            shorter = piece - piece // 4 - 1
             if not self.is_checked(piece):
-                self._check(inputs[:, :piece], self._pieces(inputs[:, :piece], piece - piece // 4))
+                self._check(inputs[:, :piece], self._pieces(inputs[:, :piece], shorter))
                 self._checked_stop = piece
-            return self._pieces(inputs, piece)
+            states = self._pieces(inputs, piece)
+            if inputs.shape[1] > _RECHECK_GROWTH * self._checked_in_pieces:
+                self._compare(states, self._pieces(inputs, shorter))
+                self._checked_in_pieces = inputs.shape[1]
+            return states
 
     def _pieces(self, inputs: Tensor, piece: int) -> Tensor:
         cache, parts = None, []
@@ -81,7 +88,7 @@ class Continuer:
     def _check_forks(self) -> CacheSize:
         forward = self._path.forward
         kind = getattr(live.text_config(forward.model), "model_type", None)
-        if kind in WRONG_FROM_CACHE and self._tolerance > _FLOAT32_NOISE:
+        if kind in (WRONG_FROM_CACHE if self._tolerance > _FLOAT32_NOISE else _NEVER_FROM_CACHE):
             raise ValueError("its logits would differ from those of the whole input")
         tokens = random_tokens(forward.model, (len(_FORKS) + 1, 3, 4))
         inputs = [tokens[0, :2, :_FIRST_LENGTH]]
@@ -100,9 +107,11 @@ class Continuer:
 
     def _check(self, inputs: Tensor, states: Tensor) -> None:
         """Hold the last positions of these inputs, as read from the cache, against a pass over the whole."""
-        whole = self._path.states(inputs)[:, -states.shape[1] :]
+        self._compare(states, self._path.states(inputs)[:, -states.shape[1] :])
+
+    def _compare(self, states: Tensor, others: Tensor) -> None:
         positions = torch.linspace(0, states.shape[1] - 1, _CHECKED_POSITIONS).long().unique()
-        actual, expected = (self._path.logits(it[:, positions].flatten(0, 1)) for it in (states, whole))
+        actual, expected = (self._path.logits(it[:, positions].flatten(0, 1)) for it in (states, others))
         if not (actual.isnan() == expected.isnan()).all() or distance(actual, expected) > self._tolerance:
             raise ValueError("its logits differ from those of the whole input")
 

@@ -160,6 +160,25 @@ def test_lack_of_memory_halves_batches_and_at_last_reads_a_window_in_pieces(slid
     assert np.abs(ours - reference.own_nll(sliding, texts)).max() < 1e-4
 
 
+def test_a_cache_that_goes_wrong_only_past_the_first_piece_gives_no_figure():
+    model = tiny.model(context=128)
+    model.transformer.wpe.register_forward_hook(lambda _, at, out: out * 1.02 if at[0].min() > 50 else out)
+    scorer, limit = with_room_for(model, 40)
+    with limit, warnings.catch_warnings(action="ignore"), pytest.raises(ppl.PplError, match="single window"):
+        scorer.score(reference.documents([120]))
+
+
+def test_a_cache_that_goes_wrong_past_a_sliding_window_is_not_trusted_just_below_it():
+    model = architectures.build("moshi", sliding_window=88)
+    scorer = ppl.Scorer(model, bos="never", window=128)
+    with pytest.warns(ppl.PplWarning, match="cannot read on from its cache"):
+        errors = [
+            reference.largest_error(scorer, model, reference.branching(header, [1], [6] * 5))
+            for header in (80, 94)
+        ]
+    assert max(errors) < 1e-4
+
+
 def test_caches_count_against_the_budget():
     """The same branches go fewer to a batch after a longer header."""
     model = tiny.model(context=512)

@@ -26,6 +26,7 @@ from ppl.inputs.reading import PathLike, input_files
 from ppl.results import Filtered, Result
 from ppl.storage.files import writing_in
 from ppl.storage.row_scores import SKIPPED, RowScores
+from ppl.storage.tables import read_reading
 
 
 def filter_rows(
@@ -38,6 +39,7 @@ def filter_rows(
     minus: PathLike | None = None,
     group_by: str | Sequence[str] | None = None,
     min_tokens: int = 1,
+    field: str | None = None,
 ) -> Filtered:
     """Write the kept rows of each file to a file of the same name in `out`. Each keyword is a flag of `ppl filter`."""
     wanted, fields = Range.parse(keep, keep_values), group_fields(group_by)
@@ -46,11 +48,21 @@ def filter_rows(
     results = [saved_result(folder) for folder in folders]
     _check_measure(measure, results)
     score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
-    saved = RowScores.read(folders[0], results[0], score)
-    files = input_files(paths, saved.options.format, folders)
+    files = input_files(paths, read_reading(folders[0]).get("options", {}).get("format"), folders)
     targets = _targets(files, Path(out))
+
+    def scores_of(folder: Path, result: Result) -> RowScores:
+        if read_reading(folder):
+            return RowScores.read(folder, result, score)
+        if measure == "bits-per-byte":
+            raise PplError(
+                f'"{folder}" does not record the bytes of its rows. Use {option("measure", "loss")}, or score again.'
+            )
+        return RowScores.matched(folder, result, score, files, field)
+
+    saved = scores_of(folders[0], results[0])
     if minus is not None:
-        _subtract(saved, RowScores.read(folders[1], results[1], score), files)
+        _subtract(saved, scores_of(folders[1], results[1]), files)
     found, groups = _recognised(files, saved, fields)
     kept = selected(saved.scores, groups, wanted)
     _write(found, kept, saved.options, targets, Path(out))

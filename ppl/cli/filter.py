@@ -29,6 +29,9 @@ def filter_rows(
         list[str] | None, Option(help="Take the percentiles within each value of this column, or of: file.")
     ] = None,
     min_tokens: Annotated[int, Option(help="First drop the rows with fewer scored tokens.")] = 1,
+    field: Annotated[
+        str | None, Option(help="The column that was scored, if the run does not record it.")
+    ] = None,
     json: Annotated[bool, Option("--json", help="Print the counts as JSON.")] = False,
 ) -> None:
     """Keep the rows whose saved scores lie in a range. It needs no model."""
@@ -43,6 +46,7 @@ def filter_rows(
             minus=minus,
             group_by=group_by,
             min_tokens=min_tokens,
+            field=field,
         )
         summary.show_lines(filtered, _lines(filtered, out), json)
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from glob import glob
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
-from ppl.cli.inputs import source_of
+from ppl.cli.inputs import check_not_an_input, source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
@@ -43,8 +42,12 @@ def words(
     """Give each word's surprisal, as a table."""
     with reported(), naming_flags():
         options = options_of(scoring, OutputFlags())
+        if inputs.group_by:
+            raise PplError(
+                "Words are not added up by group. Leave out --group-by, or give each row's field with --id-field."
+            )
         if output is not None:
-            _check_not_an_input(output, files or [])
+            check_not_an_input(output, files or [])
         source = source_of(files or [], inputs, OutputFlags(), options["distributed"])
 
         def scores() -> Iterator[ppl.WordScore]:
@@ -60,10 +63,3 @@ def words(
         else:
             # The other processes of a team score their share, and write nothing.
             deque(scores(), maxlen=0)
-
-
-def _check_not_an_input(output: Path, files: list[str]) -> None:
-    for name in files:
-        for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
-            if match and output.resolve().is_relative_to(Path(match).expanduser().resolve()):
-                raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')

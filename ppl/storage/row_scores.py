@@ -1,12 +1,19 @@
 """A saved run's figures, by the row of the input."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
+from ppl.core.protocols import SLIDING
+from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option
+from ppl.inputs.corpus import Corpus
+from ppl.inputs.readers.formats import file_source
+from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.results import Result
 from ppl.storage.files import DOCUMENTS, reading
@@ -30,11 +37,6 @@ class RowScores:
     @classmethod
     def read(cls, folder: Path, result: Result, score: Callable[..., np.ndarray]) -> "RowScores":
         """`score` takes the rows' summed loss, tokens and bytes."""
-        if not (settings := read_reading(folder)):
-            raise PplError(
-                f'"{folder}" does not record which rows it scored, as it was made from Python objects or by an '
-                f"earlier version. Score the files into a new {option('out')} folder."
-            )
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
         sums: dict[str, np.ndarray] = {
@@ -54,7 +56,41 @@ class RowScores:
                 np.add.at(column, owners, batch[name].to_numpy().astype(column.dtype))
         rows = np.count_nonzero(checksums != SKIPPED) + result.skipped_rows
         with reading(folder / DOCUMENTS):
+            settings = read_reading(folder)
             options, limit = ReadOptions(**settings["options"]), settings["limit"]
         return cls(
             folder, options, limit, checksums[:rows], sums["tokens"][:rows], score(*sums.values())[:rows]
         )
+
+    @classmethod
+    def matched(
+        cls,
+        folder: Path,
+        result: Result,
+        score: Callable[..., np.ndarray],
+        files: list[InputFile],
+        field: str | None,
+    ) -> "RowScores":
+        """For a run that has no checksums of rows. The files must give the digest of the text in its signature."""
+        count = result.documents + result.skipped_rows
+        # A text file that gave several documents was read by lines.
+        options = ReadOptions(field, None, None, False, count > len(files), "UTF-8", None, None)
+        source = replace(file_source(files, options), skip_bad_rows=result.skipped_rows > 0)
+        another = PplError(
+            f'These rows are not the texts of the run in "{folder}", which does not record how its input was read. '
+            f"Give the same files and {option('field')}, or score them into a new {option('out')} folder."
+        )
+        corpus = Corpus(source, SLIDING, cast(Any, None), sys.maxsize, {"chat": str(another)})
+        checksums, sizes, nll, tokens = np.full(count, SKIPPED), *np.zeros((3, count))
+        for document in (document for unit in corpus.units() for document in unit.documents):
+            if document.index >= count or document.index != document.origin.row:
+                raise another
+            checksums[document.index], sizes[document.index] = document.origin.checksum, document.size
+        for batch in read_batches(folder / DOCUMENTS, ["index", "nll", "tokens"]):
+            rows = batch["index"].to_numpy()
+            nll[rows], tokens[rows] = batch["nll"].to_numpy(), batch["tokens"].to_numpy()
+        # The digest leaves out empty rows, so it cannot tell whether they have moved.
+        has_moved = corpus.documents != result.documents or tokens[sizes == 0].any()
+        if has_moved or corpus.text_digest != signature_fields(result.signature)["text"]:
+            raise another
+        return cls(folder, options, None, checksums, tokens, score(nll, tokens, sizes))

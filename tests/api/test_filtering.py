@@ -220,7 +220,7 @@ def test_what_would_lose_data_or_mislead_is_refused():
     scored()
     scored(out="joined", join=True)
     scored(out="small", scorer=ppl.Scorer(tiny.model(), tiny.tokenizer(280)))
-    SCORER.score(TEXTS, out="objects")
+    SCORER.score(TEXTS[::-1], out="objects")
     Path("link").symlink_to(".")
     kept_rows(keep="20:80", out="taken")
     for keywords, message in (
@@ -234,7 +234,7 @@ def test_what_would_lose_data_or_mislead_is_refused():
         ({"group_by": "sauce"}, 'No row has a value in "sauce"'),
         ({"minus": "small"}, "tokenizers differ"),
         ({"minus": "joined"}, "joined its rows"),
-        ({"minus": "objects"}, "does not record which rows"),
+        ({"minus": "objects"}, "not the texts of the run"),
     ):
         with pytest.raises(ppl.PplError, match=message):
             kept_rows(**{"keep": "20:80"} | keywords)

@@ -103,7 +103,7 @@ def test_the_folder_is_a_few_plain_files_that_say_where_and_when(rehearsal):
 
 
 def test_later_steps_get_the_wheels_and_the_winning_tiles(rehearsal):
-    assert rehearsal.text("log.txt").count(f"carried plugin sees {rehearsal.folder / 'tiles.json'}") == 6
+    assert rehearsal.text("log.txt").count(f"carried plugin sees {rehearsal.folder / 'tiles.json'}") == 7
 
 
 def test_each_kernel_gets_a_measured_rule_whose_tile_was_timed(rehearsal):
@@ -136,7 +136,7 @@ def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
     update_page(tmp_path / "results", page)
 
     targets, figures = re.findall(r"<!-- generated.*?<!-- end -->", page.read_text(), re.DOTALL)
-    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 11
+    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 15
     assert "not measured" not in targets
     for title in "One head, N=64", "One head, N=8192", "Two heads, N=8192", "End to end", "lm-eval":
         assert f"| {title} |" in figures

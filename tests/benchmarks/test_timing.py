@@ -25,7 +25,7 @@ def bench(tmp_path):
 
 
 def enter(bench, name, function):
-    bench(Entry("suite", "case", name, yardstick="a"), function, lambda answer: None)
+    bench(Entry("suite", "case", name, yardstick="a"), function, lambda answer: None, fewest_rounds=5)
 
 
 def test_a_machine_that_slows_down_leaves_the_ratio_near_its_true_value(bench, clock, tmp_path):

@@ -78,3 +78,8 @@ def test_a_bad_row_leaves_the_old_table(ppl_command, model, rows):
         "data": True,
         "words.tsv": "old",
     }
+
+
+def test_groups_are_refused_and_not_ignored(ppl_command, rows):
+    outcome = ppl_command("words", "./no-model", rows, "--group-by", "file")
+    assert (outcome.exit_code, "Leave out --group-by" in outcome.stderr) == (2, True)

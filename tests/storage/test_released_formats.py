@@ -91,3 +91,23 @@ def test_a_spelled_bos_that_format_1_read_rightly_is_no_obstacle(tmp_path):
     result = scorer.score(text, out=tmp_path)
     as_format_1(tmp_path)
     assert watched(scorer.score, text, out=tmp_path) == (result, 0)
+
+
+def test_a_complete_run_filters_the_rows_that_it_scored_and_no_others(stored, tmp_path):
+    model, tokenizer = make_fixtures.model_and_tokenizer()
+    losses = [tiny.plain_sliding(model, ids, 64, 32) for ids in tokenizer(ROWS).input_ids]
+    means = {at: nll / tokens for at, (nll, tokens) in enumerate(losses) if tokens}
+    expected = sorted(sorted(means, key=means.get)[: (len(means) + 1) // 2])
+
+    def kept(rows, name):
+        lines = [json.dumps({"n": at, "body": text}) + "\n" for at, text in enumerate(rows)]
+        (tmp_path / "rows.jsonl").write_text("".join(lines))
+        ppl.filter_rows(
+            stored / "complete", tmp_path / "rows.jsonl", out=tmp_path / name, keep=":50", field="body"
+        )
+        return [json.loads(line)["n"] for line in (tmp_path / name / "rows.jsonl").read_text().splitlines()]
+
+    assert kept(ROWS, "kept") == expected
+    for rows in (ROWS[::-1], ROWS[:-1], ["", *ROWS]):
+        with pytest.raises(ppl.PplError, match="not the texts of the run"):
+            kept(rows, "refused")

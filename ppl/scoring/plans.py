@@ -58,7 +58,8 @@ def plan(track: Track, table: WindowTable, windows: np.ndarray) -> Plan:
         checks = (
             0 if saving >= _LARGE_SAVING else _cost_of_checks(track, int(lengths.max()), planner.pass_tokens)
         )
-        if planner.cost(tree) + checks < _MOST_COST * planner.cost(whole):
+        with_sharing, without = planner.cost(tree), planner.cost(whole)
+        if with_sharing < min(_MOST_COST * without, without - checks):
             return Plan(_sharing_passes(track, planner, tree), twins, saving)
     return Plan(planner.passes([whole]), twins)
 

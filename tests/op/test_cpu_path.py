@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from fused_logprobs import token_logprobs, token_stats
-from fused_logprobs.chunked import contest, functions, onednn
+from fused_logprobs.chunked import blocks, contest, functions, onednn
 from tests.op.support import DTYPES, Backend, check_divergence, check_head, check_logprobs, draw
 
 CPU = Backend("torch", "cpu")
@@ -117,7 +117,7 @@ def test_a_rival_is_chosen_only_if_it_is_clearly_faster_and_is_timed_once(race, 
 def test_the_op_times_nothing_until_its_calls_add_up_to_enough_work(race, monkeypatch):
     clock, make = race
     hidden, head, targets = draw(100, 700, 72)
-    monkeypatch.setattr(onednn, "BY_ROWS", make([2], [1]))
+    monkeypatch.setattr(blocks, "IN_BLOCKS", make([2], [1]))
     monkeypatch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
     monkeypatch.setattr(contest, "LEAST_WORK", 2 * 100 * 700 * 72)
 

@@ -1,13 +1,15 @@
 """A head's float32 logits, one cache-sized block at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_logprobs.chunked import onednn
+from fused_logprobs.chunked.contest import Call, Contest, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
 from fused_logprobs.chunked.products import multiplies_in_16_bits, product
 from fused_logprobs.head import Head
@@ -30,7 +32,7 @@ def product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None = None
     if not hidden.is_cpu:
         return _gpu_blocks(hidden, weight)
     keep_freed_memory()
-    blocks = onednn_blocks if onednn.is_faster(len(hidden), weight) else mm_blocks
+    blocks = onednn_blocks if onednn.is_faster(len(hidden), weight, IN_BLOCKS) else mm_blocks
     return blocks(hidden.float().contiguous(), weight, offsets)
 
 
@@ -54,6 +56,19 @@ def onednn_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Ite
     # slower to find, so the other callers do without.
     hidden, offsets = onednn.packed(hidden, CPU_BLOCK[1]), onednn.padded(offsets)
     return (onednn.linear(block, hidden, offsets).T[:count] for block in blocks)
+
+
+def _libraries() -> tuple[Call, Call]:
+    hidden, weight = sample(CPU_BLOCK[0], 640), sample(3 * CPU_BLOCK[1], 640)
+
+    def through(blocks: Callable[..., Iterator[Tensor]]) -> Call:
+        return lambda: deque(blocks(hidden, weight, sample(len(hidden))), maxlen=0)
+
+    return through(mm_blocks), through(onednn_blocks)
+
+
+# These are the op's own products, so a smaller lead can be trusted than that of a body's sample layer.
+IN_BLOCKS = Contest(_libraries, margin=1.08)
 
 
 def _gpu_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:

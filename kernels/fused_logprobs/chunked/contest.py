@@ -32,6 +32,8 @@ class Contest:
 
     entrants: Callable[[], tuple[Call, Call]]
     """Makes sample inputs, and returns the usual way and the rival as calls on them."""
+    margin: float = _MARGIN
+    """How many times as fast the rival must be to win a round."""
     verdicts: dict[int, bool] = field(default_factory=dict)
     """For each number of threads."""
 
@@ -40,7 +42,7 @@ class Contest:
             return False
         threads = torch.get_num_threads()
         if threads not in self.verdicts:
-            self.verdicts[threads] = _rival_is_faster(*self.entrants())
+            self.verdicts[threads] = _rival_is_faster(*self.entrants(), self.margin)
         return self.verdicts[threads]
 
 
@@ -49,13 +51,13 @@ def sample(*shape: int) -> torch.Tensor:
     return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
 
 
-def _rival_is_faster(usual: Call, rival: Call) -> bool:
+def _rival_is_faster(usual: Call, rival: Call, margin: float) -> bool:
     # A first call generates code and touches new memory.
     usual(), rival()
     # The two take turns, since a shared machine's speed drifts, and no one disturbed round decides.
     rounds: list[bool] = []
     while max(rounds.count(True), rounds.count(False)) < _ROUNDS_TO_WIN:
-        rounds.append(_seconds(usual) > _MARGIN * _seconds(rival))
+        rounds.append(_seconds(usual) > margin * _seconds(rival))
     return rounds[-1]
 
 

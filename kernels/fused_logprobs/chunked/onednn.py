@@ -24,11 +24,11 @@ def is_enabled() -> bool:
     )
 
 
-def is_faster(rows: int, weight: Tensor) -> bool:
+def is_faster(rows: int, weight: Tensor, contest: Contest | None = None) -> bool:
     """Whether to multiply that many rows by an (outputs, inputs) weight here, rather than with `torch.mm`."""
     if rows < LEAST_ROWS or rows * weight.numel() < LEAST_MULTIPLICATIONS or not is_enabled():
         return False
-    return (BY_COLUMNS if weight.stride(0) == 1 else BY_ROWS).rival_wins()
+    return (contest or (BY_COLUMNS if weight.stride(0) == 1 else BY_ROWS)).rival_wins()
 
 
 def padded(rows: Tensor) -> Tensor:

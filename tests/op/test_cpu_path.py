@@ -97,6 +97,7 @@ def race(monkeypatch):
     ("usual", "rival", "rival_wins"),
     [
         pytest.param([2.2], [1], True, id="much faster"),
+        pytest.param([1.15], [1], True, id="a little faster"),
         pytest.param([1.05], [1], False, id="level"),
         pytest.param([1], [1.5], False, id="slower"),
         pytest.param([2], [90, 1], True, id="slow to start"),

@@ -67,8 +67,7 @@ def _libraries() -> tuple[Call, Call]:
     return through(mm_blocks), through(onednn_blocks)
 
 
-# These are the op's own products, so a smaller lead can be trusted than that of a body's sample layer.
-IN_BLOCKS = Contest(_libraries, margin=1.08)
+IN_BLOCKS = Contest(_libraries)
 
 
 def _gpu_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:

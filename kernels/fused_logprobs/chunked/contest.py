@@ -10,8 +10,8 @@ import torch
 LEAST_WORK = 1 << 35
 # Fewer rows mostly wait for memory, whichever library reads it.
 _LEAST_ROWS = 64
-# The rival must win a round by a fifth: noise must not decide, and a small lead may not hold for other shapes.
-_MARGIN = 1.2
+# How many times as fast the rival must be to win a round. Where the two are level, noise should not decide.
+_MARGIN = 1.08
 _ROUNDS_TO_WIN = 3
 
 Call = Callable[[], object]
@@ -32,8 +32,6 @@ class Contest:
 
     entrants: Callable[[], tuple[Call, Call]]
     """Makes sample inputs, and returns the usual way and the rival as calls on them."""
-    margin: float = _MARGIN
-    """How many times as fast the rival must be to win a round."""
     verdicts: dict[int, bool] = field(default_factory=dict)
     """For each number of threads."""
 
@@ -42,7 +40,7 @@ class Contest:
             return False
         threads = torch.get_num_threads()
         if threads not in self.verdicts:
-            self.verdicts[threads] = _rival_is_faster(*self.entrants(), self.margin)
+            self.verdicts[threads] = _rival_is_faster(*self.entrants())
         return self.verdicts[threads]
 
 
@@ -51,13 +49,13 @@ def sample(*shape: int) -> torch.Tensor:
     return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
 
 
-def _rival_is_faster(usual: Call, rival: Call, margin: float) -> bool:
+def _rival_is_faster(usual: Call, rival: Call) -> bool:
     # A first call generates code and touches new memory.
     usual(), rival()
     # The two take turns, since a shared machine's speed drifts, and no one disturbed round decides.
     rounds: list[bool] = []
     while max(rounds.count(True), rounds.count(False)) < _ROUNDS_TO_WIN:
-        rounds.append(_seconds(usual) > margin * _seconds(rival))
+        rounds.append(_seconds(usual) > _MARGIN * _seconds(rival))
     return rounds[-1]
 
 

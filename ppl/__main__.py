@@ -1,3 +1,3 @@
-from ppl.cli import main
+from ppl.cli import program
 
-main()
+program()

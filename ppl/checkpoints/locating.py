@@ -161,11 +161,15 @@ class Checkpoint:
             )
         raise PplError(f'There is no file "{name}". Name one on the hub as owner/repository/file.gguf.')
 
+    @cached_property
+    def _adapter_config_file(self) -> str | None:
+        """Kept, since each look on the hub is a request."""
+        source, keywords = self.locate()
+        return None if self.is_gguf else find_adapter_config_file(source, **keywords)
+
     def _adapter_config(self, what: str) -> dict[str, Any] | None:
         with self.explaining_errors(what):
-            source, keywords = self.locate()
-            path = None if self.is_gguf else find_adapter_config_file(source, **keywords)
-            if path is None:
+            if (path := self._adapter_config_file) is None:
                 return None
             config = json.loads(Path(path).read_text())
             self._check_adapter(config)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -43,6 +44,22 @@ def test_standard_output_on_a_full_disk_gets_a_message(model, tmp_path, flags):
     with processes.child(run_into_a_full_disk, model, tmp_path / "errors", flags) as process:
         assert processes.exit_code(process) == 2
     assert (tmp_path / "errors").read_text().endswith("standard output: No space left on device.\n")
+
+
+WITH_AN_EXIT_HANDLER = """
+import atexit, runpy
+
+atexit.register(print, "left in the buffer", end="")
+runpy.run_module("ppl")
+"""
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--version"], 0), (["score", "model", "absent.txt"], 2)])
+def test_the_quick_exit_keeps_the_status_the_exit_handlers_and_the_output(arguments, status):
+    command = [sys.executable, "-c", WITH_AN_EXIT_HANDLER, *arguments]
+    environment = processes.environment() | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (status, ["left in the buffer"])
 
 
 def test_an_id_outside_the_vocabulary_is_a_bad_row(ppl_command, model):

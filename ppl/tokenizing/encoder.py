@@ -1,27 +1,23 @@
 """Token ids for text, with each token's share of the text's bytes. The user's tokenizer is left as it is."""
 
-import hashlib
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Encoding, Tokenizer, pre_tokenizers
+from tokenizers import Encoding, Tokenizer
 
-from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
 from ppl.inputs.documents import shared_length
+from ppl.tokenizing.definition import MARKER, Definition, digest_of
 from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
 
 _STRETCH_TOKENS = 1 << 20
 # How vocabularies spell a space: byte-level BPE, SentencePiece, and as it is.
 _SPACE_MARKS = ("Ġ", "▁", " ")
-# Stands in for the special token before a stretch of text.
-_MARKER = "\ue000fused-ppl\ue000"
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +78,7 @@ class Encoder(ABC):
     @cached_property
     def digest(self) -> str:
         """Covers what decides a text's ids. Padding, templates and unused special tokens are left out."""
-        description = json.dumps(self._description(), sort_keys=True)
-        return hashlib.sha256(description.encode()).hexdigest()[:DIGEST_CHARACTERS]
+        return self._digest()
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -137,24 +132,23 @@ class Encoder(ABC):
     def _with_special_tokens(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def _description(self) -> object: ...
+    def _digest(self) -> str: ...
 
 
 class RustEncoder(Encoder):
-    """For fast tokenizers. It uses private copies, since transformers changes their settings as it encodes."""
+    """For fast tokenizers."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
-        self._definition = tokenizer.backend_tokenizer.to_str()
+        self._definition = Definition.of(tokenizer.backend_tokenizer)
         self._post_processor = tokenizer.backend_tokenizer.post_processor
-        self._backends: dict[bool, Tokenizer] = {}
 
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
-        return self._encode(texts, self._backend(parse_special))
+        return self._encode(texts, self._definition.parsing if parse_special else self._definition.plain)
 
     def encode_after_special(self, text: bytes) -> Encoded:
-        marker = _MARKER.encode()
-        (encoded,) = self._encode([marker + text], self._backend_with_marker)
+        marker = MARKER.encode()
+        (encoded,) = self._encode([marker + text], self._definition.with_marker)
         return Encoded(encoded.ids[1:], encoded.ends[1:] - len(marker))
 
     def _encode(self, texts: Sequence[bytes], backend: Tokenizer) -> list[Encoded]:
@@ -164,26 +158,6 @@ class RustEncoder(Encoder):
             self._short(text, next(encodings)) if len(text) <= PIECE_CHARACTERS else self._long(text, backend)
             for text in texts
         ]
-
-    def _backend(self, parse_special: bool) -> Tokenizer:
-        if parse_special not in self._backends:
-            self._backends[parse_special] = self._new_backend(parse_special)
-        return self._backends[parse_special]
-
-    @cached_property
-    def _backend_with_marker(self) -> Tokenizer:
-        backend = self._new_backend(parse_special=False)
-        backend.add_tokens([AddedToken(_MARKER, normalized=False)])
-        return backend
-
-    def _new_backend(self, parse_special: bool) -> Tokenizer:
-        backend = Tokenizer.from_str(self._definition)
-        backend.no_padding()
-        backend.no_truncation()
-        # A post-processor would trim the spaces from the tokens' offsets.
-        backend.post_processor = None
-        backend.encode_special_tokens = not parse_special
-        return backend
 
     def _short(self, text: bytes, encoding: Encoding) -> Encoded:
         ids = np.array(encoding.ids, np.int32)
@@ -200,36 +174,17 @@ class RustEncoder(Encoder):
 
     def _by_size(self, text: bytes, ids: np.ndarray) -> Encoded | None:
         """Byte-level tokens know their sizes, even inside a character, unless the text was normalized."""
-        if self._token_sizes is None or not len(ids):
+        if (sizes := self._definition.token_sizes) is None or not len(ids):
             return None
-        ends = self._token_sizes[ids].cumsum(dtype=_offset_type(text))
+        ends = sizes[ids].cumsum(dtype=_offset_type(text))
         return Encoded(ids, ends) if ends[-1] == len(text) else None
 
-    @cached_property
-    def _token_sizes(self) -> np.ndarray | None:
-        backend = self._backend(False)
-        if not _is_byte_level(backend.pre_tokenizer):
-            return None
-        vocabulary = backend.get_vocab()
-        # The id after the last is the marker's.
-        sizes = np.full(max(vocabulary.values()) + 2, len(_MARKER.encode()), np.int32)
-        sizes[list(vocabulary.values())] = [len(token) for token in vocabulary]
-        for id, token in backend.get_added_tokens_decoder().items():
-            sizes[id] = len(token.content.encode())
-        return sizes
-
     def _with_special_tokens(self, text: str) -> list[int]:
-        encoding = self._backend(False).encode(text)
+        encoding = self._definition.plain.encode(text)
         return (encoding if self._post_processor is None else self._post_processor.process(encoding)).ids
 
-    def _description(self) -> object:
-        definition = json.loads(self._definition)
-        added = [
-            (token["id"], token["content"]) for token in definition["added_tokens"] if not token["special"]
-        ]
-        # Versions of the file format differ in which unset fields they write.
-        model = {name: value for name, value in definition["model"].items() if value}
-        return [definition["normalizer"], definition["pre_tokenizer"], model, added]
+    def _digest(self) -> str:
+        return self._definition.digest
 
 
 class PythonEncoder(Encoder):
@@ -271,14 +226,8 @@ class PythonEncoder(Encoder):
     def _with_special_tokens(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
 
-    def _description(self) -> object:
-        return [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
-
-
-def _is_byte_level(step: Any) -> bool:
-    if isinstance(step, pre_tokenizers.Sequence):
-        return any(map(_is_byte_level, cast(Any, step)))
-    return isinstance(step, pre_tokenizers.ByteLevel)
+    def _digest(self) -> str:
+        return digest_of([type(self.tokenizer).__name__, self.tokenizer.get_vocab()])
 
 
 def _offset_type(text: bytes) -> type[np.signedinteger]:

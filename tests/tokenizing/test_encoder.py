@@ -99,6 +99,16 @@ def test_tokens_that_split_a_character_get_a_byte_each(monkeypatch, stretch):
     assert encoded.ends.tolist() == list(range(1, len(text) + 1))
 
 
+def test_tokenizers_that_were_equal_each_keep_their_own_changes():
+    same, renamed, grown = tiny.tokenizer(), tiny.tokenizer(), tiny.tokenizer()
+    before = Encoder.of(grown)
+    renamed.bos_token = renamed.eos_token = None
+    grown.add_tokens(["the river"])
+    for encoder, tokenizer in ((before, same), (Encoder.of(renamed), renamed), (Encoder.of(grown), grown)):
+        assert encoder.encode([b"the river"])[0].ids.tolist() == tokenizer("the river").input_ids
+        assert encoder.bos == tokenizer.bos_token_id
+
+
 def test_the_digest_follows_the_rules_of_a_tokenizer_and_not_its_padding():
     padded, lowering = tiny.tokenizer(), tiny.tokenizer()
     padded.add_special_tokens({"pad_token": "<pad>"})

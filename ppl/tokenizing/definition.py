@@ -1,0 +1,84 @@
+"""All that follows from a fast tokenizer's definition. It is slow to work out, so equal tokenizers share it."""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+
+from ppl.core.signature import DIGEST_CHARACTERS
+
+# Stands in for the special token before a stretch of text.
+MARKER = "\ue000fused-ppl\ue000"
+
+_in_use: "WeakValueDictionary[str, Definition]" = WeakValueDictionary()
+
+
+class Definition:
+    """Its tokenizers are private copies, since transformers changes their settings as it encodes."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Definition":
+        text = tokenizer.to_str()
+        return _in_use.setdefault(text, cls(text))
+
+    @cached_property
+    def plain(self) -> Tokenizer:
+        """Reads a special token that a text spells as text."""
+        return self._copy(parse_special=False)
+
+    @cached_property
+    def parsing(self) -> Tokenizer:
+        return self._copy(parse_special=True)
+
+    @cached_property
+    def with_marker(self) -> Tokenizer:
+        tokenizer = self._copy(parse_special=False)
+        tokenizer.add_tokens([AddedToken(MARKER, normalized=False)])
+        return tokenizer
+
+    @cached_property
+    def token_sizes(self) -> np.ndarray | None:
+        """Each id's bytes, if the tokens are byte-level."""
+        if not _is_byte_level(self.plain.pre_tokenizer):
+            return None
+        vocabulary = self.plain.get_vocab()
+        # The id after the last is the marker's.
+        sizes = np.full(max(vocabulary.values()) + 2, len(MARKER.encode()), np.int32)
+        sizes[list(vocabulary.values())] = [len(token) for token in vocabulary]
+        for id, token in self.plain.get_added_tokens_decoder().items():
+            sizes[id] = len(token.content.encode())
+        return sizes
+
+    @cached_property
+    def digest(self) -> str:
+        parts = json.loads(self._text)
+        added = [(token["id"], token["content"]) for token in parts["added_tokens"] if not token["special"]]
+        # Versions of the file format differ in which unset fields they write.
+        model = {name: value for name, value in parts["model"].items() if value}
+        return digest_of([parts["normalizer"], parts["pre_tokenizer"], model, added])
+
+    def _copy(self, parse_special: bool) -> Tokenizer:
+        tokenizer = Tokenizer.from_str(self._text)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        # A post-processor would trim the spaces from the tokens' offsets.
+        tokenizer.post_processor = None
+        tokenizer.encode_special_tokens = not parse_special
+        return tokenizer
+
+
+def digest_of(description: object) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def _is_byte_level(step: Any) -> bool:
+    if isinstance(step, pre_tokenizers.Sequence):
+        return any(map(_is_byte_level, cast(Any, step)))
+    return isinstance(step, pre_tokenizers.ByteLevel)

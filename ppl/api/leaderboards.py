@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -58,7 +59,7 @@ def leaderboard(
 
         page = Page(html, [], out)
     with tempfile.TemporaryDirectory(prefix="ppl-") if out is None else nullcontext(out) as folder:
-        contest = _Contest(Path(folder), base, others, texts, tokenizer, options)
+        contest = _Contest(Path(folder), out is None, base, others, texts, tokenizer, options)
         board = contest.leaderboard()
     if page is not None and is_first_process(settings.distributed):
         from ppl.report.ranking_page import as_page
@@ -76,6 +77,7 @@ class _Contest:
     def __init__(
         self,
         folder: Path,
+        is_temporary: bool,
         base: Entrant,
         others: Sequence[Entrant],
         texts: Any,
@@ -85,6 +87,7 @@ class _Contest:
         self._settings, self._kept = Options.parse(options), KeptWeights()
         self._base, self._others, self._texts, self._tokenizer = base, others, held(texts), tokenizer
         self._folder = self._of_first_process(folder)
+        self._outputs = partial(Outputs, is_temporary=is_temporary)
         self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)
         self._reference = self._saved_base(_BASE, options)
         self._options = self._reference.completed(options)
@@ -148,7 +151,7 @@ class _Contest:
         others = [Side(each.model, None, options) for each in self._others]
         loaded = load_base(Side(self._base.model, self._tokenizer, options, kept=self._kept), others)
         track = Track.of([loaded], options)
-        outputs = Outputs(folder, reference=new_reference(track, self._texts, folder, options))
+        outputs = self._outputs(folder, reference=new_reference(track, self._texts, folder, options))
         # Only now: its own name has told whether it is a GGUF file.
         loaded.model.name = self._base.label
         run(track.corpus(self._texts), [track], options, outputs)
@@ -181,7 +184,7 @@ class _Contest:
         # A live model has no files, so its weights tell whether it is new.
         folder = self._folder / _MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
         if read_alike(pair, self._settings):
-            on_one_track(pair, self._texts, self._settings, Outputs(folder))
+            on_one_track(pair, self._texts, self._settings, self._outputs(folder))
             return folder
         base = track_of_every_byte(pair[0], self._settings)
         base.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
@@ -195,7 +198,7 @@ class _Contest:
             pair = self._together(lambda: self._pair(entrant, reference))
             base = track_of_every_byte(pair[0], self._settings)
         tracks = [base, track_of_every_byte(pair[1], _within_context(self._settings, pair[1]))]
-        run(base.corpus(self._texts), tracks, self._settings, Outputs(folder))
+        run(base.corpus(self._texts), tracks, self._settings, self._outputs(folder))
         return folder
 
     def _base_on_every_byte(self, bos: str) -> Reference:

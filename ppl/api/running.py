@@ -37,6 +37,8 @@ class Outputs:
     by_position: bool = False
     # What `save_reference` has prepared.
     reference: "NewReference | None" = None
+    # Whether `out` is deleted when the call ends.
+    is_temporary: bool = False
 
     def __post_init__(self) -> None:
         out = Path(self.out or "")
@@ -95,7 +97,7 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     from ppl.storage import stored_breakdowns
     from ppl.storage.folder import RunFolder
 
-    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens, outputs.reference)
+    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens, outputs.reference, outputs.is_temporary)
     with folder.claimed(job.team) as parts:
         job.corpus.checks.append(folder.check_unit)
         if parts is not None:

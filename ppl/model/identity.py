@@ -29,11 +29,11 @@ _QUANTIZING = re.compile(r"quant|qtype|qconfig|qscheme|torchao|bitsandbytes", re
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
-def identity(model: CausalModel) -> dict[str, Any]:
+def identity(model: CausalModel, with_weights: bool = True) -> dict[str, Any]:
     if isinstance(model, StoredModel):
         return model.identity
     return {
-        "weights": _weights_digest(model.module),
+        "weights": _weights_digest(model.module) if with_weights else None,
         "dtype": model.dtype,
         "without adapter": model.without_adapter,
         "config": _settings(getattr(model.module, "config", None)),

@@ -44,7 +44,9 @@ class RunFolder:
         tracks: Sequence[Track],
         save_tokens: bool,
         reference: NewReference | None = None,
+        is_temporary: bool = False,
     ) -> None:
+        """Nothing is resumed in a temporary folder, so it does without the slow digest of each model's weights."""
         self.path = Path(path)
         if _URL.match(self.path.as_posix()):
             raise PplError(
@@ -58,7 +60,7 @@ class RunFolder:
         # By a track's number: the tokenizer that format 1 had for its GGUF file.
         self._earlier: dict[int, Encoder] = {}
         self._manifest = Manifest(
-            [_settings(track) for track in tracks],
+            [_settings(track, with_weights=not is_temporary) for track in tracks],
             tracks[0].statistics,
             reference=None if reference is None else {},
         )
@@ -226,7 +228,7 @@ class RunFolder:
                 settings["tokenizer"][0] = track.tokenizer.encoder.digest
 
 
-def _settings(track: Track) -> dict[str, Any]:
+def _settings(track: Track, with_weights: bool) -> dict[str, Any]:
     """What must not change while a run is resumed."""
     rules, encoder = track.rules, track.tokenizer.encoder_if_any
     return {
@@ -237,5 +239,5 @@ def _settings(track: Track) -> dict[str, Any]:
         "special_tokens": rules.changed_reading,
         "tokenizer": encoder and [encoder.digest, encoder.adds_bos, encoder.prefix],
         "added": [] if encoder is None else [id for ids in added_tokens(encoder, rules) for id in ids],
-        "models": [identity(model) for model in track.models],
+        "models": [identity(model, with_weights) for model in track.models],
     }

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import ppl
 from ppl.api.entrants import entrants_of
-from ppl.model import loading
+from ppl.model import identity, loading
 from tests import tiny
 from tests.analysis.reference import TEXTS, blunt, noisy, plain
 
@@ -74,6 +74,12 @@ def test_each_model_is_loaded_once_and_alone_and_ranked_by_its_loss(loads):
     far = board.comparisons[0].other
     assert (far.model_bytes, far.bits_per_weight) == (size, 8 * size / tiny.model().num_parameters())
     assert (board.base.model, board.base.nll) == ("base", pytest.approx(nll["base"]))
+
+
+def test_without_a_folder_no_weights_are_read_for_a_digest(loads, monkeypatch):
+    monkeypatch.delattr(identity, "_weights_digest")
+    (comparison,) = ppl.leaderboard(["base", "far"], FEW).comparisons
+    assert_plain(comparison, tiny.model(), MODELS["far"](), IDS[:12])
 
 
 def test_neighbours_are_tied_as_a_paired_t_test_on_the_blocks_has_it(loads):

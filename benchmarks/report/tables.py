@@ -13,6 +13,7 @@ SUITES = [
     names.END_TO_END,
     names.LM_EVAL,
     names.CHOICES,
+    names.START,
     names.GGUF,
     names.ONE_MORE,
     names.LEADERBOARD,
@@ -22,7 +23,7 @@ SUITES = [
     names.OP,
     names.DIVERGENCE_SUITE,
 ]
-_TIMED_WHOLE = (names.GGUF, names.LEADERBOARD, names.KL_COMMAND)
+_TIMED_WHOLE = (names.START, names.GGUF, names.LEADERBOARD, names.KL_COMMAND)
 # Facts that a row may have measured besides its time, and how a cell gives them.
 _MEASURED = {"kl": "KL {:.4f}", "stored_mib": "{:,.0f} MiB stored", "resident_mib": "{:,.0f} MiB resident"}
 
@@ -43,6 +44,7 @@ def whole_job_tables(device: Device) -> list[str]:
         (names.END_TO_END, "End to end", _job),
         (names.LM_EVAL, "lm-eval", _job),
         (names.CHOICES, "Choices", _job),
+        (names.START, "Start-up", _command),
         (names.GGUF, "Whole command, with start-up and loading", _command),
         (names.ONE_MORE, "One more model", _job),
         (names.LEADERBOARD, "Six models, with loading", _command),

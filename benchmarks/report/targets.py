@@ -180,6 +180,10 @@ TARGETS = {
             "at least", 1.3,
         ),
         Target(
+            "Start-up: time over three lines of transformers", names.START, names.SCORE_COMMAND,
+            time_over(names.SHORT_SCRIPT), "at most", 1.1,
+        ),
+        Target(
             "Whole command: time from GGUF over that from safetensors", names.GGUF, names.FROM_GGUF,
             time_over(names.FROM_SAFETENSORS), "at most", 1.2,
         ),

@@ -84,7 +84,7 @@ def test_gguf(
     entry = Entry(
         names.GGUF, str(case), contender, names.FROM_SAFETENSORS, tokens=case.scored_tokens, facts=facts
     )
-    bench(entry, score, check, whole_job=True, fewest_rounds=1)
+    bench(entry, score, check, whole_job=True)
 
 
 @torch.no_grad()

@@ -137,12 +137,7 @@ def test_one_more_model(
         assert tokens == case.scored_tokens
 
     calls = (alone, check_count) if contender == names.ALONE_AND_PRODUCT else (against_reference, work.check)
-    bench(
-        case.entry(names.ONE_MORE, contender, names.ALONE_AND_PRODUCT),
-        *calls,
-        whole_job=True,
-        fewest_rounds=1,
-    )
+    bench(case.entry(names.ONE_MORE, contender, names.ALONE_AND_PRODUCT), *calls, whole_job=True)
 
 
 @pytest.mark.parametrize("contender", [names.SCORE_COMMAND, names.COMPARE_COMMAND, names.LLAMA_CPP_KL])
@@ -229,13 +224,7 @@ def test_leaderboard(
         return ppl.leaderboard(folders, work.text, device="cpu", **case.rules).comparisons
 
     entry = case.entry(names.LEADERBOARD, contender, names.SIX_COMPARES)
-    bench(
-        entry,
-        comparisons,
-        lambda found: max(work.check(each.kl) for each in found),
-        whole_job=True,
-        once=True,
-    )
+    bench(entry, comparisons, lambda found: max(work.check(each.kl) for each in found), whole_job=True)
 
 
 @pytest.mark.parametrize("contender", [names.ONE_TEXT, names.TEN_TEXTS])

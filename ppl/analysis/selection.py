@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -45,11 +46,10 @@ class Range:
     def holds(self, scores: np.ndarray) -> np.ndarray:
         low, high = self.low, self.high
         if self.are_percentiles and len(scores):
-            # These keep the same rows as percentiles that are interpolated, and work with infinite scores too.
-            low, high = (
-                np.percentile(scores, low, method="higher"),
-                np.percentile(scores, high, method="lower"),
-            )
+            # The nearest scores within the range keep the same rows as interpolated percentiles, and may be
+            # infinite. Fractions, since in floats the 7th percentile of 101 rows lies just past row 7.
+            first, last = (Fraction(str(end)) * (len(scores) - 1) / 100 for end in (low, high))
+            low, high = np.sort(scores)[[math.ceil(first), math.floor(last)]]
         return (scores >= low) & (scores <= high)
 
 

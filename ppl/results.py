@@ -98,7 +98,7 @@ class Result:
             return None
         return {
             name: {
-                figure: _mean([getattr(group, figure) for group in groups.values()]) for figure in _AVERAGED
+                figure: mean([getattr(group, figure) for group in groups.values()]) for figure in _AVERAGED
             }
             for name, groups in self.groups.items()
         }
@@ -189,7 +189,8 @@ def each_group(
     return {name: {value: convert(it) for value, it in by_value.items()} for name, by_value in groups.items()}
 
 
-def _mean(values: list[Any]) -> float | None:
+def mean(values: list[Any]) -> float | None:
+    """None unless every value is there."""
     return sum(values) / len(values) if values and None not in values else None
 
 

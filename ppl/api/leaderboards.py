@@ -20,12 +20,13 @@ from ppl.api.running import Location, Outputs, run
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PageError, PplError, PplWarning, first_line, option
+from ppl.errors import PplError, PplWarning, first_line, option
 from ppl.inputs.holding import held
 from ppl.model.identity import identity
 from ppl.model.loading import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
+from ppl.report.outputs import PageFile
 from ppl.scoring.team import is_first_process, join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
@@ -52,22 +53,15 @@ def leaderboard(
     settings = Options.parse(options)
     Outputs(out)
     base, *others = entrants_of(models, settings.revision, out)
-    page = None
-    if html is not None:
-        # Imported late: matplotlib would slow every start.
-        from ppl.report.page import Page
-
-        page = Page(html, [], out)
+    page = None if html is None else PageFile(html, out)
     with tempfile.TemporaryDirectory(prefix="ppl-") if out is None else nullcontext(out) as folder:
         contest = _Contest(Path(folder), out is None, base, others, texts, tokenizer, options)
         board = contest.leaderboard()
     if page is not None and is_first_process(settings.distributed):
+        # Imported late: matplotlib would slow every start.
         from ppl.report.ranking_page import as_page
 
-        try:
-            page.save(as_page(board.rows, board.base))
-        except PplError as error:
-            raise PageError(str(error), board) from error
+        page.save(as_page(board.rows, board.base), board)
     return board
 
 

@@ -14,7 +14,7 @@ from ppl.analysis.totals import Evaluation
 from ppl.api.flow import Job, flow, started, to_end
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PageError, PplError, PplWarning, option
+from ppl.errors import PplError, PplWarning, option
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.results import Result
@@ -68,10 +68,7 @@ def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outp
     with started(corpus, tracks, options.distributed, options.progress) as job:
         outcome = _outcome(job, outputs, [] if page is None else [page.collector])
     if page is not None and job.team.rank == 0:
-        try:
-            page.write(outcome)
-        except PplError as error:
-            raise PageError(str(error), outcome) from error
+        page.write(outcome)
     return outcome
 
 

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -16,7 +15,8 @@ from ppl.cli.inputs import check_not_an_input, source_of, unescaped
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
-from ppl.storage.files import replacing
+from ppl.report.notation import counted, interval
+from ppl.report.outputs import OutputFile
 
 
 @with_flag_groups
@@ -42,7 +42,7 @@ def choose(
 ) -> None:
     """Measure accuracy on multiple choice, minimal pairs or preference pairs."""
     with reported(), naming_flags():
-        options = options_of(scoring, OutputFlags())
+        options = options_of(scoring)
         if inputs.text:
             raise PplError(
                 "--text has no fields for the choices. Give a file, or standard input with --format jsonl."
@@ -57,30 +57,28 @@ def choose(
             choices=choices,
             answer_field=answer_field,
         )
-        with _items_file(output) if output and prints(options) else nullcontext() as file:
-            import_engine()
-            scorer = ppl.Scorer(model, scoring.tokenizer, **options)
-            found = scorer.choose(source, separator=separator and unescaped(separator))
+        items_file = _items_file(output) if output and prints(options) else None
+        import_engine()
+        scorer = ppl.Scorer(model, scoring.tokenizer, **options)
+        found = scorer.choose(source, separator=separator and unescaped(separator))
+        # If either the file or standard output fails, the other still gets the work.
+        try:
+            if items_file is not None:
+                with items_file.opened() as file:
+                    file.writelines(json.dumps(item.to_dict()).encode() + b"\n" for item in found.items)
+        finally:
             if prints(options):
                 summary.show_lines(found, _lines(found), as_json)
-            if file is not None:
-                file.writelines(json.dumps(item.to_dict()).encode() + b"\n" for item in found.items)
 
 
-@contextmanager
-def _items_file(path: Path) -> Iterator[BinaryIO]:
-    """Fails at once if the file cannot be made."""
-    if path.suffix.lower() != ".jsonl" or path.is_dir():
+def _items_file(path: Path) -> OutputFile:
+    if path.suffix.lower() != ".jsonl":
         raise PplError(f'"{path}" is not the name of a JSON Lines file. Give -o one that ends in .jsonl.')
-    try:
-        with replacing(path.resolve(), path.resolve().parent) as file:
-            yield file
-    except OSError as error:
-        raise PplError(f'Cannot write "{path}": {error.strerror or error}. Give -o another place.') from error
+    return OutputFile(path, "The items", "-o")
 
 
 def _lines(found: Choices) -> Iterator[summary.Line]:
-    yield "Accuracy", f"{found.accuracy:.2%} of {len(found.items):,} item{'s' * (len(found.items) > 1)}"
+    yield "Accuracy", f"{found.accuracy:.2%} of {counted(len(found.items), 'item')}"
     yield "95% interval", _interval(found)
     yield "Accuracy per byte", f"{found.accuracy_per_byte:.2%}"
     yield "Mean margin", f"{found.margin:+.4f} nats, right choice less best wrong one"
@@ -100,4 +98,4 @@ def _lines(found: Choices) -> Iterator[summary.Line]:
 
 
 def _interval(found: Choices) -> str:
-    return " to ".join(f"{end:.2%}" for end in found.interval)
+    return interval(found.interval, "{:.2%}".format)

@@ -7,12 +7,12 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli import summary
-from ppl.cli.breakdowns import ByPosition
-from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, given, spelled, with_flag_groups
+from ppl.cli.flags import ByPosition, InputFlags, OutputFlags, ScoringFlags, given, spelled, with_flag_groups
 from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
+from ppl.comparison import Comparison
 from ppl.errors import PplError, naming_flags
 from ppl.storage.manifest import Manifest, is_saved_run
 
@@ -39,7 +39,12 @@ def compare(
         "other_dtype": other_dtype,
         "by_position": by_position,
     }
-    with reported(outputs.out, outputs.json), naming_flags():
+
+    def show(comparison: Comparison) -> None:
+        summary.show(comparison, outputs.json)
+        gates.enforce([comparison])
+
+    with reported(outputs, show), naming_flags():
         gates.check_limits()
         options = options_of(scoring, outputs)
         if _is_of_saved_runs([base, other], has_text=bool(files or inputs.text or inputs.dataset)):
@@ -66,8 +71,7 @@ def compare(
                 base, other, source, tokenizer=scoring.tokenizer, **(others | written | options)
             )
         if prints(options):
-            summary.show(comparison, outputs.json)
-            gates.enforce([comparison])
+            show(comparison)
 
 
 def _is_of_saved_runs(names: list[str], has_text: bool) -> bool:

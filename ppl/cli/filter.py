@@ -10,6 +10,7 @@ import ppl
 from ppl.cli import summary
 from ppl.cli.messages import reported
 from ppl.errors import naming_flags
+from ppl.report.notation import counted
 from ppl.results import Filtered
 
 
@@ -35,7 +36,7 @@ def filter_rows(
     json: Annotated[bool, Option("--json", help="Print the counts as JSON.")] = False,
 ) -> None:
     """Keep the rows whose saved scores lie in a range. It needs no model."""
-    with reported(resumes=False), naming_flags():
+    with reported(), naming_flags():
         filtered = ppl.filter_rows(
             run,
             *files,
@@ -58,7 +59,7 @@ def _lines(filtered: Filtered, out: Path) -> Iterator[summary.Line]:
     ):
         yield label, f"{kept:,} of {count:,} ({kept / count:.1%})"
     if filtered.unscored_rows:
-        yield "Not considered", f"{filtered.unscored_rows:,} rows with no score or too few tokens"
+        yield "Not considered", f"{counted(filtered.unscored_rows, 'row')} with no score or too few tokens"
     if filtered.kept_range is not None:
         yield "Scores kept", "{} from {:.6g} to {:.6g}".format(filtered.measure, *filtered.kept_range)
     yield "Written to", str(out)

@@ -1,4 +1,4 @@
-"""The flags that `score` and `compare` share, in groups."""
+"""The flags that commands share, in groups."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,9 @@ _input = partial(Option, rich_help_panel="Input", show_default=False)
 _once = partial(_input, metavar="<str>")
 _rule = partial(Option, rich_help_panel="Protocol", show_default=False)
 _run = partial(Option, rich_help_panel="Model and machine", show_default=False)
-_output = partial(Option, rich_help_panel="Output", show_default=False)
+output_flag = partial(Option, rich_help_panel="Output", show_default=False)
+
+ByPosition = Annotated[bool, output_flag("--by-position", help="Give the loss by the length of context.")]
 
 
 @dataclass(frozen=True)
@@ -82,21 +84,21 @@ class ScoringFlags:
     share_prefixes: Annotated[bool, _run(help="Read a shared beginning once. Changes no figure.")] = True
     trust_remote_code: Annotated[bool, _run("--trust-remote-code", help="Run the model's own code.")] = False
     distributed: Annotated[bool | None, _run(help="Share the work. Default: under torchrun.")] = None
-    progress: Annotated[bool, _output(help="Show progress on standard error.")] = True
+    progress: Annotated[bool, output_flag(help="Show progress on standard error.")] = True
 
 
 @dataclass(frozen=True)
 class OutputFlags:
     """What the command prints and writes."""
 
-    json: Annotated[bool, _output("--json", help="Print the result as JSON.")] = False
-    out: Annotated[Path | None, _output(help="Save each document's figures here, and resume from here.")] = (
-        None
-    )
-    save_tokens: Annotated[bool, _output("--save-tokens", help="Save each token's figures in --out too.")] = (
-        False
-    )
-    html: Annotated[Path | None, _output(help="Write a page that shows the text, coloured.")] = None
+    json: Annotated[bool, output_flag("--json", help="Print the result as JSON.")] = False
+    out: Annotated[
+        Path | None, output_flag(help="Save each document's figures here, and resume from here.")
+    ] = None
+    save_tokens: Annotated[
+        bool, output_flag("--save-tokens", help="Save each token's figures in --out too.")
+    ] = False
+    html: Annotated[Path | None, output_flag(help="Write a page that shows the text, coloured.")] = None
 
 
 def given(flags: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`ppl leaderboard`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +7,12 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli import summary
-from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
+from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, output_flag, with_flag_groups
 from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, import_engine, options_of, prints
-from ppl.errors import PageError, PplError, naming_flags
-
-_output = partial(Option, rich_help_panel="Output", show_default=False)
+from ppl.errors import PplError, naming_flags
 
 
 @with_flag_groups
@@ -37,41 +34,38 @@ def leaderboard(
     ] = None,
     inputs: InputFlags,
     scoring: ScoringFlags,
-    json: Annotated[bool, _output("--json", help="Print every figure as JSON.")] = False,
-    markdown: Annotated[bool, _output("--markdown", help="Print tables for a model card.")] = False,
-    csv: Annotated[bool, _output("--csv", help="Print a row of CSV for each model.")] = False,
+    json: Annotated[bool, output_flag("--json", help="Print every figure as JSON.")] = False,
+    markdown: Annotated[bool, output_flag("--markdown", help="Print tables for a model card.")] = False,
+    csv: Annotated[bool, output_flag("--csv", help="Print a row of CSV for each model.")] = False,
     out: Annotated[
-        Path | None, _output(help="Keep the work here, so that a later call scores only new models.")
+        Path | None, output_flag(help="Keep the work here, so that a later call scores only new models.")
     ] = None,
-    html: Annotated[Path | None, _output(help="Write a page with the tables and a plot.")] = None,
+    html: Annotated[Path | None, output_flag(help="Write a page with the tables and a plot.")] = None,
     gates: GateFlags,
 ) -> None:
     """Rank many models against one base, which runs only once."""
     outputs = OutputFlags(json=json, out=out, html=html)
-    with reported(out), naming_flags():
+
+    def show(board: "ppl.Leaderboard") -> None:
+        form = board.to_markdown() if markdown else board.to_csv() if csv else str(board)
+        summary.show_lines(board, [], json, after=form.splitlines())
+        gates.enforce(filter(None, board.comparisons))
+        if board.failures:
+            raise PplError(f"Could not score {', '.join(board.failures)}. The other models are ranked.")
+
+    with reported(outputs, show), naming_flags():
         if json + markdown + csv > 1:
             raise PplError("--json, --markdown and --csv each fill standard output. Give one of them.")
         gates.check_limits()
         names = [base, *(models or [])]
         if not (files or inputs.text or inputs.dataset):
             _refuse_a_text_among(names)
-        options = options_of(scoring, outputs)
+        options = options_of(scoring)
         source = source_of(files or [], inputs, outputs, options["distributed"])
         import_engine()
-        problem = None
-        try:
-            board = ppl.leaderboard(names, source, tokenizer=scoring.tokenizer, out=out, html=html, **options)
-        except PageError as error:
-            board, problem = error.outcome, str(error)
-        if not prints(options):
-            return
-        form = board.to_markdown() if markdown else board.to_csv() if csv else str(board)
-        summary.show_lines(board, [], json, after=form.splitlines())
-        gates.enforce(filter(None, board.comparisons))
-        if problem or board.failures:
-            raise PplError(
-                problem or f"Could not score {', '.join(board.failures)}. The other models are ranked."
-            )
+        board = ppl.leaderboard(names, source, tokenizer=scoring.tokenizer, out=out, html=html, **options)
+        if prints(options):
+            show(board)
 
 
 def _refuse_a_text_among(models: list[str]) -> None:

@@ -4,16 +4,15 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from typer import Exit
 
-from ppl.cli import summary
+from ppl.cli.flags import OutputFlags
 from ppl.errors import PageError, PplError, PplWarning
 from ppl.report.characters import printable
 
@@ -27,7 +26,10 @@ def is_one_of_many() -> bool:
 
 
 @contextmanager
-def reported(out: Path | None = None, as_json: bool = False, resumes: bool = True) -> Iterator[None]:
+def reported(
+    outputs: OutputFlags | None = None, show_outcome: Callable[[Any], None] | None = None
+) -> Iterator[None]:
+    """A command that can resume gives its `outputs`. `show_outcome` prints a result whose page failed."""
     # Each model of a leaderboard reads the text again, and meets the same warnings.
     say_once = cache(say)
 
@@ -42,10 +44,13 @@ def reported(out: Path | None = None, as_json: bool = False, resumes: bool = Tru
         try:
             yield
         except PplError as error:
-            if isinstance(error, PageError):
-                with suppress(PplError):
-                    summary.show(error.outcome, as_json)
-            say(f"Error: {error}")
+            try:
+                if isinstance(error, PageError) and show_outcome is not None:
+                    with suppress(PplError):
+                        show_outcome(error.outcome)
+            finally:
+                # Even if a gate ends the command with a status of its own.
+                say(f"Error: {error}")
             raise Exit(_STATUS_OF_ERROR) from None
         except OSError as error:
             # Even asking whether a path exists can fail, if its name is too long or its folder is closed.
@@ -54,15 +59,16 @@ def reported(out: Path | None = None, as_json: bool = False, resumes: bool = Tru
             say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
             raise Exit(_STATUS_OF_ERROR) from None
         except KeyboardInterrupt:
-            if not resumes:
-                say("Interrupted.")
-            elif out is None:
-                say("Interrupted. With --out DIR, a run saves its work and can resume.")
-            else:
-                say(
-                    f'Interrupted. The work so far is saved in "{out}": run the same command again to resume.'
-                )
+            say(_interrupted(outputs))
             raise Exit(STATUS_OF_INTERRUPT) from None
+
+
+def _interrupted(outputs: OutputFlags | None) -> str:
+    if outputs is None:
+        return "Interrupted."
+    if outputs.out is None:
+        return "Interrupted. With --out DIR, a run saves its work and can resume."
+    return f'Interrupted. The work so far is saved in "{outputs.out}": run the same command again to resume.'
 
 
 def quieten_libraries(progress: bool) -> None:

@@ -1,20 +1,21 @@
 """`ppl score`."""
 
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
-from typer import Argument, Option
+from typer import Argument
 
 import ppl
 from ppl.cli import summary
-from ppl.cli.breakdowns import ByPosition
-from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
+from ppl.cli.flags import ByPosition, InputFlags, OutputFlags, ScoringFlags, output_flag, with_flag_groups
 from ppl.cli.inputs import short, source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
 from ppl.inputs.rows import Source
+from ppl.report.outputs import standard_output
 from ppl.report.terminal import ColouredTokens
 from ppl.storage.files import check_reference_folder
 
@@ -32,20 +33,15 @@ def score(
     outputs: OutputFlags,
     by_position: ByPosition = False,
     save_reference: Annotated[
-        bool,
-        Option(
-            "--save-reference",
-            help="Save in --out what an exact KL from this model needs.",
-            rich_help_panel="Output",
-        ),
+        bool, output_flag("--save-reference", help="Save in --out what an exact KL from this model needs.")
     ] = False,
     show_tokens: Annotated[
-        bool,
-        Option("--show-tokens", help="Print a short text, coloured by surprise.", rich_help_panel="Output"),
+        bool, output_flag("--show-tokens", help="Print a short text, coloured by surprise.")
     ] = False,
 ) -> None:
     """Measure one model's perplexity on a text."""
-    with reported(outputs.out, outputs.json), naming_flags():
+    show = partial(summary.show, as_json=outputs.json)
+    with reported(outputs, show), naming_flags():
         options = options_of(scoring, outputs)
         check_reference_folder(save_reference, outputs.out)
         source = source_of(files or [], inputs, outputs, options["distributed"])
@@ -62,8 +58,10 @@ def score(
         )
         if prints(options):
             is_joined = scorer.track.rules.protocol.text == "joined"
-            _show_tokens(scorer, [source] if shown and is_joined else shown, Console(stderr=outputs.json))
-            summary.show(result, outputs.json)
+            with standard_output() as console:
+                documents = [source] if shown and is_joined else shown
+                _show_tokens(scorer, documents, Console(stderr=True) if outputs.json else console)
+            show(result)
 
 
 def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) -> None:

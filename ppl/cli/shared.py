@@ -21,13 +21,13 @@ Files = Annotated[
 ]
 
 
-def options_of(scoring: ScoringFlags, outputs: OutputFlags) -> dict[str, Any]:
+def options_of(scoring: ScoringFlags, outputs: OutputFlags | None = None) -> dict[str, Any]:
     """Checked here as well, so that a slip is refused before torch is imported."""
     options = {name: value for name, value in asdict(scoring).items() if name != "tokenizer"}
     if scoring.distributed is None:
         options["distributed"] = is_one_of_many()
     Options.parse(options)
-    if outputs.save_tokens and outputs.out is None:
+    if outputs and outputs.save_tokens and outputs.out is None:
         raise PplError("--save-tokens needs a folder to save them in. Give one with --out.")
     quieten_libraries(scoring.progress and prints(options))
     return options

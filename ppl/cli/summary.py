@@ -1,20 +1,18 @@
 """Results as a person reads them."""
 
-import io
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.text import Text
 
 from ppl.choices import Choices
-from ppl.cli.breakdowns import tables
 from ppl.comparison import Comparison
-from ppl.errors import PplError
 from ppl.report import notation, wording
+from ppl.report.breakdown_tables import breakdown_tables
 from ppl.report.characters import printable
+from ppl.report.notation import fixed
+from ppl.report.outputs import standard_output
 from ppl.results import Filtered, Interval, Result
 
 if TYPE_CHECKING:
@@ -29,7 +27,8 @@ Line = tuple[str, str]
 
 def show(outcome: Result | Comparison, as_json: bool) -> None:
     lines = _of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome)
-    show_lines(outcome, lines, as_json, tables(outcome))
+    tables = (line for table in breakdown_tables(outcome) for line in ("", *table.aligned()))
+    show_lines(outcome, lines, as_json, tables)
 
 
 def show_lines(
@@ -38,34 +37,21 @@ def show_lines(
     as_json: bool,
     after: Iterable[str] = (),
 ) -> None:
-    try:
+    with standard_output() as console:
         if as_json:
-            print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False), flush=True)
-        else:
-            _print(lines)
-            for line in after:
-                print(line, flush=True)
-    except OSError as error:
-        # Or Python would try to write what is left as it exits, and fail again.
-        sys.stdout = io.StringIO()
-        raise PplError(f"The result cannot be written to standard output: {error.strerror}.") from error
-
-
-def _print(lines: Iterable[Line]) -> None:
-    # Never wrapped, so that a signature can be copied and searched for.
-    console = Console(soft_wrap=True)
-    for label, value in lines:
-        style = "bold" if label in ("Perplexity", "Verdict", "Accuracy") else ""
-        console.print(
-            Text.assemble(
-                (printable(label).ljust(_LABEL_WIDTH * bool(value)), "dim"), (printable(value), style)
-            )
-        )
+            print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False))
+            return
+        for label, value in lines:
+            style = "bold" if label in ("Perplexity", "Verdict", "Accuracy") else ""
+            shown = f"{printable(label)} ".ljust(_LABEL_WIDTH) if value else printable(label)
+            console.print(Text.assemble((shown, "dim"), (printable(value), style)))
+        for line in after:
+            print(line)
 
 
 def _of_result(result: Result, unit: str = "") -> Iterator[Line]:
-    error = "" if result.llama_cpp_error is None else f" ± {_figure(result.llama_cpp_error)}"
-    yield "Perplexity", _figure(result.perplexity) + error + unit
+    error = "" if result.llama_cpp_error is None else f" ± {fixed(result.llama_cpp_error)}"
+    yield "Perplexity", fixed(result.perplexity) + error + unit
     yield "95% interval", _interval(result.interval, result)
     documents = wording.scored_documents(result)
     yield "Tokens scored", f"{result.tokens:,} of {result.tokens + result.unscored_tokens:,}, in {documents}"
@@ -82,7 +68,7 @@ def _of_result(result: Result, unit: str = "") -> Iterator[Line]:
         "Byte perplexity": result.byte_perplexity,
         "Word perplexity": result.word_perplexity,
     }
-    yield from ((label, _figure(value)) for label, value in figures.items() if value is not None)
+    yield from ((label, fixed(value)) for label, value in figures.items() if value is not None)
     yield "Model", str(result.model)
     if result.size_in_words is not None:
         yield "Size on disk", result.size_in_words
@@ -92,7 +78,7 @@ def _of_result(result: Result, unit: str = "") -> Iterator[Line]:
 
 def _of_comparison(comparison: Comparison) -> Iterator[Line]:
     yield "Verdict", comparison.verdict
-    yield "Ratio", f"{_figure(comparison.ratio)} (other over base, per {comparison.per})"
+    yield "Ratio", f"{fixed(comparison.ratio)} (other over base, per {comparison.per})"
     yield "95% interval", _interval(comparison.ratio_interval, comparison)
     yield from comparison.divergence_lines()
     unit = " per token of its own tokenizer; compare the bits per byte" * (comparison.per == "byte")
@@ -129,12 +115,8 @@ def _gaps(comparison: Comparison) -> Iterator[Line]:
         yield f"  {document.gap:+.2f}", f"document {document.index}{name}{place}"
 
 
-def _figure(value: float) -> str:
-    return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
-
-
 def _interval(interval: Interval | None, of: Result | Comparison) -> str:
-    return f"none; {wording.why_no_interval(of)}" if interval is None else " to ".join(map(_figure, interval))
+    return f"none; {wording.why_no_interval(of)}" if interval is None else notation.interval(interval)
 
 
 def _quoted(text: str) -> str:

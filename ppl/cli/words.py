@@ -1,7 +1,6 @@
 """`ppl words`."""
 
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +40,7 @@ def words(
 ) -> None:
     """Give each word's surprisal, as a table."""
     with reported(), naming_flags():
-        options = options_of(scoring, OutputFlags())
+        options = options_of(scoring)
         if inputs.group_by:
             raise PplError(
                 "Words are not added up by group. Leave out --group-by, or give each row's field with --id-field."
@@ -49,17 +48,11 @@ def words(
         if output is not None:
             check_not_an_input(output, files or [])
         source = source_of(files or [], inputs, OutputFlags(), options["distributed"])
-
-        def scores() -> Iterator[ppl.WordScore]:
-            import_engine()
-            return ppl.Scorer(model, scoring.tokenizer, **options).words(
-                source, bow_correction=bow_correction
-            )
-
-        if prints(options):
-            # The table is opened first, so that a bad path is refused before the model loads.
-            with word_table(output) as write:
-                write(scores())
+        write = word_table(output) if prints(options) else None
+        import_engine()
+        scores = ppl.Scorer(model, scoring.tokenizer, **options).words(source, bow_correction=bow_correction)
+        if write is not None:
+            write(scores)
         else:
             # The other processes of a team score their share, and write nothing.
-            deque(scores(), maxlen=0)
+            deque(scores, maxlen=0)

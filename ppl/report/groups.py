@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
 from ppl.comparison import Comparison
 from ppl.results import Result
@@ -29,8 +28,12 @@ class GroupTable:
         ranked = sorted(groups.items(), key=lambda named: _figure(named[1]), reverse=True)
         highest, rest = ranked[:_MOST_AT_EACH_END], ranked[_MOST_AT_EACH_END:]
         lowest = rest[-_MOST_AT_EACH_END:]
-        averages = list(map(fmean, zip(*map(perplexities, groups.values()), strict=True)))
-        return cls(field, highest, len(rest) - len(lowest), lowest, averages)
+        return cls(field, highest, len(rest) - len(lowest), lowest, macro_averages(groups))
+
+
+def macro_averages(groups: Mapping[str, Group]) -> list[float]:
+    """Each model's plain mean of `perplexities`."""
+    return [sum(column) / len(column) for column in zip(*map(perplexities, groups.values()), strict=True)]
 
 
 def perplexities(group: Group) -> list[float]:

@@ -1,6 +1,9 @@
 """Figures as they are written for a reader. Losses come in nats."""
 
 import math
+from collections.abc import Callable
+
+from ppl.results import Interval
 
 LN2 = math.log(2)
 NO_FIGURE = "–"
@@ -22,6 +25,15 @@ def figure(value: float | None, digits: int = 4) -> str:
     # The exponent after rounding, so that 99.999 gives 100.0 and not 100.00.
     exponent = int(scientific.partition("e")[2])
     return f"{value:,.{max(digits - 1 - exponent, 0)}f}"
+
+
+def fixed(value: float | None) -> str:
+    """To four decimal places, so that a column lines up."""
+    return NO_FIGURE if value is None else f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
+
+
+def interval(bounds: Interval | None, write: Callable[[float], str] = fixed) -> str:
+    return NO_FIGURE if bounds is None else " to ".join(map(write, bounds))
 
 
 def ratio(value: float) -> str:

@@ -3,14 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from rich.cells import cell_len
 
 from ppl.analysis.standings import Standing
 from ppl.report.characters import printable, spreadsheet_text
-from ppl.report.ranking_tables import Table, notes, tables
+from ppl.report.ranking_tables import notes, tables
 from ppl.report.wording import scored_documents
 from ppl.results import Result
 
@@ -19,18 +17,8 @@ _PERCENTILES = ("50", "90", "99", "99.9", "100")
 
 
 def as_text(standings: Sequence[Standing], base: Result) -> str:
-    """Never wrapped, and with no escape codes."""
-    blocks = ["\n".join([table.title, *_aligned(table)]) for table in tables(standings)]
+    blocks = ["\n".join([table.title, *table.aligned()]) for table in tables(standings)]
     return "\n\n".join([*blocks, "\n".join([*notes(standings), f"{_extent(base)} {base.signature}"])])
-
-
-def _aligned(table: Table) -> Iterator[str]:
-    rows = [table.header, *table.rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = (cell + gaps[at] if at < table.names else gaps[at] + cell for at, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()
 
 
 def _extent(base: Result) -> str:

@@ -106,6 +106,7 @@ def environment() -> Environment:
         "perplexities": perplexities,
         "figure": notation.figure,
         "ratio": notation.ratio,
+        "between": notation.interval,
         "sides": _SIDES,
         "sample_kb": PASSAGE_BYTES * SAMPLED_PASSAGES // 1024,
         "script": Markup(script),

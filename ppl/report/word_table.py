@@ -3,8 +3,7 @@
 import csv
 import io
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from operator import attrgetter
@@ -14,7 +13,7 @@ from typing import BinaryIO, TextIO
 
 from ppl.errors import PplError
 from ppl.report.characters import printable, spreadsheet_text
-from ppl.storage.files import replacing
+from ppl.report.outputs import OutputFile, standard_output
 from ppl.tokens import WordScore
 
 _COLUMNS = {
@@ -33,40 +32,27 @@ _GROUP_ROWS = 1 << 16
 Writer = Callable[[Iterable[WordScore]], None]
 
 
-@contextmanager
-def word_table(path: Path | None) -> Iterator[Writer]:
-    """Fails at once if the file cannot be made. It appears whole or not at all. None is standard output."""
+def word_table(path: Path | None) -> Writer:
+    """What writes words to this file, or to standard output. A bad path is refused at once."""
     if path is None:
-        with _writing("standard output"):
-            try:
-                yield partial(_write_rows, sys.stdout, "\t")
-                sys.stdout.flush()
-            except OSError:
-                # Or Python would try to write what is left as it exits, and fail again.
-                sys.stdout = io.StringIO()
-                raise
-        return
+        return _print
     write = _FORMATS.get(path.suffix.lower())
-    if write is None or path.is_dir():
+    if write is None:
         raise PplError(
             f'"{path}" is not the name of a table. Name a file that ends in .tsv, .csv or .parquet.'
         )
-    with _writing(f'"{path}"'), replacing(path.resolve(), path.resolve().parent) as file:
-        yield partial(write, file)
+    output = OutputFile(path, "The words", "-o")
+
+    def save(words: Iterable[WordScore]) -> None:
+        with output.opened() as file:
+            write(file, words)
+
+    return save
 
 
-@contextmanager
-def _writing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        # The reader, such as `head`, has all that it wants.
-        pass
-    except OSError as error:
-        raise PplError(
-            f"The words cannot be written to {name}: {error.strerror or error}. "
-            "Give -o a file in a folder that exists, has room, and that you may write to."
-        ) from error
+def _print(words: Iterable[WordScore]) -> None:
+    with standard_output():
+        _write_rows(sys.stdout, "\t", words)
 
 
 def _write_rows(file: TextIO, delimiter: str, words: Iterable[WordScore]) -> None:

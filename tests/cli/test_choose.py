@@ -79,7 +79,7 @@ def test_fields_that_look_like_a_prompt_or_an_answer_are_not_ignored_in_silence(
         (["--choices", "good,bad", "--field", "good"], "--field"),
         (["--choices", "good,bad", "--join"], "--join"),
         (["--choices", "good,bad", "-o", "rows.jsonl"], "among the inputs"),
-        (["--choices", "good,bad", "-o", "nowhere/items.jsonl"], "Cannot write"),
+        (["--choices", "good,bad", "-o", "nowhere/items.jsonl"], "cannot be written"),
     ],
 )
 def test_a_slip_is_refused_before_a_model_is_loaded(ppl_command, arguments, cause):

@@ -61,6 +61,13 @@ def test_the_summary_gives_a_verdict_and_keeps_ids_as_text(ppl_command, model, o
     assert f"({rows}, line 1, item " in printed
 
 
+def test_a_long_label_does_not_run_into_its_figure(ppl_command, model, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('"the river"\n{oops\n')
+    assert (
+        "Bad rows skipped 1\n" in ppl_command("compare", model, model, "rows.jsonl", "--skip-bad-rows").stdout
+    )
+
+
 @pytest.mark.parametrize(
     ("flag", "times", "status"), [("--max-kl", 0.99, 3), ("--max-ratio", 0.99, 3), ("both", 1.01, 0)]
 )

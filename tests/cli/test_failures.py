@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -32,34 +31,66 @@ def test_a_page_that_does_not_fit_leaves_the_old_one_and_the_result_is_printed(
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("page.html", "old")]
 
 
-def run_into_a_full_disk(model, errors, flags):
-    for descriptor, path in ((1, "/dev/full"), (2, errors)):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
-    sys.argv = ["ppl", "score", model, "--text", "the river", *flags]
+ITEM = json.dumps({"text": "the river", "choices": [" cold", " warm"]})
+
+
+def run_without_standard_output(folder, is_closed_pipe, words):
+    os.chdir(folder)
+    if is_closed_pipe:
+        reader, writer = os.pipe()
+        os.close(reader)
+    else:
+        writer = os.open("/dev/full", os.O_WRONLY)
+    os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
+    sys.stdout, sys.argv = os.fdopen(writer, "w"), ["ppl", *words]
     main()
 
 
-@pytest.mark.parametrize("flags", [[], ["--json"]])
+def status_and_errors(folder, is_closed_pipe, *words):
+    (folder / "rows.jsonl").write_text(ITEM)
+    with processes.child(run_without_standard_output, folder, is_closed_pipe, words) as process:
+        return processes.exit_code(process), (folder / "errors").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--show-tokens"]])
 def test_standard_output_on_a_full_disk_gets_a_message(model, tmp_path, flags):
-    with processes.child(run_into_a_full_disk, model, tmp_path / "errors", flags) as process:
-        assert processes.exit_code(process) == 2
-    assert (tmp_path / "errors").read_text().endswith("standard output: No space left on device.\n")
+    status, errors = status_and_errors(tmp_path, False, "score", model, "rows.jsonl", *flags)
+    assert (status, errors.endswith("standard output: No space left on device.\n")) == (2, True)
 
 
-WITH_AN_EXIT_HANDLER = """
-import atexit, runpy
-
-atexit.register(print, "left in the buffer", end="")
-runpy.run_module("ppl")
-"""
+def test_the_items_are_written_though_standard_output_fails(model, tmp_path):
+    status, _ = status_and_errors(tmp_path, False, "choose", model, "rows.jsonl", "-o", "items.jsonl")
+    assert (status, len(json.loads((tmp_path / "items.jsonl").read_text())["logprobs"])) == (2, 2)
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["--version"], 0), (["score", "model", "absent.txt"], 2)])
-def test_the_quick_exit_keeps_the_status_the_exit_handlers_and_the_output(arguments, status):
-    command = [sys.executable, "-c", WITH_AN_EXIT_HANDLER, *arguments]
-    environment = processes.environment() | {"PYTHONUNBUFFERED": ""}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.splitlines()[-1:]) == (status, ["left in the buffer"])
+def test_a_reader_that_stops_early_is_no_error_and_the_gate_still_decides(model, tmp_path):
+    status, errors = status_and_errors(
+        tmp_path, True, "compare", model, model, "rows.jsonl", "--max-ratio=0.5"
+    )
+    assert (status, "Error" in errors) == (3, False)
+
+
+@pytest.mark.parametrize("words", ["compare a b", "compare M M rows.jsonl", "leaderboard M N -i rows.jsonl"])
+def test_a_page_that_fails_hides_neither_the_result_nor_the_gate(ppl_command, model, words):
+    Path("rows.jsonl").write_text(ITEM)
+    Path("N").symlink_to(model)
+    for run in {"a", "b"} & set(words.split()):
+        ppl_command("score", model, "rows.jsonl", "--out", run)
+    command = [model if word == "M" else word for word in words.split()]
+    outcome = ppl_command(*command, "--html", "/dev/full", "--max-ratio", 0.5)
+    assert (outcome.exit_code, "1.0000" in outcome.stdout) == (3, True)
+    assert "The page cannot be written" in outcome.stderr
+
+
+@pytest.mark.parametrize("command", ["score", "choose", "words"])
+def test_ctrl_c_advises_out_only_where_there_is_one(ppl_command, model, command):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    Path("rows.jsonl").write_text(ITEM)
+    with Batches(interrupt):
+        outcome = ppl_command(command, model, "rows.jsonl")
+    assert (outcome.exit_code, "--out" in outcome.stderr) == (130, command == "score")
 
 
 def test_an_id_outside_the_vocabulary_is_a_bad_row(ppl_command, model):

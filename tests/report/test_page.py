@@ -38,6 +38,16 @@ def test_a_run_that_fails_leaves_the_path_as_it_was(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "old")]
 
 
+def test_a_page_replaces_an_old_page_of_any_name_but_no_other_file(tmp_path):
+    (tmp_path / "a.jsonl").write_text('"the river"')
+    with pytest.raises(ppl.PplError, match="the page would overwrite it"):
+        ppl.perplexity(tiny.model(), never_read(), html=tmp_path / "a.jsonl")
+    assert (tmp_path / "a.jsonl").read_text() == '"the river"'
+    for token in (123, 234):
+        ppl.perplexity(tiny.model(), [[5, token]], html=tmp_path / "report")
+        assert f"⟨{token}⟩" in (tmp_path / "report").read_text("utf-8")
+
+
 def test_huge_tokens_and_ids_are_cut_short(tmp_path):
     tokenizer, huge = tiny.tokenizer(300), "<&>" * 10_000
     tokenizer.add_tokens([huge])

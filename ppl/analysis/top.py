@@ -8,17 +8,17 @@ import numpy as np
 
 Item = TypeVar("Item")
 # A merit, then the document's index and the place in it. Those two are negated, so that ties go to the earlier.
-Standing = tuple[float, int, int]
+Key = tuple[float, int, int]
 
 
 class Top(Generic[Item]):
     """The items of highest merit. Of all the others, it keeps only the count and the sum of their merits."""
 
     def __init__(self, size: int, join: Callable[[Item, Item], Item] | None = None) -> None:
-        """`join` combines two items that have the same standing, such as two parts of one passage."""
+        """`join` combines two items that have the same key, such as two parts of one passage."""
         self._size, self._join = size, join
-        self._items: dict[Standing, Item] = {}
-        self._heap: list[Standing] = []
+        self._items: dict[Key, Item] = {}
+        self._heap: list[Key] = []
         self._offered = 0
         self._let_go = 0.0
 
@@ -33,10 +33,10 @@ class Top(Generic[Item]):
         (hopeful,) = np.nonzero(merits >= (self._heap[0][0] if self.is_full else -np.inf))
         is_out = np.ones(len(merits), bool)
         for at in hopeful[np.lexsort((places[hopeful], documents[hopeful], -merits[hopeful]))]:
-            standing = (float(merits[at]), -int(documents[at]), -int(places[at]))
-            if self.is_full and standing < self._heap[0]:
+            key = (float(merits[at]), -int(documents[at]), -int(places[at]))
+            if self.is_full and key < self._heap[0]:
                 break
-            self._add(standing, make(at))
+            self._add(key, make(at))
             is_out[at] = False
         self._offered += len(merits)
         with np.errstate(invalid="ignore"):
@@ -45,30 +45,30 @@ class Top(Generic[Item]):
     def merge(self, other: "Top[Item]") -> None:
         self._offered += other._offered
         self._let_go += other._let_go
-        for standing, item in other._items.items():
-            self._add(standing, item)
+        for key, item in other._items.items():
+            self._add(key, item)
 
-    def best_first(self) -> dict[Standing, Item]:
-        return {standing: self._items[standing] for standing in sorted(self._items, reverse=True)}
+    def best_first(self) -> dict[Key, Item]:
+        return {key: self._items[key] for key in sorted(self._items, reverse=True)}
 
     def means_without_best(self, counts: tuple[int, ...]) -> dict[int, float]:
         """The mean merit without the best so many, for each count that leaves at least half.
 
         It adds up what is left. Subtracting from a total would fail on an infinite merit.
         """
-        merits = [standing[0] for standing in self.best_first()]
+        merits = [key[0] for key in self.best_first()]
         return {
             count: sum(merits[count:], self._let_go) / (self._offered - count)
             for count in counts
             if 2 * count <= self._offered
         }
 
-    def _add(self, standing: Standing, item: Item) -> None:
-        if standing in self._items and self._join is not None:
-            self._items[standing] = self._join(self._items[standing], item)
+    def _add(self, key: Key, item: Item) -> None:
+        if key in self._items and self._join is not None:
+            self._items[key] = self._join(self._items[key], item)
             return
-        self._items[standing] = item
-        heapq.heappush(self._heap, standing)
+        self._items[key] = item
+        heapq.heappush(self._heap, key)
         if len(self._heap) > self._size:
             worst = heapq.heappop(self._heap)
             self._let_go += worst[0]

@@ -122,20 +122,10 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
 
 def track_of_every_byte(loaded: LoadedModel, options: Options) -> Track:
     """With its own tokens and windows, and a prefix token, so that the first token is scored too."""
-    if PROTOCOLS[options.protocol] not in (SLIDING, LM_EVAL):
-        raise PplError(
-            f"{_EVERY_BYTE}, which the {options.protocol} protocol does not. Use sliding or lm-eval."
-        )
     track = Track.of([loaded], options)
     rules = track.rules
-    if rules.protocol is not SLIDING:
+    rules.check_scores_all(_EVERY_BYTE)
+    if rules.protocol is not SLIDING or rules.bos != "auto":
         return track
-    skips_tokens = rules.stride == rules.window
-    if rules.bos == "never" or (rules.bos == "document" and skips_tokens):
-        raise PplError(
-            f"{_EVERY_BYTE}, which {option('bos', rules.bos)} with this stride does not. Leave it out."
-        )
-    if rules.bos != "auto":
-        return track
-    bos = "window" if track.tokenizer.encoder.adds_bos or skips_tokens else "document"
+    bos = "document" if rules.overlaps and not track.tokenizer.encoder.adds_bos else "window"
     return replace(track, rules=replace(rules, bos=bos))

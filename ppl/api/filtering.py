@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,21 +49,23 @@ def filter_rows(
     results = [saved_result(folder) for folder in folders]
     _check_measure(measure, results)
     score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
-    files = input_files(paths, read_reading(folders[0]).get("options", {}).get("format"), folders)
+    readings = [read_reading(folder) for folder in folders]
+    files = input_files(paths, readings[0].get("options", {}).get("format"), folders)
     targets = _targets(files, Path(out))
 
-    def scores_of(folder: Path, result: Result) -> RowScores:
-        if read_reading(folder):
-            return RowScores.read(folder, result, score)
+    def scores_of(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
+        if reading:
+            return RowScores.read(folder, reading, result, score)
         if measure == "bits-per-byte":
             raise PplError(
                 f'"{folder}" does not record the bytes of its rows. Use {option("measure", "loss")}, or score again.'
             )
         return RowScores.matched(folder, result, score, files, field)
 
-    saved = scores_of(folders[0], results[0])
-    if minus is not None:
-        _subtract(saved, scores_of(folders[1], results[1]), files)
+    saved, *subtracted = map(scores_of, folders, readings, results)
+    if subtracted:
+        # Popped, so that its arrays are freed before the files are read.
+        _subtract(saved, subtracted.pop(), files)
     found, groups = _recognised(files, saved, fields)
     kept = selected(saved.scores, groups, wanted)
     _write(found, kept, saved.options, targets, Path(out))

@@ -20,6 +20,7 @@ from ppl.api.running import Location, Outputs, run
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
+from ppl.core.processes import is_first_process
 from ppl.errors import PplError, PplWarning, first_line, option
 from ppl.inputs.holding import held
 from ppl.model.identity import identity
@@ -27,7 +28,7 @@ from ppl.model.loading import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
 from ppl.report.outputs import PageFile
-from ppl.scoring.team import is_first_process, join_team
+from ppl.scoring.team import join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
 from ppl.storage.manifest import is_saved_run

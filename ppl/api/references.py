@@ -13,12 +13,12 @@ import torch
 from ppl.api.loading import encoder_of
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
+from ppl.core.processes import is_first_process
 from ppl.errors import PplError, is_on_command_line, option
 from ppl.inputs.corpus import Corpus, Unit
 from ppl.inputs.rows import Source
 from ppl.model.stored import head_matrix
 from ppl.results import binary_units
-from ppl.scoring.team import is_first_process
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files

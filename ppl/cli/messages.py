@@ -13,16 +13,12 @@ from typing import Any
 from typer import Exit
 
 from ppl.cli.flags import OutputFlags
+from ppl.core.processes import is_one_of_many
 from ppl.errors import PageError, PplError, PplWarning
 from ppl.report.characters import printable
 
 _STATUS_OF_ERROR = 2
 STATUS_OF_INTERRUPT = 130
-
-
-def is_one_of_many() -> bool:
-    """Whether torchrun, or a launcher like it, started this process among others."""
-    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 @contextmanager

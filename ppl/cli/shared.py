@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import sys
 from dataclasses import asdict
 from importlib import import_module
@@ -11,8 +10,9 @@ from typing import Annotated, Any
 from typer import Argument
 
 from ppl.cli.flags import OutputFlags, ScoringFlags
-from ppl.cli.messages import is_one_of_many, quieten_libraries
+from ppl.cli.messages import quieten_libraries
 from ppl.core.options import Options
+from ppl.core.processes import is_first_process, is_one_of_many
 from ppl.errors import PplError
 
 MODEL_HELP = "A hub name, a folder, a PEFT adapter or a GGUF file"
@@ -45,4 +45,4 @@ def import_engine() -> None:
 
 
 def prints(options: dict[str, Any]) -> bool:
-    return not options["distributed"] or int(os.environ.get("RANK", 0)) == 0
+    return is_first_process(options["distributed"])

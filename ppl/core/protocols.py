@@ -72,6 +72,10 @@ class Rules:
         return self.special_tokens == "parse" if self.special_tokens else self.protocol.parses_special_tokens
 
     @property
+    def overlaps(self) -> bool:
+        return self.stride < self.window
+
+    @property
     def changed_reading(self) -> str | None:
         """`special_tokens`, if it differs from the protocol's way."""
         return (
@@ -112,6 +116,18 @@ class Rules:
                 f'"{own}". Leave it out, or use the sliding protocol.'
             )
         return self.bos
+
+    def check_scores_all(self, need: str) -> None:
+        """Refuse rules that leave tokens out even where "auto" gives a prefix token. `need` says why that matters."""
+        if self.protocol not in (SLIDING, LM_EVAL):
+            raise PplError(
+                f"{need}, which the {self.protocol.name} protocol does not do. Use sliding or lm-eval."
+            )
+        # Windows that do not overlap cannot score their first token, unless each has the prefix.
+        if self.protocol is SLIDING and (
+            self.bos == "never" or (self.bos == "document" and not self.overlaps)
+        ):
+            raise PplError(f"{need}, which {option('bos', self.bos)} does not do here. Leave it out.")
 
     def windows(self, count: int, bos: str, prefix_length: int = 1) -> Iterator[Window]:
         length, needed = windows.sequence_length(count, bos), self.protocol.least_chunks * self.window

@@ -176,13 +176,6 @@ def join_team(
         dist.destroy_process_group(heartbeats)
 
 
-def is_first_process(distributed: bool) -> bool:
-    """For what is said once, before the processes have met."""
-    return (
-        not distributed or (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
-    )
-
-
 def _start_process_group(device: torch.device) -> None:
     if "WORLD_SIZE" not in os.environ:
         raise PplError(

@@ -1,10 +1,10 @@
 """A saved run's figures, by the row of the input."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.results import Result
 from ppl.storage.files import DOCUMENTS, reading
-from ppl.storage.tables import read_batches, read_reading
+from ppl.storage.tables import read_batches
 
 # In place of the checksum of a bad row that the run skipped.
 SKIPPED = -1
@@ -35,8 +35,10 @@ class RowScores:
     scores: np.ndarray
 
     @classmethod
-    def read(cls, folder: Path, result: Result, score: Callable[..., np.ndarray]) -> "RowScores":
-        """`score` takes the rows' summed loss, tokens and bytes."""
+    def read(
+        cls, folder: Path, settings: Mapping[str, Any], result: Result, score: Callable[..., np.ndarray]
+    ) -> "RowScores":
+        """`settings` are those of `read_reading`. `score` takes the rows' summed loss, tokens and bytes."""
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
         sums: dict[str, np.ndarray] = {
@@ -56,7 +58,6 @@ class RowScores:
                 np.add.at(column, owners, batch[name].to_numpy().astype(column.dtype))
         rows = np.count_nonzero(checksums != SKIPPED) + result.skipped_rows
         with reading(folder / DOCUMENTS):
-            settings = read_reading(folder)
             options, limit = ReadOptions(**settings["options"]), settings["limit"]
         return cls(
             folder, options, limit, checksums[:rows], sums["tokens"][:rows], score(*sums.values())[:rows]
@@ -80,7 +81,11 @@ class RowScores:
             f'These rows are not the texts of the run in "{folder}", which does not record how its input was read. '
             f"Give the same files and {option('field')}, or score them into a new {option('out')} folder."
         )
-        corpus = Corpus(source, SLIDING, cast(Any, None), sys.maxsize, {"chat": str(another)})
+
+        def refuse_a_chat(*_: object) -> NoReturn:
+            raise another
+
+        corpus = Corpus(source, SLIDING, refuse_a_chat, vocabulary=sys.maxsize)
         checksums, sizes, nll, tokens = np.full(count, SKIPPED), *np.zeros((3, count))
         for document in (document for unit in corpus.units() for document in unit.documents):
             if document.index >= count or document.index != document.origin.row:

@@ -55,7 +55,9 @@ def load(
         without_adapter=without_adapter,
     )
     if is_name(model):
-        causal.model_bytes, causal.bits_per_weight = size_on_disk(module, checkpoint.weight_files())
+        causal.model_bytes, causal.bits_per_weight = size_on_disk(
+            module, checkpoint.weight_files(), without_adapter
+        )
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)

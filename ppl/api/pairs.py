@@ -14,9 +14,9 @@ from ppl.core.options import Options
 from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter
+from ppl.model.causal import CausalModel
 from ppl.model.loading import choose_device
 from ppl.model.paths import FusedPath
-from ppl.model.sizes import size_on_disk
 from ppl.scoring.track import LoadedModel
 
 if TYPE_CHECKING:
@@ -134,29 +134,23 @@ def _adapts(adapter: Side, base: Side) -> bool:
 
 
 def _with_its_base(adapter: Side, base: Side) -> tuple[LoadedModel, LoadedModel]:
+    """The base is the adapter's own module, run with the adapter switched off."""
     adapted = adapter.load()
-    if not _can_switch_off(adapted.model.module):
+    assert isinstance(adapted.model, CausalModel)
+    module = adapted.model.module
+    if not _can_switch_off(module):
         if is_name(base.model):
             return adapted, base.load()
         raise PplError(
             "This adapter is merged into its base or has changed the base's own weights, so it cannot be "
             "switched off. Give the base by name, or load a copy of it."
         )
-    tokenizer = base.model if base.tokenizer is None and is_name(base.model) else base.tokenizer
-    # A model that is already loaded would refuse these.
-    options = (
-        replace(base.options, device=None, device_map=None, dtype=None)
-        if is_name(base.model)
-        else base.options
-    )
-    bare = load(adapted.model.module, tokenizer, options, without_adapter=True)
     if is_name(base.model):
-        bare.model.name = str(base.model)
-        sizes = size_on_disk(adapted.model.module, base.checkpoint.weight_files(), without_adapter=True)
-        bare.model.model_bytes, bare.model.bits_per_weight = sizes
-    else:
-        adapted.model.name += " with its adapter"
-    return adapted, bare
+        return adapted, load(
+            base.model, base.tokenizer, base.options, without_adapter=True, load_weights=lambda *_: module
+        )
+    adapted.model.name += " with its adapter"
+    return adapted, load(module, base.tokenizer, base.options, without_adapter=True)
 
 
 def _can_switch_off(model: Any) -> bool:

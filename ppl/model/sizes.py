@@ -10,7 +10,7 @@ from torch import nn
 
 
 def size_on_disk(
-    module: Any, files: Sequence[Path], without_adapter: bool = False
+    module: Any, files: Sequence[Path], without_adapter: bool
 ) -> tuple[int | None, float | None]:
     """The bytes of its weight files, and their bits for each weight. An adapter's files hold only a few weights."""
     if not files:

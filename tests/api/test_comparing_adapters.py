@@ -46,6 +46,14 @@ def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
     assert first.model.module is second.model.module
 
 
+def test_a_base_without_a_tokenizer_is_compared_with_its_adapter_on_token_ids(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "base")
+    adapted = adapt(AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    found = ppl.compare(tmp_path / "base", tmp_path / "adapter", TOKENIZER(FEW).input_ids)
+    assert_like_two_copies(found, tiny.model(), adapted)
+
+
 def test_a_live_adapter_is_switched_off_for_its_base_and_on_again_afterwards():
     adapted = adapt(tiny.model())
     found = ppl.compare(adapted.get_base_model(), adapted, FEW, tokenizer=TOKENIZER)

@@ -10,7 +10,7 @@ from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
 from ppl.errors import PplError, PplWarning, option
 from ppl.inputs.corpus import Tally
-from ppl.model.causal import CausalModel
+from ppl.model.stored import Model
 from ppl.results import PositionBin, Result, each_group, exp
 from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
@@ -141,7 +141,7 @@ class Evaluation:
             by_position=None if self.by_position is None else self.by_position[number],
         )
 
-    def _signature(self, track: Track, model: CausalModel, bos_rules: Sequence[str]) -> Signature:
+    def _signature(self, track: Track, model: Model, bos_rules: Sequence[str]) -> Signature:
         encoder = track.tokenizer.encoder if self.corpus.kinds - {"ids"} else None
         has_plain_text = encoder is not None and self.corpus.kinds & {"text", "completion"}
         before, after = added_tokens(track.tokenizer.encoder, track.rules) if has_plain_text else ([], [])
@@ -161,7 +161,7 @@ class Evaluation:
         )
 
 
-def _window_advice(needed: int, model: CausalModel) -> str:
+def _window_advice(needed: int, model: Model) -> str:
     if model.context is not None and needed > model.context:
         return f"The longest needs {option('window', needed)}, which is above the model's context of {model.context}."
     return f"Use {option('window', needed)} to hold them."

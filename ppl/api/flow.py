@@ -13,7 +13,7 @@ from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
 from ppl.model.sharding import check_shared_run
 from ppl.report.progress import Progress
-from ppl.scoring.loop import bodies_of
+from ppl.scoring.bodies import Body
 from ppl.scoring.shares import rounds
 from ppl.scoring.team import Team, join_team
 from ppl.scoring.track import Track, model_numbers
@@ -41,7 +41,8 @@ def flow(
     """Score a corpus, and return the totals. With `by_document`, yield the documents' sums on the way."""
     corpus, tracks, team, numbers = job.corpus, job.tracks, job.team, model_numbers(job.tracks)
     totals = [Totals() for track in tracks for _ in track.models]
-    bodies = [bodies_of(track) for track in tracks]
+    # They last for the job, so that a prefix which all its units share is read once.
+    bodies = [[Body(model, track.batcher) for model in track.running] for track in tracks]
     units = corpus.units() if parts is None else parts.verified(corpus.units())
     # Documents → token ids → windows, on a thread that is one round ahead of the models.
     for round, tasks in one_ahead(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
@@ -81,10 +82,11 @@ def started(
 ) -> Iterator[Job]:
     """Check the models again, meet the other processes and open the progress bar."""
     models = [model for track in tracks for model in track.models]
-    for model in models:
+    running = [model for track in tracks for model in track.running]
+    for model in running:
         check_shared_run(model.module, distributed)
         model.refresh()
-    sharded = [model for model in models if model.is_sharded]
+    sharded = [model for model in running if model.is_sharded]
     if sharded and len(models) > 1:
         raise PplError(
             "A sharded model cannot be compared live. Score each model by itself, and compare the saved runs."
@@ -102,7 +104,7 @@ def started(
             ) from None
         finally:
             for model in sharded:
-                model.path.forward.release()
+                model.forward.release()
 
 
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ppl.api.loading import encoder_of
@@ -15,7 +14,7 @@ from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.errors import PplError, is_on_command_line, option
-from ppl.inputs.corpus import Corpus, Unit
+from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
 from ppl.model.stored import head_matrix
 from ppl.results import binary_units
@@ -32,8 +31,7 @@ _SPARE_BYTES, _SPARE_BYTES_PER_TOKEN = 1 << 20, 8
 
 def new_reference(track: Track, texts: Source, out: str | PathLike[str], options: Options) -> NewReference:
     """Tokenizes the whole text to find the reference's size, and stops as soon as that is above the disk's room."""
-    (loaded,), folder = track.loaded, Path(out)
-    model = loaded.model
+    (loaded,), (model,), folder = track.loaded, track.running, Path(out)
     if model.is_sharded:
         raise PplError("A sharded model cannot be saved as a reference. Give its checkpoint's name.")
     # Its owner may have adapted its head since it was loaded.
@@ -41,12 +39,13 @@ def new_reference(track: Track, texts: Source, out: str | PathLike[str], options
     head = head_matrix(model)
     saved_tokenizer = tokenizer_files(loaded.tokenizer.encoder_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
-    row_bytes = head.hidden_size * model.path.forward.dtype.itemsize
+    row_bytes = head.hidden_size * model.forward.dtype.itemsize
     is_complete, room = (folder / files.RESULT).exists(), _room(folder)
     units, tokens = [], 0
     for unit in () if is_complete else track.corpus(texts).units():
         units.append(text_digest(unit))
-        tokens += _scored_tokens(unit, track)
+        tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
+        tokens += WindowTable(tokenized, track.rules, unit.start).scored_tokens
         if (needed := fixed + _SPARE_BYTES + tokens * (row_bytes + _SPARE_BYTES_PER_TOKEN)) > room:
             raise PplError(
                 f'The reference needs at least {binary_units(needed)} of disk, and "{out}" has room for '
@@ -68,14 +67,6 @@ def _room(folder: Path) -> int:
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         written = sum(file.stat().st_size for file in (folder / files.REFERENCE).glob("*/*.safetensors"))
         return shutil.disk_usage(nearest).free + written
-
-
-def _scored_tokens(unit: Unit, track: Track) -> int:
-    table = WindowTable(tokenize(unit.documents, track.tokenizer, track.rules), track.rules, unit.start)
-    if table.mask is None:
-        return int((table.stop - table.first_target).sum())
-    scored_before = np.append(0, table.mask.cumsum())
-    return int((scored_before[table.stop] - scored_before[table.first_target]).sum())
 
 
 def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:

@@ -23,11 +23,12 @@ from ppl.tokenizing import pieces
 from ppl.tokenizing.ids import tokenize
 
 if TYPE_CHECKING:
-    from ppl.storage.parts import Parts
+    from ppl.storage.parts import Parts, SavedWork
 
 Item = TypeVar("Item")
 Prepared = TypeVar("Prepared")
 _NO_FIGURES = Figures.concatenate([])
+_NO_WINDOWS = np.zeros(0, int)
 
 
 @dataclass(frozen=True)
@@ -40,32 +41,34 @@ class Task:
     counts: Counts
     # The part of the corpus's bytes that this task stands for, in the progress bar.
     size: float
-    saved: Iterator[Figures]
-    saved_windows: int
-    # The windows that are left to score. There is no table if the whole unit is saved.
-    windows: np.ndarray
-    table: WindowTable | None
+    work: "SavedWork | None"
+    # This share's windows that `work` holds, and those that are left to score.
+    done: np.ndarray
+    left: np.ndarray
+    # These two are None if the whole unit is saved.
+    table: WindowTable | None = None
+    states: States | None = None
     # By the number of the group. Like `counts`, they are the whole unit's, and one process has them.
     group_counts: Mapping[int, Counts] = field(default_factory=dict)
-    states: States | None = None
 
 
 def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> list[Task]:
-    return [_task(share, number, tracks, parts) for share in round.shares for number in range(len(tracks))]
+    return [
+        _task(share, number, track, share.size / len(tracks), parts)
+        for share in round.shares
+        for number, track in enumerate(tracks)
+    ]
 
 
-def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | None") -> Task:
-    unit, track, size = share.unit, tracks[number], share.size / len(tracks)
+def _task(share: Share, number: int, track: Track, size: float, parts: "Parts | None") -> Task:
+    unit = share.unit
     work = None if parts is None else parts.load(unit.number, number)
-    done = np.zeros(0, int) if work is None else work.windows
+    done = _NO_WINDOWS if work is None else work.windows
     reference_folder = None if parts is None else parts.reference_folder
     # Parts do not hold the groups' counts, so that a run may be resumed with other groups.
     groupings = unit.groupings if share.leads else ()
     if work is not None and work.counts is not None and work.is_whole and not (groupings or reference_folder):
-        own = done[share.owns(done)]
-        return Task(
-            share, number, track, work.counts, size, work.figures(own), len(own), np.zeros(0, int), None
-        )
+        return Task(share, number, track, work.counts, size, work, share.own(done), _NO_WINDOWS)
     tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
     table = WindowTable(tokenized, track.rules, unit.start)
     by_group = {
@@ -80,8 +83,6 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
     if states.saved is not None:
         # A window is done only if its states are saved too.
         done = np.intersect1d(done, states.saved.windows)
-    own = done[share.owns(done)]
-    saved = iter(()) if work is None else work.figures(own)
     left = np.setdiff1d(np.arange(len(table)), done, assume_unique=True)
     return Task(
         share,
@@ -89,12 +90,12 @@ def _task(share: Share, number: int, tracks: Sequence[Track], parts: "Parts | No
         track,
         table.counts,
         size,
-        saved,
-        len(own),
-        left[share.owns(left)],
+        work,
+        share.own(done),
+        share.own(left),
         table,
-        by_group,
         states,
+        by_group,
     )
 
 
@@ -107,14 +108,14 @@ def score_task(
         parts.begin(unit)
         if table is not None and not len(table):
             parts.save(unit.number, task.number, task.counts, _NO_FIGURES)
-    window_size = task.size / max(task.saved_windows + len(task.windows), 1)
+    window_size = task.size / max(len(task.done) + len(task.left), 1)
     yield _NO_FIGURES, task.counts if task.share.leads else Counts()
-    progress.advance(task.size - window_size * len(task.windows), _NO_FIGURES, is_new=False)
-    for figures in task.saved:
+    progress.advance(task.size - window_size * len(task.left), _NO_FIGURES, is_new=False)
+    for figures in () if task.work is None else task.work.figures(task.done):
         progress.advance(0, figures, is_new=False)
         yield figures, Counts()
     for figures in (
-        () if table is None else score_windows(task.track, bodies, table, task.windows, team, task.states)
+        () if table is None else score_windows(task.track, bodies, table, task.left, team, task.states)
     ):
         if parts is not None:
             parts.save(unit.number, task.number, task.counts, figures)

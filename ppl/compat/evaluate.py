@@ -44,9 +44,9 @@ def compute(
 
     rows = _token_ids(texts, loaded.tokenizer.encoder, add_start_token, max_length)
     window = max(map(len, rows))
-    check_context(loaded.model, window - 1)
     rules = Rules(SLIDING, window, window, "never")
     track = Track([loaded], rules, Batcher(batch_size * (window - 1)))
+    check_context(track, window - 1)
     answers: dict[int, CompletionScore] = {}
     answer_requests([Request(ids, context=1) for ids in rows], track, answers.__setitem__)
     scores = [answers[index] for index in range(len(rows))]

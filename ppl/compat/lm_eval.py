@@ -13,7 +13,7 @@ from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import utf8
-from ppl.model.causal import CausalModel
+from ppl.model.stored import Model
 from ppl.results import CompletionScore
 from ppl.scoring.batching import Batcher, default_batch_tokens
 from ppl.scoring.track import LoadedModel, Track
@@ -145,24 +145,24 @@ class FusedLM(HFLM):
             return
         model, is_rolling = self._causal_model(), rules.protocol is LM_EVAL
         longest_input = min(max(len(request.ids) - (not is_rolling) for request in requests), self.max_length)
-        check_context(model, longest_input)
         # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
         loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
         batcher = Batcher(self._batch_tokens(model, longest_input))
         shares = self.share_prefixes and self.logits_cache
         track = Track([loaded], rules, batcher, statistics=not is_rolling, shares_prefixes=shares)
+        check_context(track, longest_input)
         label = f"Running loglikelihood{'_rolling' * is_rolling} requests"
         with tqdm(desc=label, total=len(requests), disable=quiet or self.rank != 0) as bar:
             answer_requests(requests, track, lambda index, score: (answer(index, score), bar.update()))
 
-    def _batch_tokens(self, model: CausalModel, longest_input: int) -> int:
+    def _batch_tokens(self, model: Model, longest_input: int) -> int:
         """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
         if self.batch_size != "auto":
             return self.batch_size * longest_input
         default = default_batch_tokens(model.device)
         return min(default, (self.max_batch_size or default) * longest_input)
 
-    def _causal_model(self) -> CausalModel:
+    def _causal_model(self) -> Model:
         # Quantizers and training loops swap the model under a live HFLM.
         if self._checked[0] is not self.model:
             self._checked = self.model, load(self.model, None, Options()).model

@@ -8,7 +8,6 @@ import numpy as np
 from ppl.analysis.collector import Collector, Scored
 from ppl.api.flow import flow, started, to_end
 from ppl.inputs.documents import Document
-from ppl.model.causal import CausalModel
 from ppl.results import CompletionScore
 from ppl.scoring.track import Track
 
@@ -63,5 +62,6 @@ def answer_requests(
         to_end(flow(job, [_Answers(requests, answer)]))
 
 
-def check_context(model: CausalModel, longest_input: int) -> None:
-    model.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")
+def check_context(track: Track, longest_input: int) -> None:
+    for model in track.running:
+        model.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")

@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fused_logprobs import InputError, resolve_backend
 from ppl.core.options import dtype_name
@@ -49,11 +49,16 @@ class CausalModel:
 
     @property
     def is_sharded(self) -> bool:
-        return isinstance(self.path.forward, ShardedForward)
+        return isinstance(self.forward, ShardedForward)
+
+    def states(self, inputs: Tensor) -> Tensor:
+        """(batch, time, ...): what its path takes rows of."""
+        takes_logits = isinstance(self.path, LogitsPath)
+        return self.forward.logits(inputs) if takes_logits else self.forward.head_inputs(inputs)
 
     def idle_pass(self) -> None:
         """Join a forward pass of the other processes, which need this one's shards."""
-        self.path.forward.logits(self._probe_inputs[:1])
+        self.forward.logits(self._probe_inputs[:1])
 
     def _new_forward(self) -> Forward:
         return (ShardedForward if is_sharded(self.module) else Forward)(self.module, self.without_adapter)
@@ -71,17 +76,18 @@ class CausalModel:
 
     def _check(self, forward: Forward) -> None:
         self.device = forward.device
-        self.backend = self._backend(forward)
+        self.backend = backend_for(self._wanted_backend, forward.device, forward.dtype)
         sample = Sample(forward, self.context)
         sample.check_language_model()
         transform = find_transform(forward, sample.inputs)
         self.path = find_path(forward, sample, transform, self._wanted_backend)
+        self.forward = forward
         self.can_batch = not isinstance(self.path, LogitsPath) and sample.survives_batching()
         self.dtype = dtype_name(min(forward.dtype, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize))
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
         self.longest_batched = live.longest_batched(self.module)
-        self.continuer = Continuer(self.path, self.name, sample.eps, self._longest_continued())
+        self.continuer = Continuer(forward, self.path, self.name, sample.eps, self._longest_continued())
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()
         if self.rounded_logits:
@@ -104,12 +110,12 @@ class CausalModel:
     def rounded_logits(self) -> str | None:
         return None if self.path.logits_dtype is torch.float32 else dtype_name(self.path.logits_dtype)
 
-    def _backend(self, forward: Forward) -> str:
-        dtype = forward.dtype if forward.dtype.itemsize <= 4 else torch.float32
-        try:
-            return resolve_backend(self._wanted_backend, forward.device, dtype)
-        except InputError as error:
-            raise PplError(str(error)) from error
+
+def backend_for(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    try:
+        return resolve_backend(wanted, device, dtype if dtype.itemsize <= 4 else torch.float32)
+    except InputError as error:
+        raise PplError(str(error)) from error
 
 
 def _layout(forward: Forward) -> tuple[object, ...]:

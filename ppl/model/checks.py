@@ -62,7 +62,7 @@ class Sample:
         return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
 
     def is_given_by(self, path: Path) -> bool:
-        has_states = path.states(self.inputs).shape[:2] == self.inputs.shape
+        has_states = self._forward.head_inputs(self.inputs).shape[:2] == self.inputs.shape
         return has_states and self._close(path.logits(self.rows).cpu(), self._expected)
 
     def is_scored_by(self, path: Path) -> bool:

@@ -11,6 +11,7 @@ from ppl.errors import PplError, first_line, is_out_of_memory
 from ppl.model import live
 from ppl.model.cache import CacheSize, forked
 from ppl.model.checks import distance, random_tokens
+from ppl.model.forward import Forward
 from ppl.model.paths import Path
 
 # A real input is checked again once it, or its cached part, is this much longer than any before.
@@ -34,10 +35,12 @@ class CacheFault(Exception):
 class Continuer:
     """Runs a model's body on the rest of an input, given the cache of its beginning."""
 
-    def __init__(self, path: Path, name: str, eps: float, longest: int) -> None:
-        self._path, self._name, self._tolerance = path, name, max(8 * eps, _FLOAT32_NOISE)
+    def __init__(self, forward: Forward, path: Path, name: str, eps: float, longest: int) -> None:
+        self._forward, self._path, self._name = forward, path, name
+        self._tolerance = max(8 * eps, _FLOAT32_NOISE)
         # The longest input that may be read from a cache. It falls to 0 at the first fault.
         self.longest = longest
+        self.fault: str | None = None
         self._size: CacheSize | None = None
         self._checked_start = self._checked_stop = self._checked_in_pieces = 0
 
@@ -55,7 +58,7 @@ class Continuer:
         """The head's inputs from token `start` on, and the new cache. The first row must have no padding."""
         with self._faults():
             own = None if cache is None else forked(cache, parents)
-            states, own = self._path.forward.continued(inputs[:, start:], own)
+            states, own = self._forward.continued(inputs[:, start:], own)
             if start > _RECHECK_GROWTH * self._checked_start or (
                 start and not self.is_checked(inputs.shape[1])
             ):
@@ -81,12 +84,12 @@ class Continuer:
     def _pieces(self, inputs: Tensor, piece: int) -> Tensor:
         cache, parts = None, []
         for ids in inputs.split(piece, 1):
-            states, cache = self._path.forward.continued(ids, cache)
+            states, cache = self._forward.continued(ids, cache)
             parts.append(states)
         return torch.cat(parts, 1)
 
     def _check_forks(self) -> CacheSize:
-        forward = self._path.forward
+        forward = self._forward
         kind = getattr(live.text_config(forward.model), "model_type", None)
         if kind in (WRONG_FROM_CACHE if self._tolerance > _FLOAT32_NOISE else _NEVER_FROM_CACHE):
             raise ValueError("its logits would differ from those of the whole input")
@@ -107,7 +110,7 @@ class Continuer:
 
     def _check(self, inputs: Tensor, states: Tensor) -> None:
         """Hold the last positions of these inputs, as read from the cache, against a pass over the whole."""
-        self._compare(states, self._path.states(inputs)[:, -states.shape[1] :])
+        self._compare(states, self._forward.head_inputs(inputs)[:, -states.shape[1] :])
 
     def _compare(self, states: Tensor, others: Tensor) -> None:
         positions = torch.linspace(0, states.shape[1] - 1, _CHECKED_POSITIONS).long().unique()
@@ -122,5 +125,5 @@ class Continuer:
         except Exception as error:
             if isinstance(error, PplError) or is_out_of_memory(error):
                 raise
-            self.longest = 0
-            raise CacheFault(f"{self._name} cannot read on from its cache: {first_line(error)}") from error
+            self.longest, self.fault = 0, f"{self._name} cannot read on from its cache: {first_line(error)}"
+            raise CacheFault(self.fault) from error

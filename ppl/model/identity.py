@@ -10,8 +10,7 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from ppl.model.causal import CausalModel
-from ppl.model.stored import StoredModel
+from ppl.model.stored import Model, StoredModel
 
 # These settings say where a model came from or how it is run, and not what it computes.
 _INCIDENTAL = {
@@ -29,7 +28,7 @@ _QUANTIZING = re.compile(r"quant|qtype|qconfig|qscheme|torchao|bitsandbytes", re
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
-def identity(model: CausalModel, with_weights: bool = True) -> dict[str, Any]:
+def identity(model: Model, with_weights: bool = True) -> dict[str, Any]:
     if isinstance(model, StoredModel):
         return model.identity
     return {

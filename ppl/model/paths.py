@@ -1,9 +1,10 @@
-"""The ways from token ids to figures for each token, fastest first."""
+"""The ways from a model's hidden states to figures for each token, fastest first."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,20 +35,15 @@ class Transform:
 
 
 class Path(ABC):
-    """One way from a model's token ids to their figures."""
+    """One way from rows of a model's states to their figures."""
 
     name: str
 
-    def __init__(self, forward: Forward, width: int, backend: str) -> None:
-        self.forward = forward
+    def __init__(self, width: int, backend: str) -> None:
         self.width = width
         self.backend = backend
         # The narrowest dtype that the logits pass through.
         self.logits_dtype = torch.float32
-
-    def states(self, inputs: Tensor) -> Tensor:
-        """(batch, time, ...): what `logits` and `figures` take rows of."""
-        return self.forward.head_inputs(inputs)
 
     @abstractmethod
     def logits(self, rows: Tensor) -> Tensor:
@@ -77,14 +73,17 @@ class FusedPath(Path):
 
     name = "fused"
 
-    def __init__(self, forward: Forward, transform: Transform, backend: str) -> None:
-        super().__init__(forward, transform.width, backend)
+    def __init__(
+        self, weight_and_bias: Callable[[], Sequence[Any]], transform: Transform, backend: str
+    ) -> None:
+        super().__init__(transform.width, backend)
+        self._weight_and_bias = weight_and_bias
         self.transform = transform
         self.spot_checks = SpotChecks(backend)
 
     @property
     def head(self) -> Head:
-        weight, bias = self.forward.head_parameters()
+        weight, bias = self._weight_and_bias()
         bias = None if bias is None else bias.detach()
         return Head(weight.detach(), bias, self.transform.scale, self.transform.softcap).columns(
             0, self.width
@@ -115,7 +114,8 @@ class ReplayPath(Path):
     def __init__(
         self, forward: Forward, width: int, backend: str, after: Callable[[Tensor], Tensor], widen: bool
     ) -> None:
-        super().__init__(forward, width, backend)
+        super().__init__(width, backend)
+        self.forward = forward
         self.after = after
         self._widen = widen
 
@@ -139,9 +139,6 @@ class LogitsPath(Path):
     """The model's own logits, one window at a time: right for any model, but all the window's logits are in memory."""
 
     name = "logits"
-
-    def states(self, inputs: Tensor) -> Tensor:
-        return self.forward.logits(inputs)
 
     def logits(self, rows: Tensor) -> Tensor:
         return rows.float()

@@ -29,12 +29,12 @@ def find_path(forward: Forward, sample: Sample, transform: Transform | None, bac
     if forward.head is not None and not sample.logits.isnan().any():
         for path in _candidates(forward, sample, transform, backend):
             if _attempt(partial(sample.is_given_by, path)):
-                _check_kernel(path, sample)
+                _check_kernel(path, sample, forward.device)
                 if isinstance(path, ReplayPath):
                     stages = path.head_outputs(sample.rows), path.logits(sample.rows)
                     path.logits_dtype = sample.narrowest_dtype(*stages)
                 return path
-    path = LogitsPath(forward, sample.width, backend)
+    path = LogitsPath(sample.width, backend)
     path.logits_dtype = min(torch.float32, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize)
     return path
 
@@ -48,7 +48,7 @@ def _candidates(
     forward: Forward, sample: Sample, transform: Transform | None, backend: str
 ) -> Iterator[Path]:
     if transform is not None and forward.has_plain_head:
-        yield FusedPath(forward, transform, backend)
+        yield FusedPath(forward.head_parameters, transform, backend)
     if isinstance(forward, ShardedForward):
         # Its head cannot be replayed outside a forward pass, which every process must join.
         return
@@ -123,9 +123,9 @@ def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:
     )
 
 
-def _check_kernel(path: Path, sample: Sample) -> None:
+def _check_kernel(path: Path, sample: Sample, device: torch.device) -> None:
     """The path is right, so a wrong figure here is the backend's."""
-    backend = resolve_backend(path.backend, path.forward.device, torch.float32)
+    backend = resolve_backend(path.backend, device, torch.float32)
     try:
         is_right = sample.is_scored_by(path)
     # Triton fails in many ways: it needs a C compiler and Python's headers, which a container may lack.
@@ -133,11 +133,11 @@ def _check_kernel(path: Path, sample: Sample) -> None:
         if backend == "torch" or isinstance(error, PplError) or is_out_of_memory(error):
             raise
         raise PplError(
-            f"The Triton kernels cannot run on {path.forward.device}. {option('backend', 'torch')} does without them. "
+            f"The Triton kernels cannot run on {device}. {option('backend', 'torch')} does without them. "
             f"The cause was: {first_line(error)}"
         ) from error
     if not is_right:
-        raise disagreement(backend, path.forward.device)
+        raise disagreement(backend, device)
 
 
 def _attempt(step: Callable[[], _Answer]) -> _Answer | None:

@@ -1,16 +1,15 @@
 """A model of which only the head is left, as a matrix. Its hidden states come from disk."""
 
-import sys
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fused_logprobs import Head, resolve_backend
+from fused_logprobs import Head
 from ppl.errors import PplError, option
-from ppl.model.cache import CacheSize
-from ppl.model.causal import CausalModel
+from ppl.model.causal import CausalModel, backend_for
 from ppl.model.checks import Sample
 from ppl.model.paths import FusedPath, ReplayPath, Transform
 
@@ -54,37 +53,21 @@ def _multiplied_out(path: ReplayPath, after: Transform, like: Tensor) -> Head:
 
 def _gives(head: Head, path: ReplayPath, rows: Tensor) -> bool:
     expected = path.logits(rows).cpu()
-    errors = _StoredPath(head, "torch").logits(rows.float().cpu()) - expected
+    errors = _path_of(head, "torch").logits(rows.float().cpu()) - expected
     # A softcap hides how large the product was, but not its rounding.
-    uncapped = _StoredPath(replace(head, softcap=None), "torch").logits(rows.float().cpu())
+    uncapped = _path_of(replace(head, softcap=None), "torch").logits(rows.float().cpu())
     return bool((errors.abs() <= _TOLERANCE * uncapped.abs().amax(-1, keepdim=True)).all())
 
 
-class _StoredPath(FusedPath):
-    def __init__(self, head: Head, backend: str) -> None:
-        super().__init__(cast(Any, None), Transform(head.vocab_size, head.scale, head.softcap), backend)
-        self._head = head
-
-    @property
-    def head(self) -> Head:
-        return self._head
+def _path_of(head: Head, backend: str) -> FusedPath:
+    return FusedPath(
+        lambda: (head.weight, head.bias), Transform(head.vocab_size, head.scale, head.softcap), backend
+    )
 
 
-class _NoCache:
-    """Stored states allow any plan, and take no memory between its passes."""
-
-    longest = sys.maxsize
-
-    def size(self) -> CacheSize:
-        return CacheSize()
-
-    def is_checked(self, stop: int) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
+@dataclass
 class ModelFacts:
-    """What a run asks of a model besides its logits."""
+    """What a run asks of a model besides its logits. A reference saves these fields under their names."""
 
     name: str
     dtype: str
@@ -94,36 +77,31 @@ class ModelFacts:
     bits_per_weight: float | None
 
     @classmethod
-    def of(cls, model: CausalModel) -> "ModelFacts":
-        return cls(**{name: getattr(model, name) for name in cls.__annotations__})
+    def of(cls, model: "Model") -> "ModelFacts":
+        return cls(**{field.name: getattr(model, field.name) for field in fields(cls)})
 
 
-class StoredModel(CausalModel):
+class StoredModel(ModelFacts):
     """Stands in a track for the model that a reference was saved from."""
 
-    is_sharded = False
-    can_batch = True
-    longest_batched = sys.maxsize
+    # A head that rounds its logits is never saved.
+    rounded_logits = None
 
     def __init__(
         self,
-        folder: str,
+        folder: Path,
         facts: ModelFacts,
         identity: dict[str, Any],
         head: Head,
         device: torch.device,
         backend: str,
     ) -> None:
-        vars(self).update(vars(facts))
+        super().__init__(**asdict(facts))
         self.folder, self.identity, self.device = folder, identity, device
-        self.module, self.rope_switches, self.continuer = nn.Module(), [], cast(Any, _NoCache())
-        self.backend = resolve_backend(backend, device, head.weight.dtype)
+        self.backend = backend_for(backend, device, head.weight.dtype)
         bias = None if head.bias is None else head.bias.to(device)
-        self.head = replace(head, weight=head.weight.to(device), bias=bias)
-        self.path = _StoredPath(self.head, backend)
+        self.path = _path_of(replace(head, weight=head.weight.to(device), bias=bias), backend)
 
-    def refresh(self) -> None:
-        """Nobody can have changed it."""
 
-    def check_length(self, length: int, subject: str, setting: str) -> None:
-        """Its windows were checked when it was saved."""
+# Any model of a track.
+Model = CausalModel | StoredModel

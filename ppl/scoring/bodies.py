@@ -60,7 +60,7 @@ class Body:
         model, ids = self._model, to_device(inputs, self._model.device)
         if self._batcher.piece < ids.shape[1] <= model.continuer.longest:
             return model.continuer.in_pieces(ids, self._batcher.piece)
-        return model.path.states(ids)
+        return model.states(ids)
 
     def _continued(self, planned: Pass, inputs: np.ndarray) -> _Read:
         ids, parents = (to_device(array, self._model.device) for array in (inputs, planned.parents))

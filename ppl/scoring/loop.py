@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from ppl.errors import PplError, PplWarning, is_out_of_memory, option
-from ppl.model.causal import CausalModel
 from ppl.model.continuing import CacheFault
 from ppl.model.mass import log_mass
 from ppl.model.paths import figures_by_model
 from ppl.model.spot_checks import DeviceFigures
-from ppl.model.stored import StoredModel
+from ppl.model.stored import Model
 from ppl.scoring.bodies import Body, to_device
 from ppl.scoring.figures import Figures
 from ppl.scoring.passes import Pass
@@ -39,11 +38,6 @@ class _Launched:
 
     targets: dict[str, np.ndarray]
     by_model: list[DeviceFigures]
-
-
-def bodies_of(track: Track) -> list[Body]:
-    """They last for a job, so that a prefix which all its units share is read once."""
-    return [Body(model, track.batcher) for model in track.models if not isinstance(model, StoredModel)]
 
 
 def score_windows(
@@ -86,8 +80,9 @@ def _batches(
             for planned in chosen.passes:
                 team.before_batch()
                 if planned.is_prefix:
+                    inputs = table.inputs(planned.sources)[:, : planned.stop]
                     for body in bodies:
-                        body.read_prefixes(planned, table.inputs(planned.sources)[:, : planned.stop])
+                        body.read_prefixes(planned, inputs)
                 else:
                     batch = _launch(track, table, bodies, planned, chosen.twins, states)
                     is_left[batch.targets["window"]] = False
@@ -121,16 +116,22 @@ def _use_less_memory(track: Track, failed: Pass | None) -> None:
         change = f"batches of {batcher.budget} tokens"
     else:
         piece = (min(batcher.piece, failed.stop) + 1) // 2
-        if piece < _LEAST_PIECE or any(failed.stop > model.continuer.longest for model in track.models):
-            raise PplError(
-                f"Out of memory on a single window of {failed.stop + 1} tokens. Use a smaller {option('window')}, "
-                f"a 16-bit {option('dtype')}, or {option('device_map', 'auto')} to spread the model."
-            )
+        if piece < _LEAST_PIECE or any(failed.stop > model.continuer.longest for model in track.running):
+            raise _window_too_large(track, failed.stop + 1)
         batcher.piece, batcher.budget, batcher.may_keep_prefixes = piece, min(batcher.budget, piece), False
         change = f"each window in pieces of {piece} tokens"
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     warnings.warn(f"Out of memory; going on with {change}.", PplWarning, stacklevel=2)
+
+
+def _window_too_large(track: Track, tokens: int) -> PplError:
+    fault = next(filter(None, (model.continuer.fault for model in track.running)), None)
+    no_pieces = f" It cannot be read in pieces, since {fault.rstrip('.')}." if fault else ""
+    return PplError(
+        f"Out of memory on a single window of {tokens} tokens.{no_pieces} Use a smaller {option('window')}, "
+        f"a 16-bit {option('dtype')}, or {option('device_map', 'auto')} to spread the model."
+    )
 
 
 def _launch(
@@ -174,7 +175,7 @@ def _on_host(batch: _Launched) -> Figures:
     return Figures(batch.targets | columns | {"nll": nll, "squares": np.square(nll)})
 
 
-def _not_a_number(model: CausalModel, table: WindowTable, bad: Figures) -> PplError:
+def _not_a_number(model: Model, table: WindowTable, bad: Figures) -> PplError:
     document = table.documents[table.owner[bad["window"][0]]]
     wider = {"float16": "bfloat16 or float32", "bfloat16": "float32"}.get(model.dtype)
     advice = (

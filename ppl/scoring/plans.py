@@ -34,20 +34,24 @@ class Plan:
 
 
 def plan(track: Track, table: WindowTable, windows: np.ndarray) -> Plan:
-    models = track.models
+    models = track.running
     planner = Planner(
         table.lengths,
         track.batcher,
-        pass_tokens(models[-1].device),
+        pass_tokens(track.models[-1].device),
         [switch for model in models for switch in model.rope_switches],
-        min(track.batcher.piece, *(model.longest_batched if model.can_batch else 0 for model in models)),
+        min([track.batcher.piece, *(model.longest_batched if model.can_batch else 0 for model in models)]),
     )
     inputs = same_inputs(table, windows) if track.shares_prefixes else {}
     twins = {some[0]: some for same in inputs.values() for some in _twin_groups(track, table, same)}
     windows = np.setdiff1d(
         windows, [twin for same in twins.values() for twin in same[1:]], assume_unique=True
     )
-    longest = min(model.continuer.longest for model in models) if track.batcher.may_keep_prefixes else 0
+    longest = (
+        min((model.continuer.longest for model in models), default=0)
+        if track.batcher.may_keep_prefixes
+        else 0
+    )
     sources = {input: same[0] for input, same in inputs.items() if table.lengths[same[0]] <= longest}
     tree, lengths = prefix_tree(sources), table.lengths[list(sources.values())]
     whole = Prefix(0, -1, windows=windows.tolist())
@@ -80,17 +84,17 @@ def _twin_groups(track: Track, table: WindowTable, same: list[int]) -> list[list
         return []
     room = int(table.lengths[same[0]])
     # On the logits path, a state is as wide as the vocabulary.
-    if track.batcher.may_keep_prefixes and all(model.can_batch for model in track.models):
+    if track.batcher.may_keep_prefixes and all(model.can_batch for model in track.running):
         room *= ACTIVATIONS
     size = max(room // int((table.stop[same] - table.first_target[same]).max()), 1)
     return [same[start : start + size] for start in range(0, len(same), size)]
 
 
 def _sharing_passes(track: Track, planner: Planner, tree: Prefix) -> Iterator[Pass]:
-    sizes = [astuple(model.continuer.size()) for model in track.models]
+    sizes = [astuple(model.continuer.size()) for model in track.running]
     yield from replace(planner, cache=CacheSize(*map(sum, zip(*sizes, strict=True)))).passes([tree])
 
 
 def _cost_of_checks(track: Track, longest: int, one_pass: int) -> int:
-    is_checked = all(model.continuer.is_checked(longest) for model in track.models)
+    is_checked = all(model.continuer.is_checked(longest) for model in track.running)
     return 0 if is_checked else longest + _CHECK_PASSES * one_pass

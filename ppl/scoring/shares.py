@@ -27,8 +27,8 @@ class Share:
         """True on exactly one process, which counts the unit's tokens and words."""
         return self.first == 0
 
-    def owns(self, windows: np.ndarray) -> np.ndarray:
-        return windows % self.ways == self.first
+    def own(self, windows: np.ndarray) -> np.ndarray:
+        return windows[windows % self.ways == self.first]
 
 
 @dataclass(frozen=True)

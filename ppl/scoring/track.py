@@ -12,6 +12,7 @@ from ppl.core.protocols import Rules
 from ppl.errors import option
 from ppl.inputs.corpus import Corpus
 from ppl.model.causal import CausalModel
+from ppl.model.stored import Model
 from ppl.scoring.batching import Batcher, default_batch_tokens
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.loading import ModelTokenizer
@@ -21,7 +22,7 @@ from ppl.tokenizing.loading import ModelTokenizer
 class LoadedModel:
     """A model together with its tokenizer."""
 
-    model: CausalModel
+    model: Model
     tokenizer: ModelTokenizer
 
 
@@ -44,11 +45,12 @@ class Track:
         """With the windows of the smallest context."""
         context = min(filter(None, (each.model.context for each in loaded)), default=None)
         rules = Rules.settle(options.protocol, options.window, options.stride, options.bos, context)
-        for each in loaded:
-            each.model.check_length(rules.window, f"The window ({rules.window})", option("window"))
         rules = replace(rules, special_tokens=options.special_tokens)
         batcher = Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
-        return cls(loaded, rules, batcher, shares_prefixes=options.share_prefixes)
+        track = cls(loaded, rules, batcher, shares_prefixes=options.share_prefixes)
+        for model in track.running:
+            model.check_length(rules.window, f"The window ({rules.window})", option("window"))
+        return track
 
     def corpus(self, texts: Any, **settings: Any) -> Corpus:
         """The texts, read as this track needs them. `settings` are those of `Corpus`."""
@@ -56,8 +58,13 @@ class Track:
         return Corpus(texts, self.rules.protocol, self.tokenizer.chat_document, vocabulary, **settings)
 
     @property
-    def models(self) -> list[CausalModel]:
+    def models(self) -> list[Model]:
         return [each.model for each in self.loaded]
+
+    @property
+    def running(self) -> list[CausalModel]:
+        """The models whose bodies run. The others' hidden states come from a reference."""
+        return [model for model in self.models if isinstance(model, CausalModel)]
 
     @property
     def tokenizer(self) -> ModelTokenizer:

@@ -66,9 +66,12 @@ class WindowTable:
         )
         table = np.fromiter(chain.from_iterable(listed), np.int64).reshape(-1, 5)
         table[:, 1:4] += self.token_starts[table[:, :1]]
+        scored = table[:, 3] - table[:, 2]
         if self.mask is not None:
             scored_before = np.concatenate([[0], self.mask.cumsum()])
-            table = table[scored_before[table[:, 3]] > scored_before[table[:, 2]]]
+            scored = scored_before[table[:, 3]] - scored_before[table[:, 2]]
+            table = table[scored > 0]
+        self.scored_tokens = int(scored.sum())
         # `owner` is the place of each window's document in `documents`.
         self.owner, self.start, self.first_target, self.stop, self.prefix = table.T
         # How many tokens the model reads in each window.

@@ -1,5 +1,6 @@
 """run.json: which run a folder holds."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -75,10 +76,16 @@ class Manifest:
                 yield "let an activated LoRA see later tokens"
 
 
-def is_saved_run(path: str) -> bool:
+def named_folder(name: str | os.PathLike[str]) -> Path:
+    """In a model's place, "~" is the home folder, unless a run was saved under that very name."""
+    return Path(name if Path(name, MANIFEST).exists() else os.path.expanduser(name))  # noqa: PTH111
+
+
+def is_saved_run(name: str) -> bool:
     """A model's folder can hold a run as well, and is then taken for the model."""
-    is_model = any(Path(path, name).exists() for name in ("config.json", "adapter_config.json"))
-    return Path(path, MANIFEST).is_file() and not is_model
+    folder = named_folder(name)
+    is_model = any((folder / config).exists() for config in ("config.json", "adapter_config.json"))
+    return (folder / MANIFEST).is_file() and not is_model
 
 
 def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterator[str]:

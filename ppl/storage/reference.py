@@ -23,7 +23,7 @@ from ppl.model.stored import ModelFacts, StoredModel
 from ppl.results import Result
 from ppl.scoring.track import LoadedModel
 from ppl.storage import files
-from ppl.storage.manifest import RULES, Manifest
+from ppl.storage.manifest import RULES, Manifest, named_folder
 from ppl.storage.states import UnusableReferenceError, damaged
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.loading import ModelTokenizer
@@ -52,12 +52,8 @@ class NewReference:
 
     def write(self, folder: Path) -> dict[str, str]:
         """Returns each file's checksum."""
-        own, scratch, head, tokenizer = (
-            folder / files.REFERENCE,
-            folder / files.PARTS,
-            self.head,
-            self.loaded.tokenizer,
-        )
+        own, scratch = folder / files.REFERENCE, folder / files.PARTS
+        head, tokenizer = self.head, self.loaded.tokenizer
         facts = {
             "model": asdict(ModelFacts.of(self.loaded.model)),
             "from_gguf": self.from_gguf,
@@ -121,7 +117,7 @@ class Reference:
     """A complete run that was saved with its reference. All but the hidden states are verified as it is opened."""
 
     def __init__(self, folder: str | PathLike[str], trust_remote_code: bool = False) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = named_folder(folder)
         manifest = Manifest.read(self.folder)
         if manifest.reference is None:
             raise PplError(
@@ -177,7 +173,7 @@ class Reference:
     def loaded(self, device: torch.device, backend: str) -> LoadedModel:
         (identity,) = self._track["models"]
         return LoadedModel(
-            StoredModel(str(self.folder), self.model, identity, self._head, device, backend), self.tokenizer
+            StoredModel(self.folder, self.model, identity, self._head, device, backend), self.tokenizer
         )
 
     def read_with(self, encoder: Encoder | None, chat_template: str | None) -> None:

@@ -12,8 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ppl.errors import PplError, option
-from ppl.model.causal import CausalModel
-from ppl.model.stored import StoredModel
+from ppl.model.stored import Model, StoredModel
 from ppl.scoring.figures import run_starts
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
@@ -102,12 +101,10 @@ class UnitStates:
 class TrackStates:
     """The states of one unit that a track reads from references, and those that it saves as one."""
 
-    def __init__(
-        self, models: Sequence[CausalModel], unit: int, table: WindowTable, saved_in: Path | None
-    ) -> None:
+    def __init__(self, models: Sequence[Model], unit: int, table: WindowTable, saved_in: Path | None) -> None:
         self.saved = None if saved_in is None else UnitStates(saved_in, unit, table)
         self._stored = [
-            (number, model, UnitStates(Path(model.folder), unit, table))
+            (number, model, UnitStates(model.folder, unit, table))
             for number, model in enumerate(models)
             if isinstance(model, StoredModel)
         ]
@@ -122,7 +119,7 @@ class TrackStates:
         for number, model, states in self._stored:
             stored = states.read(windows).to(model.device)
             # A head that was multiplied out is in float32, whatever the model's dtype.
-            rows.insert(number, stored.float() if model.head.weight.dtype is torch.float32 else stored)
+            rows.insert(number, stored.float() if model.path.head.weight.dtype is torch.float32 else stored)
         return rows
 
 

@@ -36,13 +36,12 @@ def softcapped():
 @torch.no_grad()
 def test_the_mass_is_that_of_the_models_own_logits(monkeypatch, make, backend):
     model = make().to("cuda" if torch.cuda.is_available() else "cpu")
-    path = ppl.Scorer(model, backend=backend.replace("logits", "torch")).model.path
+    checked = ppl.Scorer(model, backend=backend.replace("logits", "torch")).model
+    path, states = checked.path, checked.states
     assert path.name == "fused"
     monkeypatch.setattr("ppl.model.mass._COPIED_WEIGHTS", 70 * path.head.hidden_size)
     if backend == "logits":
-        path = LogitsPath(path.forward, path.width, "torch")
+        path, states = LogitsPath(path.width, "torch"), checked.forward.logits
     ids, is_member = IDS.to(model.device), torch.arange(path.width) % 3 != 1
     expected = model(ids).logits[0].double().log_softmax(-1).cpu()[:, is_member].logsumexp(-1)
-    assert log_mass(path, path.states(ids)[0], is_member).tolist() == pytest.approx(
-        expected.tolist(), abs=5e-5
-    )
+    assert log_mass(path, states(ids)[0], is_member).tolist() == pytest.approx(expected.tolist(), abs=5e-5)

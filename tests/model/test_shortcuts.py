@@ -85,7 +85,7 @@ def test_every_form_of_call_gives_pytorchs_answer(name):
 def test_a_body_goes_through_onednn_and_matches_its_own_logits(model_type):
     model = architectures.build(model_type)
     scorer = ppl.Scorer(model)
-    _, calls = with_onednn_calls(lambda: scorer.model.path.states(torch.tensor(reference.documents((8,)))))
+    _, calls = with_onednn_calls(lambda: scorer.model.states(torch.tensor(reference.documents((8,)))))
     assert calls >= 2 * model.config.num_hidden_layers
     assert reference.largest_error(scorer, model) < 1e-4
 
@@ -129,7 +129,7 @@ def test_gpt2_gets_its_gelu_back_even_after_an_error_and_keeps_one_that_its_owne
     scorer = ppl.Scorer(model)
     assert reference.largest_error(scorer, model) < 1e-4
     with model.transformer.ln_f.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        scorer.model.path.states(torch.tensor(reference.documents((8,))))
+        scorer.model.states(torch.tensor(reference.documents((8,))))
     assert (vars(own)["forward"], vars(other).get("forward")) == (torch.relu, None)
 
 
@@ -158,7 +158,7 @@ def test_a_sliding_window_scores_few_pairs_and_matches_its_own_logits():
     model, texts = architectures.build("mistral", sliding_window=6), reference.documents((41,))
     scorer = ppl.Scorer(model)
     with profile(record_shapes=True) as profiler:
-        scorer.model.path.states(torch.tensor(texts))
+        scorer.model.states(torch.tensor(texts))
     calls = [it.input_shapes for it in profiler.events() if it.name == "aten::scaled_dot_product_attention"]
     # A block of 4 queries, and the 5 keys before its first.
     assert max(key[-2] for _, key, *_ in calls) == 9

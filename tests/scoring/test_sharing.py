@@ -164,7 +164,11 @@ def test_a_cache_that_goes_wrong_only_past_the_first_piece_gives_no_figure():
     model = tiny.model(context=128)
     model.transformer.wpe.register_forward_hook(lambda _, at, out: out * 1.02 if at[0].min() > 50 else out)
     scorer, limit = with_room_for(model, 40)
-    with limit, warnings.catch_warnings(action="ignore"), pytest.raises(ppl.PplError, match="single window"):
+    with (
+        limit,
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(ppl.PplError, match=r"single window.*its cache"),
+    ):
         scorer.score(reference.documents([120]))
 
 

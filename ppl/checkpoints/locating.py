@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -224,6 +224,10 @@ def _loaded_files(folder: Path) -> list[Path]:
 
 def _advice_on_file(path: Path) -> str:
     """Naming the folder of model-int8.safetensors would score the model.safetensors beside it."""
+    with suppress(OSError), path.open("rb") as file:
+        # As Ollama keeps its models.
+        if file.read(4) == b"GGUF":
+            return "That is a GGUF file. Give it, or a link to it, a name that ends in .gguf."
     if path in _loaded_files(path.parent) or path.suffix == ".json":
         return "That is a file. Name the folder that holds it."
     return (

@@ -276,6 +276,12 @@ def test_a_truncated_file_is_refused(kept, message, tmp_path):
         ppl.Scorer(path)
 
 
+def test_a_gguf_file_under_another_name_is_recognised(tmp_path):
+    (tmp_path / "sha256-5d1f").write_bytes(b"GGUF\3\0\0\0")
+    with pytest.raises(ppl.PplError, match=r"a name that ends in \.gguf"):
+        ppl.Scorer(tmp_path / "sha256-5d1f")
+
+
 def test_a_missing_gguf_file_is_named(tmp_path):
     with pytest.raises(ppl.PplError, match=r"no file .*absent\.gguf"):
         ppl.Scorer(tmp_path / "absent.gguf")

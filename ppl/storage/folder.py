@@ -2,6 +2,7 @@
 
 import math
 import re
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -75,16 +76,17 @@ class RunFolder:
             if team.rank == 0:
                 stack.enter_context(self._locked())
                 if is_new := not (self.path / files.MANIFEST).exists():
-                    self._manifest.write(self.path, self.path)
+                    replace(self._manifest, mark=secrets.token_hex(4)).write(self.path, self.path)
             team.gather(None)
             if not (self.path / files.MANIFEST).exists():
                 raise PplError(
                     f'Process {team.rank} cannot see "{self.path}". Use a folder that all machines share.'
                 )
             is_complete = (self.path / files.RESULT).exists()
-            self._refuse_another_run(is_complete)
-            parts = None if is_complete else Parts(self.path, self._tracks)
-            if Manifest.read(self.path).format == 1:
+            stored = Manifest.read(self.path)
+            self._refuse_another_run(stored, is_complete)
+            parts = None if is_complete else Parts(self.path, stored.mark, self._tracks)
+            if stored.format == 1:
                 self._last_unit_of_format_1 = math.inf if parts is None else parts.last_begun
             # No process writes until all have seen what was there.
             team.gather(None)
@@ -135,7 +137,12 @@ class RunFolder:
     def merge(self, parts: Parts, corpus: Corpus, results: Sequence[Result], outcome: dict[str, Any]) -> None:
         """result.json comes last, so a folder that has it is whole."""
         self._write_tables(parts, corpus.unit_count)
-        manifest = replace(self._manifest, input=corpus.digest)
+        stored = Manifest.read(self.path)
+        if stored.input not in (None, corpus.digest) and not self._save_tokens:
+            # A complete run's result was deleted, and this text has replaced its other tables.
+            for side in self._sides:
+                (side / files.TOKENS).unlink(missing_ok=True)
+        manifest = replace(self._manifest, input=corpus.digest, mark=stored.mark)
         if self._reference is not None:
             manifest = replace(manifest, reference=self._reference.write(self.path))
         if len(self._sides) > 1:
@@ -192,8 +199,7 @@ class RunFolder:
                 f"Choose another {option('out')} folder."
             )
 
-    def _refuse_another_run(self, is_complete: bool) -> None:
-        stored = Manifest.read(self.path)
+    def _refuse_another_run(self, stored: Manifest, is_complete: bool) -> None:
         with files.reading(self.path / files.MANIFEST):
             if stored.format == 1:
                 self._accept_earlier_tokenizers(stored)

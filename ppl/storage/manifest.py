@@ -27,6 +27,9 @@ class Manifest:
     format: int = FORMAT
     # In a run that saves a reference: the checksums of its files, other than the states. Empty until it is complete.
     reference: dict[str, str] | None = None
+    # A random word in the name of each part and each file of states. Their names differ from run to run, so
+    # copying one folder over another leaves the files of both. Format 1 has none.
+    mark: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

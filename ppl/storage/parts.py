@@ -67,9 +67,11 @@ class SavedWork:
 class Parts:
     """Reads and writes the `parts` folder of an unfinished run."""
 
-    def __init__(self, folder: Path, tracks: Sequence[Track]) -> None:
+    def __init__(self, folder: Path, mark: str | None, tracks: Sequence[Track]) -> None:
         self._root = folder / PARTS
         self._tracks = tracks
+        self._mark = "" if mark is None else f"-{mark}"
+        self._lists = f"{_DOCUMENTS}{self._mark}*.parquet"
         # Whether this process has saved any token's figures.
         self.has_saved = False
         # The folder in which the run also saves its hidden states, if it does.
@@ -77,7 +79,7 @@ class Parts:
         # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
         self.by_token = False
         # The digests are cumulative, so a unit's vouches for all before it.
-        begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{_DOCUMENTS}*.parquet"))
+        begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{self._lists}"))
         self.last_begun = max(begun, default=-1)
 
     def verified(self, units: Iterator[Unit]) -> Iterator[Unit]:
@@ -104,7 +106,7 @@ class Parts:
         table = listed_documents(unit)
         saved = self._documents(unit.number)
         if saved is None or not saved.equals(table, check_metadata=True):
-            earlier = set(self._folder(unit.number).glob(f"{_DOCUMENTS}*.parquet"))
+            earlier = set(self._folder(unit.number).glob(self._lists))
             for path in earlier - {self._write(unit.number, _DOCUMENTS, table)}:
                 path.unlink(missing_ok=True)
 
@@ -119,7 +121,7 @@ class Parts:
     def load(self, unit: int, track: int) -> SavedWork:
         counts, parts = None, {}
         seen: set[int] = set()
-        for path in sorted(self._folder(unit).glob(f"{track}-*.parquet")):
+        for path in sorted(self._folder(unit).glob(f"{track}{self._mark}-*.parquet")):
             if (table := _read(path, ["window", "context"])) is not None:
                 if self.by_token and len(table) and "context" not in table.column_names:
                     continue
@@ -139,7 +141,7 @@ class Parts:
         return documents, saved
 
     def _documents(self, unit: int) -> pa.Table | None:
-        tables = map(_read, self._folder(unit).glob(f"{_DOCUMENTS}*.parquet"))
+        tables = map(_read, self._folder(unit).glob(self._lists))
         return next((table for table in tables if table is not None), None)
 
     def _folder(self, number: int) -> Path:
@@ -150,7 +152,7 @@ class Parts:
         content = io.BytesIO()
         pq.write_table(table, content, write_page_checksum=True, write_statistics=False)
         checksum = hashlib.sha256(content.getbuffer()).hexdigest()
-        path = self._folder(unit) / f"{stem}-{checksum}.parquet"
+        path = self._folder(unit) / f"{stem}{self._mark}-{checksum}.parquet"
         with atomic(path, self._root) as file:
             file.write(content.getbuffer())
         return path

@@ -16,6 +16,7 @@ from ppl.model.stored import Model, StoredModel
 from ppl.scoring.figures import run_starts
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
+from ppl.storage.manifest import Manifest
 
 
 class UnusableReferenceError(PplError):
@@ -43,9 +44,11 @@ class UnitStates:
 
     def __init__(self, folder: Path, unit: int, table: WindowTable) -> None:
         self._folder, self._own = folder, folder / files.REFERENCE / f"{unit:08}"
-        self._digest = _digest(table)
+        self._mark, self._digest = Manifest.read(folder).mark, _digest(table)
+        self._has_other_tokens = False
         self._places: dict[int, _Place] = {}
-        self._unsound = [file for file in sorted(self._own.glob("*.safetensors")) if not self._index(file)]
+        found = sorted(self._own.glob(f"{self._mark}-*.safetensors"))
+        self._unsound = [file for file in found if not self._index(file)]
 
     @property
     def windows(self) -> np.ndarray:
@@ -54,7 +57,7 @@ class UnitStates:
     def check_whole(self, table: WindowTable) -> None:
         if len(self._places) == len(table):
             return
-        if self._unsound and files.checksum(self._unsound[0]) == self._unsound[0].stem:
+        if self._has_other_tokens:
             raise UnusableReferenceError(
                 f'The reference in "{self._folder}" has other token ids or windows for this text, as another '
                 f"version of the tokenizer's library can give. Save it again, into another {option('out')} folder."
@@ -82,15 +85,16 @@ class UnitStates:
         index = {"window": windows[starts], "stop": np.append(starts[1:], len(windows))}
         tensors = {"hidden": rows} | {name: torch.from_numpy(column).int() for name, column in index.items()}
         content = safetensors.torch.save(tensors, {"tokens": self._digest})
-        name = f"{hashlib.sha256(content).hexdigest()}.safetensors"
+        name = f"{self._mark}-{hashlib.sha256(content).hexdigest()}.safetensors"
         with files.atomic(self._own / name, self._folder / files.PARTS) as file:
             file.write(content)
 
     def _index(self, path: Path) -> bool:
-        if files.checksum(path) != path.stem:
+        if path.stem != f"{self._mark}-{files.checksum(path)}":
             return False
         with files.reading(path), safe_open(path, "np") as file:
             if file.metadata()["tokens"] != self._digest:
+                self._has_other_tokens = True
                 return False
             windows, stops = (file.get_tensor(name).tolist() for name in ("window", "stop"))
         for window, start, stop in zip(windows, [0, *stops], stops, strict=False):

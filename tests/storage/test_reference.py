@@ -169,6 +169,25 @@ def test_a_changed_or_lost_file_is_found_and_the_remedy_works(reference, other, 
         assert_plain(ppl.compare(copy, other, TEXTS), tiny.model(), blunt(1, width=24))
 
 
+def test_states_left_by_another_models_reference_are_never_read(other, tmp_path):
+    """Their names differ, so copying a new reference over an old one replaces none of them."""
+    for seed in (2, 0):
+        save(tiny.model(seed), FEW, tmp_path / str(seed), batch_tokens=64)
+        shutil.copytree(tmp_path / str(seed), tmp_path / "copy", dirs_exist_ok=True)
+    assert_plain(ppl.compare(tmp_path / "copy", other, FEW), tiny.model(), blunt(1, width=24), FEW)
+    (tmp_path / "copy" / states(tmp_path / "0")[0].relative_to(tmp_path / "0")).unlink()
+    with pytest.raises(ppl.PplError, match="is damaged"):
+        ppl.compare(tmp_path / "copy", other, FEW)
+
+
+def test_a_reference_is_found_under_a_name_with_a_tilde(reference, other, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(reference.parent))
+    assert_plain(ppl.compare(f"~/{reference.name}", other, TEXTS), tiny.model(), blunt(1, width=24))
+    (found,) = ppl.leaderboard([tiny.model(), other], FEW, tokenizer=TOKENIZER, out="~/board").comparisons
+    assert_plain(found, tiny.model(), blunt(1, width=24), FEW)
+
+
 def test_saving_resumes_and_keeps_each_state_once_and_so_does_comparing(other, tmp_path):
     out = tmp_path / "reference"
     before = interrupted(partial(save, tiny.model(), TEXTS, out, batch_tokens=300), 8, loads=1)

@@ -138,8 +138,17 @@ def test_damaged_and_doubled_parts_change_no_figure(tmp_path):
     content = bytearray(flipped.read_bytes())
     content[column.data_page_offset - 2] ^= 0x10
     flipped.write_bytes(content)
-    doubled.with_name("0-copy.parquet").write_bytes(doubled.read_bytes())
+    doubled.with_stem(f"{doubled.stem} copy").write_bytes(doubled.read_bytes())
     assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
+
+
+def test_parts_left_by_another_run_change_no_figure(tmp_path):
+    """Their names differ, so copying a new run over an old one replaces none of them."""
+    for seed, batches in ((1, 9), (0, 3)):
+        score = scorer(tiny.model(seed), batch_tokens=500).score
+        interrupted(partial(score, TEXTS, out=tmp_path / str(seed)), batches)
+        shutil.copytree(tmp_path / str(seed), tmp_path / "copy", dirs_exist_ok=True)
+    assert_whole(tmp_path / "copy", scorer().score(TEXTS, out=tmp_path / "copy").to_dict())
 
 
 def test_a_damaged_footer_and_a_stray_folder_change_no_figure(tmp_path):
@@ -174,6 +183,14 @@ def test_a_complete_run_that_lost_a_table_says_so_and_its_remedy_works(tmp_path)
         scorer().score(TEXTS, out=tmp_path)
     (tmp_path / "result.json").unlink()
     assert_whole(tmp_path, scorer().score(TEXTS, out=tmp_path).to_dict())
+
+
+@pytest.mark.parametrize(("texts", "is_kept"), [(TEXTS[:5], True), (TEXTS[:3], False)])
+def test_a_folder_scored_afresh_keeps_no_tokens_of_another_text(tmp_path, texts, is_kept):
+    scorer().score(TEXTS[:5], out=tmp_path, save_tokens=True)
+    (tmp_path / "result.json").unlink()
+    scorer().score(texts, out=tmp_path, html=tmp_path / "page.html")
+    assert (tmp_path / "tokens.parquet").exists() == is_kept
 
 
 def test_a_bad_row_keeps_the_work_before_it(tmp_path):

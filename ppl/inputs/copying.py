@@ -12,7 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.decoding import MARKED_CODECS, decoded
+from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, decoded, is_wide
+from ppl.inputs.readers.first_bytes import marked_codec
 from ppl.inputs.readers.json_values import item_texts, table_with_rows
 from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
@@ -53,7 +54,7 @@ def copy_rows(
                 pieces = _kept_table(source, kept, codec, options)
             else:
                 # Each byte is a character in Latin-1, so every byte comes back as it was.
-                codec = codec if codec.startswith(("utf-16", "utf-32")) else "latin-1"
+                codec = codec if is_wide(codec) else "latin-1"
                 pieces = _kept_lines(source, rows, kept, codec)
             errors = "surrogatepass" if codec.startswith("utf") else "strict"
             while some := list(islice(pieces, 256)):
@@ -62,11 +63,9 @@ def copy_rows(
 
 def _copy_mark(source: OpenFile, encoding: str, target: IO[bytes]) -> str:
     """Moves past a byte-order mark, and gives the codec of what follows."""
-    start = source.stream.peek(4)
-    for mark, codec in MARKED_CODECS.items():
-        if start.startswith(mark):
-            target.write(source.stream.read(len(mark)))
-            return codec
+    if codec := marked_codec(source.stream.peek(4)):
+        target.write(source.stream.read(len(BYTE_ORDER_MARK.encode(codec))))
+        return codec
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 

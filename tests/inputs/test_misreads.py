@@ -131,6 +131,11 @@ def test_the_wrong_kind_of_utf16_points_to_the_right_one(named):
     assert after_the_remedy(path, encoding=named) == ["hello"]
 
 
+def test_a_mark_of_the_other_byte_order_points_to_an_encoding_that_reads_it():
+    path = saved("a.txt", "\ufeffhello".encode("utf-16-be"))
+    assert after_the_remedy(path, encoding="utf-16-le") == ["hello"]
+
+
 def test_a_zero_byte_in_a_cell_does_not_make_a_file_binary():
     assert contents(saved("a.csv", b"text\ncaf\xe9\0\0\n"), encoding="cp1252") == ["café\0\0"]
 

@@ -11,23 +11,19 @@ from ppl.errors import BadRowError, first_line, option
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.opening import OpenFile
 
+BYTE_ORDER_MARK = "\ufeff"
 PIECE_CHARACTERS = 1 << 16
-# Each byte-order mark, with the codec of what follows it. That of UTF-32 begins like that of UTF-16.
-MARKED_CODECS = {
-    "\ufeff".encode(codec): codec for codec in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-}
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
 def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
     """A byte that does not decode stays in the text as a surrogate, so that it spoils only its own row."""
-    codec = marked_codec(file.stream.peek(4)) or codecs.lookup(encoding).name
-    errors = "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    text = io.TextIOWrapper(file.stream, codec, errors, newline)
+    errors = "surrogatepass" if is_wide(encoding) else "surrogateescape"
+    text = io.TextIOWrapper(file.stream, encoding, errors, newline)
     try:
-        if codec == "gb18030" and file.stream.peek(4).startswith("\ufeff".encode(codec)):
-            # Python has no codec that drops this encoding's mark.
+        # Most codecs keep a byte-order mark as the text's first character.
+        if file.stream.peek(4)[:4].decode(encoding, "replace").startswith(BYTE_ORDER_MARK):
             text.read(1)
         yield text
     except UnicodeError as error:
@@ -41,10 +37,9 @@ def decoded(file: OpenFile, encoding: str, newline: str | None = None) -> Iterat
             text.detach()
 
 
-def marked_codec(start: bytes) -> str | None:
-    """The codec that drops the byte-order mark with which these bytes begin, if they do."""
-    codec = next((codec for mark, codec in MARKED_CODECS.items() if start.startswith(mark)), None)
-    return "utf-8-sig" if codec == "utf-8" else codec and codec[: len("utf-16")]
+def is_wide(encoding: str) -> bool:
+    """Whether even an ASCII character takes several bytes."""
+    return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
 
 
 def undecodable(text: str, encoding: str) -> BadRowError | None:

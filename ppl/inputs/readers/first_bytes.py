@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 
 from ppl.errors import BadRowError, option
-from ppl.inputs.readers.decoding import marked_codec
+from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, is_wide
 from ppl.inputs.readers.opening import FORMATS, PARQUET_START, OpenFile
 from ppl.inputs.readers.options import ReadOptions
 
@@ -26,8 +26,8 @@ def not_text(start: bytes, encoding: str) -> BadRowError | None:
         return BadRowError(f"this is a Parquet file. Read it with {option('format', 'parquet')}.")
     is_utf8 = "\ufffd" not in start.decode(errors="replace")[:-1]
     if marked := marked_codec(start):
-        actual = marked.removesuffix("-sig")
-        fits = named.startswith(actual)
+        actual = marked.removesuffix("-le").removesuffix("-be")
+        fits = named.removesuffix("-sig") in (actual, marked)
     else:
         # UTF-8 may hold a zero byte too, but only UTF-8 has the letters of a word side by side.
         actual = named if is_utf8 and re.search(b"[a-z]{3}", start) else _wide_codec(start) or named
@@ -35,10 +35,19 @@ def not_text(start: bytes, encoding: str) -> BadRowError | None:
     if not fits:
         return BadRowError(f"this file is {actual}, not {encoding}. Use {option('encoding', actual)}.")
     has_controls = b"\0" in start and re.search(b"[\x01-\x08\x0e-\x1a]", start)
-    is_binary = has_controls and not is_utf8 and not named.startswith(("utf-16", "utf-32"))
+    is_binary = has_controls and not is_utf8 and not is_wide(named)
     if is_binary or start.startswith((b"PK\3\4", b"%PDF-")):
         return BadRowError("this looks like a binary file. Unpack it, or save it as UTF-8 text or Parquet.")
     return None
+
+
+def marked_codec(start: bytes) -> str | None:
+    """The codec whose byte-order mark these bytes begin with, if they do."""
+    # UTF-32 is tried before UTF-16, since its mark begins with that of UTF-16.
+    found = (
+        name for name in ("utf-8", *reversed(_WIDE_CODECS)) if start.startswith(BYTE_ORDER_MARK.encode(name))
+    )
+    return next(found, None)
 
 
 def _wide_codec(start: bytes) -> str | None:
@@ -62,7 +71,7 @@ def doubt(start: bytes, file: OpenFile, options: ReadOptions) -> str | None:
         return f"{file.name} looks like UTF-8, not {options.encoding}. If so, leave out {option('encoding')}."
     if file.format != "text" or options.format is not None:
         return None
-    text = start.decode(marked_codec(start) or options.encoding, "replace")
+    text = start.decode(options.encoding, "replace").removeprefix(BYTE_ORDER_MARK)
     suffixes = [suffix.lower() for suffix in PurePosixPath(file.name).suffixes]
     formats = [FORMATS[suffix] for suffix in suffixes if suffix in FORMATS]
     formats += [format for format, pattern in _STARTS.items() if pattern.match(text)]

@@ -141,9 +141,8 @@ class Rules:
     def completion_windows(self, count: int, prompt: int, bos: str, prefix_length: int) -> Iterator[Window]:
         if self.protocol is not SLIDING:
             raise PplError(f"The {self.protocol.name} protocol has no prompts. Use the sliding protocol.")
-        return windows.completion(
-            count, prompt, self.window, self.stride, bos, prefix_length if bos == "window" else 1
-        )
+        stride, reserved = self.stride_under(bos, prefix_length), prefix_length if bos == "window" else 1
+        return windows.completion(count, prompt, self.window, stride, bos, reserved)
 
     def stride_under(self, bos: str, prefix_length: int = 1) -> int:
         """A prefix in every window leaves less room for text."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ppl
+from ppl.core.protocols import Rules
 from tests import tiny
 
 MODEL = tiny.model()
@@ -87,3 +88,9 @@ def test_default_windows(protocol, context, window):
 def test_what_contradicts_a_protocol_is_refused(texts, options, message):
     with pytest.raises(ppl.PplError, match=message):
         ppl.perplexity(MODEL, texts, tokenizer=tiny.tokenizer(), **options)
+
+
+def test_a_window_that_the_prefix_fills_is_refused_for_completions_too():
+    rules = Rules.settle("sliding", 2, None, "window", None)
+    with pytest.raises(ppl.PplError, match="puts 2 tokens before a text"):
+        rules.completion_windows(5, 3, "window", prefix_length=2)

@@ -65,7 +65,8 @@ def unescaped(text: str) -> str:
 def check_not_an_input(output: Path, files: list[str]) -> None:
     for name in files:
         for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
-            if match and output.resolve().is_relative_to(Path(match).expanduser().resolve()):
+            # Path.expanduser raises an error for a name such as ~notes.txt.
+            if match and output.resolve().is_relative_to(os.path.realpath(os.path.expanduser(match))):  # noqa: PTH111
                 raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')
 
 

@@ -46,7 +46,7 @@ def read(
     group_by: str | Sequence[str] | None = None,
     choices: str | Sequence[str] | None = None,
     answer_field: str | None = None,
-    exclude: Sequence[PathLike] = (),
+    exclude: PathLike | Sequence[PathLike] = (),
 ) -> Source:
     """Documents to pass as `texts`, streamed from files, folders, patterns, "-" or a data set.
 
@@ -80,7 +80,7 @@ def read(
     if isinstance(found, Source):
         _check_groups([found], groups)
     else:
-        files = input_files(found, format, exclude)
+        files = input_files(found, format, [exclude] if isinstance(exclude, str | os.PathLike) else exclude)
         _check_formats(files, options)
         if not skip_bad_rows:
             _check_start(files, options)

@@ -92,6 +92,12 @@ def test_outputs_are_never_inputs(path):
     assert contents(path, exclude=["run", Path("report.html").resolve()]) == ["a.txt", "run2/b.txt"]
 
 
+@pytest.mark.parametrize("kind", [str, Path])
+def test_one_path_to_exclude_needs_no_list(kind):
+    write("data/a.txt", "data/run/b.txt")
+    assert contents("data", exclude=kind("data/run")) == ["data/a.txt"]
+
+
 def test_an_output_folder_may_hold_the_input_folder():
     write("data/a.txt")
     assert contents("data", exclude=["."]) == ["data/a.txt"]

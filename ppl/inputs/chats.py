@@ -1,7 +1,7 @@
 """A chat in the one form that templates take, from the forms in which people save it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from ppl.inputs.documents import is_sequence
 
 Message = dict[str, Any]
 ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "ipython"})
-_OTHER_NAMES = {
+OTHER_ROLE_NAMES = {
     "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "chatbot", "function_call"], "assistant"),
     **dict.fromkeys(["function", "function_response", "observation"], "tool"),
@@ -32,6 +32,8 @@ class Chat:
     scored: list[int]
     # What else the template is given, such as `tools` and `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
+    # A line for each text in the row that is in none of the messages.
+    omissions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,31 @@ def chat_of(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReadi
     if isinstance(answer, str) and prompt is None:
         raise BadRowError(_NOT_A_CHAT)
     before, saved = _listed(prompt, "user"), _listed(answer, "assistant")
-    # ShareGPT's files may keep the system prompt beside the messages.
-    if saved[0].get("from", "system") != "system" and not before and isinstance(row.get("system"), str):
-        saved[:0] = [{"role": "system", "content": row["system"]}] if row["system"] else []
     # A row that was once in Arrow shows it by its null "tool_calls".
     is_padded = reading.from_arrow or any(each.get("tool_calls", ()) is None for each in (*before, *saved))
-    context, messages = ([_message(each, is_padded) for each in part] for part in (before, saved))
+    context, messages = ([message_of(each, is_padded) for each in part] for part in (before, saved))
     if _holds_its_prompt(messages, context, isinstance(prompt, str)):
         first = 0 if isinstance(prompt, str) else len(context)
     else:
         first, messages, saved = len(context), context + messages, before + saved
+    # ShareGPT's files may keep the system prompt beside the messages.
+    system = row.get("system")
+    if saved[0].get("from", "system") != "system" and isinstance(system, str) and system:
+        opening = {"role": "system", "content": system}
+        first, messages, saved = first + 1, [opening, *messages], [opening, *saved]
     turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
     scored = [turn for turn in turns[-1 if reading.last_turn else 0 :] if _is_scored(saved[turn])]
-    return Chat(messages, scored, _variables(row, is_padded))
+    return Chat(messages, scored, _variables(row, is_padded), tuple(_omissions(messages, system, prompt)))
+
+
+def _omissions(messages: list[Message], system: Any, prompt: Any) -> Iterator[str]:
+    def is_missing(text: Any) -> bool:
+        return isinstance(text, str) and not any(text.strip() in str(each["content"]) for each in messages)
+
+    if is_missing(system):
+        yield 'Chats whose "system" field is not read (make it the first message, with the role "system")'
+    if is_missing(prompt):
+        yield "Chats whose prompt is not read, since their messages begin with another turn of the user's"
 
 
 def _holds_its_prompt(messages: list[Message], prompt: list[Message], was_text: bool) -> bool:
@@ -85,7 +99,7 @@ def _listed(messages: Any, role: str) -> list[Mapping[str, Any]]:
     return list(messages)
 
 
-def _message(saved: Mapping[str, Any], is_padded: bool) -> Message:
+def message_of(saved: Mapping[str, Any], is_padded: bool) -> Message:
     role = saved.get("role")
     if len(saved) == 2 and type(saved.get("content")) is str and type(role) is str and role in ROLES:
         # Most messages are in this form already.
@@ -102,7 +116,7 @@ def _message(saved: Mapping[str, Any], is_padded: bool) -> Message:
     ):
         raise BadRowError(_NOT_A_CHAT)
     name = role.strip().lower()
-    message["role"] = name if name in ROLES else _OTHER_NAMES.get(name, role)
+    message["role"] = name if name in ROLES else OTHER_ROLE_NAMES.get(name, role)
     calls = message.pop("content", None) if name == "function_call" else message.pop("function_call", None)
     if calls := _parsed(message.pop("tool_calls", None) or calls, "a message's tool calls"):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]

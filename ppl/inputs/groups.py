@@ -1,13 +1,12 @@
 """The groups that a row belongs to, one for each field of `group_by`."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ppl.errors import PplError, option
-from ppl.inputs.rows import Row
+from ppl.inputs.rows import Row, nan_as_null
 
 MOST_GROUPS = 10_000
 # The group of the rows in which the field is missing, null or empty.
@@ -31,7 +30,7 @@ def group_value(value: Any, path: Sequence[str]) -> str | None:
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         value = value.get(key) if isinstance(value, Mapping) else None
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if nan_as_null(value) is None:
         return None
     is_json = isinstance(value, bool | list | dict)
     text = json.dumps(value, default=str, ensure_ascii=False) if is_json else str(value)

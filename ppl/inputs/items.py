@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from ppl.errors import BadRowError
-from ppl.inputs.chats import BESIDE_CHAT
+from ppl.inputs.chats import BESIDE_CHAT, message_of
 from ppl.inputs.documents import is_sequence, shared_length, utf8
 from ppl.inputs.shapes import holds_messages
 
@@ -99,7 +99,8 @@ def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, A
 
 
 def _bytes_of_turns(turns: Sequence[Mapping[str, Any]], at: int) -> int:
-    parts = (turn.get(key) for turn in turns for key in ("content", "value", "tool_calls", "function_call"))
+    messages = (message_of(turn, is_padded=True) for turn in turns)
+    parts = (message.get(key) for message in messages for key in ("content", "tool_calls"))
     if size := sum(len(utf8(str(part))) for part in parts if part):
         return size
     raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")

@@ -98,11 +98,16 @@ def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
 
 
 def _plain(cell: Any) -> Any:
-    """A cell of an Arrow or pandas column. pandas writes a null as NaN or NA."""
-    if hasattr(cell, "as_py"):
-        return cell.as_py()
-    is_null = math.isnan(cell) if isinstance(cell, float) else type(cell).__name__ == "NAType"
-    return None if is_null else cell
+    """A cell of an Arrow or pandas column, or a row that pandas' `to_dict` made."""
+    if type(cell) is dict:
+        return {name: nan_as_null(value) for name, value in cell.items()}
+    return cell.as_py() if hasattr(cell, "as_py") else nan_as_null(cell)
+
+
+def nan_as_null(value: Any) -> Any:
+    """pandas holds a null as NaN or NA, and Python's `json` writes NaN out as it is."""
+    is_null = math.isnan(value) if isinstance(value, float) else type(value).__name__ == "NAType"
+    return None if is_null else value
 
 
 def _documents_in(texts: Any) -> Iterable[Any]:

@@ -47,7 +47,7 @@ class ChatTemplate:
         if any(first[1] > second[0] for first, second in pairwise(spans)):
             raise BadRowError("the chat template writes the assistant's turns out of order.")
         literals = self._literals(chat, rendering.text, writer)
-        omissions = tuple(_omissions(chat, rendering.text, turns, writer.template.reads_tools))
+        omissions = (*chat.omissions, *_omissions(chat, rendering.text, turns, writer.template.reads_tools))
         return Document(index, "chat", rendering.text, spans, literals, id=id, omissions=omissions)
 
     def _new_writer(self, has_tools: bool, settings: str) -> "_Writer":

@@ -125,6 +125,7 @@ def test_an_ambiguous_header_is_refused(rows_of, data, message):
     [
         '\n\n{"text": "one, two"}\n  \n\ufeff{"Text": "café", "stars": 1}',
         '[{"text": "one, two"}, {"text": "café"}]',
+        '[ {"text": "one, two"}, {"text": "café"} ]',
         '[\n {"text": "one, two"}\n]\n[]\n[{"text": "café"}]\n',
         '"one, two"\n"café"\n',
     ],

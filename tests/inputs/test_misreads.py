@@ -245,6 +245,8 @@ def test_pandas_json_gives_its_rows(orient, indent):
         ({"version": 1, "data": numbered(TEXTS)}, {}, TEXTS),
         ({"rows": numbered(TEXTS)}, {}, TEXTS),
         ({"data": TEXTS}, {}, TEXTS),
+        ({"data": [{"role": "nurse", "text": "a"}]}, {}, ["a"]),
+        ({"talk": [{"from": "human"}]}, {"chat": True}, [{"messages": [{"from": "human"}]}]),
         ({"body": dict(enumerate(TEXTS))}, {}, TEXTS),
         ({"text": "own", "data": numbered(TEXTS)}, {}, ["own"]),
         ({"data": [5, 6]}, {}, [{"input_ids": [5, 6]}]),

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import ppl
 from ppl.cli.flags import InputFlags, OutputFlags
 from ppl.cli.inputs import source_of
+from ppl.inputs.items import item_of
 from tests import tiny
 from tests.chats import MODEL, assistant, call, scorer_with, shown, user
 
@@ -67,6 +69,10 @@ SHAPES = {
         {"conversations": said(("human", "Tea?"), ("gpt", "Yes.")), "system": "S"},
         "<open>system:S<close>" + TEA,
     ),
+    "ShareGPT preference": (
+        {"prompt": said(("human", "Tea?")), "chosen": said(("gpt", "Yes.")), "system": "S"},
+        "<open>system:S<close>" + TEA,
+    ),
     "ShareGPT with tools": (
         {
             "conversations": said(
@@ -119,6 +125,51 @@ def test_a_data_set_gives_no_call_the_arguments_of_another(tmp_path):
     parquet = ppl.read(saved(tmp_path, rows, "parquet"), chat=True, limit=1)
     for source in (data.select([0]), ppl.read(dataset=tmp_path / "data", chat=True, limit=1), parquet):
         assert shown(SCORER, source) == BOIL
+
+
+@pytest.mark.filterwarnings("error:Chats whose")
+def test_a_prompt_or_a_system_field_that_the_messages_repeat_gives_no_warning():
+    row = {"system": "S", "prompt": "Tea?\n", "chosen": [{"role": "system", "content": "S"}, *CHAT[:2]]}
+    assert shown(SCORER, row) == "<open>system:S<close>" + TEA
+
+
+def test_an_array_of_chats_is_read_under_the_suffix_jsonl(tmp_path):
+    path = saved(tmp_path, [[{"id": 1, "messages": CHAT[:2]}]])
+    assert shown(SCORER, ppl.read(path, chat=True)) == TEA
+
+
+def test_chats_are_read_from_the_csv_that_pandas_writes(tmp_path):
+    pd.DataFrame({"messages": [CHAT[:2]]}).to_csv(tmp_path / "rows.csv")
+    assert shown(SCORER, ppl.read(tmp_path / "rows.csv", chat=True)) == TEA
+
+
+def test_a_null_in_a_row_of_pandas_is_a_null():
+    rows = pd.DataFrame([{"messages": CHAT[:2]}, {"messages": CHAT, "tools": TOOLS}]).to_dict("records")
+    assert shown(SCORER, rows[0]) == TEA
+
+
+@pytest.mark.parametrize("answer", ['[{"name": "Ann", "role": "nurse"}]', '[{"from": "A", "value": "B"}]'])
+def test_an_answer_in_json_is_not_taken_for_messages(tmp_path, answer):
+    path = saved(tmp_path, [{"prompt": "Tea?", "completion": answer}])
+    assert shown(SCORER, ppl.read(path, chat=True)) == TEA.replace("Yes.", answer)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"chosen": CHAT}, {"field": "chosen"}),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:2]}, {"prompt_field": "prompt"}),
+        ({"prompt": "Tea?", "completion": json.dumps(CHAT[1:2])[:-4]}, {"chat": True}),
+    ],
+)
+def test_messages_in_a_cell_that_are_scored_as_text_get_a_warning(tmp_path, row, flags):
+    with pytest.warns(ppl.PplWarning, match="looks like a chat's messages.*--chat"):
+        SCORER.score(ppl.read(saved(tmp_path, [row], "csv"), **flags))
+
+
+def test_a_choice_has_the_bytes_of_its_text_in_whatever_form_it_is_saved():
+    choices = [[assistant(parts("Ye", "s."))], said(("gpt", "Né"))]
+    assert item_of({"prompt": "Tea?", "choices": choices}, "", False).bytes == (4, 3)
 
 
 def test_a_null_argument_in_json_stays():

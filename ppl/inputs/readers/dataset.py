@@ -7,7 +7,8 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.layout import find_layout, listed, object_rows
+from ppl.inputs.readers.fields import listed
+from ppl.inputs.readers.layout import find_layout, object_rows
 from ppl.inputs.readers.opening import unreadable, without_secrets
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row, Source, counted

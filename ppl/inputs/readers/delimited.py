@@ -1,7 +1,6 @@
 """CSV and TSV: the rows below the header."""
 
 import csv
-import json
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -12,10 +11,12 @@ from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.documents import Place
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
+from ppl.inputs.readers.fields import quoted
 from ppl.inputs.readers.header import Header, find_header, is_filled
-from ppl.inputs.readers.layout import Layout, quoted
+from ppl.inputs.readers.layout import Layout
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.values import as_list
 from ppl.inputs.rows import Row
 
 _HEADER_LINES = 50
@@ -174,7 +175,6 @@ def _value(header: Header, layout: Layout, encoding: str, cells: list[str], colu
         raise error
     if column not in layout.lists:
         return cell
-    try:
-        return json.loads(cell) if cell else None
-    except (ValueError, RecursionError):
-        raise BadRowError(f"the field {quoted(column)} must hold a list, written as JSON.") from None
+    if isinstance(value := as_list(cell or None), str):
+        raise BadRowError(f"the field {quoted(column)} must hold a list, written as JSON.")
+    return value

@@ -10,7 +10,8 @@ from itertools import pairwise
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.readers.decoding import undecodable
-from ppl.inputs.readers.layout import Layout, find_layout, folded, quoted
+from ppl.inputs.readers.fields import folded, quoted
+from ppl.inputs.readers.layout import Layout, find_layout
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 

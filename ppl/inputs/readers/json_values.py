@@ -10,10 +10,12 @@ from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.documents import Place
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
-from ppl.inputs.readers.layout import folded, object_rows, quoted
+from ppl.inputs.readers.fields import folded, quoted
+from ppl.inputs.readers.layout import object_rows
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row
+from ppl.inputs.shapes import holds_messages
 
 # Files that were joined end to end have byte-order marks between their values.
 _SPACE = " \t\r\n\ufeff"
@@ -29,7 +31,7 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         line, start = 1, text.readline(PIECE_CHARACTERS)
         while start.isspace():
             line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
-        if _is_json_lines(start.strip(), file.format, options.chat):
+        if _is_json_lines(start.strip(), file.format, options):
             lines = enumerate(bounded_lines(text, start), line)
             values: Iterator[tuple[Any, Place]] = (
                 (_line_value(each, options.encoding, number == line), Place(file.name, number))
@@ -61,7 +63,7 @@ def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
     match rows, value.get("columns"):
         case [list(), *_], list(names) if all(isinstance(row, list) for row in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
-        case [{"role": _}, *_], _:
+        case [dict() as row, *_], _ if holds_messages(row) and not _has_field(row, options):
             # These are the messages of one chat.
             return None
         case [dict() | str() as row, *_], _ if "data" in value or isinstance(row, dict):
@@ -97,11 +99,13 @@ def _is_by_column(value: dict[str, Any], options: ReadOptions) -> bool:
     return is_grid and (_has_field(value, options) or all(map(str.isdigit, parts[0])))
 
 
-def _is_json_lines(first: str, format: str, chat: bool) -> bool:
+def _is_json_lines(first: str, format: str, options: ReadOptions) -> bool:
     if format == "json":
         return not (first.startswith("[") or first.endswith(("{", "[", ",")))
-    # A row of JSON Lines may be a list too: of token ids, or of a chat's messages.
-    return first not in ("[", "{") and (chat or not first.startswith("[{"))
+    # A row of JSON Lines may be a list too: of token ids, or of a chat's messages, which lack the field to score.
+    fields = "|".join(map(re.escape, options.document_fields))
+    array_start = r"\[\s*\{" + (rf'[^{{]*"({fields})"\s*:' if options.chat else "")
+    return first not in ("[", "{") and not re.match(array_start, first, re.IGNORECASE)
 
 
 def _line_value(line: str | None, encoding: str, is_first: bool) -> Any:

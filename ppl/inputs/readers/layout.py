@@ -1,12 +1,7 @@
 """Which fields of a row hold its document, and how their values become a `Row`."""
 
-import ast
-import json
-import math
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -16,18 +11,14 @@ from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place
 from ppl.inputs.groups import group_value
 from ppl.inputs.items import IF_MISSING, unread_fields
-from ppl.inputs.readers import limits
+from ppl.inputs.readers.fields import find_field, folded, no_field, quoted, required_field
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
-from ppl.inputs.rows import Row
-from ppl.inputs.shapes import ANSWER_FIELDS, CHAT_FIELDS, holds_messages
+from ppl.inputs.readers.values import as_id, as_list, as_messages, as_prompt_text, as_text
+from ppl.inputs.rows import Row, nan_as_null
+from ppl.inputs.shapes import ANSWER_FIELDS, holds_messages
 
 # A file whose only field has one of these names lacks its text column, or needs `chat`.
 _NEVER_TEXT = ("id", "messages")
-# NumPy puts no comma after a string or an object in an array, and wraps an inner array in a call.
-_NUMPY_SYNTAX = re.compile(
-    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?|array\(|,\s*dtype=object\)"""
-)
-_NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
 
 
 @dataclass(frozen=True)
@@ -62,15 +53,15 @@ class Layout:
     def row(self, value_of: Callable[[str], Any], where: Place) -> Row:
         """`value_of` gives a field's value by its name, or raises BadRowError."""
         try:
-            content, id = self._content(value_of), None if self.id is None else _id(value_of(self.id))
+            content, id = self._content(value_of), None if self.id is None else as_id(value_of(self.id))
             groups = [name and group_value(value_of(name), path) for name, path in self.groups]
             return Row(content, where, id, tuple(groups))
         except BadRowError as error:
             return Row(error, where)
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
-        value = _nan_as_null(value_of(self.document))
-        extras = {folded(name): _nan_as_null(value_of(name)) for name in self.extras} if self.extras else {}
+        value = nan_as_null(value_of(self.document))
+        extras = {folded(name): nan_as_null(value_of(name)) for name in self.extras} if self.extras else {}
         if self.prompt:
             prompt, answer = self._prompt(value_of), self._turns(value, self.document)
             if self.chat and isinstance(answer, str):
@@ -85,7 +76,7 @@ class Layout:
                 )
             return {"messages": value} | extras
         if not (self.lists or (isinstance(value, list) and all(type(first) is int for first in value[:1]))):
-            return _text(value, self.document)
+            return as_text(value, self.document)
         if value and isinstance(value, str):
             raise BadRowError(
                 f"the field {quoted(self.document)} holds text. Save it as a list of token ids."
@@ -97,14 +88,18 @@ class Layout:
     def _prompt(self, value_of: Callable[[str], Any]) -> Any:
         (text, name), *others = self.prompt
         if name and not text and not others:
-            return self._turns(_nan_as_null(value_of(name)), name)
-        return "".join(text + (_filled(value_of(name), name) if name else "") for text, name in self.prompt)
+            return self._turns(nan_as_null(value_of(name)), name)
+        return "".join(
+            text + (as_prompt_text(value_of(name), name) if name else "") for text, name in self.prompt
+        )
 
     def _turns(self, value: Any, name: str) -> Any:
         """Text, or a list of messages. A chat's table may hold that list written out."""
-        value = _as_messages(value) if self.chat else value
+        value = as_messages(value) if self.chat else value
         return (
-            value if holds_messages(value) or (self.chat and isinstance(value, list)) else _text(value, name)
+            value
+            if holds_messages(value) or (self.chat and isinstance(value, list))
+            else as_text(value, name)
         )
 
 
@@ -124,16 +119,16 @@ class ItemLayout(Layout):
         return []
 
     def _turns(self, value: Any, name: str) -> Any:
-        return super()._turns(_as_messages(value), name)
+        return super()._turns(as_messages(value), name)
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
         choices = [value_of(name) for name in self.choices]
         choices = [self._turns(it, self.document) if isinstance(it, str) else it for it in choices]
         # An answer may name its choice's field, as in MMLU's columns A to D. A number still counts from 0.
         labels = [None if name.isdigit() else name for name in self.choices]
-        return {folded(name): _nan_as_null(value_of(name)) for name in self.extras} | {
+        return {folded(name): nan_as_null(value_of(name)) for name in self.extras} | {
             "prompt": self._prompt(value_of) if self.prompt else None,
-            "choices": {"text": choices, "label": labels} if len(choices) > 1 else _as_list(choices[0]),
+            "choices": {"text": choices, "label": labels} if len(choices) > 1 else as_list(choices[0]),
             "answer": value_of(self.answer) if self.answer else 0,
             "chat": self.chat,
         }
@@ -142,11 +137,11 @@ class ItemLayout(Layout):
 def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     # pandas saves its index under no name in CSV, and under this one in Parquet.
     names = [name for name in names if name.strip() and not name.startswith("__index_level_")]
-    id = _required(options.id_field, names, "id_field")
+    id = required_field(options.id_field, names, "id_field")
     keyword = "prompt_field" if options.prompt is None else "prompt"
-    prompt = tuple((text, _required(name, names, keyword)) for text, name in options.prompt_parts)
+    prompt = tuple((text, required_field(name, names, keyword)) for text, name in options.prompt_parts)
     others = [name for name in names if all(name != used for _, used in prompt)]
-    document = next(filter(None, (_find(name, others) for name in options.document_fields)), None)
+    document = next(filter(None, (find_field(name, others) for name in options.document_fields)), None)
     guessed = document is None
     groups = tuple(_group_field(name, names) for name in options.group_by)
     if options.choices:
@@ -154,53 +149,41 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     if document is None:
         others = [name for name in others if name != id]
         if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
-            raise _no_field(options.document_fields[0], names, "field")
+            raise no_field(options.document_fields[0], names, "field")
         document = others[0]
-    if options.chat and not prompt and folded(document) in ANSWER_FIELDS and (name := _find("prompt", names)):
+    if (
+        options.chat
+        and not prompt
+        and folded(document) in ANSWER_FIELDS
+        and (name := find_field("prompt", names))
+    ):
         prompt = (("", name),)
     beside = BESIDE_CHAT if options.chat or prompt else BESIDE_IDS if folded(document) == TOKEN_IDS else ()
     others = [name for name in others if name != document]
-    extras = tuple(filter(None, (_find(name, others) for name in beside)))
+    extras = tuple(filter(None, (find_field(name, others) for name in beside)))
     return Layout(document, prompt, id, options.chat, extras, guessed, groups)
 
 
 def _item_layout(layout: Layout, names: Sequence[str], options: ReadOptions) -> ItemLayout:
-    choices = tuple(str(_required(name, names, "choices")) for name in options.choices)
+    choices = tuple(str(required_field(name, names, "choices")) for name in options.choices)
     others = [name for name in names if name not in choices]
-    answer = _required(options.answer_field, names, "answer_field") or _find("answer", others)
-    prompt = layout.prompt or tuple(("", name) for name in [_find("prompt", others)] if name)
+    answer = required_field(options.answer_field, names, "answer_field") or find_field("answer", others)
+    prompt = layout.prompt or tuple(("", name) for name in [find_field("prompt", others)] if name)
     for role, name in unread_fields(others, prompt=bool(prompt), answer=bool(answer)):
         remedy = f"To read it, use {option(f'{role}_field', name)}."
         message = f"The field {quoted(name)} is not read, so {IF_MISSING[role]}. {remedy}"
         warnings.warn(message, PplWarning, stacklevel=1)
-    extras = tuple(filter(None, (_find(name, others) for name in BESIDE_CHAT)))
+    extras = tuple(filter(None, (find_field(name, others) for name in BESIDE_CHAT)))
     return ItemLayout(
         choices[0], prompt, layout.id, layout.chat, extras, False, layout.groups, choices, answer
     )
-
-
-def _as_list(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas and `datasets` write it."""
-    for parse in (json.loads, _literal) if isinstance(value, str) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(value)
-    return value
-
-
-def _literal(text: str) -> Any:
-    return ast.literal_eval(_NUMPY_SYNTAX.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
-
-
-def _as_messages(value: Any) -> Any:
-    is_list = isinstance(value, str) and re.match(r"\[\s*\{", value)
-    return parsed if is_list and holds_messages(parsed := _as_list(value)) else value
 
 
 def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     """A dot leads into an object, unless it is part of a field's own name."""
     keys = wanted.split(".")
     for count in range(len(keys), 0, -1):
-        if name := _find(".".join(keys[:count]), names):
+        if name := find_field(".".join(keys[:count]), names):
             return name, keys[count:]
     return None, ()
 
@@ -229,13 +212,9 @@ def object_rows(values: Iterable[tuple[Any, Place]], options: ReadOptions) -> It
 def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layout:
     if names is not None:
         return find_layout(names, options)
-    if named := next(
-        filter(
-            None, (options.field, *options.choices, *(n for _, n in options.prompt_parts), options.id_field)
-        ),
-        None,
-    ):
-        raise BadRowError(f"this row is not an object, so it has no field {quoted(named)}.")
+    prompts = (name for _, name in options.prompt_parts)
+    for name in filter(None, (options.field, *options.choices, *prompts, options.id_field)):
+        raise BadRowError(f"this row is not an object, so it has no field {quoted(name)}.")
     # A bare string or list is the document itself.
     return Layout("", chat=options.chat, guessed=True)
 
@@ -247,88 +226,3 @@ def _disagreement(first: Layout, layout: Layout, where: Place) -> Row:
         # The earlier rows are the wrong ones, so skipping this one and all like it would keep the wrong text.
         raise PplError(f"{where}: {cause} Choose one with {option('field')}.")
     return Row(BadRowError(f"{cause} Give every row the same field."), where)
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
-def quoted(name: str) -> str:
-    short = name if len(name) <= _CHARACTERS_SHOWN else name[:_CHARACTERS_SHOWN] + "…"
-    return json.dumps(short, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = [quoted(name) for name in names[:_NAMES_SHOWN]]
-    if len(names) > _NAMES_SHOWN:
-        shown.append(f"{len(names) - _NAMES_SHOWN} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
-
-
-def _find(wanted: str, names: Sequence[str]) -> str | None:
-    """The name that matches exactly, or else the one that matches in another letter case."""
-    found = [name for name in names if name == wanted] or [n for n in names if folded(n) == folded(wanted)]
-    if len(found) > 1:
-        raise BadRowError(f"the fields {listed(found)} could each be {quoted(wanted)}. Rename all but one.")
-    return found[0] if found else None
-
-
-def _required(wanted: str | None, names: Sequence[str], keyword: str) -> str | None:
-    if wanted is None:
-        return None
-    if name := _find(wanted, names):
-        return name
-    raise _no_field(wanted, names, keyword)
-
-
-def _no_field(wanted: str, names: Sequence[str], keyword: str) -> BadRowError:
-    if not names:
-        return BadRowError(f"no field {quoted(wanted)}, nor any other.")
-    has = "Its fields are" if len(names) > 1 else "Its only field is"
-    remedy, known = f"choose one with {option(keyword)}", set(map(folded, names))
-    if keyword == "field" and not known.isdisjoint(CHAT_FIELDS):
-        remedy += f", or use {option('chat', True)}"
-    elif keyword == "field" and "prompt" in known:
-        remedy += f", and give it its prompt with {option('prompt_field', 'prompt')}"
-    return BadRowError(f"no field {quoted(wanted)}. {has} {listed(names)}; {remedy}.")
-
-
-def _nan_as_null(value: Any) -> Any:
-    """pandas holds a missing text as NaN, and Python's `json` writes that out as it is."""
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def _text(value: object, name: str) -> str | None:
-    if value is None:
-        return None
-    if isinstance(value, str):
-        if len(value) > limits.ROW_CHARACTERS:
-            raise limits.row_too_large()
-        return value
-    subject = f"the field {quoted(name)}" if name else "this row"
-    if isinstance(value, list) and holds_messages(value):
-        field = f" and {option('field', name)}" if name else ""
-        raise BadRowError(
-            f"{subject} holds messages, not text. Score them with {option('chat', True)}{field}."
-        )
-    if isinstance(value, list | Mapping):
-        kind = "a list" if isinstance(value, list) else "an object"
-        raise BadRowError(f"{subject} holds {kind}, not text. Save each document as a row of its own.")
-    raise BadRowError(f"{subject} holds {value!r:.60}, not text.")
-
-
-def _filled(value: Any, name: str) -> str:
-    """A field's value in a prompt's template."""
-    value = _nan_as_null(value)
-    return str(value) if isinstance(value, int | float) else _text(value, name) or ""
-
-
-def _id(value: object) -> str | None:
-    if value is None:
-        return None
-    id = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
-    try:
-        id.encode()
-    except UnicodeEncodeError:
-        raise BadRowError("its id holds a lone surrogate, which is not text.") from None
-    return id

@@ -9,7 +9,8 @@ from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.layout import find_layout, quoted
+from ppl.inputs.readers.fields import quoted
+from ppl.inputs.readers.layout import find_layout
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row

@@ -262,6 +262,11 @@ def test_objects_that_each_hold_a_list_are_not_one_table():
         read(saved("a.jsonl", '{"data": [{"text": "a"}]}\n' * 2))
 
 
+def test_the_only_item_of_an_array_is_a_row_and_not_a_table():
+    with pytest.raises(PplError, match='item 1: the field "text" holds an object'):
+        read(saved("a.json", '[{"text": {"en": "Tea", "fr": "Thé"}}]'))
+
+
 @pytest.mark.parametrize("format", ["jsonl", "json"])
 def test_nan_is_a_missing_text(format):
     path = saved(f"a.{format}", serialized(numbered(["a", float("nan"), "b"]), format))

@@ -41,7 +41,8 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         else:
             values = _Cursor(text, start, line, file.name, options.encoding).values()
         first = list(islice(values, 1))
-        rows = _table_inside(first[0][0], options) if first else None
+        is_array = start.lstrip(_SPACE).startswith("[")
+        rows = _table_inside(first[0][0], options) if first and not is_array else None
         first += [] if rows is None else islice(values, 1)
         if rows is not None and len(first) == 1:
             first = [(row, Place(file.name, number, "row")) for number, row in enumerate(rows, 1)]

@@ -65,37 +65,44 @@ def read(
     else:
         _refuse(f"needs {option('choices')}.", answer_field=answer_field)
     _check_options(options, join, last_turn)
-    found: Source | Sequence[PathLike] = paths
+    excluded = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
+        source = _files_source(paths, excluded, options, skip_bad_rows)
+    elif paths:
+        raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
     else:
-        if paths:
-            raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
         reason = f"is for files, not for {option('dataset')}. Leave it out."
         _refuse(reason, format=format, lines=lines)
         found = open_dataset(os.fspath(dataset), subset, split, options)
         if isinstance(found, Source):
             _refuse(reason, encoding=encoding, quotes=quotes)
-    from_arrow = isinstance(found, Source)
-    if isinstance(found, Source):
-        _check_groups([found], groups)
-    else:
-        files = input_files(found, format, [exclude] if isinstance(exclude, str | os.PathLike) else exclude)
-        _check_formats(files, options)
-        if not skip_bad_rows:
-            _check_start(files, options)
-        if all(file.size is not None for file in files):
-            _check_groups((file_source([file], options) for file in files if file.format != "text"), groups)
-        found, from_arrow = file_source(files, options), files[0].format == "parquet"
+            _check_groups([found], groups)
+            source = replace(found, chats=ChatReading(from_arrow=True))
+        else:
+            source = _files_source(found, excluded, options, skip_bad_rows)
     keywords = {name: value for name, value in asdict(options).items() if name not in _NOT_SAVED}
     return replace(
-        limited(found, limit),
+        limited(source, limit),
         join=join,
         skip_bad_rows=skip_bad_rows,
-        chats=ChatReading(last_turn, from_arrow),
+        chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
         reading={"options": keywords, "limit": limit},
     )
+
+
+def _files_source(
+    paths: Sequence[PathLike], exclude: Sequence[PathLike], options: ReadOptions, skip_bad_rows: bool
+) -> Source:
+    files = input_files(paths, options.format, exclude)
+    _check_formats(files, options)
+    if not skip_bad_rows:
+        _check_start(files, options)
+    if all(file.size is not None for file in files):
+        tables = (file_source([file], options) for file in files if file.format != "text")
+        _check_groups(tables, options.group_by)
+    return replace(file_source(files, options), chats=ChatReading(from_arrow=files[0].format == "parquet"))
 
 
 def limited(source: Source, limit: int | None) -> Source:
@@ -176,7 +183,7 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
     else:
         # Beside shards, a text file is more often a list of checksums or a note than part of the corpus.
         message = f"{texts[0].name} is scored as plain text, beside tables. {remedy}"
-        warnings.warn(message, PplWarning, stacklevel=3)
+        warnings.warn(message, PplWarning, stacklevel=4)
 
 
 def _check_groups(sources: Iterable[Source], fields: Sequence[str]) -> None:

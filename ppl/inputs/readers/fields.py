@@ -1,7 +1,7 @@
 """Finds a field by its name, in any letter case, and names fields in messages."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ppl.errors import BadRowError, option
 from ppl.inputs.shapes import CHAT_FIELDS
@@ -31,6 +31,11 @@ def find_field(wanted: str, names: Sequence[str]) -> str | None:
     if len(found) > 1:
         raise BadRowError(f"the fields {listed(found)} could each be {quoted(wanted)}. Rename all but one.")
     return found[0] if found else None
+
+
+def found_fields(wanted: Iterable[str], names: Sequence[str]) -> Iterator[str]:
+    """Those of the wanted fields that there are, in their order."""
+    return filter(None, (find_field(name, names) for name in wanted))
 
 
 def required_field(wanted: str | None, names: Sequence[str], keyword: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place
 from ppl.inputs.groups import group_value
 from ppl.inputs.items import IF_MISSING, unread_fields
-from ppl.inputs.readers.fields import find_field, folded, no_field, quoted, required_field
+from ppl.inputs.readers.fields import find_field, folded, found_fields, no_field, quoted, required_field
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
 from ppl.inputs.readers.values import as_id, as_list, as_messages, as_prompt_text, as_text
 from ppl.inputs.rows import Row, nan_as_null
@@ -61,7 +61,7 @@ class Layout:
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
         value = nan_as_null(value_of(self.document))
-        extras = {folded(name): nan_as_null(value_of(name)) for name in self.extras} if self.extras else {}
+        extras = self._extras(value_of) if self.extras else {}
         if self.prompt:
             prompt, answer = self._prompt(value_of), self._turns(value, self.document)
             if self.chat and isinstance(answer, str):
@@ -85,6 +85,9 @@ class Layout:
         extras = {name: extra for name, extra in extras.items() if not isinstance(extra, int | float)}
         return {TOKEN_IDS: [] if value in (None, "") else value} | extras
 
+    def _extras(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
+        return {folded(name): nan_as_null(value_of(name)) for name in self.extras}
+
     def _prompt(self, value_of: Callable[[str], Any]) -> Any:
         (text, name), *others = self.prompt
         if name and not text and not others:
@@ -96,11 +99,8 @@ class Layout:
     def _turns(self, value: Any, name: str) -> Any:
         """Text, or a list of messages. A chat's table may hold that list written out."""
         value = as_messages(value) if self.chat else value
-        return (
-            value
-            if holds_messages(value) or (self.chat and isinstance(value, list))
-            else as_text(value, name)
-        )
+        is_chat = holds_messages(value) or (self.chat and isinstance(value, list))
+        return value if is_chat else as_text(value, name)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class ItemLayout(Layout):
         choices = [self._turns(it, self.document) if isinstance(it, str) else it for it in choices]
         # An answer may name its choice's field, as in MMLU's columns A to D. A number still counts from 0.
         labels = [None if name.isdigit() else name for name in self.choices]
-        return {folded(name): nan_as_null(value_of(name)) for name in self.extras} | {
+        return self._extras(value_of) | {
             "prompt": self._prompt(value_of) if self.prompt else None,
             "choices": {"text": choices, "label": labels} if len(choices) > 1 else as_list(choices[0]),
             "answer": value_of(self.answer) if self.answer else 0,
@@ -140,43 +140,39 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     id = required_field(options.id_field, names, "id_field")
     keyword = "prompt_field" if options.prompt is None else "prompt"
     prompt = tuple((text, required_field(name, names, keyword)) for text, name in options.prompt_parts)
-    others = [name for name in names if all(name != used for _, used in prompt)]
-    document = next(filter(None, (find_field(name, others) for name in options.document_fields)), None)
-    guessed = document is None
     groups = tuple(_group_field(name, names) for name in options.group_by)
     if options.choices:
-        return _item_layout(Layout("", prompt, id, options.chat, groups=groups), names, options)
+        return _item_layout(ItemLayout("", prompt, id, options.chat, groups=groups), names, options)
+    others = [name for name in names if all(name != used for _, used in prompt)]
+    document = next(found_fields(options.document_fields, others), None)
+    guessed = document is None
     if document is None:
         others = [name for name in others if name != id]
         if options.field is not None or len(others) != 1 or folded(others[0]) in _NEVER_TEXT:
             raise no_field(options.document_fields[0], names, "field")
         document = others[0]
-    if (
-        options.chat
-        and not prompt
-        and folded(document) in ANSWER_FIELDS
-        and (name := find_field("prompt", names))
-    ):
-        prompt = (("", name),)
+    if options.chat and folded(document) in ANSWER_FIELDS:
+        prompt = prompt or _default_prompt(names)
     beside = BESIDE_CHAT if options.chat or prompt else BESIDE_IDS if folded(document) == TOKEN_IDS else ()
-    others = [name for name in others if name != document]
-    extras = tuple(filter(None, (find_field(name, others) for name in beside)))
+    extras = tuple(found_fields(beside, [name for name in others if name != document]))
     return Layout(document, prompt, id, options.chat, extras, guessed, groups)
 
 
-def _item_layout(layout: Layout, names: Sequence[str], options: ReadOptions) -> ItemLayout:
+def _item_layout(layout: ItemLayout, names: Sequence[str], options: ReadOptions) -> ItemLayout:
     choices = tuple(str(required_field(name, names, "choices")) for name in options.choices)
     others = [name for name in names if name not in choices]
     answer = required_field(options.answer_field, names, "answer_field") or find_field("answer", others)
-    prompt = layout.prompt or tuple(("", name) for name in [find_field("prompt", others)] if name)
+    prompt = layout.prompt or _default_prompt(others)
     for role, name in unread_fields(others, prompt=bool(prompt), answer=bool(answer)):
         remedy = f"To read it, use {option(f'{role}_field', name)}."
         message = f"The field {quoted(name)} is not read, so {IF_MISSING[role]}. {remedy}"
         warnings.warn(message, PplWarning, stacklevel=1)
-    extras = tuple(filter(None, (find_field(name, others) for name in BESIDE_CHAT)))
-    return ItemLayout(
-        choices[0], prompt, layout.id, layout.chat, extras, False, layout.groups, choices, answer
-    )
+    extras = tuple(found_fields(BESIDE_CHAT, others))
+    return replace(layout, document=choices[0], prompt=prompt, extras=extras, choices=choices, answer=answer)
+
+
+def _default_prompt(names: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    return tuple(("", name) for name in found_fields(["prompt"], names))
 
 
 def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:

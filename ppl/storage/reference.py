@@ -4,6 +4,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -74,12 +75,16 @@ class NewReference:
 def _save_head(tensors: dict[str, torch.Tensor], path: Path, scratch: Path) -> None:
     """Straight to a file, since its bytes would take as much memory again."""
     with files.atomic(path, scratch) as draft:
+        mode = Path(draft.name).stat().st_mode
         try:
             safetensors.torch.save_file(
                 {name: each.contiguous() for name, each in tensors.items()}, draft.name
             )
         except SafetensorError as error:
             raise OSError(first_line(error)) from error
+        # safetensors puts a file in the draft's place that only its owner may read. Some mounts have no modes.
+        with suppress(OSError):
+            Path(draft.name).chmod(mode)
 
 
 def tokenizer_files(encoder: Encoder | None, trust_remote_code: bool) -> dict[str, bytes]:

@@ -70,6 +70,11 @@ def test_it_gives_the_figures_of_plain_logits_in_other_batches(reference, other,
     assert stored_rows(reference) == found.base.tokens
 
 
+def test_whoever_may_read_the_result_may_read_the_reference(reference):
+    modes = {file.stat().st_mode for file in reference.glob("reference/**/*.*")}
+    assert modes == {(reference / "result.json").stat().st_mode}
+
+
 def test_a_model_against_its_own_reference_has_no_kl(reference):
     assert ppl.compare(reference, tiny.model(), TEXTS, other_tokenizer=TOKENIZER).kl < 1e-6
 

@@ -21,9 +21,9 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 # The files that a folder is loaded from, in transformers' order of choice.
 _LOADED_FILES = (
     "model.safetensors",
-    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
-    "pytorch_model-*-of-*.bin",
+    "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
@@ -219,7 +219,15 @@ class Checkpoint:
 
 
 def _loaded_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _LOADED_FILES)), [])
+    found = [folder / name for name in _LOADED_FILES if (folder / name).is_file()]
+    if not found or found[0].suffix != ".json":
+        return found[:1]
+    try:
+        shards = json.loads(found[0].read_bytes())["weight_map"].values()
+    # Loading the model says what is wrong with it.
+    except (ValueError, KeyError):
+        return []
+    return [folder / name for name in sorted(set(shards))]
 
 
 def _advice_on_file(path: Path) -> str:

@@ -455,3 +455,15 @@ def test_a_models_own_code_runs_only_when_asked_and_never_prompts(folder, tmp_pa
     halved.lm_head.weight.data /= 2
     assert_scores_as(halved, folder, trust_remote_code=True)
     assert witness.exists()
+
+
+def test_the_size_is_that_of_the_shards_that_the_index_names(tmp_path):
+    tiny.model().save_pretrained(tmp_path, max_shard_size="20KB")
+    shards, index = sorted(tmp_path.glob("*.safetensors")), tmp_path / "model.safetensors.index.json"
+    size = sum(shard.stat().st_size for shard in shards)
+    # As Qwen3.5 names its own. The files of the usual names stay behind, unused.
+    for shard in shards:
+        shutil.copy(shard, tmp_path / shard.name.replace("model-", "model.safetensors-"))
+    index.write_text(index.read_text().replace('"model-', '"model.safetensors-'))
+    shards[0].unlink()
+    assert ppl.perplexity(tmp_path, [[5, 6, 7]]).model_bytes == size

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ppl.api.pairs import leaves_its_base
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
 from ppl.model.adapters import SavedAdapter
@@ -33,9 +32,9 @@ class KeptWeights:
             return self._whole(checkpoint, options)
         with checkpoint.explaining_errors("adapter"):
             adapter = SavedAdapter.read(checkpoint)
-            is_plain = leaves_its_base(adapter.config) and not adapter.changes_its_base
+            is_plain = not (adapter.changes_its_base or adapter.is_multimodal)
             # A twin of a spread model would copy the weights that are offloaded.
-            if is_plain and not adapter.is_multimodal and options.device_map is None and base.exists():
+            if is_plain and options.device_map is None and base.exists():
                 return adapter.on(_twin(self._whole(base, options)))
         self.release()
         return load_model(checkpoint, options)

@@ -13,7 +13,7 @@ from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import Options
 from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
-from ppl.model.adapters import SavedAdapter
+from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.causal import CausalModel
 from ppl.model.loading import choose_device
 from ppl.model.paths import FusedPath
@@ -22,9 +22,6 @@ from ppl.scoring.track import LoadedModel
 if TYPE_CHECKING:
     from ppl.api.kept_weights import KeptWeights
     from ppl.storage.reference import Reference
-
-# Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
-_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -138,30 +135,17 @@ def _with_its_base(adapter: Side, base: Side) -> tuple[LoadedModel, LoadedModel]
     adapted = adapter.load()
     assert isinstance(adapted.model, CausalModel)
     module = adapted.model.module
-    if not _can_switch_off(module):
-        if is_name(base.model):
-            return adapted, base.load()
-        raise PplError(
-            "This adapter is merged into its base or has changed the base's own weights, so it cannot be "
-            "switched off. Give the base by name, or load a copy of it."
-        )
     if is_name(base.model):
         return adapted, load(
             base.model, base.tokenizer, base.options, without_adapter=True, load_weights=lambda *_: module
         )
+    if not can_switch_off(module):
+        raise PplError(
+            "This adapter is merged into its base or has changed the base's own weights or layers, so it cannot be "
+            "switched off. Give the base by name, or load a copy of it."
+        )
     adapted.model.name += " with its adapter"
     return adapted, load(module, base.tokenizer, base.options, without_adapter=True)
-
-
-def _can_switch_off(model: Any) -> bool:
-    is_merged = any(getattr(module, "merged", False) is True for module in model.modules())
-    return not is_merged and leaves_its_base(model.active_peft_config)
-
-
-def leaves_its_base(config: Any) -> bool:
-    """Whether an adapter with this config has the base's own weights as they were."""
-    trains_biases = getattr(config, "bias", "none") != "none"
-    return not trains_biases and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
 
 
 def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:

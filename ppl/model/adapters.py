@@ -10,6 +10,11 @@ from torch import nn
 from ppl.checkpoints.locating import Checkpoint
 from ppl.errors import PplError, PplWarning, option
 
+# Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
+_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# These settings repeat the base's layers, or cut its weights down.
+_RESHAPING = ("layer_replication", "kasa_config")
+
 
 @dataclass(frozen=True)
 class SavedAdapter:
@@ -39,7 +44,7 @@ class SavedAdapter:
         """Whether it grows or overwrites the base's own weights, which switching it off would not undo."""
         whole_layer = re.compile(r"(base_layer|embed_\w+|word_embeddings|wte|lm_head)\.weight$")
         has_tokens = bool(getattr(self.config, "trainable_token_indices", None))
-        return has_tokens or any(map(whole_layer.search, self.rows))
+        return has_tokens or any(map(whole_layer.search, self.rows)) or not _leaves_its_base(self.config)
 
     def on(self, model: Any) -> nn.Module:
         from peft import PeftModel
@@ -107,6 +112,20 @@ class SavedAdapter:
             trained = []
         added = {id for id in trained if id >= base_rows}
         return base_rows + len(added) if added == set(range(base_rows, base_rows + len(added))) else None
+
+
+def can_switch_off(model: Any) -> bool:
+    """Whether this PEFT model is its base again without its adapters. An idle one may have changed that too."""
+    is_merged = any(getattr(module, "merged", False) is True for module in model.modules())
+    return not is_merged and all(map(_leaves_its_base, model.peft_config.values()))
+
+
+def _leaves_its_base(config: Any) -> bool:
+    return (
+        getattr(config, "bias", "none") == "none"
+        and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
+        and all(getattr(config, name, None) is None for name in _RESHAPING)
+    )
 
 
 def check_live_adapters(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """An adapter against its own base."""
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -10,6 +11,7 @@ from ppl.api.pairs import Side, load_pair
 from ppl.core.options import Options
 from tests import tiny
 from tests.analysis.reference import TEXTS, plain
+from tests.model import architectures
 
 TOKENIZER = tiny.tokenizer()
 FEW = TEXTS[:12]
@@ -52,6 +54,24 @@ def test_a_base_without_a_tokenizer_is_compared_with_its_adapter_on_token_ids(tm
     adapted.save_pretrained(tmp_path / "adapter")
     found = ppl.compare(tmp_path / "base", tmp_path / "adapter", TOKENIZER(FEW).input_ids)
     assert_like_two_copies(found, tiny.model(), adapted)
+
+
+@pytest.mark.parametrize("kind", ["layer_replication", "kasa_config", "init_lora_weights"])
+def test_an_adapter_that_reshapes_its_base_never_stands_for_it(kind, tmp_path):
+    if not hasattr(LoraConfig, kind):
+        pytest.skip("needs a later peft")
+    values = {"layer_replication": [(0, 2), (1, 2)], "init_lora_weights": "pissa"}
+    config = LoraConfig(task_type="CAUSAL_LM", **{kind: values.get(kind) or peft.KasaConfig()})
+    base, adapter, ids = tmp_path / "base", tmp_path / "adapter", list(range(20, 50))
+    model = architectures.build("llama", num_hidden_layers=2)
+    model.save_pretrained(base)
+    expected = pytest.approx(float(tiny.plain_nll(model, ids).sum()), rel=1e-5)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    adapted.save_pretrained(adapter)
+    assert ppl.compare(base, adapter, [ids]).base.nll == expected
+    assert ppl.leaderboard([base, adapter, base], [ids]).comparisons[1].other.nll == expected
+    with pytest.raises(ppl.PplError, match="cannot be switched off"):
+        ppl.compare(adapted.get_base_model(), adapted, [ids])
 
 
 def test_a_live_adapter_is_switched_off_for_its_base_and_on_again_afterwards():

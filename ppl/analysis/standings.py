@@ -62,12 +62,19 @@ def ranked(entries: Sequence[Entry]) -> tuple[Standing, ...]:
     token of each document, which the others may leave out.
     """
     per: Per = "bytes" if any(entry.standing.is_by_byte for entry in entries) else "tokens"
-    scored = sorted((each for each in entries if each.standing.result), key=lambda each: _gap(each, per))
+    scored = sorted((each for each in entries if each.standing.result), key=lambda each: _order(each, per))
     standings = [
         replace(entry.standing, rank=at + 1, tied_with_above=at > 0 and _is_tie(scored[at - 1], entry, per))
         for at, entry in enumerate(scored)
     ]
     return (*standings, *(entry.standing for entry in entries if entry.standing.result is None))
+
+
+def _order(entry: Entry, per: Per) -> tuple[float, float]:
+    """Against a base of infinite loss, all gaps are alike, and each model's own loss decides."""
+    result = entry.standing.result
+    assert result is not None
+    return _gap(entry, per), result.nll / getattr(result, per)
 
 
 def _gap(entry: Entry, per: Per) -> float:

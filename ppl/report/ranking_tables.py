@@ -68,7 +68,7 @@ def _ranking(standings: Sequence[Standing]) -> Table:
                 NO_FIGURE if result.model_bytes is None else binary_units(result.model_bytes),
                 NO_FIGURE if result.bits_per_weight is None else f"{result.bits_per_weight:.2f}",
                 # Its tokens are not the base's, so its perplexity would mislead beside the others.
-                NO_FIGURE if each.is_by_byte else fixed(result.perplexity),
+                NO_FIGURE if each.is_by_byte else _fixed(result.perplexity),
                 *[figure(result.bits_per_byte, 5)] * has_bytes,
                 *((NO_FIGURE, NO_FIGURE) if each.comparison is None else _ratio(each.comparison)),
             ]
@@ -78,7 +78,7 @@ def _ranking(standings: Sequence[Standing]) -> Table:
 
 def _ratio(comparison: Comparison) -> tuple[str, str]:
     unit = " per byte" * (comparison.per == "byte")
-    return fixed(comparison.ratio) + unit, interval(comparison.ratio_interval)
+    return _fixed(comparison.ratio) + unit, interval(comparison.ratio_interval, _fixed)
 
 
 def _divergence(comparison: Comparison) -> Iterator[str]:
@@ -114,14 +114,19 @@ def _perplexity(group: Comparison) -> float | None:
 
 
 def _of_group(group: Comparison) -> tuple[str, ...]:
-    losses = fixed(_perplexity(group)), figure(group.other.bits_per_byte, 5)
+    losses = _fixed(_perplexity(group)), figure(group.other.bits_per_byte, 5)
     return f"{group.other.tokens:,}", *losses, *_ratio(group), _kl(group.kl)
 
 
 def _averages(groups: Sequence[Comparison]) -> tuple[str, ...]:
     perplexity = mean([_perplexity(group) for group in groups])
     bits = mean([group.other.bits_per_byte for group in groups])
-    return "", fixed(perplexity), figure(bits, 5), "", "", _kl(mean([group.kl for group in groups]))
+    return "", _fixed(perplexity), figure(bits, 5), "", "", _kl(mean([group.kl for group in groups]))
+
+
+def _fixed(value: float | None) -> str:
+    """An infinite figure looks like those in the columns beside it."""
+    return fixed(value) if value is not None and value < 1e9 else figure(value)
 
 
 def _kl(value: float | None) -> str:

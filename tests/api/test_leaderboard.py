@@ -62,6 +62,17 @@ def assert_plain(comparison, base, other, ids=IDS):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The loss is above")
+def test_models_are_still_in_order_against_a_base_of_infinite_loss():
+    blind, ids = tiny.model(), [[5, 6, 7, 8]]
+    blind.lm_head = torch.nn.Linear(16, 320)
+    blind.lm_head.bias.data[6] = -math.inf
+    others = {f"seed {seed}": tiny.model(seed) for seed in (1, 2)}
+    best_first = sorted(others, key=lambda name: float(tiny.plain_nll(others[name], ids[0]).sum()))
+    board = ppl.leaderboard({"base": blind} | {name: others[name] for name in best_first[::-1]}, ids)
+    assert [row.model for row in board.rows] == [*best_first, "base"]
+
+
 def test_each_model_is_loaded_once_and_alone_and_ranked_by_its_loss(loads):
     board = ppl.leaderboard(list(MODELS), iter(TEXTS))
     assert loads == list(MODELS)

@@ -69,19 +69,24 @@ def added_tokens(encoder: Encoder, rules: Rules) -> tuple[list[int], list[int]]:
 
 
 def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[Tokenized]:
-    rule, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
+    usual, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
     added = added_tokens(encoder, rules)
+    text_rule = "document" if usual == "never" and rules.scores_first_token else usual
+    own_rules = [text_rule if document.kind == "text" else usual for document in documents]
     # A text that begins by spelling out the BOS has its prefix already, except to the tools that add one anyway.
-    own_bos = None if rule == "never" or rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos)
+    own_bos = None if rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos)
     # lm-eval lets the tokenizer add nothing to a text that begins by spelling out the prefix token.
     bare_start = encoder.spelling(prefix) if rules.protocol is LM_EVAL else None
-    starts = [len(own_bos) * document.text.startswith(own_bos) if own_bos else 0 for document in documents]
+    starts = [
+        len(own_bos) if own_bos and rule != "never" and document.text.startswith(own_bos) else 0
+        for document, rule in zip(documents, own_rules, strict=True)
+    ]
     plain = [document.text for document, start in zip(documents, starts, strict=True) if not start]
     encodings = iter(encoder.encode(plain, rules.parses_special_tokens))
     _warn_of_misreadings(documents, starts, encoder, rules)
 
     tokenized = []
-    for document, start in zip(documents, starts, strict=True):
+    for document, start, rule in zip(documents, starts, own_rules, strict=True):
         if start:
             spelled = (
                 () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
@@ -93,9 +98,9 @@ def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[To
             item = _marked(document, encoder, next(encodings), rule, prefix)
             if any(added) and not (bare_start and document.text.startswith(bare_start)):
                 item = _with_added(item, *added, are_scored=rules.protocol.calls_tokenizer)
-        wants_first = rules.scores_first_token if item.mask is None else item.mask[:1].any()
+        wants_first = item.mask is not None and item.mask[:1].any()
         item = replace(item, bos_rule="document") if rule == "never" and wants_first else item
-        tokenized.append(_with_last_repeated(item) if rules.reads_last_token else item)
+        tokenized.append(_with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item)
     return tokenized
 
 

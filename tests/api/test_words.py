@@ -108,6 +108,14 @@ def test_words_across_windows_sum_to_the_score(options, rule):
     assert (-sum(word.logprob for word in words), result.unscored_tokens) == (pytest.approx(result.nll), 0)
 
 
+@pytest.mark.parametrize("reading", ["text", "parse"])
+def test_a_bos_that_begins_the_text_is_its_prefix_and_no_word(reading):
+    words = ppl.Scorer(MODEL, TOKENIZER, special_tokens=reading).words([tiny.BOS + "cold river", tiny.BOS])
+    assert [(word.word, word.start - len(tiny.BOS), word.logprob) for word in words] == [
+        (word, start, logprob) for word, start, _, logprob, _ in plain_words("cold river")
+    ]
+
+
 def test_only_completions_and_the_assistants_turns_have_words():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = (
@@ -212,6 +220,11 @@ def test_the_correction_changes_no_word_and_a_completion_gets_that_of_the_whole_
     assert [word.logprob for word in scorer.words(rows, bow_correction=True)] == pytest.approx(
         [word.logprob for word in whole[2:]], abs=1e-4
     )
+
+
+def test_a_text_with_no_token_does_not_shift_the_corrected_words_of_the_next(scorer):
+    words = scorer.words([tiny.BOS, "cold river stone"], bow_correction=True)
+    assert [word.word for word in words] == ["cold", "river", "stone"]
 
 
 @pytest.mark.filterwarnings("ignore:The tokenizer has another vocabulary")

@@ -13,7 +13,7 @@ from ppl.results import PositionBin
 from ppl.scoring.figures import Figures
 from ppl.scoring.window_table import Counts
 
-_SUMMED = ("nll", "squares", "kl", "tokens", "bytes")
+_FOR_TOTALS = ("nll", "squares", "kl", "argmax", "tokens", "bytes")
 # The longest context in each bin: 1 to 8, 10, 12, 14, 16, 20 and so on, four to each doubling.
 _LAST_CONTEXTS = np.unique([1, 2, 3, *(step << power for power in range(40) for step in (4, 5, 6, 7))])
 
@@ -33,16 +33,14 @@ class Groups(Collector):
     def add(self, scored: Scored) -> None:
         figures = scored.figures
         owners = np.searchsorted([each.index for each in scored.unit.documents], figures["document"])
-        summed = {name: figures[name] for name in _SUMMED if name in figures}
-        if "kl" in figures:
-            summed["agrees"] = figures["argmax"] == figures["argmax"][:, :1]
+        columns = {name: figures[name] for name in _FOR_TOTALS if name in figures}
         for grouping in scored.unit.groupings:
             blocks = (grouping.starts[owners] + figures["offset"]) // BLOCK_BYTES
-            regrouped = Figures(summed | {"block": blocks, "document": grouping.indices[owners]})
+            regrouped = Figures(columns | {"block": blocks, "document": grouping.indices[owners]})
             for group, rows in grouping.split(owners):
                 own = regrouped.take(rows)
                 for at, model in enumerate(scored.models):
-                    self._totals[group, model] += Totals.of(own.of_model(at), Counts())
+                    self._totals[group, model] += Totals.of(own, at, Counts())
 
     def merge(self, other: "Groups") -> None:
         for key, totals in other._totals.items():

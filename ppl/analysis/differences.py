@@ -27,8 +27,8 @@ class Agreement:
     """How closely one model's predictions follow another's, in fixed memory."""
 
     def __init__(self) -> None:
-        # The first choices that agree, the changes in the true token's probability, and their squares.
-        self._sums = np.zeros(3)
+        # The changes in the true token's probability, and their squares.
+        self._sums = np.zeros(2)
         self._largest = 0.0
         # The first bin holds the tokens whose KL is too small to tell from 0.
         self._histogram = np.zeros(_BINS + 1, np.int64)
@@ -37,7 +37,7 @@ class Agreement:
     def add(self, base: Figures, other: Figures) -> None:
         kl = other["kl"].astype(np.float64)
         changes = np.exp(-other["nll"]) - np.exp(-base["nll"])
-        self._sums += np.sum([other["argmax"] == base["argmax"], changes, np.square(changes)], axis=1)
+        self._sums += changes.sum(), np.square(changes).sum()
         self._largest = max(self._largest, float(kl.max()))
         with np.errstate(divide="ignore"):
             bins = np.ceil((np.log10(kl) - _LEAST_POWER) * _BINS_PER_POWER).clip(0, _BINS)
@@ -52,12 +52,11 @@ class Agreement:
 
     def figures(self) -> dict[str, Any]:
         """By their names in a `Comparison`."""
-        agreeing, change, square = (self._sums / self._histogram.sum()).tolist()
+        change, square = (self._sums / self._histogram.sum()).tolist()
         interval = mean_interval([self._kl_blocks], [], "tokens")
         return {
             "kl_interval": interval and (max(interval[0], 0.0), interval[1]),
             "kl_percentiles": {f"{percent:g}": self._percentile(percent) for percent in _PERCENTILES},
-            "top1_agreement": agreeing,
             "delta_p_mean": change,
             "delta_p_rms": math.sqrt(square),
         }

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
 from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
@@ -33,12 +35,15 @@ class Totals:
     blocks: BlockSums = field(default_factory=BlockSums)
     # The same sums by document, which give an interval where the text is too short for blocks.
     documents: BlockSums = field(default_factory=BlockSums)
-    # In a group of a comparison, the tokens at which the first choice is the base's.
+    # With several models on a track, the tokens at which the first choice is the base's.
     agreeing: int = 0
 
     @classmethod
-    def of(cls, figures: Figures, counts: Counts) -> "Totals":
-        """`figures` are one model's."""
+    def of(cls, all_figures: Figures, model: int, counts: Counts) -> "Totals":
+        """`model` is a place among the models of one track, whose figures these are."""
+        figures, agreeing = all_figures.of_model(model), 0
+        if "kl" in figures:
+            agreeing = int(np.count_nonzero(figures["argmax"] == all_figures["argmax"][:, 0]))
         blocks, documents = BlockSums(), BlockSums()
         for sums, key in ((blocks, "block"), (documents, "document")):
             sums.add(figures[key], figures["nll"], figures["tokens"], figures["bytes"])
@@ -55,7 +60,7 @@ class Totals:
             int(figures["bytes"].sum()),
             blocks,
             documents,
-            int(figures["agrees"].sum()) if "agrees" in figures else 0,
+            agreeing,
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -84,12 +89,15 @@ class Evaluation:
     # By model.
     by_position: Sequence[tuple[PositionBin, ...]] | None = None
 
+    @property
+    def _models(self) -> list[Model]:
+        return [model for track in self.tracks for model in track.models]
+
     def results(self) -> list[Result]:
         return [self.result(number) for number in range(len(self.totals))]
 
     def warn_of_cut_documents(self) -> None:
-        models = [model for track in self.tracks for model in track.models]
-        for model, totals in zip(models, self.totals, strict=True):
+        for model, totals in zip(self._models, self.totals, strict=True):
             if cut := totals.counts.cut_documents:
                 warnings.warn(
                     f"{cut:,} of the chats and completions did not fit in one window, so their later tokens were "
@@ -101,8 +109,7 @@ class Evaluation:
     def warn(self) -> None:
         """Of figures that are right for what was asked, but probably not what the user meant."""
         self.warn_of_cut_documents()
-        models = [model for track in self.tracks for model in track.models]
-        for model, totals in zip(models, self.totals, strict=True):
+        for model, totals in zip(self._models, self.totals, strict=True):
             if totals.nll > totals.tokens * math.log(model.path.width) * (1 + _ROUNDING):
                 warnings.warn(
                     f"The loss is above that of a uniform guess among the {model.path.width:,} tokens of "

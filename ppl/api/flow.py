@@ -54,8 +54,8 @@ def flow(
             for figures, counts in score_task(task, bodies[task.number], parts, team, job.progress):
                 scored = Scored(task.share.unit, task.number, numbers[task.number], figures)
                 # Token figures → totals.
-                for model, own in scored.by_model():
-                    totals[model] += Totals.of(own, counts)
+                for at, model in enumerate(scored.models):
+                    totals[model] += Totals.of(figures, at, counts)
                 job.progress.show(totals[scored.models[-1]])
                 for collector in (*collectors, adder) if len(figures) else ():
                     collector.add(scored)

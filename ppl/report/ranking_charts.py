@@ -22,10 +22,7 @@ from ppl.report.characters import shortened_from_left
 from ppl.report.charts import new_axes, svg_of
 from ppl.results import Interval
 
-_STEP = re.compile(
-    r"(?:checkpoint|ckpt|step|iter|iteration)[-_=]?(\d{1,12})(?!.*(?:checkpoint|ckpt|step|iter))",
-    re.IGNORECASE,
-)
+_STEP = re.compile(r"(?:checkpoint|ckpt|step|(?<![a-z])iter(?:ation)?)[-_=]?(\d{1,12})", re.IGNORECASE)
 _MOST_IN_LABEL = 24
 # Past this, names would cover each other, and points carry their ranks.
 _MOST_NAMED = 12
@@ -74,7 +71,7 @@ def _runs(standings: Sequence[Standing]) -> dict[str, list[_Point]]:
     """The models whose names differ only in a step, by what is left of the name."""
     runs = defaultdict(list)
     for each in standings:
-        step = _STEP.search(each.model)
+        step = last_step(each.model)
         if step and each.result and not each.is_by_byte and isfinite(each.result.perplexity):
             interval = None
             if each.comparison and each.comparison.ratio_interval:
@@ -109,6 +106,11 @@ def _by_size(standings: Sequence[Standing]) -> Markup:
         axes.margins(0.1)
         axes.set(xlabel=f"size on disk, {('bytes', 'KiB', 'MiB', 'GiB')[power]}", ylabel="mean KL, nats")
         return svg_of(axes)
+
+
+def last_step(name: str) -> re.Match[str] | None:
+    """An earlier one, as in step1000-sft/checkpoint-200, belongs to the name of the run."""
+    return next(reversed(list(_STEP.finditer(name))), None)
 
 
 def _by_step(runs: dict[str, list[_Point]], standings: Sequence[Standing]) -> Markup:

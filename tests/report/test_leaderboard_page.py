@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ppl
+from ppl.report.ranking_charts import last_step
 from tests import tiny
 from tests.analysis.reference import TEXTS, noisy, plain
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, close, number, rows
@@ -85,6 +86,20 @@ def test_checkpoints_are_plotted_by_perplexity_and_step(pages, visit):
     assert_to_scale(across, [200, 400, 1000])
     models = (noisy(STEPS[f"ft/checkpoint-{step}"]) for step in (200, 400, 1000))
     assert_to_scale(up, [float(plain(model, model, IDS).nll.mean().exp()) for model in models])
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("org/model@step1000", "1000"),
+        ("step1000-sft/checkpoint-200", "200"),
+        ("run/iter_0500/writer", "0500"),
+        ("org/Jupiter-7B", None),
+    ],
+)
+def test_a_names_step_is_its_last_and_no_part_of_another_word(name, step):
+    found = last_step(name)
+    assert (found and found[1]) == step
 
 
 @pytest.mark.parametrize(("media", "width"), [("screen", 360), ("screen", 1100), ("print", 720)])

@@ -101,8 +101,9 @@ def race(monkeypatch):
         pytest.param([1.05], [1], False, id="level"),
         pytest.param([1], [1.5], False, id="slower"),
         pytest.param([2], [90, 1], True, id="slow to start"),
-        pytest.param([2], [1, 9, 1, 9, 1], True, id="faster, and disturbed twice"),
-        pytest.param([1, 9, 9, 1], [1.5], False, id="slower, but the other is disturbed twice"),
+        pytest.param([1.3], [90, 2, 2, 2, 1, 2, 2, 1], True, id="paging in its first four, and disturbed"),
+        pytest.param([2], [1, 1, 1, 9, 1, 9, 1, 9, 1], True, id="faster, and disturbed three times"),
+        pytest.param([1, 1, 1, 9, 9, 9, 1], [1.5], False, id="slower, but the other is disturbed"),
     ],
 )
 def test_a_rival_is_chosen_only_if_it_is_clearly_faster_and_is_timed_once(race, usual, rival, rival_wins):
@@ -112,6 +113,20 @@ def test_a_rival_is_chosen_only_if_it_is_clearly_faster_and_is_timed_once(race, 
     assert choice.rival_wins() is rival_wins
     spent = clock.now
     assert (choice.rival_wins(), clock.now) == (rival_wins, spent)
+
+
+@needs_onednn
+def test_the_ops_sample_has_a_whole_block_for_every_round_of_the_closest_contest(monkeypatch):
+    shapes, seconds = [], itertools.cycle([2, 1, 1, 2])
+
+    def wins_every_other_round(call):
+        shapes.append(call().shape)
+        return next(seconds)
+
+    monkeypatch.setattr(contest, "_seconds", wins_every_other_round)
+    monkeypatch.setattr(contest, "_work", contest.LEAST_WORK)
+    assert contest.Contest(blocks.IN_BLOCKS.entrants).rival_wins()
+    assert shapes == [blocks.CPU_BLOCK] * 14
 
 
 @needs_onednn

@@ -1,15 +1,14 @@
 """A head's float32 logits, one cache-sized block at a time."""
 
 import contextlib
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_logprobs.chunked import onednn
-from fused_logprobs.chunked.contest import Call, Contest, sample
+from fused_logprobs.chunked.contest import MOST_CALLS, Call, Contest, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
 from fused_logprobs.chunked.products import multiplies_in_16_bits, product
 from fused_logprobs.head import Head
@@ -59,12 +58,9 @@ def onednn_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Ite
 
 
 def _libraries() -> tuple[Call, Call]:
-    hidden, weight = sample(CPU_BLOCK[0], 640), sample(3 * CPU_BLOCK[1], 640)
-
-    def through(blocks: Callable[..., Iterator[Tensor]]) -> Call:
-        return lambda: deque(blocks(hidden, weight, sample(len(hidden))), maxlen=0)
-
-    return through(mm_blocks), through(onednn_blocks)
+    # Each call makes the next block. Setting up is not timed, since a real head spreads it over dozens of blocks.
+    inputs = sample(CPU_BLOCK[0], 640), sample(MOST_CALLS * CPU_BLOCK[1], 640), sample(CPU_BLOCK[0])
+    return mm_blocks(*inputs).__next__, onednn_blocks(*inputs).__next__
 
 
 IN_BLOCKS = Contest(_libraries)

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-# In multiplications: about half a second for two cores, and some ten times what a contest takes.
+# In multiplications: about half a second for two cores, and some five times what a contest takes.
 LEAST_WORK = 1 << 35
 # Fewer rows mostly wait for memory, whichever library reads it.
 _LEAST_ROWS = 64
 # How many times as fast the rival must be to win a round. Where the two are level, noise should not decide.
 _MARGIN = 1.08
-_ROUNDS_TO_WIN = 3
+_ROUNDS_TO_WIN = 4
+# A first call generates code. The next two may still page in their results, which can double their time.
+_ROUNDS_TO_WARM_UP = 3
+# Of each entrant, in the closest contest.
+MOST_CALLS = _ROUNDS_TO_WARM_UP + 2 * _ROUNDS_TO_WIN - 1
 
 Call = Callable[[], object]
 
@@ -50,8 +54,8 @@ def sample(*shape: int) -> torch.Tensor:
 
 
 def _rival_is_faster(usual: Call, rival: Call) -> bool:
-    # A first call generates code and touches new memory.
-    usual(), rival()
+    for _ in range(_ROUNDS_TO_WARM_UP):
+        usual(), rival()
     # The two take turns, since a shared machine's speed drifts, and no one disturbed round decides.
     rounds: list[bool] = []
     while max(rounds.count(True), rounds.count(False)) < _ROUNDS_TO_WIN:

@@ -7,6 +7,16 @@ from contextvars import ContextVar
 from typing import Any
 
 _on_command_line = ContextVar("on_command_line", default=False)
+# The CPU's and Apple's allocators raise a plain RuntimeError, and so do cuBLAS, cuDNN and their kin.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "invalid buffer size",
+    "_alloc_failed",
+    "_allocation_failed",
+)
 
 
 class PplError(Exception):
@@ -40,9 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     # torch's own class is known by its name, so that this module imports no torch.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    # The CPU's and Apple's allocators raise a plain RuntimeError.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
 
 
 def first_line(error: BaseException) -> str:

@@ -43,7 +43,7 @@ def compare(
 ) -> Comparison:
     """Score `texts` with both models, either of which may be the folder of a saved reference.
 
-    `revision` is the base's alone; `dtype` is the other's too by default.
+    `revision` is the base's alone; `dtype` is the other's too, unless `other_dtype` is given.
     """
     outputs = Outputs(out, save_tokens, html, by_position)
     trusts = Options.parse(options).trust_remote_code

@@ -15,7 +15,7 @@ from ppl.checkpoints.gguf_file import parts_of
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import Options
 from ppl.errors import PplError
-from ppl.model.loading import choose_device
+from ppl.model.placement import choose_device
 
 _DIGEST_CHARACTERS = 10
 # Besides the weights, these decide what a folder's model computes.

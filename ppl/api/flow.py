@@ -92,7 +92,7 @@ def started(
             "A sharded model cannot be compared live. Score each model by itself, and compare the saved runs."
         )
     with (
-        join_team(distributed, models[0].device, sharded[0].idle_pass if sharded else None) as team,
+        join_team(distributed, sharded[0].idle_pass if sharded else None) as team,
         Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
     ):
         try:

@@ -14,7 +14,7 @@ from ppl.analysis.standings import Entry, Standing, ranked
 from ppl.api.comparing import EVERY_BYTE_REFUSALS, on_one_track, read_alike, track_of_every_byte
 from ppl.api.entrants import Entrant, digest, entrants_of
 from ppl.api.kept_weights import KeptWeights
-from ppl.api.pairs import Side, load_base, load_pair, with_a_base
+from ppl.api.pairs import Side, common_dtype, load_base, load_pair, with_a_base
 from ppl.api.references import new_reference, read_against
 from ppl.api.running import Location, Outputs, run
 from ppl.checkpoints.locating import is_name
@@ -24,7 +24,7 @@ from ppl.core.processes import is_first_process
 from ppl.errors import PplError, PplWarning, first_line, option
 from ppl.inputs.holding import held
 from ppl.model.identity import identity
-from ppl.model.loading import choose_device
+from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
 from ppl.report.outputs import PageFile
@@ -84,7 +84,7 @@ class _Contest:
         self._folder = self._of_first_process(folder)
         self._outputs = partial(Outputs, is_temporary=is_temporary)
         self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)
-        self._reference = self._saved_base(_BASE, options)
+        self._reference = self._saved_base(_BASE, options, dtype=None)
         self._options = self._reference.completed(options)
         self._settings = Options.parse(self._options)
         corpus = read_against(self._reference, self._texts, tokenizer, self._options)
@@ -120,7 +120,7 @@ class _Contest:
     def _base_label(self) -> str:
         return self._reference.model.name if self._is_given_as_reference else self._base.label
 
-    def _saved_base(self, name: str, options: dict[str, Any]) -> Reference:
+    def _saved_base(self, name: str, options: dict[str, Any], dtype: str | None) -> Reference:
         """The base is loaded only if its reference is unfinished, or if its files may have changed since."""
         trusts, folder = self._settings.trust_remote_code, self._folder / name
         if self._is_given_as_reference:
@@ -128,7 +128,7 @@ class _Contest:
         source = {"key": self._base.key(self._settings), "state": self._base.state(self._settings)}
         if self._of_first_process((folder / files.RESULT).exists()):
             reference = Reference(folder, trusts)
-            options = reference.completed(options)
+            options, dtype = reference.completed(options), reference.model.dtype
             saved = files.read_json(folder / _SOURCE) if (folder / _SOURCE).exists() else {}
             is_gone = source["state"] is None and self._base.is_gone and saved.get("key") == source["key"]
             if self._of_first_process(is_gone or (saved == source and source["state"] is not None)):
@@ -136,15 +136,17 @@ class _Contest:
             # Before the base takes minutes to load, and with the message that names the difference.
             read_against(reference, self._texts, self._tokenizer, options)
             del reference
-        self._save_base(folder, self._base.options(Options.parse(options)))
+        self._save_base(folder, self._base.options(Options.parse(options)), dtype)
         if is_first_process(self._settings.distributed):
             files.write_json(folder / _SOURCE, source, folder)
         return Reference(folder, trusts)
 
-    def _save_base(self, folder: Path, options: Options) -> None:
+    def _save_base(self, folder: Path, options: Options, dtype: str | None) -> None:
+        """Its dtype becomes that of every row."""
         self._say(f"Base: {self._base.label}")
         others = [Side(each.model, None, options) for each in self._others]
-        loaded = load_base(Side(self._base.model, self._tokenizer, options, kept=self._kept), others)
+        base = Side(self._base.model, self._tokenizer, options, kept=self._kept)
+        loaded = load_base(base.in_dtype(dtype or common_dtype([base, *others])), others)
         track = Track.of([loaded], options)
         outputs = self._outputs(folder, reference=new_reference(track, self._texts, folder, options))
         # Only now: its own name has told whether it is a GGUF file.
@@ -154,6 +156,10 @@ class _Contest:
     def _entry(self, entrant: Entrant, heading: str) -> Entry:
         stem = entrant.key(self._settings, self._digest)
         state = self._of_first_process(entrant.state(self._settings))
+        dtype, device = self._reference.model.dtype, choose_device(self._settings)
+        if state and not self._settings.dtype and (dtype, device.type) != ("float32", "cpu"):
+            # A folder without it may hold the model in its own dtype, which need not be the reference's.
+            state += f"-{dtype}"
         folder = self._of_first_process(self._finished(entrant, stem, state))
         if folder is None:
             self._say(f"{heading}: {entrant.label}")
@@ -202,7 +208,7 @@ class _Contest:
                 "Its tokenizer is not the reference's, so both must score every byte, and the reference leaves out "
                 f"each document's first token. Give the base itself, or save it with {option('bos', bos)}."
             )
-        return self._saved_base(_BASE_ON_EVERY_BYTE, self._options | {"bos": bos})
+        return self._saved_base(_BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype)
 
     def _pair(self, entrant: Entrant, reference: Reference) -> tuple[LoadedModel, LoadedModel]:
         options = entrant.options(self._settings)
@@ -235,7 +241,7 @@ class _Contest:
         return self._gathered(value)[0]
 
     def _gathered(self, value: _Value) -> list[_Value]:
-        with join_team(self._settings.distributed, choose_device(self._settings)) as team:
+        with join_team(self._settings.distributed) as team:
             return team.gather(value)
 
     def _say(self, heading: str) -> None:

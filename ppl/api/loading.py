@@ -16,6 +16,7 @@ from ppl.model import live
 from ppl.model.adapters import check_live_adapters
 from ppl.model.causal import CausalModel
 from ppl.model.loading import load_model, refuse_load_options, warn_of_skipped_quantization
+from ppl.model.overrides import without_hub_kernels
 from ppl.model.sharding import check_shared_run
 from ppl.model.sizes import size_on_disk
 from ppl.scoring.track import LoadedModel
@@ -38,7 +39,8 @@ def load(
     if is_name(model):
         name = str(model)
         checkpoint = checkpoint_of(name, options)
-        module = load_weights(checkpoint, options)
+        with without_hub_kernels(options.trust_remote_code):
+            module = load_weights(checkpoint, options)
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
@@ -47,13 +49,15 @@ def load(
         refuse_load_options(module, options)
         check_live_adapters(module)
         warn_of_skipped_quantization(module)
-    causal = CausalModel(
-        module,
-        name or type(module).__name__,
-        options.backend,
-        is_live=not is_name(model),
-        without_adapter=without_adapter,
-    )
+    # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
+    with without_hub_kernels(options.trust_remote_code or not is_name(model)):
+        causal = CausalModel(
+            module,
+            name or type(module).__name__,
+            options.backend,
+            is_live=not is_name(model),
+            without_adapter=without_adapter,
+        )
     if is_name(model):
         causal.model_bytes, causal.bits_per_weight = size_on_disk(
             module, checkpoint.weight_files(), without_adapter

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,12 @@ import torch
 
 from ppl.api.loading import checkpoint_of, load
 from ppl.checkpoints.locating import Checkpoint, is_name
-from ppl.core.options import Options
+from ppl.core.options import DTYPES, Options, dtype_name
 from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.causal import CausalModel
-from ppl.model.loading import choose_device
+from ppl.model.placement import choose_device
 from ppl.model.paths import FusedPath
 from ppl.scoring.track import LoadedModel
 
@@ -45,7 +46,26 @@ class Side:
 
     @property
     def is_gguf(self) -> bool:
-        return self.reference.from_gguf if self.reference else is_name(self.model) and self.checkpoint.is_gguf
+        # A folder of several GGUF models is refused when it is loaded.
+        with suppress(PplError):
+            return self.reference.from_gguf if self.reference else is_name(self.model) and self.checkpoint.is_gguf
+        return False
+
+    @property
+    def fixed_dtype(self) -> str | None:
+        """That of a reference or a live model, which no option changes."""
+        if self.reference is not None:
+            return self.reference.model.dtype
+        # A name has none, and nor has what is no model, which is refused when it is loaded.
+        with suppress(PplError):
+            return dtype_name(live.placement(live.unwrap(self.model))[1])
+        return None
+
+    def in_dtype(self, dtype: str | None) -> "Side":
+        """Unless it has one already."""
+        if dtype not in DTYPES or self.options.dtype or not is_name(self.model):
+            return self
+        return replace(self, options=replace(self.options, dtype=dtype))
 
     def with_base_model(self, base_model: Any) -> "Side":
         return replace(self, options=replace(self.options, base_model=base_model))
@@ -61,7 +81,9 @@ class Side:
 
 
 def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
-    base, other = with_a_base(base, other), with_a_base(other, base)
+    """Both compute in one dtype unless the user has named two, or else their rounding would count as a difference."""
+    dtype = common_dtype([base, other])
+    base, other = with_a_base(base, other).in_dtype(dtype), with_a_base(other, base).in_dtype(dtype)
     if base.reference is not None:
         other_model = other.load()
         base_model = base.load(beside=other_model)
@@ -71,12 +93,23 @@ def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
         base_model, other_model = _with_its_base(base, other)
     else:
         base_model = base.load()
-        other_model = other.load(beside=base_model)
+        other_model = other.in_dtype(base_model.model.dtype).load(beside=base_model)
     if other.tokenizer is None and base.is_gguf != other.is_gguf and _share_ids(base_model, other_model):
         return base_model, replace(other_model, tokenizer=base_model.tokenizer)
     if other.tokenizer is None:
         other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
     return base_model, other_model
+
+
+def common_dtype(sides: Sequence[Side]) -> str | None:
+    """What the named models are loaded in by default. None leaves it to the base."""
+    if any(side.options.dtype for side in sides):
+        return None
+    fixed = set(filter(None, (side.fixed_dtype for side in sides)))
+    if len(fixed) == 1:
+        return fixed.pop()
+    # 16 bits would round a GGUF file's weights a second time.
+    return "float32" if any(side.is_gguf for side in sides) else None
 
 
 def load_base(base: Side, others: Sequence[Side]) -> LoadedModel:

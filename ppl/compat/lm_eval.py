@@ -13,6 +13,7 @@ from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import utf8
+from ppl.model.overrides import without_hub_kernels
 from ppl.model.stored import Model
 from ppl.results import CompletionScore
 from ppl.scoring.batching import Batcher, default_batch_tokens
@@ -28,6 +29,8 @@ with importing("lm_eval", "lm-eval"):
     from tqdm import tqdm
 
 NAME = "fused"
+# With any of these arguments, the user has asked for code from the hub or has allowed it.
+_ASKING_FOR_KERNELS = ("trust_remote_code", "use_kernels", "attn_implementation", "experts_implementation")
 Ids = list[int]
 # A request's context and continuation as text, if it has them, and as token ids.
 Pair = tuple[tuple[str, str] | None, Ids, Ids]
@@ -39,8 +42,10 @@ class FusedLM(HFLM):
     def __init__(self, pretrained: Any, *arguments: Any, share_prefixes: bool = True, **options: Any) -> None:
         _refuse_unsupported(options)
         self.share_prefixes = share_prefixes
-        super().__init__(pretrained, *arguments, **options)
-        self._checked = self.model, load(self.model, None, Options()).model
+        is_asked = not isinstance(pretrained, str) or any(options.get(name) for name in _ASKING_FOR_KERNELS)
+        with without_hub_kernels(is_asked):
+            super().__init__(pretrained, *arguments, **options)
+            self._checked = self.model, load(self.model, None, Options()).model
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         for request in requests:
@@ -94,6 +99,12 @@ class FusedLM(HFLM):
     def _has_own_model_call(self) -> bool:
         """A subclass that makes the logits in its own way is scored on those logits, by the code of `hf`."""
         return getattr(self._model_call, "__func__", None) is not HFLM._model_call
+
+    def _create_model(self, *arguments: Any, **options: Any) -> None:
+        # gptqmodel and auto-gptq load by themselves, and know no such keyword.
+        if not (options.get("autogptq") or options.get("gptqmodel")):
+            options.setdefault("use_kernels", False)
+        super()._create_model(*arguments, **options)
 
     def _get_backend(self, *arguments: Any, **options: Any) -> None:
         # This runs before the weights are loaded.

@@ -46,7 +46,8 @@ class SavedAdapter:
         has_tokens = bool(getattr(self.config, "trainable_token_indices", None))
         return has_tokens or any(map(whole_layer.search, self.rows)) or not _leaves_its_base(self.config)
 
-    def on(self, model: Any) -> nn.Module:
+    def on(self, model: Any, max_memory: dict[int | str, int] | None = None) -> nn.Module:
+        """peft spreads an offloaded model afresh, within `max_memory`."""
         from peft import PeftModel
 
         name, (source, keywords) = self.checkpoint.name, self.checkpoint.locate()
@@ -62,7 +63,10 @@ class SavedAdapter:
             # Otherwise peft goes on with a fresh adapter, which scores as the base model does.
             warnings.filterwarnings("error", message=".*missing adapter keys")
             try:
-                adapted = PeftModel.from_pretrained(model, source, **keywords)
+                # The weights go from the host to their layers. By default they would pass through the first GPU.
+                adapted = PeftModel.from_pretrained(
+                    model, source, torch_device="cpu", max_memory=max_memory, **keywords
+                )
             except UserWarning as warning:
                 if "missing adapter keys" not in str(warning):
                     raise

@@ -82,7 +82,7 @@ class CausalModel:
         transform = find_transform(forward, sample.inputs)
         self.path = find_path(forward, sample, transform, self._wanted_backend)
         self.forward = forward
-        self.can_batch = not isinstance(self.path, LogitsPath) and sample.survives_batching()
+        self.can_batch = not isinstance(self.path, LogitsPath) and sample.survives_batching(self.path)
         self.dtype = dtype_name(min(forward.dtype, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize))
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)

@@ -11,12 +11,9 @@ from ppl.errors import PplError, first_line, is_out_of_memory, not_causal
 from ppl.model import live
 from ppl.model.forward import Forward
 from ppl.model.paths import Path
+from ppl.model.rounding import FLOAT32_NOISE, MASKED, Tolerance, errors
 
 _LENGTH = 10
-# A logit below this marks a forbidden token. It is left out when rounding errors are measured.
-_MASKED = -1e4
-# The relative error that float32 can make by adding in another order.
-_FLOAT32_NOISE = 2e-5
 
 
 class Sample:
@@ -43,14 +40,15 @@ class Sample:
             raise not_causal(f"{self._name} gives scores for {labels} labels, not for tokens")
         # The copy shows how far rounding alone moves a row. Later tokens must not move earlier logits further.
         first, *variants, twin = self.logits[:, : self._shared]
-        leak = min(distance(variant, original) for variant in variants for original in (first, twin))
-        if leak > max(4 * distance(twin, first), self.eps, _FLOAT32_NOISE):
+        leak = min(_distance(variant, original) for variant in variants for original in (first, twin))
+        if leak > max(4 * _distance(twin, first), self.eps, FLOAT32_NOISE):
             raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
-    def survives_batching(self) -> bool:
+    def survives_batching(self, path: Path) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
-        alone = self._forward.logits(self.inputs[:1, : self._shared])[0].float().cpu()
-        return distance(alone, self.logits[0, : self._shared]) <= max(32 * self.eps, _FLOAT32_NOISE)
+        batched = self.rows.flip(0)[: self._shared]
+        tolerance = Tolerance(self._forward, path, self.eps, roundings=32)
+        return tolerance.allows(batched, lambda: self._forward.head_inputs(self.inputs[:1, : self._shared])[0])
 
     @property
     def rows(self) -> Tensor:
@@ -90,10 +88,10 @@ class Sample:
         if actual.shape != expected.shape:
             return False
         eps = eps or self.eps
-        largest = self._expected.where(self._expected > _MASKED, 0).abs().amax(-1, keepdim=True)
-        allowed = _FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
+        largest = self._expected.where(self._expected > MASKED, 0).abs().amax(-1, keepdim=True)
+        allowed = FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
         near = ((actual - expected).abs() <= allowed) & expected.isfinite()
-        return bool((near | (actual == expected) | (torch.maximum(actual, expected) <= _MASKED)).all())
+        return bool((near | (actual == expected) | (torch.maximum(actual, expected) <= MASKED)).all())
 
     def _run(self) -> Tensor:
         try:
@@ -155,8 +153,6 @@ def _matmul_eps(device: torch.device) -> float:
     return {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0.0)
 
 
-def distance(logits: Tensor, reference: Tensor) -> float:
-    """The size of the difference, relative to the reference."""
-    usable = logits.isfinite() & reference.isfinite() & (reference > _MASKED)
-    logits, reference = logits[usable].double(), reference[usable].double()
-    return float((logits - reference).norm() / reference.norm().clamp_min(1e-30))
+def _distance(logits: Tensor, reference: Tensor) -> float:
+    """Relative to the logits' spread, over all positions."""
+    return float(errors(logits, reference)[:, 1].square().mean().sqrt())

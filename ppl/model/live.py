@@ -87,6 +87,10 @@ def head(model: nn.Module) -> nn.Module | None:
     return linears[-1] if linears else None
 
 
+def embedding(model: nn.Module) -> nn.Module | None:
+    return _named_layer(model, "get_input_embeddings")
+
+
 def _named_layer(model: nn.Module, getter: str) -> nn.Module | None:
     try:
         module = getattr(model, getter)()
@@ -97,8 +101,8 @@ def _named_layer(model: nn.Module, getter: str) -> nn.Module | None:
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the model takes its input, and the dtype in which it computes."""
-    embedding = _named_layer(model, "get_input_embeddings")
-    parameters = chain(() if embedding is None else embedding.parameters(), model.parameters())
+    table = embedding(model)
+    parameters = chain(() if table is None else table.parameters(), model.parameters())
     first = next((parameter for parameter in parameters if parameter.is_floating_point()), torch.zeros(0))
     if not first.is_meta:
         return first.device, first.dtype
@@ -112,8 +116,7 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def input_vocabulary(model: nn.Module) -> int | None:
     """How many token ids the model can read, if it says."""
-    embedding = _named_layer(model, "get_input_embeddings")
-    return getattr(embedding, "num_embeddings", None) or getattr(text_config(model), "vocab_size", None)
+    return getattr(embedding(model), "num_embeddings", None) or getattr(text_config(model), "vocab_size", None)
 
 
 def context_length(model: nn.Module, without_adapter: bool) -> int | None:

@@ -1,13 +1,12 @@
 """Load a checkpoint's weights into a model."""
 
-import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -21,23 +20,16 @@ from ppl.model import live
 from ppl.model.adapters import SavedAdapter
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
+from ppl.model.placement import choose_device, loading_keywords, own_memory
 
 
-def choose_device(options: Options) -> torch.device:
-    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        device = best if options.device is None else torch.device(options.device)
-    except RuntimeError:
-        raise PplError(f'Unknown device "{options.device}". Use cpu, cuda, cuda:N or mps.') from None
-    if device.type == "cpu":
-        return device
-    if device.index is None and options.distributed:
-        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
-    if device.type != best.type or (device.index or 0) >= torch.accelerator.device_count():
-        raise PplError(
-            f'This machine has no device "{device}". Leave {option("device")} out to use the best one.'
-        )
-    return device
+# On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
+_NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+# A config may name others, which transformers would download.
+_BUILT_IN = {
+    "attn_implementation": ("eager", "sdpa", "flex_attention"),
+    "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
+}
 
 
 def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
@@ -50,7 +42,8 @@ def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
         return _load_weights(checkpoint, options, "model")
     with checkpoint.explaining_errors("adapter"):
         adapter = SavedAdapter.read(checkpoint)
-        return adapter.on(_load_weights(base, options, "adapter's base model", adapter.is_multimodal))
+        model = _load_weights(base, options, "adapter's base model", adapter.is_multimodal)
+        return adapter.on(model, own_memory(options))
 
 
 def _load_weights(
@@ -58,14 +51,18 @@ def _load_weights(
 ) -> torch.nn.Module:
     """`with_images` asks for the whole of a multimodal model, where its language model would do."""
     device = choose_device(options)
-    on_cpu = device.type == "cpu" or options.device_map == "cpu"
+    if options.distributed and device.type == "cuda":
+        # A quantizer's library may work on the current GPU, which is the first for every process.
+        torch.cuda.set_device(device)
     with checkpoint.explaining_errors(what):
         load = _gguf_loader(checkpoint) if checkpoint.is_gguf else _loader(checkpoint, with_images)
         model, report = load(
             # A 16-bit dtype would round a GGUF file's weights a second time.
-            dtype=options.dtype or ("float32" if on_cpu or checkpoint.is_gguf else "auto"),
-            device_map=options.device_map or (None if on_cpu else device),
+            dtype=options.dtype or ("float32" if device.type == "cpu" or checkpoint.is_gguf else "auto"),
+            # transformers would swap layers for kernels that it downloads.
+            use_kernels=False,
             output_loading_info=True,
+            **loading_keywords(options),
         )
     _check_weights(checkpoint.name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
     return model
@@ -81,8 +78,29 @@ def _loader(checkpoint: Checkpoint, with_images: bool) -> Callable[..., Any]:
             "Upgrade transformers, or load the model with the quantizer's own library and pass it live."
         )
     auto_class = _auto_class(checkpoint.name, config, with_images)
+    if not checkpoint.trust_remote_code:
+        keywords |= _without_downloaded_kernels(config)
     # A model saved for tracing has return_dict off, and its own forward then fails.
     return partial(auto_class.from_pretrained, source, return_dict=True, **keywords)
+
+
+def _without_downloaded_kernels(config: Any) -> dict[str, Any]:
+    """The keywords that replace each setting of this config for which transformers would download a kernel."""
+    keywords: dict[str, Any] = {}
+    for part in _with_inner_configs(config):
+        for name, built_in in _BUILT_IN.items():
+            if getattr(part, f"_{name}", None) not in (None, *built_in):
+                keywords[name] = None
+        settings = getattr(part, "quantization_config", None)
+        if isinstance(settings, dict) and settings.get("quant_method") in _NEED_HUB_KERNELS:
+            keywords["quantization_config"] = _NEED_HUB_KERNELS[settings["quant_method"]](dequantize=True)
+    return keywords
+
+
+def _with_inner_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in getattr(config, "sub_configs", ()):
+        yield from _with_inner_configs(getattr(config, name, None))
 
 
 def _gguf_loader(checkpoint: Checkpoint) -> Callable[..., Any]:
@@ -111,11 +129,11 @@ def _auto_class(name: str, config: Any, with_images: bool) -> Any:
 
 def _unknown_quantization(config: Any) -> str | None:
     """transformers skips a method that it does not know, and reads the weights without their scales."""
-    settings = getattr(config, "quantization_config", None)
-    if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
-        return str(settings.get("quant_method"))
-    inner = (getattr(config, name, None) for name in getattr(config, "sub_configs", ()))
-    return next(filter(None, map(_unknown_quantization, inner)), None)
+    for part in _with_inner_configs(config):
+        settings = getattr(part, "quantization_config", None)
+        if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
+            return str(settings.get("quant_method"))
+    return None
 
 
 def warn_of_skipped_quantization(model: torch.nn.Module) -> None:

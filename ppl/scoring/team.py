@@ -73,7 +73,7 @@ class DistributedTeam(Team):
     def gather(self, value: T, about: object = None) -> list[T]:
         # Jump far ahead, so that a process with more steps left to take never waits for this one.
         self._step += _STEPS_PER_GATHER - self._step % _STEPS_PER_GATHER
-        # Wait by heartbeat first: NCCL would wait for a dead process until it timed out.
+        # Wait by heartbeat first: a caller's NCCL group would wait for a dead process until it timed out.
         self._wait_for(self._step)
         gathered = [(about, value)] * self.size
         try:
@@ -156,12 +156,10 @@ class LockstepTeam(DistributedTeam):
 
 
 @contextmanager
-def join_team(
-    distributed: bool, device: torch.device, idle_pass: Callable[[], None] | None = None
-) -> Iterator[Team]:
+def join_team(distributed: bool, idle_pass: Callable[[], None] | None = None) -> Iterator[Team]:
     """A sharded model needs `idle_pass`, which runs a forward pass on no input of its own."""
     if distributed and not dist.is_initialized():
-        _start_process_group(device)
+        _start_process_group()
     if not distributed or dist.get_world_size() == 1:
         yield Team()
         return
@@ -176,12 +174,11 @@ def join_team(
         dist.destroy_process_group(heartbeats)
 
 
-def _start_process_group(device: torch.device) -> None:
+def _start_process_group() -> None:
     if "WORLD_SIZE" not in os.environ:
         raise PplError(
             f"A distributed run needs its processes. Start it with torchrun, or leave {option('distributed')} out."
         )
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # Only the host's objects are exchanged. NCCL would add nothing, and refuses processes that share a GPU.
+    dist.init_process_group("gloo")
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

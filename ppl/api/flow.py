@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from ppl.analysis.collector import Collector, DocumentAdder, DocumentSums, Scored
 from ppl.analysis.totals import Evaluation, Totals
-from ppl.api.tasks import one_ahead, score_task, tasks_of
+from ppl.api.prefetching import prefetch
+from ppl.api.tasks import score_task, tasks_of
 from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
 from ppl.model.sharding import check_shared_run
@@ -44,8 +45,8 @@ def flow(
     # They last for the job, so that a prefix which all its units share is read once.
     bodies = [[Body(model, track.batcher) for model in track.running] for track in tracks]
     units = corpus.units() if parts is None else parts.verified(corpus.units())
-    # Documents → token ids → windows, on a thread that is one round ahead of the models.
-    for round, tasks in one_ahead(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
+    # Documents → token ids → windows, on a thread that is one task ahead of the models.
+    for round, tasks in prefetch(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
         adder = DocumentAdder(round.units, len(totals))
         for task in tasks:
             for collector in collectors:

@@ -13,6 +13,7 @@ from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
 from ppl.model.adapters import SavedAdapter
 from ppl.model.loading import load_model
+from ppl.model.placement import free_cached_memory
 
 
 class KeptWeights:
@@ -45,8 +46,7 @@ class KeptWeights:
         if any(weight() is not None for weight in self._in_use):
             gc.collect()
         self._in_use.clear()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        free_cached_memory()
 
     def _whole(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
         place = Path(checkpoint.name).resolve(), checkpoint.revision

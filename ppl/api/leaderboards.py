@@ -208,7 +208,9 @@ class _Contest:
                 "Its tokenizer is not the reference's, so both must score every byte, and the reference leaves out "
                 f"each document's first token. Give the base itself, or save it with {option('bos', bos)}."
             )
-        return self._saved_base(_BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype)
+        return self._saved_base(
+            _BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype
+        )
 
     def _pair(self, entrant: Entrant, reference: Reference) -> tuple[LoadedModel, LoadedModel]:
         options = entrant.options(self._settings)

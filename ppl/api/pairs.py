@@ -16,8 +16,8 @@ from ppl.errors import PplError, PplWarning, option
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.causal import CausalModel
-from ppl.model.placement import choose_device
 from ppl.model.paths import FusedPath
+from ppl.model.placement import choose_device
 from ppl.scoring.track import LoadedModel
 
 if TYPE_CHECKING:
@@ -48,7 +48,11 @@ class Side:
     def is_gguf(self) -> bool:
         # A folder of several GGUF models is refused when it is loaded.
         with suppress(PplError):
-            return self.reference.from_gguf if self.reference else is_name(self.model) and self.checkpoint.is_gguf
+            return (
+                self.reference.from_gguf
+                if self.reference
+                else is_name(self.model) and self.checkpoint.is_gguf
+            )
         return False
 
     @property

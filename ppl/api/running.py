@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -19,6 +20,7 @@ from ppl.inputs.corpus import Corpus
 from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.results import Result
 from ppl.scoring.track import Track
+from ppl.storage.states import StatesWriter
 
 if TYPE_CHECKING:
     from ppl.storage.parts import Parts
@@ -99,8 +101,10 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
         job.corpus.checks.append(folder.check_unit)
         if parts is not None:
             parts.by_token = bool(breakdowns)
-            parts.reference_folder = None if outputs.reference is None else folder.path
-            evaluation = evaluate(parts)
+            with nullcontext() if outputs.reference is None else StatesWriter(folder.path) as parts.states:
+                evaluation = evaluate(parts)
+            # Every process has saved its states before the first marks the run complete.
+            job.team.gather(None)
             outcome = conclude(evaluation)
             if job.team.rank == 0:
                 folder.merge(parts, job.corpus, evaluation.results(), outcome.to_dict())

@@ -1,15 +1,12 @@
 """One process's work on one unit and one track: what is saved already, and which windows are left."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
-from dataclasses import dataclass, field
-from threading import Event
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl.errors import PplError
 from ppl.report.progress import Progress
 from ppl.scoring.bodies import Body
 from ppl.scoring.figures import Figures
@@ -19,14 +16,11 @@ from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts, WindowTable
 from ppl.storage.states import TrackStates
-from ppl.tokenizing import pieces
-from ppl.tokenizing.ids import tokenize
+from ppl.tokenizing.ids import tokenize_gradually
 
 if TYPE_CHECKING:
     from ppl.storage.parts import Parts, SavedWork
 
-Item = TypeVar("Item")
-Prepared = TypeVar("Prepared")
 _NO_FIGURES = Figures.concatenate([])
 _NO_WINDOWS = np.zeros(0, int)
 
@@ -38,7 +32,8 @@ class Task:
     share: Share
     number: int
     track: Track
-    counts: Counts
+    # None for the beginning of a long text, which is scored while its rest is tokenized.
+    counts: Counts | None
     # The part of the corpus's bytes that this task stands for, in the progress bar.
     size: float
     work: "SavedWork | None"
@@ -52,51 +47,50 @@ class Task:
     group_counts: Mapping[int, Counts] = field(default_factory=dict)
 
 
-def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> list[Task]:
-    return [
-        _task(share, number, track, share.size / len(tracks), parts)
-        for share in round.shares
-        for number, track in enumerate(tracks)
-    ]
+def tasks_of(tracks: Sequence[Track], parts: "Parts | None", round: Round) -> Iterator[Task]:
+    for share, (number, track) in product(round.shares, enumerate(tracks)):
+        yield from _tasks(share, number, track, share.size / len(tracks), parts)
 
 
-def _task(share: Share, number: int, track: Track, size: float, parts: "Parts | None") -> Task:
-    unit = share.unit
+def _tasks(share: Share, number: int, track: Track, size: float, parts: "Parts | None") -> Iterator[Task]:
+    unit, rules = share.unit, track.rules
     work = None if parts is None else parts.load(unit.number, number)
     done = _NO_WINDOWS if work is None else work.windows
-    reference_folder = None if parts is None else parts.reference_folder
+    writer = None if parts is None else parts.states
     # Parts do not hold the groups' counts, so that a run may be resumed with other groups.
     groupings = unit.groupings if share.leads else ()
-    if work is not None and work.counts is not None and work.is_whole and not (groupings or reference_folder):
-        return Task(share, number, track, work.counts, size, work, share.own(done), _NO_WINDOWS)
-    tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
-    table = WindowTable(tokenized, track.rules, unit.start)
+    if work is not None and work.is_whole and not (groupings or writer):
+        yield Task(share, number, track, work.counts, size, work, share.own(done), _NO_WINDOWS)
+        return
+
+    def task(table: WindowTable, windows: range, counts: Counts | None, bytes: int) -> Task:
+        # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
+        for model in track.models:
+            table.check_ids(model.input_vocabulary, model.path.width)
+        states = TrackStates(track.models, unit.number, table, writer)
+        own = share.own(np.arange(windows.start, windows.stop))
+        # A window is done only if its states are saved too.
+        is_done = np.isin(own, done if states.saved is None else np.intersect1d(done, states.saved.windows))
+        part = size * bytes / max(unit.size, 1)
+        return Task(share, number, track, counts, part, work, own[is_done], own[~is_done], table, states)
+
+    # A reference's states are tied to a digest of all the unit's ids.
+    starts_early = writer is None and len(track.running) == len(track.models)
+    first_window = first_byte = 0
+    for tokenized, is_whole in tokenize_gradually(unit.documents, track.tokenizer, rules):
+        if not is_whole and starts_early and len(tokenized[-1].ids) > 2 * rules.window:
+            table = WindowTable(tokenized, rules, unit.start)
+            windows, bytes = table.settled()
+            yield task(table, range(first_window, windows), None, bytes - first_byte)
+            first_window, first_byte = windows, bytes
+    table = WindowTable(tokenized, rules, unit.start)
     by_group = {
-        group: WindowTable([tokenized[at] for at in members], track.rules, 0).counts
+        group: WindowTable([tokenized[at] for at in members], rules, 0).counts
         for grouping in groupings
         for group, members in grouping.split(np.arange(len(tokenized)))
     }
-    # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
-    for model in track.models:
-        table.check_ids(model.input_vocabulary, model.path.width)
-    states = TrackStates(track.models, unit.number, table, reference_folder)
-    if states.saved is not None:
-        # A window is done only if its states are saved too.
-        done = np.intersect1d(done, states.saved.windows)
-    left = np.setdiff1d(np.arange(len(table)), done, assume_unique=True)
-    return Task(
-        share,
-        number,
-        track,
-        table.counts,
-        size,
-        work,
-        share.own(done),
-        share.own(left),
-        table,
-        states,
-        by_group,
-    )
+    last = task(table, range(first_window, len(table)), table.counts, unit.size - first_byte)
+    yield replace(last, group_counts=by_group)
 
 
 def score_task(
@@ -106,10 +100,11 @@ def score_task(
     unit, table = task.share.unit, task.table
     if parts is not None:
         parts.begin(unit)
-        if table is not None and not len(table):
+        # The counts are saved with new figures, if there are any.
+        if task.counts and not len(task.left) and not (task.work and task.work.counts):
             parts.save(unit.number, task.number, task.counts, _NO_FIGURES)
     window_size = task.size / max(len(task.done) + len(task.left), 1)
-    yield _NO_FIGURES, task.counts if task.share.leads else Counts()
+    yield _NO_FIGURES, task.counts if task.counts and task.share.leads else Counts()
     progress.advance(task.size - window_size * len(task.left), _NO_FIGURES, is_new=False)
     for figures in () if task.work is None else task.work.figures(task.done):
         progress.advance(0, figures, is_new=False)
@@ -123,31 +118,3 @@ def score_task(
         progress.advance(window_size * len(figures.window_numbers()), figures, is_new=True)
         yield figures, Counts()
     team.check()
-
-
-def one_ahead(prepare: Callable[[Item], Prepared], items: Iterator[Item]) -> Iterator[tuple[Item, Prepared]]:
-    """Prepare each item on a thread, while the caller works on the one before.
-
-    The items themselves are drawn on the caller's thread, since a user's iterable may need that.
-    """
-    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ppl-tokenize")
-    abandoned = Event()
-    context = copy_context()
-    context.run(pieces.abandoned.set, abandoned)
-    ahead: list[tuple[Item, Future[Prepared]]] = []
-    try:
-        while True:
-            try:
-                item = next(items)
-            except (StopIteration, PplError) as end:
-                # What was read before a bad row is still scored, and saved.
-                yield from ((each, future.result()) for each, future in ahead)
-                if isinstance(end, PplError):
-                    raise
-                return
-            ready, ahead = ahead, [(item, pool.submit(context.run, prepare, item))]
-            yield from ((each, future.result()) for each, future in ready)
-    finally:
-        # Python waits for this thread before it exits, and a huge document takes it minutes.
-        abandoned.set()
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -47,7 +47,6 @@ class SavedAdapter:
         return has_tokens or any(map(whole_layer.search, self.rows)) or not _leaves_its_base(self.config)
 
     def on(self, model: Any, max_memory: dict[int | str, int] | None = None) -> nn.Module:
-        """peft spreads an offloaded model afresh, within `max_memory`."""
         from peft import PeftModel
 
         name, (source, keywords) = self.checkpoint.name, self.checkpoint.locate()
@@ -63,9 +62,8 @@ class SavedAdapter:
             # Otherwise peft goes on with a fresh adapter, which scores as the base model does.
             warnings.filterwarnings("error", message=".*missing adapter keys")
             try:
-                # The weights go from the host to their layers. By default they would pass through the first GPU.
                 adapted = PeftModel.from_pretrained(
-                    model, source, torch_device="cpu", max_memory=max_memory, **keywords
+                    model, source, **self._placing(model, max_memory), **keywords
                 )
             except UserWarning as warning:
                 if "missing adapter keys" not in str(warning):
@@ -86,6 +84,17 @@ class SavedAdapter:
                 stacklevel=2,
             )
         return adapted.eval()
+
+    def _placing(self, model: Any, max_memory: dict[int | str, int] | None) -> dict[str, Any]:
+        """By default, peft loads through the first GPU, and spreads an offloaded model afresh over all of them."""
+        keywords = {"torch_device": "cpu", "max_memory": max_memory}
+        spread = getattr(model, "hf_device_map", None)
+        # Prompt tuning adds a layer, which the base's map does not place.
+        if spread and not self.config.is_prompt_learning:
+            return keywords | {
+                "device_map": {f"base_model.model.{name}".rstrip("."): to for name, to in spread.items()}
+            }
+        return keywords
 
     def _fit_vocabulary(self, model: Any) -> None:
         """Grow the base by the tokens that were added for training, if the adapter holds all their rows."""

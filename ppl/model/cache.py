@@ -103,14 +103,14 @@ class _SharedSliding(_Shared, DynamicSlidingWindowLayer):
     """The same, for a layer that sees only the latest tokens."""
 
 
-_SHARED_KINDS: dict[type, type] = {DynamicLayer: _Shared, DynamicSlidingWindowLayer: _SharedSliding}
+SHARED_KINDS: dict[type, type] = {DynamicLayer: _Shared, DynamicSlidingWindowLayer: _SharedSliding}
 
 
 def _stop_copying(cache: Any) -> None:
     """Make the plain attention layers shared. Any other kind is copied whole for each branch."""
     for layer in cache.layers:
-        if type(layer) in _SHARED_KINDS and layer.get_seq_length() and layer.keys.ndim == 4:
-            layer.__class__ = _SHARED_KINDS[type(layer)]
+        if type(layer) in SHARED_KINDS and layer.get_seq_length() and layer.keys.ndim == 4:
+            layer.__class__ = SHARED_KINDS[type(layer)]
             layer.stretches = (_Stretch(layer.keys, layer.values),)
             layer.keys = layer.values = _narrow(layer.keys)
 

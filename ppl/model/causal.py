@@ -87,6 +87,7 @@ class CausalModel:
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
         self.longest_batched = live.longest_batched(self.module)
+        self.matrix_size = live.mean_matrix_size(self.module)
         self.continuer = Continuer(forward, self.path, self.name, sample.eps, self._longest_continued())
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()

@@ -48,7 +48,9 @@ class Sample:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         batched = self.rows.flip(0)[: self._shared]
         tolerance = Tolerance(self._forward, path, self.eps, roundings=32)
-        return tolerance.allows(batched, lambda: self._forward.head_inputs(self.inputs[:1, : self._shared])[0])
+        return tolerance.allows(
+            batched, lambda: self._forward.head_inputs(self.inputs[:1, : self._shared])[0]
+        )
 
     @property
     def rows(self) -> Tensor:

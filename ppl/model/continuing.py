@@ -1,23 +1,25 @@
-"""Read on from a model's cache, as far as that is seen to give the logits of the whole input."""
+"""Read a shared prefix once, by a KV cache or a packed row, as far as that gives the whole input's logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ppl.errors import PplError, first_line, is_out_of_memory
 from ppl.model import live
 from ppl.model.cache import CacheSize, forked
-from ppl.model.checks import distance, random_tokens
+from ppl.model.checks import random_tokens
 from ppl.model.forward import Forward
 from ppl.model.paths import Path
+from ppl.model.rounding import Tolerance
+from ppl.model.tree_attention import longest_packed, read_trees
 
 # A real input is checked again once it, or its cached part, is this much longer than any before.
 _RECHECK_GROWTH = 1.25
 _CHECKED_POSITIONS = 8
-_FLOAT32_NOISE = 3e-5
 # These go wrong when they read on from a cache, by so little that rounding to 16 bits could hide it from the check.
 WRONG_FROM_CACHE = ("bamba", "dory", "ergo", "falcon_mamba", "jamba", "mamba", "moshi", "zamba")
 # Wrong only once its cache is past its sliding window, which may happen between two checks.
@@ -32,17 +34,28 @@ class CacheFault(Exception):
     """The model cannot read on from its cache. It is scored on whole inputs instead."""
 
 
+class PackingFault(Exception):
+    """The model does not follow a packed row's mask and positions. Its cache is forked instead."""
+
+
 class Continuer:
     """Runs a model's body on the rest of an input, given the cache of its beginning."""
 
     def __init__(self, forward: Forward, path: Path, name: str, eps: float, longest: int) -> None:
-        self._forward, self._path, self._name = forward, path, name
-        self._tolerance = max(8 * eps, _FLOAT32_NOISE)
+        self._forward, self._name = forward, name
+        self._tolerance = Tolerance(forward, path, eps, roundings=8)
         # The longest input that may be read from a cache. It falls to 0 at the first fault.
         self.longest = longest
         self.fault: str | None = None
         self._size: CacheSize | None = None
-        self._checked_start = self._checked_stop = self._checked_in_pieces = 0
+        self._may_pack, self._packing_is_checked = True, False
+        # For forks and for packed rows: the longest cached part and the longest input that a check has covered.
+        self._checked = {False: (0, 0), True: (0, 0)}
+        self._checked_in_pieces = 0
+
+    @property
+    def longest_packed(self) -> int:
+        return min(self.longest, longest_packed(self._forward.model)) if self._may_pack else 0
 
     def size(self) -> CacheSize:
         """The first call checks the cache on random tokens, so a job that never uses it pays nothing."""
@@ -51,33 +64,49 @@ class Continuer:
                 self._size = self._check_forks()
         return self._size
 
-    def is_checked(self, stop: int) -> bool:
-        return stop <= _RECHECK_GROWTH * self._checked_stop
+    def is_checked(self, length: int) -> bool:
+        return any(length <= _RECHECK_GROWTH * longest for _, longest in self._checked.values())
 
-    def read(self, inputs: Tensor, start: int, cache: Any, parents: Tensor) -> tuple[Tensor, Any]:
-        """The head's inputs from token `start` on, and the new cache. The first row must have no padding."""
+    def read(self, inputs: Tensor, cache: Any, parents: Tensor) -> tuple[Tensor, Any]:
+        """The head's inputs for tokens that go on from these rows of the cache, and the new cache."""
         with self._faults():
-            own = None if cache is None else forked(cache, parents)
-            states, own = self._forward.continued(inputs[:, start:], own)
-            if start > _RECHECK_GROWTH * self._checked_start or (
-                start and not self.is_checked(inputs.shape[1])
-            ):
-                self._check(inputs[:1], states[:1])
-                self._checked_start = max(self._checked_start, start)
-                self._checked_stop = max(self._checked_stop, inputs.shape[1])
-        return states, own
+            return self._forward.continued(inputs, None if cache is None else forked(cache, parents))
+
+    def read_packed(self, trees: Tensor, start: int, cache: Any, parents: Tensor) -> Tensor:
+        """The head's inputs for rows as `read_trees` takes them. The first call checks that on random tokens."""
+        with self._faults(is_packed=True):
+            if not self._packing_is_checked:
+                self._check_packing()
+            return read_trees(self._forward, trees, start, None if cache is None else forked(cache, parents))
+
+    def check_branch(
+        self,
+        ids: np.ndarray,
+        cached: int,
+        first: int,
+        is_packed: bool,
+        states_at: Callable[[np.ndarray], Tensor],
+    ) -> None:
+        """Read a real input again whole, unless one of about its size has been. Sharing bears on it from `first` on."""
+        sizes, checked = (cached, len(ids)), self._checked[is_packed]
+        if any(size > _RECHECK_GROWTH * known for size, known in zip(sizes, checked, strict=True)):
+            positions = _spread(first, len(ids))
+            with self._faults(is_packed):
+                self._check(torch.from_numpy(ids)[None], positions, states_at(positions))
+            self._checked[is_packed] = max(cached, checked[0]), max(len(ids), checked[1])
 
     def in_pieces(self, inputs: Tensor, piece: int) -> Tensor:
         """The head's inputs for one long row. As much as fits is checked whole, and the rest by other cuts."""
         self.size()
         with self._faults():
             shorter = piece - piece // 4 - 1
-            if not self.is_checked(piece):
-                self._check(inputs[:, :piece], self._pieces(inputs[:, :piece], shorter))
-                self._checked_stop = piece
+            if not self._checked_in_pieces:
+                head, positions = inputs[:, :piece], _spread(shorter, piece)
+                self._check(head, positions, self._pieces(head, shorter)[0, positions])
             states = self._pieces(inputs, piece)
             if inputs.shape[1] > _RECHECK_GROWTH * self._checked_in_pieces:
-                self._compare(states, self._pieces(inputs, shorter))
+                positions = _spread(shorter, inputs.shape[1])
+                self._compare(states[0, positions], lambda: self._pieces(inputs, shorter)[0, positions])
                 self._checked_in_pieces = inputs.shape[1]
             return states
 
@@ -91,7 +120,7 @@ class Continuer:
     def _check_forks(self) -> CacheSize:
         forward = self._forward
         kind = getattr(live.text_config(forward.model), "model_type", None)
-        if kind in (WRONG_FROM_CACHE if self._tolerance > _FLOAT32_NOISE else _NEVER_FROM_CACHE):
+        if kind in (WRONG_FROM_CACHE if self._tolerance.is_coarse else _NEVER_FROM_CACHE):
             raise ValueError("its logits would differ from those of the whole input")
         tokens = random_tokens(forward.model, (len(_FORKS) + 1, 3, 4))
         inputs = [tokens[0, :2, :_FIRST_LENGTH]]
@@ -104,26 +133,42 @@ class Continuer:
             caches.append(cache)
             # These two rest on all the passes before them.
             if len(inputs) >= len(_FORKS):
-                self._check(inputs[-1], states)
+                length = inputs[-1].shape[1]
+                self._check(inputs[-1], np.arange(length - width, length), states.flatten(0, 1))
         lengths = _FIRST_LENGTH, inputs[1].shape[1]
         return CacheSize.of(forked(caches[0], torch.tensor([0])), caches[1], lengths, states)
 
-    def _check(self, inputs: Tensor, states: Tensor) -> None:
-        """Hold the last positions of these inputs, as read from the cache, against a pass over the whole."""
-        self._compare(states, self._forward.head_inputs(inputs)[:, -states.shape[1] :])
+    def _check_packing(self) -> None:
+        """Two tokens, and two branches of three. The second must neither see the first nor count its positions."""
+        ids = random_tokens(self._forward.model, (1, 8))
+        depths, ends = [0, 1, 2, 3, 4, 2, 3, 4], [8, 8, 5, 5, 5, 8, 8, 8]
+        trees = torch.cat([ids, torch.tensor([depths, ends], device="cpu")])[:, None]
+        states = read_trees(self._forward, trees.to(self._forward.device), 0, None)
+        self._check(ids[:, [0, 1, 5, 6, 7]], np.arange(2, 5), states[0, 5:])
+        self._packing_is_checked = True
 
-    def _compare(self, states: Tensor, others: Tensor) -> None:
-        positions = torch.linspace(0, states.shape[1] - 1, _CHECKED_POSITIONS).long().unique()
-        actual, expected = (self._path.logits(it[:, positions].flatten(0, 1)) for it in (states, others))
-        if not (actual.isnan() == expected.isnan()).all() or distance(actual, expected) > self._tolerance:
+    def _check(self, inputs: Tensor, positions: np.ndarray, states: Tensor) -> None:
+        """Hold the states at these positions of each input against a pass over the whole."""
+        self._compare(states, lambda: self._forward.head_inputs(inputs)[:, positions].flatten(0, 1))
+
+    def _compare(self, states: Tensor, read_again: Callable[[], Tensor]) -> None:
+        if not self._tolerance.allows(states, read_again):
             raise ValueError("its logits differ from those of the whole input")
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _faults(self, is_packed: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if isinstance(error, PplError) or is_out_of_memory(error):
                 raise
+            if is_packed:
+                self._may_pack = False
+                raise PackingFault from error
             self.longest, self.fault = 0, f"{self._name} cannot read on from its cache: {first_line(error)}"
             raise CacheFault(self.fault) from error
+
+
+def _spread(start: int, stop: int) -> np.ndarray:
+    """A few positions, closer together toward the end, where the deepest branch is."""
+    return np.unique(stop - np.geomspace(1, stop - start, _CHECKED_POSITIONS).round().astype(int))

@@ -13,12 +13,13 @@ from transformers.cache_utils import Cache
 from ppl.errors import not_causal
 from ppl.model import live, shortcuts
 from ppl.model.float32 import is_dense
+from ppl.model.overrides import without_needless_waits
 
 _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Forward:
-    """Every call takes token ids of shape (batch, time), with no mask."""
+    """Every call takes token ids of shape (batch, time)."""
 
     def __init__(self, model: nn.Module, without_adapter: bool) -> None:
         self.model = model
@@ -72,6 +73,12 @@ class Forward:
                 return hidden, value
         raise TypeError("it returns none that can be forked")
 
+    def packed(self, inputs: Tensor, positions: Tensor, mask: Tensor, cache: Any) -> Tensor:
+        """The head's inputs, for tokens at these positions that attend as the 4D `mask` says."""
+        arguments = self._arguments if cache is None else {"use_cache": True, self._cache_keyword: cache}
+        call = partial(self._output, position_ids=positions, attention_mask=mask, **arguments)
+        return self._to_head(inputs, call)[0]
+
     @cached_property
     def _cache_keyword(self) -> str:
         """transformers has renamed it, and a wrapper such as PEFT's only hands it on."""
@@ -106,7 +113,7 @@ class Forward:
 
     def _output(self, inputs: Tensor, **arguments: Any) -> Any:
         inputs = inputs.to(self.device)
-        with self.borrowed():
+        with self.borrowed(), without_needless_waits():
             return (
                 self.model(input_ids=inputs, **arguments)
                 if self._by_name

@@ -114,9 +114,17 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return torch.device(device), first.dtype
 
 
+def mean_matrix_size(model: nn.Module) -> float:
+    """The mean number of weights in its matrices. Some quantizers keep theirs as buffers."""
+    sizes = [tensor.numel() for tensor in chain(model.parameters(), model.buffers()) if tensor.ndim >= 2]
+    return max(sum(sizes), 1) / max(len(sizes), 1)
+
+
 def input_vocabulary(model: nn.Module) -> int | None:
     """How many token ids the model can read, if it says."""
-    return getattr(embedding(model), "num_embeddings", None) or getattr(text_config(model), "vocab_size", None)
+    return getattr(embedding(model), "num_embeddings", None) or getattr(
+        text_config(model), "vocab_size", None
+    )
 
 
 def context_length(model: nn.Module, without_adapter: bool) -> int | None:

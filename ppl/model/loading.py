@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 )
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options, dtype_name
@@ -21,7 +22,6 @@ from ppl.model.adapters import SavedAdapter
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
 from ppl.model.placement import choose_device, loading_keywords, own_memory
-
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}

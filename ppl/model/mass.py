@@ -1,48 +1,54 @@
 """How much probability a model gives to a whole set of tokens."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from fused_logprobs import Head, token_logprobs
-from ppl.model import float32
 from ppl.model.paths import FusedPath, Path, in_chunks
-
-# The most weights that are copied out of a head at once: 64 MiB in float32.
-_COPIED_WEIGHTS = 1 << 24
+from ppl.model.transfers import to_device
 
 
-def log_mass(path: Path, rows: Tensor, is_member: Tensor) -> Tensor:
-    """For each row, the log of the summed probability of the columns that `is_member`, (V,) on the host, marks."""
+def log_mass(path: Path, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor) -> Tensor:
+    """For each row, the log of the summed probability of the columns that `is_member` marks.
+
+    `logprobs` are those of `targets` in these rows, which saves a pass over the head.
+    """
+    marks = to_device(is_member, logprobs.device)
     if isinstance(path, FusedPath):
-        members, others = (_log_sum_exp(path, rows, marks) for marks in (is_member, ~is_member))
-        return members - torch.logaddexp(members, others)
+        rows, targets = rows.to(marks.device), targets.to(marks.device)
+        members = _log_sum_exp(path, rows, marks)
+        # A bias may rule a target out, and its -inf then says nothing of the sum.
+        if path.head.bias is not None:
+            return members - _log_sum_exp(path, rows, torch.ones_like(marks))
+        return members - (_logits(path, path.head, rows, targets) - logprobs)
 
     def of_chunk(chunk: slice) -> dict[str, Tensor]:
-        logprobs = path.logits(rows[chunk]).log_softmax(-1)
-        return {"mass": logprobs.masked_fill_(~is_member.to(logprobs.device), -torch.inf).logsumexp(-1)}
+        return {
+            "mass": path.logits(rows[chunk]).log_softmax(-1).masked_fill_(~marks, -torch.inf).logsumexp(-1)
+        }
 
     with path.held():
         return in_chunks(of_chunk, rows, path.width)["mass"]
 
 
 def _log_sum_exp(path: FusedPath, rows: Tensor, marks: Tensor) -> Tensor:
-    """Of the marked logits, without storing them: any one logit, less its log-probability among them.
-
-    The op gets a head of those columns alone. A bias of -inf would not do, since a softcap lifts it to -cap.
-    """
+    """Of the marked logits, without storing them: one logit less its log-probability, once a bias hides the rest."""
     head = path.head
-    rows, marks = rows.to(head.weight.device), marks.to(head.weight.device)
-    if head.bias is not None and not head.softcap:
-        # These add nothing, and would give NaN as the one logit.
-        marks = marks & (head.bias != -torch.inf)
-    firsts = torch.zeros(len(rows), dtype=torch.long, device=rows.device)
-    total = torch.full((len(rows),), -torch.inf, device=rows.device)
-    marked, step = marks.nonzero()[:, 0], max(_COPIED_WEIGHTS // head.hidden_size, 1)
-    for columns in marked.split(step) if len(marked) else ():
-        part = Head(
-            head.weight[columns], None if head.bias is None else head.bias[columns], head.scale, head.softcap
-        )
-        first = part.columns(0, 1)
-        logit = path.transform(float32.linear(rows, first.weight, first.bias))[:, 0]
-        total = torch.logaddexp(total, logit - token_logprobs(rows, part, firsts, backend=path.backend))
-    return total
+    bias = torch.zeros(len(marks), device=marks.device) if head.bias is None else head.bias.float()
+    head = replace(head, bias=bias.masked_fill(~marks, -torch.inf))
+    assert head.bias is not None
+    targets = head.bias.argmax().expand(len(rows))
+    total = _logits(path, head, rows, targets) - token_logprobs(rows, head, targets, backend=path.backend)
+    if not head.softcap:
+        return total
+    # A softcap lifts each hidden column to -cap. No marked one is lower, so taking them out loses little precision.
+    return total + torch.log1p(-(~marks).sum() * torch.exp(-head.softcap - total))
+
+
+def _logits(path: FusedPath, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
+    """One logit of each row."""
+    outputs = (rows.float() * head.weight[columns]).sum(-1, keepdim=True)
+    return path.transform(outputs if head.bias is None else outputs + head.bias[columns, None])[:, 0]

@@ -1,13 +1,13 @@
-"""Two functions of transformers that are replaced while we load or run a model. Other threads keep the originals."""
+"""Functions of transformers that are replaced while we load or run a model. Other threads keep the originals."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
-from types import ModuleType
 from typing import Any, NoReturn
 
 from transformers import masking_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations import hub_kernels
 
 from ppl.errors import PplError, option
@@ -29,14 +29,21 @@ def without_hub_kernels(is_trusted: bool) -> AbstractContextManager[None]:
     return nullcontext() if is_trusted else _replaced(hub_kernels, "get_kernel_hub", refuse)
 
 
-def without_search_for_packed_sequences() -> AbstractContextManager[None]:
-    """Given no mask, transformers reads the positions on the host, and so waits for the device in every pass."""
-    return _replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None)
+@contextmanager
+def without_needless_waits() -> Iterator[None]:
+    """In each forward pass, these two would make the host wait until the device has finished the pass before."""
+    with (
+        # Given no mask, transformers fetches the positions to see whether they start again. Ours never do.
+        _replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None),
+        # Each layer of a new KV cache copies its window's size to the device, where only DataParallel reads it.
+        _replaced(DynamicSlidingWindowLayer, "lazy_initialization", DynamicLayer.lazy_initialization),
+    ):
+        yield
 
 
 @contextmanager
-def _replaced(module: ModuleType, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    switch = _switch(module, name)
+def _replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    switch = _switch(owner, name)
     token = switch.set(replacement)
     try:
         yield
@@ -45,14 +52,14 @@ def _replaced(module: ModuleType, name: str, replacement: Callable[..., Any]) ->
 
 
 @cache
-def _switch(module: ModuleType, name: str) -> ContextVar[Callable[..., Any] | None]:
+def _switch(owner: Any, name: str) -> ContextVar[Callable[..., Any] | None]:
     switch = ContextVar[Callable[..., Any] | None](name, default=None)
     # Without the `kernels` package, transformers has no function that downloads.
-    if original := getattr(module, name, None):
+    if original := getattr(owner, name, None):
 
         @wraps(original)
         def either(*arguments: Any, **keywords: Any) -> Any:
             return (switch.get() or original)(*arguments, **keywords)
 
-        setattr(module, name, either)
+        setattr(owner, name, either)
     return switch

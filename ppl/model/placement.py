@@ -58,6 +58,13 @@ def own_memory(options: Options) -> dict[int | str, int] | None:
     return memory | {"cpu": int(_USABLE_HOST_MEMORY * psutil.virtual_memory().available / _local_processes())}
 
 
+def free_cached_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
 def _named_device(options: Options) -> str | None:
     is_one_device = isinstance(options.device_map, str) and options.device_map not in _SPREADING
     return str(options.device_map) if is_one_device else options.device
@@ -73,5 +80,3 @@ def _own_gpus(options: Options) -> range:
     each = (visible // _local_processes() or visible) if options.device_map in _SPREADING else 1
     first = rank % (visible // each) * each
     return range(first, first + each)
-
-

@@ -54,7 +54,9 @@ class Tolerance:
 
     def _jittered(self) -> AbstractContextManager[object]:
         def jitter(_: object, __: object, output: Tensor) -> Tensor:
-            return output * (1 + self._eps * (torch.arange(output.shape[-1], device=output.device) % 2)).to(output)
+            return output * (1 + self._eps * (torch.arange(output.shape[-1], device=output.device) % 2)).to(
+                output
+            )
 
         embedding = live.embedding(self._forward.model)
         return nullcontext() if embedding is None else embedding.register_forward_hook(jitter)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ppl.errors import PplError, PplWarning, is_out_of_memory, option
-from ppl.model.continuing import CacheFault
+from ppl.model.continuing import CacheFault, PackingFault
 from ppl.model.mass import log_mass
 from ppl.model.paths import figures_by_model
+from ppl.model.placement import free_cached_memory
 from ppl.model.spot_checks import DeviceFigures
 from ppl.model.stored import Model
-from ppl.scoring.bodies import Body, to_device
+from ppl.model.transfers import to_device
+from ppl.scoring.bodies import Batch, Body
 from ppl.scoring.figures import Figures
 from ppl.scoring.passes import Pass
 from ppl.scoring.plans import plan, warn_of_lost_saving
@@ -75,21 +77,24 @@ def _batches(
     is_left = np.zeros(len(table), bool)
     is_left[windows] = True
     while is_left.any():
-        chosen, planned = plan(track, table, np.flatnonzero(is_left)), None
+        planned = None
         try:
+            chosen = plan(track, table, np.flatnonzero(is_left), bodies[0].header if bodies else None)
             for planned in chosen.passes:
                 team.before_batch()
                 if planned.is_prefix:
-                    inputs = table.inputs(planned.sources)[:, : planned.stop]
+                    inputs = table.inputs(planned.sources, planned.stop)
                     for body in bodies:
-                        body.read_prefixes(planned, inputs)
+                        body.read_prefixes(Batch(planned, inputs, np.full(len(inputs), planned.stop)))
                 else:
                     batch = _launch(track, table, bodies, planned, chosen.twins, states)
                     is_left[batch.targets["window"]] = False
                     yield batch
             return
         except CacheFault as fault:
-            warn_of_lost_saving(fault, chosen)
+            warn_of_lost_saving(fault, chosen.saving)
+            continue
+        except PackingFault:
             continue
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -107,9 +112,9 @@ def _batches(
 def _use_less_memory(track: Track, failed: Pass | None) -> None:
     """Halve the batch. With one row left, keep no prefixes, and at last read the row in pieces."""
     batcher = track.batcher
-    if failed is None or failed.level or failed.is_prefix:
+    if failed is None or failed.level or failed.is_prefix or failed.rows is not None:
         batcher.budget = max(batcher.budget // 2, 1)
-        batcher.may_keep_prefixes = failed is not None and len(failed.sources) > 1
+        batcher.may_keep_prefixes = failed is not None and len(failed.sources) > 1 and batcher.budget > 1
         change = f"batches of {batcher.budget} tokens" if batcher.may_keep_prefixes else "no shared prefixes"
     elif len(failed.sources) > 1:
         batcher.budget = len(failed.sources) * failed.stop // 2
@@ -120,8 +125,7 @@ def _use_less_memory(track: Track, failed: Pass | None) -> None:
             raise _window_too_large(track, failed.stop + 1)
         batcher.piece, batcher.budget, batcher.may_keep_prefixes = piece, min(batcher.budget, piece), False
         change = f"each window in pieces of {piece} tokens"
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    free_cached_memory()
     warnings.warn(f"Out of memory; going on with {change}.", PplWarning, stacklevel=2)
 
 
@@ -148,31 +152,36 @@ def _launch(
     row = np.repeat(np.arange(len(by_row)), [len(windows) for windows in by_row])[is_new_window.cumsum() - 1]
     tokens = to_device(targets["token"], track.models[-1].device)
     # Position i predicts token i + 1, so a target with n tokens of context reads position n - 1.
-    rows = [body.scored_rows(planned, inputs, row, targets["context"] - 1) for body in bodies]
+    batch = Batch.of(planned, inputs, table.lengths[planned.sources])
+    rows = [body.scored_rows(batch, row, targets["context"] - 1) for body in bodies]
     if states is not None:
         rows = states(targets["window"], rows)
     paths = [model.path for model in track.models]
     by_model = figures_by_model(paths, rows, tokens, track.statistics)
     if track.word_starts is not None:
         for figures, path, own in zip(by_model, paths, rows, strict=True):
-            figures["word_start_mass"] = log_mass(path, own, torch.from_numpy(track.word_starts))
+            figures["word_start_mass"] = log_mass(path, own, track.word_starts, tokens, figures["logprob"])
     return _Launched(targets, by_model)
 
 
 def _fetch(track: Track, table: WindowTable, launched: list[_Launched]) -> Figures:
-    figures = Figures.concatenate([_on_host(batch) for batch in launched])
+    figures = _on_host(launched)
     for model, is_nan in zip(track.models, np.isnan(figures["nll"]).T, strict=True):
         if is_nan.any():
             raise _not_a_number(model, table, figures.take(is_nan).in_text_order())
     return figures
 
 
-def _on_host(batch: _Launched) -> Figures:
+def _on_host(launched: list[_Launched]) -> Figures:
+    """Each column is joined on its device, and comes over in one copy."""
+    by_model = list(zip(*(batch.by_model for batch in launched), strict=True))
     columns = {
-        name: np.stack([own[name].cpu().numpy() for own in batch.by_model], 1) for name in batch.by_model[0]
+        name: np.stack([torch.cat([it[name] for it in own]).cpu().numpy() for own in by_model], 1)
+        for name in by_model[0][0]
     }
+    targets = {name: np.concatenate([it.targets[name] for it in launched]) for name in launched[0].targets}
     nll = 0.0 - columns.pop("logprob").astype(np.float64)
-    return Figures(batch.targets | columns | {"nll": nll, "squares": np.square(nll)})
+    return Figures(targets | columns | {"nll": nll, "squares": np.square(nll)})
 
 
 def _not_a_number(model: Model, table: WindowTable, bad: Figures) -> PplError:

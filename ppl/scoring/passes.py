@@ -1,5 +1,6 @@
 """Plan the forward passes that read a tree of prefixes and the windows that go on from them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from ppl.model.cache import CacheSize
 from ppl.scoring.batching import Batcher
-from ppl.scoring.prefixes import CACHED_PER_TOKEN, Prefix
+from ppl.scoring.packing import PAIRS_PER_TOKEN, WIDEST_ROW, cut_into_rows
+from ppl.scoring.prefixes import CACHED_PER_TOKEN, Prefix, SortedInputs
 
 # Each level of prefixes keeps its cache while those below it are read.
 _MOST_LEVELS = 6
@@ -19,7 +21,7 @@ Branch = tuple[int, Prefix]
 class Pass:
     """The model reads tokens [start, stop) of each window in `sources`.
 
-    At a `level` above 0, each row goes on from the row `parents` of the latest prefix pass one level lower.
+    At a `level` above 0, each window goes on from the row `parents` of the latest prefix pass one level lower.
     """
 
     sources: np.ndarray
@@ -29,6 +31,18 @@ class Pass:
     stop: int
     # Whether it reads prefixes, whose cache is kept. If not, it takes its windows to their ends.
     is_prefix: bool = False
+    # In a packed pass, each window's row. `stop - start` is then the widest row's width.
+    rows: np.ndarray | None = None
+
+    @property
+    def height(self) -> int:
+        return len(self.sources) if self.rows is None else int(self.rows[-1]) + 1
+
+    def cost(self, one_pass: int) -> float:
+        """About how long it takes, in tokens."""
+        width = self.stop - self.start
+        masked = 0 if self.rows is None else width * width / PAIRS_PER_TOKEN
+        return one_pass + self.height * (width + masked + self.start / CACHED_PER_TOKEN) if width else 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,9 @@ class Planner:
     switches: Sequence[int]
     longest_batched: int
     cache: CacheSize = field(default_factory=CacheSize)
+    # Windows of at most this length may be packed.
+    longest_packed: int = 0
+    inputs: SortedInputs = field(default_factory=lambda: SortedInputs.of({}))
 
     def passes(
         self, prefixes: Sequence[Prefix], level: int = 0, start: int = 0, held: float = 0
@@ -51,17 +68,33 @@ class Planner:
         """Read all that goes on from these prefixes, which are the rows of one pass that stopped at `start`."""
         room = max(self.batcher.budget - held, self.batcher.budget / 4)
         branches: list[Branch] = []
-        windows: list[tuple[int, Sequence[int]]] = []
+        # By the row that they go on from: the windows that take a row each, and those that are packed.
+        alone: dict[int, list[int]] = defaultdict(list)
+        packed: dict[int, list[int]] = defaultdict(list)
+        widest = int(min(WIDEST_ROW, room))
+
+        def add(row: int, prefix: Prefix) -> None:
+            """A small tree is packed. The prefix of a large one may be worth a KV cache."""
+            if prefix.length <= start:
+                open_up(row, prefix)
+                return
+            if self.longest_packed and prefix.length - start + prefix.work <= widest:
+                members = list(prefix.all_windows())
+                if self.lengths[members].max() <= self.longest_packed:
+                    packed[row] += members
+                    return
+            branches.append((row, prefix))
 
         def open_up(row: int, prefix: Prefix) -> None:
-            branches.extend((row, longer) for longer in prefix.longer)
-            windows.append((row, prefix.windows))
+            for longer in prefix.longer:
+                add(row, longer)
+            # Those that share no token stay out of packed rows, whose mask slows attention.
+            longest = min(self.longest_packed, start + widest) if prefix.length or start else 0
+            for window in prefix.windows:
+                (packed if longest and start < self.lengths[window] <= longest else alone)[row].append(window)
 
         for row, prefix in enumerate(prefixes):
-            if prefix.length > start:
-                branches.append((row, prefix))
-            else:
-                open_up(row, prefix)
+            add(row, prefix)
         while branches:
             groups = list(self._groups(branches, start, room))
             branches.clear()
@@ -78,18 +111,11 @@ class Planner:
                 else:
                     for row, member in group:
                         open_up(row, member)
-        if windows:
-            parents = np.concatenate([np.full(len(own), row) for row, own in windows])
-            sources = np.concatenate([np.asarray(own, int) for _, own in windows])
-            yield from self._to_the_end(sources, parents, level, start, room)
-
-    def cost(self, tree: Prefix) -> float:
-        """About how long it takes to read all of it, in tokens."""
-        return sum(
-            self.pass_tokens + len(each.sources) * (each.stop - each.start + each.start / CACHED_PER_TOKEN)
-            for each in self.passes([tree])
-            if each.stop > each.start
-        )
+        if packed:
+            yield from self._packed(packed, level, start, room, widest)
+        if alone:
+            parents = np.repeat(list(alone), [len(windows) for windows in alone.values()])
+            yield from self._to_the_end(np.concatenate(list(alone.values())), parents, level, start, room)
 
     def _groups(self, branches: list[Branch], start: int, room: float) -> Iterator[list[Branch]]:
         """Prefixes of similar length, longest first.
@@ -120,13 +146,37 @@ class Planner:
         while done < len(sources):
             width = int(widths[done])
             if level:
-                most = room // max(width + self.cache.taken(start, start + width), 1)
-                # A window that ends with its prefix needs no pass, so it must not pad one.
-                count = self.batcher.take(widths[done:], [0], max(int(most), 1), self.pass_tokens)
+                count = self._rows_that_fit(widths[done:], start, room)
+            elif width <= self.longest_batched:
+                count = self.batcher.take(widths[done:], self.pass_tokens, self.switches)
             else:
-                count = (
-                    self.batcher.take(widths[done:], self.switches) if width <= self.longest_batched else 1
-                )
+                count = 1
             batch = slice(done, done + count)
             yield Pass(sources[batch], parents[batch], level, start, start + width)
             done += count
+
+    def _packed(
+        self, windows: dict[int, list[int]], level: int, start: int, room: float, widest: int
+    ) -> Iterator[Pass]:
+        rows: list[tuple[int, int, np.ndarray]] = []
+        for parent, own in windows.items():
+            inputs = self.inputs.among(own)
+            lengths, shared = self.lengths[inputs.windows] - start, np.maximum(inputs.shared - start, 0)
+            for first, stop, width in cut_into_rows(lengths, shared, widest, start / CACHED_PER_TOKEN):
+                rows.append((width, parent, inputs.windows[first:stop]))
+        rows.sort(key=lambda row: -row[0])
+        widths, done = np.array([width for width, _, _ in rows]), 0
+        while done < len(rows):
+            _, parents, members = zip(
+                *rows[done : done + self._rows_that_fit(widths[done:], start, room)], strict=True
+            )
+            numbers = np.repeat(np.arange(len(members)), [len(each) for each in members])
+            stop = start + int(widths[done])
+            yield Pass(np.concatenate(members), np.array(parents)[numbers], level, start, stop, rows=numbers)
+            done += len(members)
+
+    def _rows_that_fit(self, widths: np.ndarray, start: int, room: float) -> int:
+        width = int(widths[0])
+        most = room // max(width + (self.cache.taken(start, start + width) if start else 0), 1)
+        # A window that ends with its prefix needs no pass, so it must not pad one.
+        return self.batcher.take(widths, self.pass_tokens, [0], max(int(most), 1))

@@ -1,15 +1,22 @@
 """Find the windows that begin alike, as a tree of the prefixes that are worth reading once."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from ppl.core.utf8 import shared_bytes
 from ppl.scoring.window_table import WindowTable
 
 # A prefix must save this share of the work that follows it. Attention over a cache is slower than without one.
 _LEAST_SAVING = 0.2
 # A forked cache is gathered again for each branch. That takes as long as reading one token for this many in it.
 CACHED_PER_TOKEN = 32
+_ID_BYTES = 4
+_LEAST_PREFIX = 3
+_KEY_FACTORS = 1 << 20 * np.arange(_LEAST_PREFIX)
 
 
 @dataclass
@@ -27,6 +34,11 @@ class Prefix:
     @property
     def branches(self) -> int:
         return len(self.longer) + len(self.windows)
+
+    def all_windows(self) -> Iterator[int]:
+        yield from self.windows
+        for longer in self.longer:
+            yield from longer.all_windows()
 
     def saving(self, start: int, stop: int) -> float:
         """What it saves, in tokens, to read the stretch [start, stop) once and not for each branch."""
@@ -48,22 +60,50 @@ class Prefix:
 def same_inputs(table: WindowTable, windows: np.ndarray) -> dict[bytes, list[int]]:
     """Each document's first window among these, by what the model reads. Later ones seldom begin alike."""
     firsts = windows[np.unique(table.owner[windows], return_index=True)[1]]
+    # Most documents begin like no other, and arrays show that sooner than a loop does.
+    keys = table.inputs(firsts, _LEAST_PREFIX) @ _KEY_FACTORS
+    _, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    firsts = firsts[counts[kinds] >= min(len(firsts), 2)]
     found: dict[bytes, list[int]] = {}
-    for window in firsts.tolist():
-        found.setdefault(table.input_of(window).tobytes(), []).append(window)
+    for window, input in zip(firsts.tolist(), table.inputs_as_bytes(firsts), strict=True):
+        found.setdefault(input, []).append(window)
     return found
 
 
-def prefix_tree(sources: dict[bytes, int]) -> Prefix:
-    """The empty prefix, over windows with distinct inputs. In sorted order, those that begin alike are neighbours."""
-    path, previous = [Prefix(0, -1)], np.zeros(0, np.int32)
-    for input, window in sorted(sources.items()):
-        ids = np.frombuffer(input, np.int32)
-        _back_to(path, _shared_length(previous, ids))
-        path.append(Prefix(len(ids), window, windows=[window]))
-        previous = ids
-    _back_to(path, 0)
-    return path[0]
+@dataclass(frozen=True)
+class SortedInputs:
+    """Windows with distinct inputs, sorted so that those that begin alike are neighbours."""
+
+    windows: np.ndarray
+    # How many tokens each has in common with the one before.
+    shared: np.ndarray
+
+    @classmethod
+    def of(cls, sources: dict[bytes, int]) -> "SortedInputs":
+        inputs = sorted(sources)
+        shared = [shared_bytes(*pair) // _ID_BYTES for pair in pairwise([b"", *inputs])]
+        return cls(np.array([sources[input] for input in inputs], int), np.array(shared, int))
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        places = np.zeros(self.windows.max() + 1, int)
+        places[self.windows] = np.arange(len(self.windows))
+        return places
+
+    def among(self, windows: Sequence[int]) -> "SortedInputs":
+        places = np.sort(self._places[windows])
+        shared = np.minimum.reduceat(self.shared[: places[-1] + 1], np.append(0, places[:-1] + 1))
+        return SortedInputs(self.windows[places], shared)
+
+    def tree(self, lengths: np.ndarray) -> Prefix:
+        """The empty prefix, over all these windows. `lengths` are those of the whole table."""
+        path = [Prefix(0, -1)]
+        columns = (column.tolist() for column in (self.windows, self.shared, lengths[self.windows]))
+        for window, shared, length in zip(*columns, strict=True):
+            _back_to(path, shared)
+            path.append(Prefix(length, window, windows=[window]))
+        _back_to(path, 0)
+        return path[0]
 
 
 def _back_to(path: list[Prefix], length: int) -> None:
@@ -73,9 +113,3 @@ def _back_to(path: list[Prefix], length: int) -> None:
         if path[-1].length < length:
             path.append(Prefix(length, closed.source))
         path[-1].take_in(closed)
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    shortest = min(len(first), len(second))
-    differing = np.flatnonzero(first[:shortest] != second[:shortest])
-    return int(differing[0]) if len(differing) else shortest

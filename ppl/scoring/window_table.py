@@ -1,20 +1,22 @@
 """A unit's token ids and windows, as flat arrays from which batches are gathered."""
 
-import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID
 from ppl.core.protocols import Rules
+from ppl.core.utf8 import text_between
 from ppl.core.windows import Window, sequence_length
 from ppl.errors import PplError, option
 from ppl.tokenizing.ids import Tokenized
 
 NO_PREFIX = -1
-_WHITE_SPACE = re.compile(r"\s+")
+_COUNTED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,11 @@ class WindowTable:
         self.owner, self.start, self.first_target, self.stop, self.prefix = table.T
         # How many tokens the model reads in each window.
         self.lengths = self.stop - 1 - self.start + (self.prefix != NO_PREFIX)
+        self._tokenized, self._rules = tokenized, rules
+
+    @cached_property
+    def counts(self) -> Counts:
+        tokenized = self._tokenized
         words = sum(_words(item.document.text) for item in tokenized if len(item.ids))
         bos_rules = sorted({item.bos_rule for item in tokenized if item.bos_rule})
         needed = [
@@ -83,9 +90,16 @@ class WindowTable:
             for item in tokenized
             if _has_prompt(item)
         ]
-        cut = [length for length in needed if length > rules.window]
+        cut = [length for length in needed if length > self._rules.window]
         tokens = len(self.ids) - int(self._prefix_tails.sum())
-        self.counts = Counts(tokens, words, len(table), bos_rules, len(cut), max(cut, default=0))
+        return Counts(tokens, words, len(self), bos_rules, len(cut), max(cut, default=0))
+
+    def settled(self) -> tuple[int, int]:
+        """If the last document is only begun: how many windows its rest cannot change, and the bytes so far."""
+        is_settled = (self.owner < len(self.documents) - 1) | (
+            self._edges[self.stop + self.owner] < self._edges[-1]
+        )
+        return int(is_settled.sum()), int(self._byte_starts[-1] - self._byte_starts[0] + self._edges[-1])
 
     def __len__(self) -> int:
         return len(self.start)
@@ -108,22 +122,30 @@ class WindowTable:
                 f"Use the tokenizer that belongs to this model, or {option('bos', 'never')}."
             )
 
-    def input_of(self, window: int) -> np.ndarray:
-        """The ids that the model reads in one window, in int32."""
-        if self.prefix[window] == NO_PREFIX:
-            return self.ids[self.start[window] : self.stop[window] - 1].astype(np.int32)
-        return self.inputs(np.array([window]))[0].astype(np.int32)
+    def inputs_as_bytes(self, windows: np.ndarray) -> Iterator[bytes]:
+        """The ids that the model reads in each window, in int32."""
+        ids = self.ids.astype(np.int32, copy=False)
+        columns = (self.start, self.stop, self.prefix, self.owner)
+        for window, start, stop, prefix, owner in zip(
+            windows, *(it[windows].tolist() for it in columns), strict=True
+        ):
+            if prefix == NO_PREFIX:
+                yield ids[start : stop - 1].tobytes()
+            elif not self._prefix_tails[owner]:
+                yield prefix.to_bytes(4, sys.byteorder) + ids[start : stop - 1].tobytes()
+            else:
+                yield self.inputs(window[None]).astype(np.int32).tobytes()
 
-    def inputs(self, windows: np.ndarray) -> np.ndarray:
-        """The windows' inputs, (windows, longest), each padded on the right with its own last token."""
+    def inputs(self, windows: np.ndarray, width: int | None = None) -> np.ndarray:
+        """The windows' inputs, each padded on the right with its own last token, to the longest or to `width`."""
         prefix = self.prefix[windows]
         prefixed = prefix != NO_PREFIX
-        at = (self.start[windows] - prefixed)[:, None] + np.arange(self.lengths[windows].max())
+        at = (self.start[windows] - prefixed)[:, None] + np.arange(width or self.lengths[windows].max())
         inputs = self.ids[np.minimum(at, self.stop[windows, None] - 1)].astype(np.int64)
         inputs[prefixed, 0] = prefix[prefixed]
         for row in np.flatnonzero(prefixed & (self._prefix_tails[self.owner[windows]] > 0)):
             owner = self.owner[windows[row]]
-            tail = self.ids[self.token_starts[owner] :][: self._prefix_tails[owner]]
+            tail = self.ids[self.token_starts[owner] :][: min(self._prefix_tails[owner], inputs.shape[1] - 1)]
             inputs[row, 1 : 1 + len(tail)] = tail
         return inputs
 
@@ -136,7 +158,7 @@ class WindowTable:
             window, at = window[self.mask[at]], at[self.mask[at]]
         owner = self.owner[window]
         # Each document has one more edge than it has tokens.
-        offset = self._edges[at + owner]
+        offset = self._edges[at + owner].astype(np.int64)
         start, prefixed = self.start[window], self.prefix[window] != NO_PREFIX
         first_read = start + prefixed * self._prefix_tails[owner]
         return {
@@ -149,7 +171,9 @@ class WindowTable:
             "offset": offset,
             "token": self.ids[at].astype(np.int64),
             "context": at - start + prefixed,
-            "window_offset": self._edges[first_read + owner] * (start > self.token_starts[owner]),
+            "window_offset": (self._edges[first_read + owner] * (start > self.token_starts[owner])).astype(
+                np.int64
+            ),
         }
 
 
@@ -170,7 +194,13 @@ def _has_prompt(item: Tokenized) -> bool:
 
 def _words(text: bytes) -> int:
     """How many pieces a split on white space gives, empty ends included."""
-    return 1 + sum(1 for _ in _WHITE_SPACE.finditer(text.decode()))
+    # Between two letters, empty ends count as pieces. A huge text's pieces are not all held at once.
+    parts = (text_between(text, at, at + _COUNTED_BYTES) for at in range(0, len(text), _COUNTED_BYTES))
+    runs, previous = 0, ""
+    for part in parts:
+        runs += len(f"a{part}a".split()) - 1 - (previous.isspace() and part[:1].isspace())
+        previous = part[-1:]
+    return 1 + runs
 
 
 def _prefix(item: Tokenized, window: Window) -> int:

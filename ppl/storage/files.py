@@ -37,10 +37,14 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise PplError(f'Cannot write in "{folder}": {error.strerror or error}. {advice}') from error
 
 
+def draft_in(scratch: Path) -> Path:
+    return scratch / f".{uuid.uuid4().hex}.draft"
+
+
 @contextmanager
 def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
     """Write a draft in `scratch`, and rename it to `path` once it is whole."""
-    draft = scratch / f".{uuid.uuid4().hex}.draft"
+    draft = draft_in(scratch)
     try:
         with draft.open("wb") as file:
             yield file

@@ -18,6 +18,7 @@ from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
+from ppl.storage.states import StatesWriter
 from ppl.storage.tables import listed_documents
 
 # A part has a column for each of these and each model. The base model's names begin with "base_".
@@ -29,7 +30,7 @@ _CHECKSUM = re.compile("[0-9a-f]{64}")
 
 @dataclass(frozen=True)
 class SavedWork:
-    """What is saved of one unit on one track. Its counts are None if nothing is."""
+    """What is saved of one unit on one track. Its counts are None if no part has them."""
 
     counts: Counts | None
     models: int
@@ -74,8 +75,8 @@ class Parts:
         self._lists = f"{_DOCUMENTS}{self._mark}*.parquet"
         # Whether this process has saved any token's figures.
         self.has_saved = False
-        # The folder in which the run also saves its hidden states, if it does.
-        self.reference_folder: Path | None = None
+        # Saves the run's hidden states too, if it is to be a reference.
+        self.states: StatesWriter | None = None
         # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
         self.by_token = False
         # The digests are cumulative, so a unit's vouches for all before it.
@@ -110,11 +111,12 @@ class Parts:
             for path in earlier - {self._write(unit.number, _DOCUMENTS, table)}:
                 path.unlink(missing_ok=True)
 
-    def save(self, unit: int, track: int, counts: Counts, figures: Figures) -> None:
+    def save(self, unit: int, track: int, counts: Counts | None, figures: Figures) -> None:
+        """A long text has no counts until all of it is tokenized."""
         models = len(self._tracks[track].loaded)
         if len(figures) and models == 1 and not (self._tracks[track].statistics or self.by_token):
             figures = figures.compacted()
-        table = pa.table(_flat_columns(figures), metadata={"facts": json.dumps(asdict(counts))})
+        table = pa.table(_flat_columns(figures), metadata={"facts": json.dumps(counts and asdict(counts))})
         self._write(unit, str(track), table)
         self.has_saved |= len(figures) > 0
 
@@ -125,7 +127,8 @@ class Parts:
             if (table := _read(path, ["window", "context"])) is not None:
                 if self.by_token and len(table) and "context" not in table.column_names:
                     continue
-                counts = Counts(**json.loads(table.schema.metadata[b"facts"]))
+                if facts := json.loads(table.schema.metadata[b"facts"]):
+                    counts = Counts(**facts)
                 # A process that outlived its run may have saved windows that the next run scored as well.
                 windows = set(np.unique(table["window"]).tolist()) - seen
                 parts[path] = np.array(sorted(windows), int)

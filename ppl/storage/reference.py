@@ -4,7 +4,6 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 
 from fused_logprobs import Head
 from ppl.core.options import Options
@@ -26,6 +24,7 @@ from ppl.scoring.track import LoadedModel
 from ppl.storage import files
 from ppl.storage.manifest import RULES, Manifest, named_folder
 from ppl.storage.states import UnusableReferenceError, damaged
+from ppl.storage.tensor_files import tensor_draft
 from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.saving import save_encoder, saved_encoder
@@ -68,23 +67,9 @@ class NewReference:
             with files.atomic(own / name, scratch) as file:
                 file.write(content)
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-        _save_head(tensors, own / _HEAD, scratch)
+        with tensor_draft(tensors, own, scratch) as draft:
+            draft.replace(own / _HEAD)
         return {name: str(files.checksum(own / name)) for name in (*contents, _HEAD)}
-
-
-def _save_head(tensors: dict[str, torch.Tensor], path: Path, scratch: Path) -> None:
-    """Straight to a file, since its bytes would take as much memory again."""
-    with files.atomic(path, scratch) as draft:
-        mode = Path(draft.name).stat().st_mode
-        try:
-            safetensors.torch.save_file(
-                {name: each.contiguous() for name, each in tensors.items()}, draft.name
-            )
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from error
-        # safetensors puts a file in the draft's place that only its owner may read. Some mounts have no modes.
-        with suppress(OSError):
-            Path(draft.name).chmod(mode)
 
 
 def tokenizer_files(encoder: Encoder | None, trust_remote_code: bool) -> dict[str, bytes]:

@@ -1,22 +1,31 @@
 """A reference's hidden states: a folder for each unit, and a file for each batch, in which windows are looked up."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from ppl.errors import PplError, option
 from ppl.model.stored import Model, StoredModel
+from ppl.model.transfers import start_copy_to_host, to_device
 from ppl.scoring.figures import run_starts
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
+from ppl.storage.tensor_files import tensor_draft
+
+# One thread copies, hashes and syncs about half a gigabyte a second, and a small model on a GPU makes twice that.
+_WRITING_THREADS = 4
+_MOST_WAITING_BYTES = 1 << 29
 
 
 class UnusableReferenceError(PplError):
@@ -73,21 +82,21 @@ class UnitStates:
                 rows.append(file.get_slice("hidden")[place.start : place.stop])
         return torch.cat(rows)
 
-    def write(self, windows: np.ndarray, rows: Tensor) -> None:
+    def write(self, windows: np.ndarray, rows: Tensor, writer: "StatesWriter") -> None:
         """A run that was killed may have saved a window's states, though not its figures."""
         while self._unsound:
             self._unsound.pop().unlink(missing_ok=True)
-        is_new = np.array([window not in self._places for window in windows.tolist()])
-        if not is_new.any():
-            return
-        windows, rows = windows[is_new], rows.cpu()[is_new]
+        is_new = ~np.isin(windows, self.windows)
+        if is_new.any():
+            writer.submit(partial(self._save, windows, start_copy_to_host(rows), is_new), rows.nbytes)
+
+    def _save(self, windows: np.ndarray, copied: Callable[[], Tensor], is_new: np.ndarray) -> None:
+        windows, rows = windows[is_new], copied() if is_new.all() else copied()[is_new]
         starts = run_starts(windows)
         index = {"window": windows[starts], "stop": np.append(starts[1:], len(windows))}
         tensors = {"hidden": rows} | {name: torch.from_numpy(column).int() for name, column in index.items()}
-        content = safetensors.torch.save(tensors, {"tokens": self._digest})
-        name = f"{self._mark}-{hashlib.sha256(content).hexdigest()}.safetensors"
-        with files.atomic(self._own / name, self._folder / files.PARTS) as file:
-            file.write(content)
+        with tensor_draft(tensors, self._own, self._folder / files.PARTS, {"tokens": self._digest}) as draft:
+            draft.replace(self._own / f"{self._mark}-{files.checksum(draft)}.safetensors")
 
     def _index(self, path: Path) -> bool:
         if path.stem != f"{self._mark}-{files.checksum(path)}":
@@ -102,11 +111,39 @@ class UnitStates:
         return True
 
 
+class StatesWriter:
+    """Saves a reference's hidden states on other threads, so that the device does not wait for the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pool = ThreadPoolExecutor(_WRITING_THREADS, thread_name_prefix="ppl-save")
+        self._waiting: deque[tuple[Future[None], int]] = deque()
+
+    def __enter__(self) -> "StatesWriter":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        """What has been scored is saved after Ctrl-C too."""
+        self._pool.shutdown()
+        while self._waiting and error is None:
+            self._waiting.popleft()[0].result()
+
+    def submit(self, save: Callable[[], None], size: int) -> None:
+        """Waits only if the disk has fallen far behind. Raises the error of any earlier file."""
+        waiting = self._waiting
+        while waiting and (waiting[0][0].done() or sum(size for _, size in waiting) > _MOST_WAITING_BYTES):
+            waiting.popleft()[0].result()
+        waiting.append((self._pool.submit(copy_context().run, save), size))
+
+
 class TrackStates:
     """The states of one unit that a track reads from references, and those that it saves as one."""
 
-    def __init__(self, models: Sequence[Model], unit: int, table: WindowTable, saved_in: Path | None) -> None:
-        self.saved = None if saved_in is None else UnitStates(saved_in, unit, table)
+    def __init__(
+        self, models: Sequence[Model], unit: int, table: WindowTable, writer: StatesWriter | None
+    ) -> None:
+        self._writer = writer
+        self.saved = None if writer is None else UnitStates(writer.folder, unit, table)
         self._stored = [
             (number, model, UnitStates(model.folder, unit, table))
             for number, model in enumerate(models)
@@ -117,11 +154,11 @@ class TrackStates:
 
     def __call__(self, windows: np.ndarray, computed: list[Tensor]) -> list[Tensor]:
         """Every model's rows for a batch's scored tokens, given those of the models that ran."""
-        if self.saved is not None:
-            self.saved.write(windows, computed[0])
+        if self.saved and self._writer:
+            self.saved.write(windows, computed[0], self._writer)
         rows = list(computed)
         for number, model, states in self._stored:
-            stored = states.read(windows).to(model.device)
+            stored = to_device(states.read(windows), model.device)
             # A head that was multiplied out is in float32, whatever the model's dtype.
             rows.insert(number, stored.float() if model.path.head.weight.dtype is torch.float32 else stored)
         return rows

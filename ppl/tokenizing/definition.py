@@ -45,8 +45,8 @@ class Definition:
 
     @cached_property
     def token_sizes(self) -> np.ndarray | None:
-        """Each id's bytes, if the tokens are byte-level."""
-        if not _is_byte_level(self.plain.pre_tokenizer):
+        """Each id's bytes, if the tokens are byte-level and no space is put before a text."""
+        if not _is_byte_level(self.plain.pre_tokenizer) or self.plain.encode("a").tokens != ["a"]:
             return None
         vocabulary = self.plain.get_vocab()
         # The id after the last is the marker's.

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,12 @@ from tokenizers import Encoding, Tokenizer
 from ppl.errors import PplError
 from ppl.inputs.documents import shared_length
 from ppl.tokenizing.definition import MARKER, Definition, digest_of
-from ppl.tokenizing.pieces import PIECE_CHARACTERS, Piece, pieces
+from ppl.tokenizing.pieces import NARROW_MARGIN, Encoded, in_pieces, with_shared_headers
 
-_STRETCH_TOKENS = 1 << 20
+# A longer text is tokenized in pieces.
+LONG_TEXT_BYTES = 1 << 17
 # How vocabularies spell a space: byte-level BPE, SentencePiece, and as it is.
 _SPACE_MARKS = ("Ġ", "▁", " ")
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    """Token ids, and the byte before which each ends. The last ends with the text."""
-
-    ids: np.ndarray
-    ends: np.ndarray
 
 
 class Encoder(ABC):
@@ -115,14 +108,18 @@ class Encoder(ABC):
 
     def tokens_before(self, text: bytes, encoded: Encoded, at: int) -> int:
         """How many tokens lie wholly before byte `at`."""
-        ended = np.searchsorted(encoded.ends, at, side="right")
+        ended = encoded.ends.searchsorted(at, side="right")
         # A token of no bytes, such as the "▁" that SentencePiece puts in front, goes with what follows.
-        begun = np.searchsorted(encoded.ends, at) + (at > 0)
+        begun = encoded.ends.searchsorted(at) + (at > 0)
         return int(min(ended, begun))
 
     def encode_after_special(self, text: bytes) -> Encoded:
         """A stretch that follows a special token. Some tokenizers put a space only before a whole text."""
         return self.encode([text])[0]
+
+    def encode_gradually(self, text: bytes, parse_special: bool = False) -> Iterator[Encoded]:
+        """Ever longer beginnings of a long text's tokens, as they are found, and at last the whole."""
+        yield self.encode([text], parse_special)[0]
 
     @abstractmethod
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
@@ -144,40 +141,61 @@ class RustEncoder(Encoder):
         self._post_processor = tokenizer.backend_tokenizer.post_processor
 
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
-        return self._encode(texts, self._definition.parsing if parse_special else self._definition.plain)
+        return self._encode(texts, self._backend(parse_special))
+
+    def encode_gradually(self, text: bytes, parse_special: bool = False) -> Iterator[Encoded]:
+        return self._long(text, self._backend(parse_special), first_stop=LONG_TEXT_BYTES)
 
     def encode_after_special(self, text: bytes) -> Encoded:
         marker = MARKER.encode()
         (encoded,) = self._encode([marker + text], self._definition.with_marker)
         return Encoded(encoded.ids[1:], encoded.ends[1:] - len(marker))
 
+    def _backend(self, parse_special: bool) -> Tokenizer:
+        return self._definition.parsing if parse_special else self._definition.plain
+
+    @cached_property
+    def _margin(self) -> int:
+        added = self._definition.plain.get_added_tokens_decoder().values()
+        return max([NARROW_MARGIN, *(len(token.content.encode()) for token in added)])
+
     def _encode(self, texts: Sequence[bytes], backend: Tokenizer) -> list[Encoded]:
-        short = [text.decode() for text in texts if len(text) <= PIECE_CHARACTERS]
-        encodings = iter(backend.encode_batch(short, add_special_tokens=False))
+        short = [text for text in texts if len(text) <= LONG_TEXT_BYTES]
+        encoded = iter(with_shared_headers(partial(self._in_one_call, backend), short, self._margin))
         return [
-            self._short(text, next(encodings)) if len(text) <= PIECE_CHARACTERS else self._long(text, backend)
+            next(encoded if len(text) <= LONG_TEXT_BYTES else self._long(text, backend, first_stop=len(text)))
             for text in texts
         ]
 
-    def _short(self, text: bytes, encoding: Encoding) -> Encoded:
-        ids = np.array(encoding.ids, np.int32)
-        return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, Piece.of(encoding).ends))
-
-    def _long(self, text: bytes, backend: Tokenizer) -> Encoded:
+    def _long(self, text: bytes, backend: Tokenizer, first_stop: int) -> Iterator[Encoded]:
+        """The tokens up to `first_stop`, then to twice as far, and so on."""
         # These grow in place, where a list of pieces would be held twice while it is joined.
-        id_bytes, end_bytes = bytearray(), bytearray()
-        for piece in pieces(backend, text.decode()):
+        id_bytes, end_bytes, stop = bytearray(), bytearray(), first_stop
+        offset_type = np.int32 if len(text) < 1 << 31 else np.int64
+        for piece in in_pieces(partial(self._in_one_call, backend), text, self._margin):
             id_bytes += piece.ids.tobytes()
-            end_bytes += piece.ends.astype(_offset_type(text)).tobytes()
-        ids, ends = np.frombuffer(id_bytes, np.int32), np.frombuffer(end_bytes, _offset_type(text))
-        return self._by_size(text, ids) or Encoded(ids, _byte_ends(text, ends))
+            end_bytes += piece.ends.astype(offset_type).tobytes()
+            if len(piece.ids) and stop <= piece.ends[-1] <= len(text) // 2:
+                yield Encoded(np.frombuffer(id_bytes[:], np.int32), np.frombuffer(end_bytes[:], offset_type))
+                stop = 2 * int(piece.ends[-1])
+        yield Encoded(np.frombuffer(id_bytes, np.int32), np.frombuffer(end_bytes, offset_type))
 
-    def _by_size(self, text: bytes, ids: np.ndarray) -> Encoded | None:
-        """Byte-level tokens know their sizes, even inside a character, unless the text was normalized."""
-        if (sizes := self._definition.token_sizes) is None or not len(ids):
-            return None
-        ends = sizes[ids].cumsum(dtype=_offset_type(text))
-        return Encoded(ids, ends) if ends[-1] == len(text) else None
+    def _in_one_call(self, backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:
+        """Byte-level tokens know their sizes, even inside a character. That spares the slow offsets."""
+        if (sizes := self._definition.token_sizes) is None:
+            return _with_offsets(backend, texts)
+        encodings = backend.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+        lists = [encoding.ids for encoding in encodings]
+        counts = np.array([len(ids) for ids in lists], int)
+        ids = np.fromiter(chain.from_iterable(lists), np.int32, counts.sum())
+        edges, bounds = np.append(0, sizes[ids].cumsum()), np.append(0, counts.cumsum())
+        ends = edges[1:] - np.repeat(edges[bounds[:-1]], counts)
+        encoded = [Encoded(ids[start:stop], ends[start:stop]) for start, stop in pairwise(bounds.tolist())]
+        # The sizes do not add up where a normalizer has changed the text.
+        changed = np.flatnonzero(np.diff(edges[bounds]) != [len(text) for text in texts]).tolist()
+        for at, again in zip(changed, _with_offsets(backend, [texts[at] for at in changed]), strict=True):
+            encoded[at] = again
+        return encoded
 
     def _with_special_tokens(self, text: str) -> list[int]:
         encoding = self._definition.plain.encode(text)
@@ -230,24 +248,23 @@ class PythonEncoder(Encoder):
         return digest_of([type(self.tokenizer).__name__, self.tokenizer.get_vocab()])
 
 
-def _offset_type(text: bytes) -> type[np.signedinteger]:
-    return np.int32 if len(text) < 1 << 31 else np.int64
+def _with_offsets(backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:
+    encodings = backend.encode_batch([text.decode() for text in texts], add_special_tokens=False)
+    return [
+        Encoded(np.array(encoding.ids, np.int32), _byte_ends(text, encoding))
+        for text, encoding in zip(texts, encodings, strict=True)
+    ]
 
 
-def _byte_ends(text: bytes, ends: np.ndarray) -> np.ndarray:
-    """Turn character offsets into byte offsets, in place and a stretch at a time."""
-    stretches = [(at, ends[at : at + _STRETCH_TOKENS]) for at in range(0, len(ends), _STRETCH_TOKENS)]
+def _byte_ends(text: bytes, encoding: Encoding) -> np.ndarray:
+    ends = np.maximum.accumulate(np.array([end for _, end in encoding.offsets], np.int64))
     if not text.isascii():
         continuations = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
-        # In place, each continuation byte's position becomes the count of characters begun before it.
+        # Each continuation byte's position becomes the count of characters begun before it.
         continuations -= np.arange(len(continuations))
-        for _, stretch in stretches:
-            stretch += np.searchsorted(continuations, stretch, side="right")
+        ends += continuations.searchsorted(ends, side="right")
     # Tokens that split a character all end with it. Give each of the later ones a byte.
-    reached = 0
-    for at, stretch in stretches:
-        later = np.searchsorted(ends[at:], stretch, side="right") - np.arange(1, len(stretch) + 1)
-        stretch[:] = np.maximum.accumulate(np.maximum(stretch - later, reached))
-        reached = stretch[-1]
+    later = ends.searchsorted(ends, side="right") - np.arange(1, len(ends) + 1)
+    ends = np.maximum.accumulate(np.maximum(ends - later, 0))
     ends[-1:] = len(text)
     return ends

@@ -1,7 +1,7 @@
 """From documents to token ids, with the BOS rule applied and the scored tokens marked."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -10,11 +10,14 @@ import numpy as np
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, PplWarning, option
 from ppl.inputs.documents import Document
-from ppl.tokenizing.encoder import Encoded, Encoder
+from ppl.tokenizing.encoder import LONG_TEXT_BYTES, Encoder
 from ppl.tokenizing.loading import ModelTokenizer
+from ppl.tokenizing.pieces import Encoded
+
+_FIRST_EDGE = np.zeros(1, np.int32)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tokenized:
     """One document's token ids, which leave out the prefix token."""
 
@@ -29,6 +32,22 @@ class Tokenized:
     prefix: int | None = None
     # Some tokenizers put several tokens before a text. The first is the prefix; these many more begin `ids`.
     prefix_tail: int = 0
+
+
+def tokenize_gradually(
+    documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules
+) -> Iterator[tuple[list[Tokenized], bool]]:
+    """The documents' ids, and whether they are whole. A long text at the end first comes as ever longer beginnings."""
+    *earlier, last = documents
+    is_long = last.kind == "text" and len(last.text) > LONG_TEXT_BYTES
+    if not is_long or (settled := _TextRules.of(tokenizer.encoder, rules)).own_bos_bytes(last):
+        yield tokenize(documents, tokenizer, rules), True
+        return
+    encoder, tokenized = tokenizer.encoder, tokenize(earlier, tokenizer, rules)
+    _warn_of_misreadings([last], [0], encoder, rules)
+    for encoded in encoder.encode_gradually(last.text, rules.parses_special_tokens):
+        is_whole = not len(encoded.ids) or encoded.ends[-1] == len(last.text)
+        yield [*tokenized, _check_prefix(_text(last, encoded, encoder, settled))], bool(is_whole)
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
@@ -68,40 +87,73 @@ def added_tokens(encoder: Encoder, rules: Rules) -> tuple[list[int], list[int]]:
     return before[rules.protocol is not LM_EVAL :], after if rules.protocol.calls_tokenizer else []
 
 
-def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[Tokenized]:
-    usual, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
-    added = added_tokens(encoder, rules)
-    text_rule = "document" if usual == "never" and rules.scores_first_token else usual
-    own_rules = [text_rule if document.kind == "text" else usual for document in documents]
+@dataclass(frozen=True)
+class _TextRules:
+    """What the rules mean for the texts and completions of one tokenizer."""
+
+    rules: Rules
+    # By the kind of document.
+    bos_rules: dict[str, str]
+    prefix: int | None
+    added: tuple[list[int], list[int]]
     # A text that begins by spelling out the BOS has its prefix already, except to the tools that add one anyway.
-    own_bos = None if rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos)
+    own_bos: bytes | None
     # lm-eval lets the tokenizer add nothing to a text that begins by spelling out the prefix token.
-    bare_start = encoder.spelling(prefix) if rules.protocol is LM_EVAL else None
-    starts = [
-        len(own_bos) if own_bos and rule != "never" and document.text.startswith(own_bos) else 0
-        for document, rule in zip(documents, own_rules, strict=True)
-    ]
+    bare_start: bytes | None
+
+    @classmethod
+    def of(cls, encoder: Encoder, rules: Rules) -> "_TextRules":
+        usual, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
+        text_rule = "document" if usual == "never" and rules.scores_first_token else usual
+        return cls(
+            rules,
+            {"text": text_rule, "completion": usual},
+            prefix,
+            added_tokens(encoder, rules),
+            None if rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos),
+            encoder.spelling(prefix) if rules.protocol is LM_EVAL else None,
+        )
+
+    def own_bos_bytes(self, document: Document) -> int:
+        if (
+            self.own_bos
+            and self.bos_rules[document.kind] != "never"
+            and document.text.startswith(self.own_bos)
+        ):
+            return len(self.own_bos)
+        return 0
+
+
+def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[Tokenized]:
+    settled = _TextRules.of(encoder, rules)
+    starts = [settled.own_bos_bytes(document) for document in documents]
     plain = [document.text for document, start in zip(documents, starts, strict=True) if not start]
     encodings = iter(encoder.encode(plain, rules.parses_special_tokens))
     _warn_of_misreadings(documents, starts, encoder, rules)
+    return [
+        _text(document, None if start else next(encodings), encoder, settled)
+        for document, start in zip(documents, starts, strict=True)
+    ]
 
-    tokenized = []
-    for document, start, rule in zip(documents, starts, own_rules, strict=True):
-        if start:
-            spelled = (
-                () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
-            )
-            (whole,) = encoder.encode([document.text], parse_special=True)
-            encoded = _with_literals(document.text, whole, [match.start() for match in spelled], encoder)
-            item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
-        else:
-            item = _marked(document, encoder, next(encodings), rule, prefix)
-            if any(added) and not (bare_start and document.text.startswith(bare_start)):
-                item = _with_added(item, *added, are_scored=rules.protocol.calls_tokenizer)
-        wants_first = item.mask is not None and item.mask[:1].any()
-        item = replace(item, bos_rule="document") if rule == "never" and wants_first else item
-        tokenized.append(_with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item)
-    return tokenized
+
+def _text(document: Document, encoded: Encoded | None, encoder: Encoder, settled: _TextRules) -> Tokenized:
+    """`encoded` is None if the text begins with its own BOS."""
+    rules, rule = settled.rules, settled.bos_rules[document.kind]
+    if encoded is None:
+        start = settled.own_bos_bytes(document)
+        spelled = (
+            () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
+        )
+        (whole,) = encoder.encode([document.text], parse_special=True)
+        encoded = _with_literals(document.text, whole, [match.start() for match in spelled], encoder)
+        item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
+    else:
+        item = _marked(document, encoder, encoded, rule, settled.prefix)
+        if any(settled.added) and not (settled.bare_start and document.text.startswith(settled.bare_start)):
+            item = _with_added(item, *settled.added, are_scored=rules.protocol.calls_tokenizer)
+    if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
+        item = replace(item, bos_rule="document")
+    return _with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item
 
 
 def _warn_of_misreadings(
@@ -162,7 +214,7 @@ def _marked(
         for span in document.spans:
             start, stop = (encoder.tokens_before(document.text, encoded, at) for at in span)
             mask[start:stop] = True
-    edges = np.concatenate([[0], encoded.ends])
+    edges = np.concatenate((_FIRST_EDGE, encoded.ends))
     return Tokenized(
         document, encoded.ids, edges, mask, bos_rule, encoder.prefix if prefix is None else prefix
     )

@@ -1,69 +1,130 @@
-"""Tokenize a huge text in overlapping pieces, to the ids of one call, in a fraction of its memory."""
+"""Put a text's ids together from overlapping pieces. They are those of one call on the whole text.
 
+So a long text is tokenized on every core and in little memory, and a header that many texts share only once.
+"""
+
+import os
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import pairwise
 from threading import Event
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
 
-PIECE_CHARACTERS = 1 << 17
-# Two pieces must agree on a seam of this many characters, with as many again on each side of it.
-_MARGIN = 256
-_LONE_SPACE = re.compile(r"(?<=\w) (?=\w)")
+from ppl.core.utf8 import character_start, shared_bytes
+
+# Tokenizers slow down on longer texts, which outgrow the CPU's cache.
+PIECE_BYTES = 1 << 13
+_PIECES_PER_CORE = 8
+# Nearly every tokenizer cuts at a lone space, so a seam there needs only a narrow margin. Others need a wide one.
+NARROW_MARGIN, _WIDE_MARGIN = 32, 512
+_LAST_LONE_SPACE = re.compile(rb".*\S(\s)\S", re.DOTALL)
+_LEAST_HEADER_BYTES = 256
 # Set once nobody waits for the ids any more, as after Ctrl-C.
 abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
-@dataclass(frozen=True)
-class Piece:
-    """Token ids, and the character of the whole text before which each ends."""
+@dataclass(slots=True)
+class Encoded:
+    """Token ids, and the byte before which each ends. The last ends with the text."""
 
     ids: np.ndarray
     ends: np.ndarray
 
+    def moved(self, by: int) -> "Encoded":
+        return Encoded(self.ids, self.ends + np.int64(by))
+
+    def between(self, start: int, stop: int) -> "Encoded":
+        """The tokens that end after byte `start`, and by byte `stop`."""
+        first, last = self.ends.searchsorted((start, stop), side="right")
+        return Encoded(self.ids[first:last], self.ends[first:last])
+
+
+Encode = Callable[[Sequence[bytes]], list[Encoded]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Seam:
+    """Where one piece hands over to the next. The later one starts at `start`, and both read a margin past `stop`."""
+
+    start: int
+    at: int
+    stop: int
+
     @classmethod
-    def of(cls, encoding: Encoding, start: int = 0) -> "Piece":
-        ends = np.fromiter((end for _, end in encoding.offsets), np.int64, len(encoding))
-        return cls(np.array(encoding.ids, np.int32), start + np.maximum.accumulate(ends))
+    def before(cls, text: bytes, end: int, margin: int) -> "_Seam":
+        space = _LAST_LONE_SPACE.match(text, max(end - 2 * margin - _WIDE_MARGIN, 0), end - 2 * margin)
+        margin = margin if space else max(margin, _WIDE_MARGIN)
+        at = space.start(1) if space else end - 2 * margin
+        return cls(character_start(text, max(at - margin, 0)), at, at + margin)
 
-    def between(self, start: int, stop: int) -> "Piece":
-        first, last = np.searchsorted(self.ends, [start, stop], side="right")
-        return Piece(self.ids[first:last], self.ends[first:last])
+    def holds(self, earlier: Encoded, later: Encoded) -> bool:
+        """One piece lacks what follows, and the other what came before. If they agree here, neither needed it."""
+        first, second = earlier.between(self.at, self.stop), later.between(self.at, self.stop)
+        return len(first.ids) > 0 and (first.ids.tolist(), first.ends.tolist()) == (
+            second.ids.tolist(),
+            second.ends.tolist(),
+        )
 
-    def agrees(self, other: "Piece") -> bool:
-        same = np.array_equal(self.ids, other.ids) and np.array_equal(self.ends, other.ends)
-        return same and len(self.ids) > 0
 
+def in_pieces(encode: Encode, text: bytes, margin: int) -> Iterator[Encoded]:
+    """The tokens of a long text, one stretch after another. `margin` must hold any added token."""
+    size = max(PIECE_BYTES, 8 * margin)
+    stops = [*(character_start(text, at) for at in range(size, len(text), size)), len(text)]
+    seams = [_Seam.before(text, stop, margin) for stop in stops[:-1]]
 
-def pieces(tokenizer: Tokenizer, text: str, size: int = PIECE_CHARACTERS) -> Iterator[Piece]:
-    def encode(start: int, stop: int) -> Piece:
+    def encoded(spans: Sequence[tuple[int, int]]) -> list[Encoded]:
         if (event := abandoned.get()) and event.is_set():
             raise CancelledError
-        # Unlike encode, encode_batch lets other threads run.
-        return Piece.of(tokenizer.encode_batch([text[start:stop]], add_special_tokens=False)[0], start)
+        pieces = encode([text[start:stop] for start, stop in spans])
+        return [piece.moved(start) for piece, (start, _) in zip(pieces, spans, strict=True)]
 
-    start, stop, done = 0, size, -1
-    current = encode(start, stop)
-    while stop < len(text):
-        seam = _seam(text, max(done + _MARGIN, stop - size // 2), stop - 2 * _MARGIN)
-        # Starting on a token's edge keeps a long run of one character in step.
-        lead = current.between(start, seam - _MARGIN)
-        next_start = int(lead.ends[-1]) if len(lead.ends) else start
-        following = encode(next_start, stop + size)
-        if current.between(seam, seam + _MARGIN).agrees(following.between(seam, seam + _MARGIN)):
-            yield current.between(done, seam)
-            current, start, stop, done = following, next_start, stop + size, seam
+    spans = list(zip([0, *(seam.start for seam in seams)], stops, strict=True))
+    count = _PIECES_PER_CORE * (os.cpu_count() or 1)
+    pieces = (piece for at in range(0, len(spans), count) for piece in encoded(spans[at : at + count]))
+    current, start, stop, done = next(pieces), 0, stops[0], -1
+    for seam, following, (earlier_stop, later_stop) in zip(seams, pieces, pairwise(stops), strict=True):
+        if later_stop <= stop:
+            continue
+        later_start = seam.start
+        if not seam.holds(current, following) and len(lead := current.between(done, seam.start).ends):
+            # Starting on a token's edge keeps a long run of one character in step.
+            later_start = character_start(text, int(lead[-1]))
+            (following,) = encoded([(later_start, later_stop)])
+        if seam.holds(current, following):
+            yield current.between(done, seam.at)
+            current, start, stop, done = following, later_start, later_stop, seam.at
         else:
-            stop += stop - start
-            current = encode(start, stop)
+            stop = stops[min(bisect_left(stops, 2 * earlier_stop - start), len(stops) - 1)]
+            (current,) = encoded([(start, stop)])
     yield current.between(done, len(text))
 
 
-def _seam(text: str, earliest: int, latest: int) -> int:
-    """Before a lone space, where nearly every tokenizer cuts, if the text has one there."""
-    space = _LONE_SPACE.search(text, max(earliest, latest - 16 * _MARGIN), latest)
-    return space.start() if space else latest
+def with_shared_headers(encode: Encode, texts: Sequence[bytes], margin: int) -> list[Encoded]:
+    """A text that begins like another takes that one's first tokens, and only its rest is tokenized."""
+    # In sorted order, a text has most in common with its neighbour.
+    order = sorted(
+        (at for at, text in enumerate(texts) if len(text) > _LEAST_HEADER_BYTES), key=texts.__getitem__
+    )
+    rests, links = list(texts), []
+    for earlier, later in pairwise(order):
+        if texts[later].startswith(texts[earlier][:_LEAST_HEADER_BYTES]):
+            seam = _Seam.before(texts[later], shared_bytes(texts[earlier], texts[later]), margin)
+            if seam.start:
+                rests[later] = texts[later][seam.start :]
+                links.append((earlier, later, seam))
+    encoded = encode(rests)
+    for earlier, later, seam in links:
+        rest = encoded[later].moved(seam.start)
+        if seam.holds(encoded[earlier], rest):
+            head, rest = encoded[earlier].between(-1, seam.at), rest.between(seam.at, len(texts[later]))
+            encoded[later] = Encoded(
+                np.concatenate([head.ids, rest.ids]), np.concatenate([head.ends, rest.ends])
+            )
+        else:
+            (encoded[later],) = encode([texts[later]])
+    return encoded

@@ -56,7 +56,7 @@ def test_an_error_that_all_processes_meet_is_said_once(score):
 
 
 @pytest.mark.gpu
-def test_gpus_share_a_run_over_nccl(tmp_path, score):
+def test_gpus_share_a_run(tmp_path, score):
     environment = processes.environment()
     del environment["CUDA_VISIBLE_DEVICES"]
     flags = ["--json", "--distributed", "--out", str(tmp_path / "run")]

@@ -13,10 +13,15 @@ import pytest
 
 from tests.processes import PATIENCE
 
-_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-_ENVIRONMENT |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore:The loss is above that of a uniform guess"}
-# transformers would load weights on other threads, where nothing places them.
-_ENVIRONMENT |= {"HF_DEACTIVATE_ASYNC_LOAD": "1"}
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # transformers would load weights on other threads, where nothing places them.
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "0",
+    "PYTHONWARNINGS": "ignore:The loss is above that of a uniform guess",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,7 +112,9 @@ def reference(folder, count, **options):
 
 
 def leaderboard(folder, count, **options):
-    board = ppl.leaderboard([folder / name for name in ("base", "other", "base.gguf")], texts(count), **options)
+    board = ppl.leaderboard(
+        [folder / name for name in ("base", "other", "base.gguf")], texts(count), **options
+    )
     return [number for comparison in board.comparisons for number in _numbers(comparison)]
 
 

@@ -199,7 +199,9 @@ def _cause():
     frames = [
         frame
         for frame in traceback.extract_stack()
-        if frame.filename != __file__ and "/torch/" not in frame.filename and frame.name != "__torch_function__"
+        if frame.filename != __file__
+        and "/torch/" not in frame.filename
+        and frame.name != "__torch_function__"
     ]
     ours = [frame for frame in frames if "/ppl/" in frame.filename]
     return " < ".join(f"{Path(it.filename).name}:{it.lineno}" for it in (frames[-1], *ours[-1:]))
@@ -242,7 +244,9 @@ def _page_locked(tensor):
     return copy
 
 
-def _attention(query, key, value, attn_mask=None, attend=torch.nn.functional.scaled_dot_product_attention, **kwargs):
+def _attention(
+    query, key, value, attn_mask=None, attend=torch.nn.functional.scaled_dot_product_attention, **kwargs
+):
     operands = query, key, value, attn_mask
     (device,) = {operand.device for operand in operands if operand is not None}
     result = attend(*map(_on_host, operands), **kwargs)
@@ -260,7 +264,9 @@ def _kernel(name):
 
     def launch(*args):
         machine.kernel_calls += 1
-        return tree_map(lambda it: DeviceTensor(it, args[0].device), getattr(chunked, name)(*map(on_host, args)))
+        return tree_map(
+            lambda it: DeviceTensor(it, args[0].device), getattr(chunked, name)(*map(on_host, args))
+        )
 
     return launch
 
@@ -292,14 +298,15 @@ def install():
         "torch.nn.functional.scaled_dot_product_attention": _attention,
         "torch.accelerator.current_accelerator": lambda check_available=False: torch.device(machine.kind),
         "torch.accelerator.device_count": lambda: machine.count,
-        "torch.accelerator.empty_cache": lambda: None,
         "torch.cuda._lazy_init": lambda: None,
         "torch.cuda.Event": _Event,
         "torch.cuda.current_stream": _resolved,
         "torch.cuda.current_device": lambda: machine.current,
         "torch.cuda.set_device": lambda device: setattr(machine, "current", _resolved(device).index),
         "torch.cuda.get_device_capability": lambda device=None: (9, 0),
-        "torch.cuda.mem_get_info": lambda device: machine.used.add(str(_resolved(device))) or (GPU_BYTES,) * 2,
+        "torch.cuda.mem_get_info": lambda device: (
+            machine.used.add(str(_resolved(device))) or (GPU_BYTES,) * 2
+        ),
         "transformers.modeling_utils.caching_allocator_warmup": lambda *_, **__: None,
         "peft.peft_model.infer_device": lambda: machine.kind,
         "peft.peft_model.load_peft_weights": _adapter_weights,

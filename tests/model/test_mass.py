@@ -31,17 +31,21 @@ def softcapped():
 
 
 @pytest.mark.parametrize(
-    ("make", "backend"), [(biased, "torch"), (softcapped, "torch"), (biased, "triton"), (biased, "logits")]
+    ("make", "backend"),
+    [(tiny.model, "torch"), (biased, "torch"), (softcapped, "torch"), (biased, "triton"), (biased, "logits")],
 )
 @torch.no_grad()
-def test_the_mass_is_that_of_the_models_own_logits(monkeypatch, make, backend):
+def test_the_mass_is_that_of_the_models_own_logits(make, backend):
     model = make().to("cuda" if torch.cuda.is_available() else "cpu")
     checked = ppl.Scorer(model, backend=backend.replace("logits", "torch")).model
     path, states = checked.path, checked.states
     assert path.name == "fused"
-    monkeypatch.setattr("ppl.model.mass._COPIED_WEIGHTS", 70 * path.head.hidden_size)
     if backend == "logits":
         path, states = LogitsPath(path.width, "torch"), checked.forward.logits
     ids, is_member = IDS.to(model.device), torch.arange(path.width) % 3 != 1
-    expected = model(ids).logits[0].double().log_softmax(-1).cpu()[:, is_member].logsumexp(-1)
-    assert log_mass(path, states(ids)[0], is_member).tolist() == pytest.approx(expected.tolist(), abs=5e-5)
+    logprobs = model(ids).logits[0].double().log_softmax(-1)
+    expected = logprobs.cpu()[:, is_member].logsumexp(-1)
+    # The first few are among the columns that the bias rules out.
+    targets = torch.arange(ids.shape[1], device=model.device)
+    found = log_mass(path, states(ids)[0], is_member.numpy(), targets, logprobs.diagonal().float())
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=5e-5)

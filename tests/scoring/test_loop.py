@@ -80,7 +80,7 @@ def test_figures_are_not_fetched_after_each_window(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     with Calls(lambda: events.append("launch"), lambda: events.append("fetch")):
         scorer.score(DOCUMENTS)
-    assert events == ["launch"] * 12 + ["fetch"] * 12
+    assert events == ["launch"] * 12 + ["fetch"]
 
 
 @pytest.mark.gpu

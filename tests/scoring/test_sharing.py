@@ -43,13 +43,23 @@ def random_tree(generator, start=(), depth=4):
     return below + [[*start, 18]] * generator.integers(2)
 
 
+@pytest.fixture
+def forks_only(monkeypatch):
+    """As for a model that cannot read packed rows."""
+    monkeypatch.setattr("ppl.model.continuing.longest_packed", lambda model: 0)
+
+
 @pytest.fixture(scope="module")
 def sliding():
     return architectures.build("gemma3_text", layer_types=["sliding_attention", "full_attention"])
 
 
 @pytest.mark.parametrize(("seed", "batch_tokens"), list(enumerate([60, 200, 2048, 2048, 500, 1])))
-def test_any_tree_of_documents_gets_the_figures_of_each_alone(sliding, seed, batch_tokens, monkeypatch):
+@pytest.mark.parametrize("window", [8, 40, 128])
+def test_any_tree_of_documents_gets_the_figures_of_each_alone(seed, batch_tokens, window, monkeypatch):
+    """Documents within the sliding window are packed, and longer ones go on from forks of the cache."""
+    kinds = ["sliding_attention", "full_attention"]
+    sliding = architectures.build("gemma3_text", layer_types=kinds, sliding_window=window)
     # With cheap passes, even these short stretches are worth sharing, at every level.
     monkeypatch.setattr(batching, "CPU_PASS_TOKENS", 1 + seed * seed)
     generator = np.random.default_rng(seed)
@@ -60,13 +70,65 @@ def test_any_tree_of_documents_gets_the_figures_of_each_alone(sliding, seed, bat
     assert positions(shapes) < 0.8 * sum(map(len, texts))
 
 
-def test_a_header_and_its_questions_are_each_read_about_once_across_batches():
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_header_and_its_questions_are_each_read_about_once_across_batches(is_packed, request):
+    if not is_packed:
+        request.getfixturevalue("forks_only")
     texts = reference.branching(header=150, questions=range(25, 40), choices=(4, 5, 5, 7))
     error, shapes = scored(tiny.model(context=256), texts, batch_tokens=600)
     assert error < 1e-4
-    assert len(shapes) > 5
+    assert len(shapes) > (2 if is_packed else 5)
     assert positions(shapes) <= 1.3 * reference.distinct_positions(texts)
     assert max(rows * width for rows, width in shapes) <= 600
+
+
+@pytest.mark.parametrize(("header", "questions"), [(380, 6), (380, 20), (3000, 20), (3000, 22)])
+def test_a_new_scorer_reads_few_shot_items_about_once_and_one_branch_again(header, questions, monkeypatch):
+    """In units of the size that `choose` takes. With 22 questions, the second unit is a part of the last."""
+    monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_BYTES", 1 << 20)
+    monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_DOCUMENTS", 4096)
+    lengths = np.random.default_rng(0).integers(30, 70, questions).tolist()
+    texts = reference.branching(header, lengths, choices=(3, 5, 6, 8))
+    model = architectures.build("llama", max_position_embeddings=4096)
+    scorer = ppl.Scorer(model, bos="never", window=4096)
+    with reference.body_inputs(model) as shapes:
+        scorer.score(texts)
+    branches = [width for rows, width in shapes if rows == 1 and width + 1 in map(len, texts)]
+    assert len(branches) == 1
+    assert positions(shapes) - branches[0] <= 1.3 * reference.distinct_positions(texts)
+
+
+def test_a_header_serves_later_units_only_if_they_all_begin_with_it():
+    texts = [
+        *reference.branching(400, [30] * 6),
+        *reference.branching(400, [30] * 6, seed=5),
+        *reference.branching(400, [1], [2]),
+    ]
+    assert scored(tiny.model(context=512), texts, batch_tokens=450)[0] < 1e-4
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_few_questions_and_their_header_take_one_pass(attention):
+    model = architectures.build("llama")
+    model.set_attn_implementation(attention)
+    error, shapes = scored(model, TASK)
+    assert error < 1e-4
+    assert shapes == [(1, reference.distinct_positions(TASK))]
+
+
+@pytest.mark.parametrize("ignored", ["position_ids", "attention_mask"])
+@pytest.mark.parametrize("least_width", [0, 100])
+def test_a_model_that_misreads_packed_rows_shares_by_its_cache_and_says_nothing(ignored, least_width):
+    def ignore(_, arguments, keywords):
+        return arguments, keywords | {ignored: None} if keywords["input_ids"].shape[
+            1
+        ] > least_width else keywords
+
+    model = architectures.build("llama")
+    model.register_forward_pre_hook(ignore, with_kwargs=True)
+    error, shapes = scored(model, TASK)
+    assert error < 1e-4
+    assert positions(shapes) < sum(map(len, TASK)) / 4
 
 
 def test_the_option_switches_it_off_and_leaves_the_signature():
@@ -98,6 +160,7 @@ def test_a_recurrent_state_is_forked_too():
     assert positions(shapes) < sum(map(len, TASK)) / 4
 
 
+@pytest.mark.usefixtures("forks_only")
 @pytest.mark.parametrize("fault", ["raises", "is wrong", "is wrong on long inputs"])
 def test_a_model_that_fails_with_a_cache_is_scored_without_one(fault):
     model = tiny.model(context=128)
@@ -183,6 +246,7 @@ def test_a_cache_that_goes_wrong_past_a_sliding_window_is_not_trusted_just_below
     assert max(errors) < 1e-4
 
 
+@pytest.mark.usefixtures("forks_only")
 def test_caches_count_against_the_budget():
     """The same branches go fewer to a batch after a longer header."""
     model = tiny.model(context=512)
@@ -204,7 +268,7 @@ def test_a_run_that_is_broken_off_between_branches_resumes(tmp_path):
     model = tiny.model(context=128)
     texts = reference.branching(questions=range(20, 32))
     scorer = ppl.Scorer(model, bos="never", batch_tokens=300)
-    before = interrupted(lambda: scorer.score(texts, out=tmp_path), 3)
+    before = interrupted(lambda: scorer.score(texts, out=tmp_path), 2)
     with reference.body_inputs(model) as shapes:
         result, after = watched(scorer.score, texts, out=tmp_path)
     assert 0 < before == result.tokens - after

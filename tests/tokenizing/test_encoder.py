@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from ppl.tokenizing.encoder import Encoder
-from ppl.tokenizing.pieces import PIECE_CHARACTERS, pieces
+import ppl
+from ppl.tokenizing.encoder import LONG_TEXT_BYTES, Encoder, RustEncoder
 from tests import tiny
 
 _generator = np.random.default_rng(0)
@@ -44,30 +44,91 @@ def real(name):
     )
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
+def digits_in_threes_from_the_right():
+    """A number's first token depends on where it ends."""
+    backend = sentencepiece_like()
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}(?=(?:\d{3})*(?!\d))"), "isolated")
+    return backend
+
+
+def with_a_long_added_token():
+    backend = tiny.tokenizer().backend_tokenizer
+    backend.add_tokens([TEXTS["prose"][at : at + 150] for at in range(0, 20_000, 400)])
+    return backend
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
         pytest.param(lambda: tiny.tokenizer().backend_tokenizer, id="byte level"),
+        pytest.param(lambda: tiny.tokenizer_with_space_first().backend_tokenizer, id="space first"),
         sentencepiece_like,
         digits_in_threes,
+        digits_in_threes_from_the_right,
+        with_a_long_added_token,
         real("distilbert/distilgpt2"),
         real("EleutherAI/pythia-70m"),
         real("HuggingFaceTB/SmolLM2-135M-Instruct"),
     ],
 )
-def test_pieces_give_the_ids_of_one_call(make):
-    backend = make()
+def encoder(request):
+    return Encoder.of(PreTrainedTokenizerFast(tokenizer_object=request.param()))
+
+
+@pytest.fixture
+def tokenized_texts(monkeypatch):
+    """The texts of each call of the tokenizer's library."""
+    calls, encode = [], RustEncoder._in_one_call
+    monkeypatch.setattr(RustEncoder, "_in_one_call", lambda *call: calls.append(call[-1]) or encode(*call))
+    return calls
+
+
+def library_ids(encoder, text):
+    return encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def test_pieces_give_the_ids_and_bytes_of_one_call(encoder, monkeypatch, tokenized_texts):
+    wholes = {name: encoder.encode([text.encode()])[0] for name, text in TEXTS.items()}
+    monkeypatch.setattr("ppl.tokenizing.encoder.LONG_TEXT_BYTES", 0)
+    monkeypatch.setattr("ppl.tokenizing.pieces.PIECE_BYTES", 2048)
     for name, text in TEXTS.items():
-        parts = [piece.ids for piece in pieces(backend, text, size=4096)]
-        assert np.concatenate(parts).tolist() == backend.encode(text, add_special_tokens=False).ids, name
-        assert len(parts) > 1 or name != "prose"
+        tokenized_texts.clear()
+        (encoded,) = encoder.encode([text.encode()])
+        assert encoded.ids.tolist() == library_ids(encoder, text), name
+        assert encoded.ends.tolist() == wholes[name].ends.tolist(), name
+        # The library spreads the texts of one call over all cores.
+        assert max(map(len, tokenized_texts)) >= 8 or name != "prose"
+
+
+def test_texts_that_begin_alike_get_the_ids_and_bytes_of_each_alone(encoder):
+    generator = np.random.default_rng(1)
+    texts = [
+        text[: generator.integers(200, 2500)] + ending
+        for text in TEXTS.values()
+        for ending in ("", "s", " river", "\n\n", "0", "12", "===", "界", "  a")
+    ]
+    for text, encoded in zip(texts, encoder.encode([text.encode() for text in texts]), strict=True):
+        assert encoded.ids.tolist() == library_ids(encoder, text)
+        assert encoded.ends.tolist() == encoder.encode([text.encode()])[0].ends.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*did not fit in one window")
+def test_a_few_shot_header_is_tokenized_about_once(tokenized_texts):
+    scorer, sizes = ppl.Scorer(tiny.model(), tiny.tokenizer()), []
+    for header in (tiny.prose(100), tiny.prose(2000)):
+        tokenized_texts.clear()
+        prompts = [f"{header} {tiny.prose(20, seed)}" for seed in range(1, 11)]
+        scorer.choose([{"prompt": prompt, "choices": [" cold", " warm", " 42"]} for prompt in prompts])
+        sizes.append((sum(len(text) for call in tokenized_texts for text in call), len(header.encode())))
+    read_more, header_longer = np.diff(sizes, axis=0)[0]
+    assert read_more < 1.1 * header_longer
 
 
 def test_a_huge_document_gives_the_ids_of_one_call():
-    tokenizer, text = tiny.tokenizer(), tiny.prose(PIECE_CHARACTERS // 2)
+    tokenizer, text = tiny.tokenizer(), tiny.prose(LONG_TEXT_BYTES // 2)
     (encoded,) = Encoder.of(tokenizer).encode([text.encode()])
     assert encoded.ids.tolist() == tokenizer(text).input_ids
-    assert encoded.ends[-1] == len(text.encode()) > 2 * PIECE_CHARACTERS
+    assert encoded.ends[-1] == len(text.encode()) > 2 * LONG_TEXT_BYTES
 
 
 ENCODERS = [
@@ -87,9 +148,7 @@ def test_the_tokens_share_out_all_of_the_bytes(encoder, text):
     assert (np.diff(encoded.ends, prepend=0) >= 0).all()
 
 
-@pytest.mark.parametrize("stretch", [1, 3, 1000])
-def test_tokens_that_split_a_character_get_a_byte_each(monkeypatch, stretch):
-    monkeypatch.setattr("ppl.tokenizing.encoder._STRETCH_TOKENS", stretch)
+def test_tokens_that_split_a_character_get_a_byte_each():
     only_bytes = Tokenizer(
         models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
     )

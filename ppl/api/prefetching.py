@@ -1,0 +1,53 @@
+"""Prepare work on a thread, one step ahead of the caller."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from threading import Event
+from typing import TypeVar
+
+from ppl.errors import PplError
+from ppl.tokenizing import pieces
+
+Item = TypeVar("Item")
+Step = TypeVar("Step")
+
+
+def prefetch(
+    steps_of: Callable[[Item], Iterator[Step]], items: Iterator[Item]
+) -> Iterator[tuple[Item, Iterator[Step]]]:
+    """Each item with its steps. While the caller works on one, the next step and the next item's first are prepared.
+
+    The items themselves are drawn on the caller's thread, since a user's iterable may need that.
+    """
+    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="ppl-tokenize")
+    abandoned = Event()
+    context = copy_context()
+    context.run(pieces.abandoned.set, abandoned)
+
+    def start(steps: Iterator[Step]) -> "Future[Step | None]":
+        return pool.submit(context.run, lambda: next(steps, None))
+
+    def follow(steps: Iterator[Step], coming: "Future[Step | None]") -> Iterator[Step]:
+        while (step := coming.result()) is not None:
+            coming = start(steps)
+            yield step
+
+    ahead: list[tuple[Item, Iterator[Step]]] = []
+    try:
+        while True:
+            try:
+                item = next(items)
+            except (StopIteration, PplError) as end:
+                # What was read before a bad row is still scored, and saved.
+                yield from ahead
+                if isinstance(end, PplError):
+                    raise
+                return
+            steps = steps_of(item)
+            ready, ahead = ahead, [(item, follow(steps, start(steps)))]
+            yield from ready
+    finally:
+        # Python waits for this thread before it exits, and a huge document takes it minutes.
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -20,6 +20,8 @@ def update_page(results: Path, page: Path) -> None:
     """`results` has a folder for each run."""
     devices = read_devices(sorted(results.glob("*/")))
     figures = _figures(devices, page.with_suffix(".png"))
+    if not any(device.kind == "cpu" for device in devices):
+        devices = [Device("CPU", "cpu"), *devices]
     if not any(TARGET_CARD in device.name for device in devices):
         devices = [*devices, Device(TARGET_CARD, "cuda")]
     page.write_text(_fill(_fill(page.read_text(), "targets", targets_tables(devices)), "figures", figures))
@@ -41,7 +43,10 @@ def _figures(devices: list[Device], plot: Path) -> str:
         "The op": picture + _by_device(devices, op_tables),
         "Machines": [machines_table(devices)] if devices else [],
     }
-    return "\n\n".join("\n\n".join([f"### {title}", *parts]) for title, parts in sections.items() if parts)
+    # Other pages link to these headings, so an empty section keeps its own.
+    return "\n\n".join(
+        "\n\n".join([f"### {title}", *(parts or ["Not measured."])]) for title, parts in sections.items()
+    )
 
 
 def _by_device(devices: list[Device], tables_of: Callable[[Device], list[str]]) -> list[str]:

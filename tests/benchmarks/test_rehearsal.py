@@ -137,7 +137,9 @@ def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
 
     targets, figures = re.findall(r"<!-- generated.*?<!-- end -->", page.read_text(), re.DOTALL)
     assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 15
-    assert "not measured" not in targets
+    on_cpu, on_gpu = targets.split("| GPU, 16 bits |")
+    assert "not measured" in on_cpu
+    assert "not measured" not in on_gpu
     for title in "One head, N=64", "One head, N=8192", "Two heads, N=8192", "End to end", "lm-eval":
         assert f"| {title} |" in figures
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")

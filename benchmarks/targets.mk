@@ -15,9 +15,11 @@ $(OLDEST)/.development: pyproject.toml
 
 .PHONY: bench wheels performance-page
 
-bench: setup ## Run the benchmarks on this machine's CPU, into benchmarks/results/cpu
+RESULTS ?= benchmarks/results/cpu
+
+bench: setup ## Run the benchmarks on this machine's CPU, into RESULTS
 	$(INSTALL) --editable '.[bench]'
-	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest benchmarks --results=benchmarks/results/cpu
+	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest benchmarks --benchmark-only --results=$(RESULTS)
 
 wheels: | $(PYTHON) ## Fill .wheels for `python -m benchmarks` on a machine with no network
 	rm -rf .wheels

@@ -7,8 +7,15 @@ from typing import Any
 
 from benchmarks.support.rows import Row, read_rows
 
+# On a shared machine, one slow call can move a ratio of fewer rounds.
+ROUNDS_FOR_A_RATIO = 5
+
 CaseRows = dict[str, Row]
 """Each contender's row."""
+
+
+class TooFewRoundsError(Exception):
+    """A ratio of times would rest on fewer than `ROUNDS_FOR_A_RATIO` rounds."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,19 @@ def read_devices(folders: Iterable[Path]) -> list[Device]:
 def time_ratio(case: CaseRows, contender: str, yardstick: str) -> float | None:
     """One's time over the other's, if both were measured in the same run."""
     top, bottom = case.get(contender), case.get(yardstick)
-    if top and bottom and top.figures and bottom.figures and top.machine.date == bottom.machine.date:
-        return top.figures.seconds / bottom.figures.seconds
-    return None
+    if not (top and bottom and top.stats and bottom.stats and top.machine.date == bottom.machine.date):
+        return None
+    if min(top.stats["rounds"], bottom.stats["rounds"]) < ROUNDS_FOR_A_RATIO:
+        raise TooFewRoundsError
+    return top.stats["median"] / bottom.stats["median"]
+
+
+def shown_ratio(case: CaseRows, contender: str, yardstick: str) -> float | None:
+    """For a table or a plot, which leaves out a ratio of too few rounds."""
+    try:
+        return time_ratio(case, contender, yardstick)
+    except TooFewRoundsError:
+        return None
 
 
 def facts(case: CaseRows) -> dict[str, Any]:

@@ -4,7 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from benchmarks.report.devices import CaseRows, Device, facts, time_ratio
+from benchmarks.report.devices import (
+    ROUNDS_FOR_A_RATIO,
+    CaseRows,
+    Device,
+    TooFewRoundsError,
+    facts,
+    time_ratio,
+)
 from benchmarks.support import names
 
 MIB = 2**20
@@ -45,7 +52,10 @@ class Target:
         cases = [case for case in device.cases(self.suite).values() if self.applies(facts(case))]
         cases = [case for case in cases if self.contender in case]
         broken = sum(case[self.contender].status != "ok" for case in cases)
-        figures = [figure for case in cases if (figure := self.figure(case, self.contender)) is not None]
+        try:
+            figures = [found for case in cases if (found := self.figure(case, self.contender)) is not None]
+        except TooFewRoundsError:
+            return f"not judged: under {ROUNDS_FOR_A_RATIO} rounds"
         if not figures:
             return f"**failed** on {broken} of {broken}" if broken else NOT_MEASURED
         digits = 2 if self.unit == "×" else 1
@@ -66,7 +76,7 @@ class Target:
 
 
 def _punctual(case: CaseRows) -> CaseRows:
-    return {name: row for name, row in case.items() if not (row.figures and row.figures.late_rounds)}
+    return {name: row for name, row in case.items() if not row.late_rounds}
 
 
 def time_over(yardstick: str) -> Figure:
@@ -87,19 +97,17 @@ def speed_over_fastest_peer(case: CaseRows, contender: str) -> float | None:
 
 
 def extra_mib(case: CaseRows, contender: str) -> float | None:
-    figures = case[contender].figures
-    return figures.peak_extra_bytes / MIB if figures else None
+    return case[contender].peak_extra_bytes / MIB if case[contender].stats else None
 
 
-def positions_over_distinct(case: CaseRows, contender: str) -> float | None:
-    """The positions that went through the body, with padding, over the task's distinct tokens."""
-    own = case[contender].entry.facts
-    return own["positions"] / own["distinct_tokens"] if "positions" in own else None
+def fact_over(fact: str, other: str) -> Figure:
+    """One of a row's facts over another."""
 
+    def figure(case: CaseRows, contender: str) -> float | None:
+        own = case[contender].entry.facts
+        return own[fact] / own[other] if case[contender].stats else None
 
-def stored_over_needed(case: CaseRows, contender: str) -> float | None:
-    own = case[contender].entry.facts
-    return own["stored_mib"] / own["needed_mib"] if "needed_mib" in own else None
+    return figure
 
 
 def resident_over_one_model_and_a_head(case: CaseRows, contender: str) -> float | None:
@@ -138,8 +146,8 @@ _KL = names.DIVERGENCE_SUITE, names.DIVERGENCE
 _CHOOSE = names.CHOICES, names.CHOOSE
 _ANYWHERE = [
     Target(
-        "5-shot choices: positions read over distinct tokens", *_CHOOSE, positions_over_distinct, "at most", 1.3,
-        applies=_five_shot,
+        "5-shot choices: positions read over distinct tokens", *_CHOOSE, fact_over("positions", "distinct_tokens"),
+        "at most", 1.3, applies=_five_shot,
     ),
     Target(
         "5-shot choices: speed over no sharing", *_CHOOSE, speed_over(names.UNSHARED), "at least", 8,
@@ -201,7 +209,7 @@ TARGETS = {
         ),
         Target(
             "A reference's size over that of its hidden states and head", names.KL_COMMAND, names.COMPARE_COMMAND,
-            stored_over_needed, "at most", 1.1,
+            fact_over("stored_mib", "needed_mib"), "at most", 1.1,
         ),
         Target(
             "Against a reference, ten times the text: memory", names.REFERENCE_SCALING, names.TEN_TEXTS,

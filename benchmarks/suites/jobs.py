@@ -11,8 +11,6 @@ from benchmarks.suites import texts
 from benchmarks.suites.loops import Total, reference_loop
 from benchmarks.suites.models import Loaded, Model, load
 
-FEWEST_ROUNDS = 3
-
 
 @dataclass(frozen=True)
 class WholeJob:

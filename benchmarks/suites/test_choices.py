@@ -81,8 +81,7 @@ def test_choices(bench: Bench, device: torch.device, case: Task, contender: str)
         )
 
     entry = Entry(names.CHOICES, str(case), contender, names.HF, tokens=sum(map(len, inputs)), facts=facts)
-    # Without sharing, one round of the 5-shot task takes a CPU most of a minute.
-    bench(entry, score, check, whole_job=True, fewest_rounds=1 if case.shots else 3)
+    bench(entry, score, check, whole_job=True)
 
 
 def _error(found: Total, expected: Total, dtype: torch.dtype, rounded_sum: bool) -> float:

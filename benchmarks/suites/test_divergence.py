@@ -62,9 +62,7 @@ def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contende
 
 def describe(case: HeadCase, contender: str, inputs: Inputs) -> Entry:
     facts = case.facts(inputs.hidden.dtype)
-    return Entry(
-        names.DIVERGENCE_SUITE, str(case), contender, names.BARE_PRODUCTS, 2 * case.flops, facts=facts
-    )
+    return Entry(names.DIVERGENCE_SUITE, str(case), contender, flops=2 * case.flops, facts=facts)
 
 
 def own_kl(base: Inputs, other: Inputs, backend: str = "auto") -> Tensor:

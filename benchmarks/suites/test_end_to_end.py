@@ -12,7 +12,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ppl
-from benchmarks.suites import jobs
 from benchmarks.suites.jobs import Prepared, WholeJob, prepare, short_documents
 from benchmarks.suites.loops import Total, batched_loop, guide_loop
 from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, LLAMA_3_MODEL, QWEN_3_MODEL, TINY_MODEL
@@ -41,7 +40,7 @@ ATTENTION = {
 def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
     times = 10 if contender == names.TEN_TEXTS else 1
     prepared = prepare(replace(job, lengths=(times * job.lengths[0],)), device)
-    _measure(bench, Entry(names.SCALING, str(job), contender, names.ONE_TEXT), prepared, _scorer(prepared))
+    _measure(bench, Entry(names.SCALING, str(job), contender), prepared, _scorer(prepared))
 
 
 @pytest.mark.sized(
@@ -94,4 +93,4 @@ def _scorer(prepared: Prepared) -> Callable[[], Total]:
 
 def _measure(bench: Bench, entry: Entry, prepared: Prepared, score: Callable[[], Total]) -> None:
     entry = replace(entry, tokens=prepared.expected.tokens, facts=prepared.facts)
-    bench(entry, score, prepared.check, whole_job=True, fewest_rounds=jobs.FEWEST_ROUNDS)
+    bench(entry, score, prepared.check, whole_job=True)

@@ -8,7 +8,6 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks.suites import jobs
 from benchmarks.suites.jobs import Prepared, WholeJob, check_total, prepare
 from benchmarks.suites.loops import Total, reference_loop
 from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, TINY_MODEL, Model
@@ -64,7 +63,7 @@ def test_lm_eval(bench: Bench, device: torch.device, case: RollingTask, contende
 
     facts = prepared.facts | {"batch_size": case.batch_size}
     entry = Entry(names.LM_EVAL, str(case), contender, names.HF, tokens=sum(case.job.lengths), facts=facts)
-    bench(entry, score, check, whole_job=True, fewest_rounds=jobs.FEWEST_ROUNDS)
+    bench(entry, score, check, whole_job=True)
 
 
 def _model(contender: str, prepared: Prepared, batch_size: int) -> Any:

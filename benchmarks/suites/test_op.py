@@ -59,7 +59,7 @@ def test_op(bench: Bench, device: torch.device, case: HeadCase, contender: str) 
     dtype = benchmark_dtype(device)
     inputs = draw_inputs(case, device, dtype)
     flops = None if contender == names.WEIGHT_READ else case.flops
-    entry = Entry(names.OP, str(case), contender, names.BARE_PRODUCT, flops, facts=case.facts(dtype))
+    entry = Entry(names.OP, str(case), contender, flops=flops, facts=case.facts(dtype))
     if contender in FLOORS:
         floor = FLOORS[contender](inputs)
         bench(entry, floor.call, floor.check)

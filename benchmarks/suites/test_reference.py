@@ -149,7 +149,7 @@ def test_kl_command(
     work = prepare(case, tmp_path_factory.getbasetemp())
     model, text, logits = (work.folder / name for name in ("other.gguf", "text.txt", "logits.bin"))
     entry, threads = (
-        case.entry(names.KL_COMMAND, contender, names.COMPARE_COMMAND),
+        case.entry(names.KL_COMMAND, contender, names.SCORE_COMMAND),
         f"{torch.get_num_threads()}",
     )
     is_peer = contender == names.LLAMA_CPP_KL
@@ -183,7 +183,7 @@ def test_kl_command(
         # Some builds of llama.cpp round the activations to 8 bits as well.
         return work.check(figures["kl"], 0.1 if is_peer else 1e-3)
 
-    bench(entry, command, check, whole_job=True, once=True)
+    bench(entry, command, check, whole_job=True)
 
 
 def _ppl(*arguments: Any) -> tuple[dict[str, Any], float]:
@@ -241,6 +241,6 @@ def test_reference_scaling(bench: Bench, tmp_path: Path, case: Case, contender: 
         assert (found.other.tokens, found.kl) == (saved.tokens, pytest.approx(0, abs=1e-6))
         return found.kl
 
-    entry = Entry(names.REFERENCE_SCALING, str(case), contender, names.ONE_TEXT, tokens=saved.tokens)
+    entry = Entry(names.REFERENCE_SCALING, str(case), contender, tokens=saved.tokens)
     compare = functools.partial(ppl.compare, tmp_path, base.model, text, other_tokenizer=base.tokenizer)
-    bench(entry, compare, check, whole_job=True, fewest_rounds=1)
+    bench(entry, compare, check, whole_job=True)

@@ -36,6 +36,4 @@ def test_start(bench: Bench, model: Pretrained, contender: str) -> None:
         assert perplexity == pytest.approx(script(), rel=1e-4)
 
     entry = Entry(names.START, f'{model.name}, "{TEXT}"', contender, names.SHORT_SCRIPT)
-    bench(
-        entry, script if contender == names.SHORT_SCRIPT else command, check, whole_job=True, fewest_rounds=5
-    )
+    bench(entry, script if contender == names.SHORT_SCRIPT else command, check, whole_job=True)

@@ -1,15 +1,14 @@
-"""Check each contender's answer, then time all of a case's contenders in turns and record their rows."""
+"""Check each contender's answer, time a case's contenders in turns, and give the samples to pytest-benchmark."""
 
 import gc
-import statistics
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, TypeVar
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
-import numpy as np
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from benchmarks.support.machine import Machine
 from benchmarks.support.measuring import (
@@ -20,15 +19,15 @@ from benchmarks.support.measuring import (
     wait_for,
     wall_time,
 )
-from benchmarks.support.rows import Entry, Figures, Row, RowStatus, write_row
+from benchmarks.support.rows import Entry, Row
 
-Answer = TypeVar("Answer")
 Size = Literal["tiny", "cpu", "gpu"]
 
-# How long a contender's timed rounds last on average, within the limits on their number.
+# A quick case gets more rounds than the fewest, until a contender's rounds last this long on average.
 SECONDS_FOR_A_ROW: dict[Size, float] = {"tiny": 0.0, "cpu": 6.0, "gpu": 0.2}
-FEWEST_ROUNDS: dict[Size, int] = {"tiny": 1, "cpu": 3, "gpu": 5}
 MOST_ROUNDS = 50
+# Results are committed, so a note keeps only the last part of a path.
+_FOLDERS = re.compile(r"(?<![\w:/])/(?:[\w.+-]+/)+")
 
 
 class MissingError(Exception):
@@ -41,55 +40,55 @@ class WrongAnswerError(AssertionError):
 
 @dataclass
 class Contender:
-    """One function on one case, and what has been found out about it so far."""
+    """One test's function, its `benchmark` fixture, and what has been measured of it so far."""
 
-    entry: Entry
-    function: Callable[[], object]
+    row: Row
+    benchmark: BenchmarkFixture
+    function: Callable[[], Any]
     whole_job: bool
-    fewest_rounds: int
-    once: bool = False
-    status: RowStatus = "ok"
-    note: str = ""
+    once: bool
     checked_seconds: float = 0.0
-    peak_extra_bytes: int = 0
-    error: float | None = None
     timings: list[Timing] = field(default_factory=list)
 
-    @property
-    def seconds(self) -> float:
-        return statistics.median(timing.seconds for timing in self.timings)
-
     def withdraw(self, error: Exception) -> None:
+        self.timings = []
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            self.status = "out of memory"
+            self.row.status = "out of memory"
             return
         if isinstance(error, ImportError | MissingError):
-            self.status = "missing"
+            self.row.status = "missing"
         else:
-            self.status = "wrong answer" if isinstance(error, WrongAnswerError) else "failed"
-        self.note = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            self.row.status = "wrong answer" if isinstance(error, WrongAnswerError) else "failed"
+        self.row.note = _FOLDERS.sub("", (str(error).strip().splitlines() or [type(error).__name__])[0])[:200]
+
+    def hand_over(self) -> None:
+        """After an interrupt or another's CUDA error, a sound contender may have no time. It then gets no row."""
+        self.row.late_rounds = sum(timing.host_late for timing in self.timings)
+        if self.timings or self.row.status != "ok":
+            self.benchmark.extra_info.update(asdict(self.row))
+            del self.benchmark.extra_info["stats"]
+        for timing in self.timings:
+            self.benchmark.stats.update(timing.seconds)
+        self.benchmark.has_error = not self.timings
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bench:
-    """Measures for a whole pytest session. A suite's tests get it as the `bench` fixture."""
+    """The `bench` fixture, which enters one test's contender in its case."""
 
-    size: Size
+    benchmark: BenchmarkFixture
     device: torch.device
     machine: Machine
-    folder: Path | None
-    rows: list[Row] = field(default_factory=list)
-    waiting: list[Contender] = field(default_factory=list)
-    """The present case's contenders, which `finish_case` will time."""
+    waiting: list[Contender]
+    """The case's contenders so far."""
 
     def __call__(
         self,
         entry: Entry,
-        function: Callable[[], Answer],
-        check: Callable[[Answer], object],
+        function: Callable[[], Any],
+        check: Callable[[Any], object],
         *,
         whole_job: bool = False,
-        fewest_rounds: int | None = None,
         once: bool = False,
     ) -> None:
         """Check `function` now, and enter it for timing. It runs without gradients, and always gets a row.
@@ -101,39 +100,34 @@ class Bench:
                 It may return the largest error, for the row.
             whole_job: time by the wall clock, host and all, and not the device alone. Such a call is long,
                 so the checked one also gives the peak memory: do any set-up beforehand.
-            fewest_rounds: timed calls. A quick case gets more, and tiny sizes get one.
-            once: for a long job. The checked call is the only one and gives the time, and there is no peak memory.
+            once: for a long call that is run for its memory or its counts. The checked call gives the only
+                sample, so the report takes no ratio of its time.
         """
-        contender = Contender(entry, function, whole_job, fewest_rounds or FEWEST_ROUNDS[self.size], once)
-        self.waiting.append(contender)
+        contender = Contender(Row(entry, self.machine), self.benchmark, function, whole_job, once)
+        self.benchmark.group = f"{entry.suite}: {entry.case}"
         try:
-            return self._check(contender, check)
+            # This enters the test in pytest-benchmark's session, whose own loop cannot take turns.
+            self.benchmark.pedantic(self._check, (contender, check))
+            return
         except Exception as error:
             contender.withdraw(error)
-            if contender.status in ("failed", "wrong answer"):
+            if contender.row.status in ("failed", "wrong answer"):
                 raise
-        # Outside the handler, whose traceback keeps the contender's tensors alive.
-        gc.collect()
-        torch.cuda.empty_cache()
-        pytest.skip(f"{contender.status} {contender.note}".strip())
-
-    def finish_case(self) -> None:
-        """Time the waiting contenders and record their rows. Raise an error if one of them breaks meanwhile."""
-        contenders, self.waiting = self.waiting, []
-        sound = [each for each in contenders if each.status == "ok"]
-        try:
-            self._time_in_turns([each for each in sound if not each.once])
         finally:
-            # After a CUDA error, or an interrupt, a sound contender may have no time. It then gets no row.
-            for each in contenders:
-                if each.status != "ok" or each.timings:
-                    self._record(each, contenders)
-        if failures := [f"{each.entry.contender}: {each.note}" for each in sound if each.status == "failed"]:
-            pytest.fail("\n".join(failures), pytrace=False)
+            if self.benchmark.enabled:
+                # The check's time is no sample. A benchmark with an error is not saved, should the run end here.
+                self.benchmark.stats.stats.data.clear()
+                self.benchmark.has_error = True
+                self.waiting.append(contender)
+        if contender.row.status == "out of memory":
+            # Outside the handler, whose traceback keeps the contender's tensors alive.
+            gc.collect()
+            torch.cuda.empty_cache()
+        pytest.skip(f"{contender.row.status} {contender.row.note}".strip())
 
     @torch.no_grad()
-    def _check(self, contender: Contender, check: Callable[[Answer], object]) -> None:
-        answers = []
+    def _check(self, contender: Contender, check: Callable[[Any], object]) -> None:
+        answers, row = [], contender.row
 
         def checked_call() -> None:
             timing = wall_time(lambda: answers.append(contender.function()), self.device)
@@ -142,65 +136,40 @@ class Bench:
         if not contender.whole_job:
             # Compilers and tuners take memory of their own.
             contender.function()
-        if contender.once:
-            checked_call()
-            contender.timings = [Timing(contender.checked_seconds)]
-        else:
-            contender.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
+        row.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
         try:
             largest_error = check(answers.pop())
         except AssertionError as error:
             raise WrongAnswerError(str(error)) from error
-        contender.error = largest_error if isinstance(largest_error, float) else None
-
-    @torch.no_grad()
-    def _time_in_turns(self, contenders: list[Contender]) -> None:
-        """One call each in every round, so that a machine whose speed drifts is slower for all alike."""
-        timings: list[list[Timing]] = [[] for _ in contenders]
-        for turn in range(self._rounds(contenders)):
-            # Each round starts one place on, so that no contender is always the first or the last.
-            for place in np.roll(range(len(contenders)), -turn):
-                each = contenders[place]
-                # An earlier contender's CUDA error is raised here, and not held against this one.
-                wait_for(self.device)
-                try:
-                    if each.status == "ok":
-                        timer = wall_time if each.whole_job else device_time
-                        timings[place].append(timer(each.function, self.device))
-                except Exception as error:
-                    each.withdraw(error)
-        for each, own in zip(contenders, timings, strict=True):
-            each.timings = own
-
-    def _rounds(self, contenders: list[Contender]) -> int:
-        if self.size == "tiny" or not contenders:
-            return 1
-        seconds = statistics.mean(each.checked_seconds for each in contenders) + HEAD_START_SECONDS
-        fewest = max(each.fewest_rounds for each in contenders)
-        return min(MOST_ROUNDS, max(fewest, int(SECONDS_FOR_A_ROW[self.size] / seconds)))
-
-    def _record(self, contender: Contender, case: list[Contender]) -> None:
-        figures = self._figures(contender, case) if contender.status == "ok" else None
-        row = Row(contender.entry, contender.status, figures, contender.note, self.machine)
-        self.rows.append(row)
-        if self.folder:
-            write_row(self.folder, row)
-
-    def _figures(self, contender: Contender, case: list[Contender]) -> Figures:
-        entry, seconds = contender.entry, contender.seconds
-        yardstick = {each.entry.contender: each for each in case if each.status == "ok"}.get(entry.yardstick)
-        low, high = np.percentile([timing.seconds for timing in contender.timings], [25, 75]).tolist()
+        row.error = largest_error if isinstance(largest_error, float) else None
+        if contender.once:
+            contender.timings = [Timing(contender.checked_seconds)]
         # On a CPU the checked call runs under a profiler, which slows it.
-        first_call_counts = contender.whole_job and self.device.type == "cuda"
-        return Figures(
-            seconds=seconds,
-            spread=(high - low) / seconds,
-            rounds=len(contender.timings),
-            peak_extra_bytes=contender.peak_extra_bytes,
-            ratio=seconds / yardstick.seconds if yardstick else None,
-            tflops=entry.flops / seconds / 1e12 if entry.flops else None,
-            tokens_per_second=entry.tokens / seconds if entry.tokens else None,
-            error=contender.error,
-            late_rounds=sum(timing.host_late for timing in contender.timings),
-            first_seconds=contender.checked_seconds if first_call_counts else None,
-        )
+        elif contender.whole_job and self.device.type == "cuda":
+            row.first_seconds = contender.checked_seconds
+
+
+@torch.no_grad()
+def time_in_turns(case: list[Contender], device: torch.device, size: Size, fewest_rounds: int) -> None:
+    """One call each in every round, so that a machine whose speed drifts is slower for all alike."""
+    sound = [each for each in case if each.row.status == "ok" and not each.once]
+    if not sound:
+        return
+    seconds = sum(each.checked_seconds for each in sound) / len(sound) + HEAD_START_SECONDS
+    timings: list[list[Timing]] = [[] for _ in sound]
+    for turn in range(max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS_FOR_A_ROW[size] / seconds)))):
+        # Each round starts one place on, so that no contender is always the first or the last.
+        for place in ((turn + step) % len(sound) for step in range(len(sound))):
+            each = sound[place]
+            # An earlier contender's CUDA error is raised here, and not held against this one.
+            wait_for(device)
+            try:
+                if each.row.status == "ok":
+                    timer = wall_time if each.whole_job else device_time
+                    timings[place].append(timer(each.function, device))
+            except Exception as error:
+                each.withdraw(error)
+    for each, own in zip(sound, timings, strict=True):
+        each.timings = own if each.row.status == "ok" else []
+    if failed := [each.row for each in sound if each.row.status == "failed"]:
+        pytest.fail("\n".join(f"{row.entry.contender}: {row.note}" for row in failed), pytrace=False)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support.record import write_atomically
+
 # Among a test's `user_properties`: it is not finished until a later test is. A case is timed after its last.
 UNFINISHED = ("unfinished", True)
 
@@ -41,9 +43,7 @@ class Progress:
         if UNFINISHED not in map(tuple, report.user_properties):
             self._finished |= {name: name not in self._failed for name in self._waiting}
             self._waiting.clear()
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(json.dumps(self._finished))
-            draft.replace(self._path)
+            write_atomically(self._path, json.dumps(self._finished))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for name in (name for name, passed in self._earlier.items() if not passed):

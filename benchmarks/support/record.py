@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 RUN = "run.json"
 LOG = "log.txt"
+RESULTS = "benchmarks.json"
 TILES = "tiles.json"
 TILE_TIMES = "tile_times.jsonl"
 
@@ -85,4 +86,12 @@ class Record:
     def _write(self) -> None:
         steps = [asdict(each) for each in self.outcomes]
         saved = {"machine": self.machine, "steps": steps, "finished_tests": self.finished_tests}
-        (self.folder / RUN).write_text(json.dumps(saved, indent=1) + "\n")
+        write_atomically(self.folder / RUN, json.dumps(saved, indent=1))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A process that is killed leaves the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(text + "\n")
+    draft.replace(path)

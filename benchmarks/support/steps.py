@@ -16,6 +16,7 @@ TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
 TUNING = "tiles"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+PYTEST_BENCHMARK = ["-p", "pytest_benchmark.plugin"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
@@ -125,20 +126,15 @@ def _tests(setting: Setting) -> list[str]:
 
 def _warm_up(setting: Setting) -> list[str]:
     suites = ["benchmarks/suites/test_op.py", "benchmarks/suites/test_divergence.py"]
-    return [*setting.pytest, "-p", "benchmarks.support.warming", setting.size, *setting.in_parallel, *suites]
+    # Left to itself, pytest-benchmark would warn that xdist has disabled it.
+    options = [*PYTEST_BENCHMARK, "--benchmark-disable", "-p", "benchmarks.support.warming"]
+    return [*setting.pytest, *options, setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
-    def arguments(setting: Setting) -> list[str]:
-        return [
-            *setting.pytest,
-            f"benchmarks/suites/test_{name}.py",
-            setting.size,
-            f"--results={setting.folder}",
-            *options,
-        ]
-
-    return arguments
+    # --benchmark-only makes it an error, and no mere warning, if something disables pytest-benchmark.
+    suite = [*PYTEST_BENCHMARK, "--benchmark-only", f"benchmarks/suites/test_{name}.py", *options]
+    return lambda setting: [*setting.pytest, *suite, setting.size, f"--results={setting.folder}"]
 
 
 # Tiles come first, so that the tests and the benchmarks run on the winners.

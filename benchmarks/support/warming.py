@@ -22,14 +22,14 @@ def pytest_sessionstart() -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
+    def call_once(entry: object, function: Callable[[], object], *_: object, **__: object) -> None:
+        with torch.no_grad():
+            # Under --benchmark-disable, the fixture only makes the call.
+            pyfuncitem.funcargs["benchmark"](function)
+
     pyfuncitem.funcargs["bench"] = call_once
     try:
         return (yield)
     except Exception as error:
         # The timed run records what is missing or broken.
         pytest.skip(type(error).__name__)
-
-
-def call_once(entry: object, function: Callable[[], object], *arguments: object, **options: object) -> None:
-    with torch.no_grad():
-        function()

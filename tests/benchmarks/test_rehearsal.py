@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from benchmarks.report.page import update_page
-from benchmarks.support.rows import read_rows, write_row
+from benchmarks.support.rows import read_rows
 from benchmarks.tuning import adopt
 from fused_logprobs.gpu.tiles import read_rules
-from tests.benchmarks.support import write_wheel
+from tests.benchmarks.support import write_rows, write_wheel
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
@@ -78,6 +78,7 @@ def test_every_step_passes(rehearsal):
     ]
     assert {each["status"] for each in steps.values()} == {"passed"}
     assert "passed" in steps["warm-up"]["summary"]
+    assert "PytestBenchmarkWarning" not in rehearsal.text("log.txt")
 
 
 def test_gpu_tests_are_found_by_their_own_marks_and_by_their_fixtures(rehearsal):
@@ -92,7 +93,7 @@ def test_the_folder_is_a_few_plain_files_that_say_where_and_when(rehearsal):
         "log.txt",
         "tiles.json",
         "tile_times.jsonl",
-        "rows.jsonl",
+        "benchmarks.json",
         "report.md",
         "report.png",
     }
@@ -124,13 +125,15 @@ def test_a_rehearsals_tiles_are_never_adopted(rehearsal, tmp_path):
 
 def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
     """The suites' own rows, under the names and sizes that they would have on an H100."""
+    renamed = []
     for row in read_rows(rehearsal.folder):
         machine = replace(row.machine, device="NVIDIA H100 PCIe", kind="cuda")
         for rows, size in (64, 640), (8192, 640), (8192, 2304), (8192, 4096):
             sizes = {"model": f"Gemma 3, D={size}", "rows": rows, "hidden_size": size, "vocab_size": 262144}
             sizes["softcap"] = 30.0 if size == 2304 else None
             entry = replace(row.entry, case=f"{row.entry.case} {rows} {size}", facts=row.entry.facts | sizes)
-            write_row(tmp_path / "results" / "h100", replace(row, entry=entry, machine=machine))
+            renamed.append(replace(row, entry=entry, machine=machine))
+    write_rows(tmp_path / "results" / "h100", *renamed)
     page = tmp_path / "performance.md"
     page.write_text((ROOT / "docs" / "performance.md").read_text())
     update_page(tmp_path / "results", page)

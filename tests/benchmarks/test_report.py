@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.report.page import PAGE, RESULTS, update_page, write_report
 from benchmarks.support import names
-from benchmarks.support.rows import Entry, write_row
-from tests.benchmarks.support import op_row
+from benchmarks.support.rows import Entry
+from tests.benchmarks.support import op_row, write_rows
 
 DEEP = "time over the bare product, N=8192, D ≥ 2048"
 LATER = "2030-02-02T03:04:05+00:00"
@@ -20,8 +20,7 @@ def line(text, words):
 
 
 def report(folder, *rows):
-    for row in rows:
-        write_row(folder, row)
+    write_rows(folder, *rows)
     write_report(folder)
     return (folder / "report.md").read_text()
 
@@ -64,15 +63,15 @@ def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path)
         op_row("Liger-Kernel", None, status="missing", note="No module named 'liger_kernel'"),
     )
     assert line(text, "fastest peer")[2] == "0.80×, **missed** on 1 of 1"
-    assert line(text, "| token_logprobs |")[1] == "10 ms (3%)<br>3.0 MiB"
+    assert line(text, "| token_logprobs |")[1] == "10 ms (3%), **10.00×**<br>3.0 MiB"
     assert line(text, "| eager PyTorch |")[1] == "out of memory"
     assert line(text, "| Liger-Kernel |")[1] == "missing: No module named 'liger_kernel'"
 
 
 def test_whole_commands_are_given_in_seconds_and_an_absent_llama_cpp_is_named(tmp_path):
     rows = [
-        op_row(names.FROM_SAFETENSORS, 10.0),
-        op_row(names.FROM_GGUF, 13.0),
+        op_row(names.FROM_SAFETENSORS, 10.0, mib=0),
+        op_row(names.FROM_GGUF, 13.0, mib=0),
         op_row("llama-perplexity", None, status="missing", note="needs llama.cpp on the PATH"),
     ]
     on_cpu = replace(rows[0].machine, kind="cpu")
@@ -115,13 +114,46 @@ def test_times_of_different_runs_are_never_divided(tmp_path):
     assert line(text, DEEP)[2] == "not measured"
 
 
+@pytest.mark.parametrize("short", ["bare product", "token_logprobs"])
+def test_a_time_ratio_of_under_five_rounds_is_neither_shown_nor_judged(tmp_path, short):
+    names = "bare product", "token_logprobs"
+    rows = [op_row(name, 0.01, rounds=4 if name == short else 5) for name in names]
+    text = report(tmp_path, *rows, *(op_row(name, 0.01, size=2304) for name in names))
+    assert line(text, DEEP)[2] == "not judged: under 5 rounds"
+    assert line(text, "| token_logprobs |")[1:] == [
+        "10 ms (3%)<br>1.0 MiB",
+        "10 ms (3%), **1.00×**<br>1.0 MiB",
+    ]
+    assert line(text, "`token_logprobs`: extra memory")[2] == "1.0 MiB, met on 2 of 2"
+
+
+def test_a_peer_of_too_few_rounds_is_not_passed_over_for_a_slower_one(tmp_path):
+    peers = op_row("torch.compile", 0.03), op_row("Liger-Kernel", 0.005, rounds=1)
+    text = report(tmp_path, op_row("token_logprobs", 0.01), *peers)
+    assert line(text, "fastest peer")[2] == "not judged: under 5 rounds"
+
+
+@pytest.mark.parametrize(("rounds", "time"), [(5, "2 s (3%), **4.00×**"), (1, "2 s (timed once)")])
+def test_a_new_suite_gets_a_table_with_its_speed_and_its_facts(tmp_path, rounds, time):
+    rows = [
+        replace(
+            op_row(name, seconds, rounds=rounds),
+            entry=Entry("new", "A job", name, "old", tokens=100, facts={"kl": 0.25}),
+        )
+        for name, seconds in (("old", 8.0), ("ours", 2.0))
+    ]
+    text = report(tmp_path, *rows)
+    assert line(text, "| new |") == ["new", "old", "ours"]
+    assert line(text, "| A job |")[2] == f"{time}<br>50 tokens/s, 1.0 MiB<br>KL 0.2500"
+
+
 def test_another_card_never_stands_in_for_the_h100_and_its_latest_run_counts(tmp_path, page):
     for folder, seconds, when in ("a", 0.0101, {"date": LATER}), ("b", 0.02, {}):
         for row in (
             op_row("bare product", 0.01, device="L4", **when),
             op_row("token_logprobs", seconds, device="L4", **when),
         ):
-            write_row(tmp_path / "results" / folder, row)
+            write_rows(tmp_path / "results" / folder, row)
     update_page(tmp_path / "results", page)
     assert line(page.read_text(), "| GPU, 16 bits |")[2:] == ["L4", "H100"]
     assert line(page.read_text(), DEEP)[2:] == ["1.01×, met on 1 of 1", "not measured"]

@@ -43,20 +43,21 @@ def read_devices(folders: Iterable[Path]) -> list[Device]:
     return [Device(name, kind, tuple(rows.values())) for (kind, name), rows in sorted(found.items())]
 
 
-def time_ratio(case: CaseRows, contender: str, yardstick: str) -> float | None:
-    """One's time over the other's, if both were measured in the same run."""
-    top, bottom = case.get(contender), case.get(yardstick)
-    if not (top and bottom and top.stats and bottom.stats and top.machine.date == bottom.machine.date):
+def time_ratio(case: CaseRows, contender: str, *yardsticks: str) -> float | None:
+    """A contender's time over the fastest yardstick's, if all were measured in the same run."""
+    top = case.get(contender)
+    bottoms = [case[name] for name in yardsticks if name in case and case[name].stats]
+    if not (top and top.stats and {row.machine.date for row in bottoms} == {top.machine.date}):
         return None
-    if min(top.stats["rounds"], bottom.stats["rounds"]) < ROUNDS_FOR_A_RATIO:
+    if min(row.stats["rounds"] for row in (top, *bottoms)) < ROUNDS_FOR_A_RATIO:
         raise TooFewRoundsError
-    return top.stats["median"] / bottom.stats["median"]
+    return top.stats["median"] / min(row.stats["median"] for row in bottoms)
 
 
-def shown_ratio(case: CaseRows, contender: str, yardstick: str) -> float | None:
+def shown_ratio(case: CaseRows, contender: str, *yardsticks: str) -> float | None:
     """For a table or a plot, which leaves out a ratio of too few rounds."""
     try:
-        return time_ratio(case, contender, yardstick)
+        return time_ratio(case, contender, *yardsticks)
     except TooFewRoundsError:
         return None
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.report.devices import CaseRows, Device, facts, shown_ratio
-from benchmarks.report.targets import FLOORS, extra_mib
+from benchmarks.report.targets import LOWER_BOUNDS, extra_mib
 from benchmarks.support import names
 
 PREFERRED_ROWS = 8192
@@ -21,15 +21,15 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
     if not panels:
         return False
     measured = (name for _, cases in panels for case in cases for name, row in case.items() if row.stats)
-    peers = [name for name in dict.fromkeys(measured) if name not in {*FLOORS, names.STATS}]
+    peers = [name for name in dict.fromkeys(measured) if name not in {*LOWER_BOUNDS, names.STATS}]
     colours = dict(zip(peers, COLOURS, strict=False))
     figure = Figure(figsize=(11, 0.5 + 3.2 * len(panels)), layout="constrained")
     for (device, cases), (left, right) in zip(
         panels, figure.subplots(len(panels), 2, squeeze=False), strict=True
     ):
-        _bars(left, cases, colours, lambda case, name: shown_ratio(case, name, names.BARE_PRODUCT), "{:.2f}")
+        _bars(left, cases, colours, lambda case, name: shown_ratio(case, name, *names.MATMULS), "{:.2f}")
         left.axhline(1, color="grey", linewidth=0.8, linestyle="--", zorder=0)
-        left.set(ylabel="time over the bare product", title=f"{device.name}, N={facts(cases[0])['rows']}")
+        left.set(ylabel="time over the fastest matmul", title=f"{device.name}, N={facts(cases[0])['rows']}")
         right.set_yscale("symlog", linthresh=1)
         _bars(right, cases, colours, extra_mib, "{:.0f}")
         right.set(ylabel="peak extra memory, MiB (log scale)", title="Lower is better")
@@ -44,9 +44,7 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
 
 def _headline_cases(device: Device) -> list[CaseRows]:
     cases = [
-        case
-        for case in device.cases(names.OP).values()
-        if shown_ratio(case, names.LOGPROBS, names.BARE_PRODUCT)
+        case for case in device.cases(names.OP).values() if shown_ratio(case, names.LOGPROBS, *names.MATMULS)
     ]
     rows = min(
         (facts(case)["rows"] for case in cases), key=lambda rows: abs(rows - PREFERRED_ROWS), default=None

@@ -96,7 +96,7 @@ def _cell(case: CaseRows, name: str) -> str:
     entry, seconds, rounds = row.entry, row.stats["median"], row.stats["rounds"]
     spread = f"{row.stats['iqr'] / seconds:.0%}" if rounds > 1 else "timed once"
     if entry.suite in OP_SUITES:
-        time, ratio = f"{_digits(1000 * seconds)} ms", shown_ratio(case, name, names.BARE_PRODUCT)
+        time, ratio = f"{_digits(1000 * seconds)} ms", shown_ratio(case, name, *names.MATMULS)
     else:
         time, ratio = f"{_digits(seconds)} s", entry.yardstick and shown_ratio(case, entry.yardstick, name)
     mib = row.peak_extra_bytes / MIB

@@ -16,8 +16,7 @@ from benchmarks.support import names
 
 MIB = 2**20
 NOT_MEASURED = "not measured"
-PRODUCTS = {names.BARE_PRODUCT, names.ONEDNN_PRODUCT, names.BLOCKED_PRODUCTS, names.ONEDNN_BLOCKED_PRODUCTS}
-FLOORS = PRODUCTS | {names.BARE_PRODUCTS, names.WEIGHT_READ}
+LOWER_BOUNDS = {*names.MATMULS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE, names.TORCH_LOGPROBS, names.TORCH_DIVERGENCE}
 
 Figure = Callable[[CaseRows, str], float | None]
@@ -79,21 +78,18 @@ def _punctual(case: CaseRows) -> CaseRows:
     return {name: row for name, row in case.items() if not row.late_rounds}
 
 
-def time_over(yardstick: str) -> Figure:
-    return lambda case, contender: time_ratio(case, contender, yardstick)
+def time_over(*yardsticks: str) -> Figure:
+    """The contender's time over the fastest yardstick's."""
+    return lambda case, contender: time_ratio(case, contender, *yardsticks)
 
 
-def time_over_fastest_product(case: CaseRows, contender: str) -> float | None:
-    return max(filter(None, (time_ratio(case, contender, product) for product in PRODUCTS)), default=None)
-
-
-def speed_over(peer: str) -> Figure:
-    return lambda case, contender: time_ratio(case, peer, contender)
+def speed_over(*peers: str) -> Figure:
+    """The fastest peer's time over the contender's."""
+    return lambda case, contender: (ratio := time_ratio(case, contender, *peers)) and 1 / ratio
 
 
 def speed_over_fastest_peer(case: CaseRows, contender: str) -> float | None:
-    ratios = [time_ratio(case, peer, contender) for peer in case.keys() - FLOORS - OWN]
-    return min(filter(None, ratios), default=None)
+    return speed_over(*case.keys() - LOWER_BOUNDS - OWN)(case, contender)
 
 
 def extra_mib(case: CaseRows, contender: str) -> float | None:
@@ -144,10 +140,12 @@ def _one_text(model: str) -> Callable[[dict[str, Any]], bool]:
 _OP = names.OP, names.LOGPROBS
 _KL = names.DIVERGENCE_SUITE, names.DIVERGENCE
 _CHOOSE = names.CHOICES, names.CHOOSE
+_OVER_MATMUL = time_over(*names.MATMULS)
+_OVER_GUIDE = speed_over(names.GUIDE_LOOP, names.GUIDE_LOOP_WITHOUT_CUDNN)
 _ANYWHERE = [
     Target(
-        "5-shot choices: positions read over distinct tokens", *_CHOOSE, fact_over("positions", "distinct_tokens"),
-        "at most", 1.3, applies=_five_shot,
+        "5-shot choices: positions read over distinct tokens, after a `Scorer`'s first call", *_CHOOSE,
+        fact_over("positions", "distinct_tokens"), "at most", 1.3, applies=_five_shot,
     ),
     Target(
         "5-shot choices: speed over no sharing", *_CHOOSE, speed_over(names.UNSHARED), "at least", 8,
@@ -166,22 +164,21 @@ _ANYWHERE = [
 ]  # fmt: skip
 TARGETS = {
     "cpu": [
-        Target("`token_logprobs`: time over the fastest bare product", *_OP, time_over_fastest_product, "at most", 1.1),
+        Target("`token_logprobs`: time over the fastest matmul", *_OP, _OVER_MATMUL, "at most", 1.1),
         Target(
-            "`token_stats`: time over the fastest bare product", names.OP, names.STATS,
-            time_over_fastest_product, "at most", 1.25,
+            "`token_stats`: time over the fastest matmul", names.OP, names.STATS,
+            _OVER_MATMUL, "at most", 1.25,
         ),
         Target(
-            "`token_divergence`: time over two bare products", *_KL, time_over(names.BARE_PRODUCTS),
-            "at most", 1.25,
+            "`token_divergence`: time over the fastest pair of matmuls", *_KL, _OVER_MATMUL, "at most", 1.25,
         ),
         Target(
             "End to end: speed over the guide's loop, distilgpt2, one text", names.END_TO_END,
-            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.25, applies=_one_text("distilgpt2"),
+            names.SCORER, _OVER_GUIDE, "at least", 1.25, applies=_one_text("distilgpt2"),
         ),
         Target(
             "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", names.END_TO_END,
-            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 1.7, applies=_one_text("Gemma 3"),
+            names.SCORER, _OVER_GUIDE, "at least", 1.7, applies=_one_text("Gemma 3"),
         ),
         Target(
             "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),
@@ -196,8 +193,8 @@ TARGETS = {
             time_over(names.FROM_SAFETENSORS), "at most", 1.2,
         ),
         Target(
-            "Against a reference: time over scoring alone and the base head's product", names.ONE_MORE,
-            names.AGAINST_REFERENCE, time_over(names.ALONE_AND_PRODUCT), "at most", 1.1,
+            "Against a reference: time over scoring alone and the base head's matmul", names.ONE_MORE,
+            names.AGAINST_REFERENCE, time_over(names.ALONE_AND_MATMUL), "at most", 1.1,
         ),
         Target(
             "Leaderboard of six: speed over six calls of `compare`", names.LEADERBOARD, names.ONE_LEADERBOARD,
@@ -219,18 +216,18 @@ TARGETS = {
     ],
     "cuda": [
         Target(
-            "`token_logprobs`: time over the bare product, N=8192, D ≥ 2048", *_OP,
-            time_over(names.BARE_PRODUCT), "at most", 1.05,
+            "`token_logprobs`: time over the bare matmul, N=8192, D ≥ 2048", *_OP,
+            _OVER_MATMUL, "at most", 1.05,
             applies=lambda facts: _deep(facts) and not facts.get("softcap"),
         ),
         Target(
-            "`token_logprobs`: time over the bare product, N=8192, with a softcap", *_OP,
-            time_over(names.BARE_PRODUCT), "at most", 1.15,
+            "`token_logprobs`: time over the bare matmul, N=8192, with a softcap", *_OP,
+            _OVER_MATMUL, "at most", 1.15,
             applies=lambda facts: _many_rows(facts) and bool(facts.get("softcap")),
         ),
         Target(
-            "`token_logprobs`: time over the bare product, N=8192, D < 2048", *_OP,
-            time_over(names.BARE_PRODUCT), "at most", 1.25,
+            "`token_logprobs`: time over the bare matmul, N=8192, D < 2048", *_OP,
+            _OVER_MATMUL, "at most", 1.25,
             applies=lambda facts: _many_rows(facts) and not _deep(facts) and not facts.get("softcap"),
         ),
         Target("`token_logprobs`: speed over the fastest peer that ran", *_OP, speed_over_fastest_peer, "above", 1),
@@ -244,12 +241,12 @@ TARGETS = {
             time_over(names.LOGPROBS), "at most", 1.15, applies=lambda facts: facts["hidden_size"] >= 2048,
         ),
         Target(
-            "`token_divergence`: time over two bare products, D ≥ 2048", *_KL, time_over(names.BARE_PRODUCTS),
+            "`token_divergence`: time over two bare matmuls, D ≥ 2048", *_KL, _OVER_MATMUL,
             "at most", 1.25, applies=_deep,
         ),
         Target(
             "End to end: speed over the guide's loop, Gemma 3 270M shape, one text", names.END_TO_END,
-            names.SCORER, speed_over(names.GUIDE_LOOP), "at least", 4, applies=_one_text("Gemma 3"),
+            names.SCORER, _OVER_GUIDE, "at least", 4, applies=_one_text("Gemma 3"),
         ),
         *_ANYWHERE,
     ],

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.support import names
 from benchmarks.support.harness import MissingError
 from benchmarks.support.heads import Inputs
 from fused_logprobs.chunked import onednn
@@ -68,6 +69,14 @@ def weight_read(inputs: Inputs) -> Floor:
         assert abs(total - words.sum(1).double().sum()) <= 1e-3 * words.norm()
 
     return Floor(words.sum, check)
+
+
+MATMULS = {
+    names.BARE_MATMUL: bare_product,
+    names.ONEDNN_MATMUL: onednn_product,
+    names.BLOCKED_MATMUL: blocked_products,
+    names.ONEDNN_BLOCKED_MATMUL: onednn_blocked_products,
+}
 
 
 def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) -> Floor:

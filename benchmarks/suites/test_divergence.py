@@ -1,4 +1,4 @@
-"""`token_divergence` beside its two products and the plain formula."""
+"""`token_divergence` beside its two matmuls and the plain formula."""
 
 import functools
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.suites import floors
+from benchmarks.suites.floors import MATMULS
 from benchmarks.suites.peers import compiled, plain_kl
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.heads import (
+    GEMMA_3,
     GPT2,
     SHAPES,
     TINY,
@@ -22,19 +23,14 @@ from benchmarks.support.heads import (
 from benchmarks.support.rows import Entry
 from fused_logprobs import token_divergence
 
-FLOORS = {
-    names.BARE_PRODUCTS: floors.bare_product,
-    names.BLOCKED_PRODUCTS: floors.blocked_products,
-    names.ONEDNN_BLOCKED_PRODUCTS: floors.onednn_blocked_products,
-}
 PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 
 
 @pytest.mark.sized(
     "contender",
-    tiny=[*FLOORS, names.DIVERGENCE, names.TORCH_DIVERGENCE, names.EAGER],
-    cpu=[*FLOORS, names.DIVERGENCE, *PEERS],
-    gpu=[names.BARE_PRODUCTS, names.DIVERGENCE, names.TORCH_DIVERGENCE, *PEERS],
+    tiny=[*MATMULS, names.DIVERGENCE, names.TORCH_DIVERGENCE, names.EAGER],
+    cpu=[*MATMULS, names.DIVERGENCE, *PEERS],
+    gpu=[names.BARE_MATMUL, names.DIVERGENCE, names.TORCH_DIVERGENCE, *PEERS],
 )
 @pytest.mark.sized(
     "case",
@@ -45,8 +41,8 @@ PEERS = {names.EAGER: functools.partial, "torch.compile": compiled}
 def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contender: str) -> None:
     base = draw_inputs(case, device, benchmark_dtype(device))
     other, entry = base.perturbed, describe(case, contender, base)
-    if contender in FLOORS:
-        first, second = FLOORS[contender](base), FLOORS[contender](other)
+    if contender in MATMULS:
+        first, second = MATMULS[contender](base), MATMULS[contender](other)
         bench(
             entry,
             lambda: (first.call(), second.call()),
@@ -58,6 +54,19 @@ def test_divergence(bench: Bench, device: torch.device, case: HeadCase, contende
     else:
         backend = "torch" if contender == names.TORCH_DIVERGENCE else "auto"
         bench(entry, lambda: own_kl(base, other, backend), lambda found: base.check_kl(found, exact=True))
+
+
+@pytest.mark.sized("case", tiny=[HeadCase(TINY, 32)], cpu=[HeadCase(GEMMA_3, 8192)], gpu=[])
+def test_memory(bench: Bench, device: torch.device, case: HeadCase) -> None:
+    """The memory target's case. A GPU has it above, but on a CPU the peers would take many minutes."""
+    base = draw_inputs(case, device, benchmark_dtype(device))
+    call = functools.partial(own_kl, base, base.perturbed)
+    bench(
+        describe(case, names.DIVERGENCE, base),
+        call,
+        lambda found: base.check_kl(found, exact=True),
+        once=True,
+    )
 
 
 def describe(case: HeadCase, contender: str, inputs: Inputs) -> Entry:

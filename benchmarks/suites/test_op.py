@@ -23,13 +23,7 @@ from benchmarks.support.heads import (
 from benchmarks.support.rows import Entry
 from fused_logprobs import token_logprobs, token_stats
 
-CPU_FLOORS = {
-    names.BARE_PRODUCT: floors.bare_product,
-    names.ONEDNN_PRODUCT: floors.onednn_product,
-    names.BLOCKED_PRODUCTS: floors.blocked_products,
-    names.ONEDNN_BLOCKED_PRODUCTS: floors.onednn_blocked_products,
-}
-FLOORS = CPU_FLOORS | {names.WEIGHT_READ: floors.weight_read}
+FLOORS = floors.MATMULS | {names.WEIGHT_READ: floors.weight_read}
 OWN: dict[str, Callable[[Inputs], Tensor]] = {
     names.LOGPROBS: lambda inputs: token_logprobs(inputs.hidden, inputs.head, inputs.targets),
     names.STATS: lambda inputs: token_stats(inputs.hidden, inputs.head, inputs.targets).logprob,
@@ -45,8 +39,8 @@ ON_GPU: dict[str, Callable[[Inputs], Tensor]] = {
 @pytest.mark.sized(
     "contender",
     tiny=[*FLOORS, *OWN, *ON_GPU, *LOSS_PEERS],
-    cpu=[*CPU_FLOORS, *OWN, *LOSS_PEERS],
-    gpu=[names.BARE_PRODUCT, names.WEIGHT_READ, *OWN, *ON_GPU, *LOSS_PEERS],
+    cpu=[*floors.MATMULS, *OWN, *LOSS_PEERS],
+    gpu=[names.BARE_MATMUL, names.WEIGHT_READ, *OWN, *ON_GPU, *LOSS_PEERS],
 )
 @pytest.mark.sized(
     "case",

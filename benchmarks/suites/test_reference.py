@@ -115,7 +115,7 @@ def prepare(case: Case, scratch: Path, as_gguf: bool = True) -> Work:
 SIZES = {"tiny": [Case(TINY_MODEL, 4, 64)], "cpu": [Case(SMOLLM2, 5, 512)], "gpu": []}
 
 
-@pytest.mark.parametrize("contender", [names.ALONE_AND_PRODUCT, names.AGAINST_REFERENCE])
+@pytest.mark.parametrize("contender", [names.ALONE_AND_MATMUL, names.AGAINST_REFERENCE])
 @pytest.mark.sized("case", **SIZES)
 def test_one_more_model(
     bench: Bench, tmp_path_factory: pytest.TempPathFactory, case: Case, contender: str
@@ -136,8 +136,8 @@ def test_one_more_model(
     def check_count(tokens: int) -> None:
         assert tokens == case.scored_tokens
 
-    calls = (alone, check_count) if contender == names.ALONE_AND_PRODUCT else (against_reference, work.check)
-    bench(case.entry(names.ONE_MORE, contender, names.ALONE_AND_PRODUCT), *calls, whole_job=True)
+    calls = (alone, check_count) if contender == names.ALONE_AND_MATMUL else (against_reference, work.check)
+    bench(case.entry(names.ONE_MORE, contender, names.ALONE_AND_MATMUL), *calls, whole_job=True)
 
 
 @pytest.mark.parametrize("contender", [names.SCORE_COMMAND, names.COMPARE_COMMAND, names.LLAMA_CPP_KL])

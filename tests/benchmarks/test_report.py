@@ -10,7 +10,7 @@ from benchmarks.support import names
 from benchmarks.support.rows import Entry
 from tests.benchmarks.support import op_row, write_rows
 
-DEEP = "time over the bare product, N=8192, D ≥ 2048"
+DEEP = "time over the bare matmul, N=8192, D ≥ 2048"
 LATER = "2030-02-02T03:04:05+00:00"
 
 
@@ -43,7 +43,7 @@ def test_the_page_shows_the_committed_results(page):
 
 def test_a_target_gives_its_range_and_counts_its_misses(tmp_path):
     times = {4096: 0.0102, 2304: 0.011, 768: 0.012}
-    rows = [op_row("bare product", 0.01, size=size) for size in times]
+    rows = [op_row("bare matmul", 0.01, size=size) for size in times]
     text = report(
         tmp_path, *rows, *(op_row("token_logprobs", each, size=size) for size, each in times.items())
     )
@@ -55,7 +55,7 @@ def test_a_target_gives_its_range_and_counts_its_misses(tmp_path):
 def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path):
     text = report(
         tmp_path,
-        op_row("bare product", 0.001),
+        op_row("bare matmul", 0.001),
         op_row("token_logprobs", 0.010, mib=3),
         op_row("eager PyTorch", None, status="out of memory"),
         op_row("torch.compile", 0.030),
@@ -66,6 +66,23 @@ def test_the_fastest_peer_is_the_one_to_beat_and_absent_ones_are_shown(tmp_path)
     assert line(text, "| token_logprobs |")[1] == "10 ms (3%), **10.00×**<br>3.0 MiB"
     assert line(text, "| eager PyTorch |")[1] == "out of memory"
     assert line(text, "| Liger-Kernel |")[1] == "missing: No module named 'liger_kernel'"
+
+
+@pytest.mark.parametrize(("suite", "own"), [("op", "token_logprobs"), ("divergence", "token_divergence")])
+@pytest.mark.parametrize("fastest", names.MATMULS)
+def test_the_op_is_held_against_the_fastest_matmul(tmp_path, suite, own, fastest):
+    times = dict.fromkeys(names.MATMULS, 0.020) | {fastest: 0.010, own: 0.013}
+    text = report(tmp_path, *(op_row(*each, suite=suite, kind="cpu") for each in times.items()))
+    assert line(text, f"`{own}`: time over the fastest")[2] == "1.30×, **missed** on 1 of 1"
+    assert line(text, f"| {own} |")[1].startswith("13 ms (3%), **1.30×**")
+
+
+def test_the_guides_loop_is_taken_with_its_faster_attention(tmp_path):
+    times = {names.GUIDE_LOOP: 5.0, names.GUIDE_LOOP_WITHOUT_CUDNN: 3.0, names.SCORER: 1.0}
+    facts = {"model": "Gemma 3", "documents": 1}
+    entries = [Entry(names.END_TO_END, "A job", name, facts=facts) for name in times]
+    text = report(tmp_path, *(replace(op_row("", times[each.contender]), entry=each) for each in entries))
+    assert line(text, "speed over the guide's loop")[2] == "3.00×, **missed** on 1 of 1"
 
 
 def test_whole_commands_are_given_in_seconds_and_an_absent_llama_cpp_is_named(tmp_path):
@@ -87,14 +104,14 @@ def test_whole_commands_are_given_in_seconds_and_an_absent_llama_cpp_is_named(tm
 
 
 def test_a_softcapped_head_is_held_to_its_own_target(tmp_path):
-    rows = [op_row("bare product", 0.01, softcap=30.0), op_row("token_logprobs", 0.011, softcap=30.0)]
+    rows = [op_row("bare matmul", 0.01, softcap=30.0), op_row("token_logprobs", 0.011, softcap=30.0)]
     text = report(tmp_path, *rows)
     assert line(text, "with a softcap")[1:] == ["at most 1.15×", "1.10×, met on 1 of 1"]
     assert line(text, DEEP)[2] == "not measured"
 
 
 def test_a_late_host_is_flagged_in_its_row_and_in_the_targets_that_rest_on_it(tmp_path):
-    sound = [op_row("bare product", 0.01), op_row("token_logprobs", 0.01)]
+    sound = [op_row("bare matmul", 0.01), op_row("token_logprobs", 0.01)]
     own = op_row("token_logprobs, torch backend", 0.001)
     text = report(tmp_path, *sound, own, op_row("Liger-Kernel", 0.02, late=4))
     assert line(text, "| Liger-Kernel |")[1].endswith("**host late** in 4 of 5")
@@ -103,20 +120,22 @@ def test_a_late_host_is_flagged_in_its_row_and_in_the_targets_that_rest_on_it(tm
 
 
 def test_a_wrong_answer_is_a_miss(tmp_path):
-    sound = [op_row("bare product", 0.01), op_row("token_logprobs", 0.01)]
+    sound = [op_row("bare matmul", 0.01), op_row("token_logprobs", 0.01)]
     wrong = op_row("token_logprobs", None, size=2304, status="wrong answer")
     assert line(report(tmp_path, wrong), DEEP)[2] == "**failed** on 1 of 1"
     assert line(report(tmp_path, *sound), DEEP)[2] == "1.00×, **missed** on 1 of 2"
 
 
 def test_times_of_different_runs_are_never_divided(tmp_path):
-    text = report(tmp_path, op_row("bare product", 0.01), op_row("token_logprobs", 0.01, date=LATER))
+    text = report(tmp_path, op_row("bare matmul", 0.01), op_row("token_logprobs", 0.01, date=LATER))
     assert line(text, DEEP)[2] == "not measured"
+    # Nor does a slower yardstick of the same run stand in for the fastest.
+    assert line(report(tmp_path, op_row(names.BLOCKED_MATMUL, 0.02, date=LATER)), DEEP)[2] == "not measured"
 
 
-@pytest.mark.parametrize("short", ["bare product", "token_logprobs"])
+@pytest.mark.parametrize("short", ["bare matmul", "token_logprobs"])
 def test_a_time_ratio_of_under_five_rounds_is_neither_shown_nor_judged(tmp_path, short):
-    names = "bare product", "token_logprobs"
+    names = "bare matmul", "token_logprobs"
     rows = [op_row(name, 0.01, rounds=4 if name == short else 5) for name in names]
     text = report(tmp_path, *rows, *(op_row(name, 0.01, size=2304) for name in names))
     assert line(text, DEEP)[2] == "not judged: under 5 rounds"
@@ -150,7 +169,7 @@ def test_a_new_suite_gets_a_table_with_its_speed_and_its_facts(tmp_path, rounds,
 def test_another_card_never_stands_in_for_the_h100_and_its_latest_run_counts(tmp_path, page):
     for folder, seconds, when in ("a", 0.0101, {"date": LATER}), ("b", 0.02, {}):
         for row in (
-            op_row("bare product", 0.01, device="L4", **when),
+            op_row("bare matmul", 0.01, device="L4", **when),
             op_row("token_logprobs", seconds, device="L4", **when),
         ):
             write_rows(tmp_path / "results" / folder, row)

@@ -6,7 +6,6 @@ It stops on time. A later call goes on from what FOLDER holds, or from an EARLIE
 """
 
 import argparse
-import json
 import os
 import signal
 import sys
@@ -129,11 +128,9 @@ def run_step(step: Step, schedule: Schedule, deadline: float) -> None:
     if not has_time(deadline):
         schedule.record.add(record.Outcome(step.name, "not started", 0, "no time was left"))
         return
-    began, setting = (
-        time.monotonic(),
-        replace(schedule.setting, resuming=schedule.status(step.name) == "out of time"),
-    )
-    setting.progress.write_text(json.dumps(schedule.tests_to_leave_out(step)))
+    began = time.monotonic()
+    setting = replace(schedule.setting, resuming=schedule.status(step.name) == "out of time")
+    schedule.start(step)
     # A warm-up is lost with its call, so it must leave time for the steps that it prepares.
     seconds = min(step.seconds, (deadline - began) / (2 if step.prepares else 1))
     log = setting.folder / record.LOG
@@ -142,7 +139,7 @@ def run_step(step: Step, schedule: Schedule, deadline: float) -> None:
     lines = output.strip().splitlines() or [""]
     taken = round(time.monotonic() - began)
     outcome = record.Outcome(step.name, status, taken, lines[-1].strip("= "), setting.tiles_digest())
-    schedule.add(outcome, {} if step.prepares else json.loads(setting.progress.read_text()))
+    schedule.finish(step, outcome)
     if status != "passed":
         print(*(f"    {line[:160]}" for line in lines[-7:-1]), sep="\n")
     print(f"{outcome.step}: {outcome.status}, {outcome.seconds} s. {outcome.summary}", flush=True)

@@ -1,14 +1,17 @@
 """Run a command under a time limit, and leave none of its processes behind."""
 
 import contextlib
+import ctypes
 import os
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 # After an interrupt, pytest needs a moment to print the failures that it has seen.
 GRACE_SECONDS = 6
+PR_SET_PDEATHSIG = 1
 
 
 def run_within(
@@ -26,6 +29,7 @@ def run_within(
             stdout=file,
             stderr=file,
             process_group=0,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
         try:
             code = process.wait(seconds)
@@ -35,6 +39,11 @@ def run_within(
             _stop(process)
         file.seek(start)
         return code, file.read().decode(errors="replace")
+
+
+def _die_with_parent() -> None:
+    """A step that outlived a killed call would write into the next call's folder."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

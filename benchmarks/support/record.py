@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 RUN = "run.json"
 LOG = "log.txt"
+# Only while a step runs, or after it was killed: the tests that it has finished.
+PROGRESS = "progress.json"
 RESULTS = "benchmarks.json"
 TILES = "tiles.json"
 TILE_TIMES = "tile_times.jsonl"
@@ -58,7 +60,7 @@ class Record:
                 # Contents alone, since the earlier files may be read-only.
                 shutil.copyfile(path, folder / path.name)
         record.folder, record.machine = folder, asdict(machine)
-        record._write()
+        record.collect_progress()
         return record
 
     @classmethod
@@ -74,6 +76,14 @@ class Record:
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         self._write()
+
+    def collect_progress(self) -> None:
+        """Move the last step's finished tests into the record."""
+        progress = self.folder / PROGRESS
+        if progress.exists() and self.outcomes:
+            self.finished_tests[self.outcomes[-1].step] = json.loads(progress.read_text())
+        self._write()
+        progress.unlink(missing_ok=True)
 
     def forget_finished_steps_tests(self) -> None:
         """Their names would fill a file that is kept with the results."""

@@ -1,8 +1,9 @@
 """Which steps a results folder still needs, and what each may keep of an earlier call's work."""
 
+import json
 from dataclasses import dataclass
 
-from benchmarks.support.record import Outcome, Record, StepStatus
+from benchmarks.support.record import Outcome, Record, StepStatus, write_atomically
 from benchmarks.support.steps import TUNING, Setting, Step
 
 
@@ -31,16 +32,23 @@ class Schedule:
             return outcome.status
         return "not started"
 
-    def tests_to_leave_out(self, step: Step) -> dict[str, bool]:
-        """Each with whether it passed."""
+    def start(self, step: Step) -> None:
+        """Record the step as cut short, which stands if this call is killed, and say which tests to leave out."""
+        left_out = self._finished_tests(step.name)
         if step.prepares:
-            return {test: True for name in step.prepares for test in self._finished_tests(name)}
-        return self._finished_tests(step.name)
+            left_out = {test: True for name in step.prepares for test in self._finished_tests(name)}
+        self.record.finished_tests[step.name] = left_out
+        self.record.add(
+            Outcome(step.name, "out of time", 0, "the call was killed", self.setting.tiles_digest())
+        )
+        write_atomically(self.setting.progress, json.dumps(left_out))
 
-    def add(self, outcome: Outcome, finished_tests: dict[str, bool]) -> None:
+    def finish(self, step: Step, outcome: Outcome) -> None:
         self.repeats.discard(outcome.step)
-        self.record.finished_tests[outcome.step] = finished_tests
-        self.record.add(outcome)
+        self.record.outcomes[-1] = outcome
+        self.record.collect_progress()
+        if step.prepares:
+            del self.record.finished_tests[step.name]
         if not any(map(self.is_due, self.steps)):
             self.record.forget_finished_steps_tests()
 

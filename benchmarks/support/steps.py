@@ -16,6 +16,8 @@ TABLE_VARIABLE = "FUSED_LOGPROBS_TILES"
 TUNING = "tiles"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+# This plugin ends each session with several collections of garbage, which are slow among torch's objects.
+PYTEST += ["-p", "no:unraisableexception"]
 PYTEST_BENCHMARK = ["-p", "pytest_benchmark.plugin"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -35,7 +37,7 @@ class Setting:
     @property
     def progress(self) -> Path:
         """The file in which a step's pytest notes the tests that it has finished."""
-        return self.scratch / "progress.json"
+        return self.folder / record.PROGRESS
 
     @property
     def pytest(self) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks.support import limits, record, wheels
-from benchmarks.support.steps import STEPS, Step
+from benchmarks.support.steps import ROOT, STEPS, Step
 from benchmarks.support.wheels import unpack
 from tests.benchmarks.support import machine, write_wheel
 
@@ -75,7 +76,8 @@ def test_a_step_that_fails_crashes_or_hangs_does_not_stop_the_next(run_steps, tm
     assert code == 1
     printed = capsys.readouterr().out
     assert "ValueError: the cause" in printed
-    assert "3 were saved" in printed
+    # The three that had ended, and the one that was running.
+    assert "4 were saved" in printed
 
 
 def test_a_steps_workers_end_with_it(run_steps, tmp_path):
@@ -145,6 +147,39 @@ def test_a_later_call_goes_on_at_the_case_that_was_cut_short(
     assert (code, outcomes) == (status == "failed", [*cut_short, ("suite", status)])
     assert (tmp_path / "ran").read_text().split() == ["1a", "1b", "2a", "2b", "2a", "2b", "3a", "3b"]
     assert len(record.Record.read(first).outcomes) == 2
+
+
+# `python -m benchmarks` with one step, and without torch's slow import.
+CALL = """
+import sys
+from pathlib import Path
+from benchmarks import __main__ as command
+from benchmarks.support import record, steps
+
+folder, suite = map(Path, sys.argv[1:])
+step = steps.Step("suite", 600, lambda setting: [*setting.pytest, str(suite)])
+setting = steps.Setting(folder, folder, 1, True)
+command.run_step(step, command.Schedule([step], record.Record.read(folder), setting, set()), float("inf"))
+"""
+KILLS_ITS_CALL = """import os, time
+        (HERE / "pid").write_text(str(os.getpid()))
+        os.kill(os.getppid(), 9)
+        time.sleep(60)"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a step with its parent")
+def test_a_call_that_is_killed_takes_its_step_along_and_the_next_goes_on_at_its_case(run_steps, tmp_path):
+    suite, folder = tmp_path / "test_suite.py", tmp_path / "results"
+    suite.write_text(SUITE.replace("FAILING", "None").replace("raise KeyboardInterrupt", KILLS_ITS_CALL))
+    run_steps([], "--rehearse", folder=folder)
+    assert subprocess.run([sys.executable, "-c", CALL, folder, suite], cwd=ROOT).returncode == -9
+    assert has_ended(int((tmp_path / "pid").read_text()))
+    step = Step("suite", 600, lambda setting: [*setting.pytest, str(suite)])
+    assert run_steps([step], "--rehearse", folder=folder) == (
+        0,
+        [("suite", "out of time"), ("suite", "passed")],
+    )
+    assert (tmp_path / "ran").read_text().split() == ["1a", "1b", "2a", "2b", "2a", "2b", "3a", "3b"]
 
 
 def tuner(table):

@@ -1,5 +1,6 @@
 """The op's time and memory beside its peers', with a row of two panels for each device."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from benchmarks.report.targets import LOWER_BOUNDS, extra_mib
 from benchmarks.support import names
 
 PREFERRED_ROWS = 8192
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#F0E442", "#000000"]
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and grey.
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#F0E442", "#000000", "#999999"]
 
 
 def draw_plot(devices: list[Device], path: Path) -> bool:
@@ -22,7 +23,7 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
         return False
     measured = (name for _, cases in panels for case in cases for name, row in case.items() if row.stats)
     peers = [name for name in dict.fromkeys(measured) if name not in {*LOWER_BOUNDS, names.STATS}]
-    colours = dict(zip(peers, COLOURS, strict=False))
+    colours = dict(zip(peers, itertools.cycle(COLOURS)))
     figure = Figure(figsize=(11, 0.5 + 3.2 * len(panels)), layout="constrained")
     for (device, cases), (left, right) in zip(
         panels, figure.subplots(len(panels), 2, squeeze=False), strict=True
@@ -36,7 +37,11 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
         right.yaxis.set_major_formatter("{x:,.0f}")
     handles = {bars.get_label(): bars for axes in figure.axes for bars in axes.containers}
     figure.legend(
-        handles.values(), handles.keys(), loc="outside lower center", ncols=len(handles), frameon=False
+        handles.values(),
+        handles.keys(),
+        loc="outside lower center",
+        ncols=min(5, len(handles)),
+        frameon=False,
     )
     figure.savefig(path, dpi=110, metadata={"Software": None})
     return True

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -98,8 +99,7 @@ def liger(inputs: Inputs) -> Call:
 
 
 def liger_cute(inputs: Inputs) -> Call:
-    if not (inputs.hidden.is_cuda and torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)):
-        raise MissingError("needs a Hopper GPU")
+    _need_hopper(inputs)
     _refuse_softcap(inputs)
     # Its check of the targets would make the host wait.
     os.environ["LIGER_SCALED_CE_SM90_VALIDATE_TARGETS"] = "0"
@@ -107,6 +107,27 @@ def liger_cute(inputs: Inputs) -> Call:
 
     arguments = inputs.hidden, inputs.head.weight, inputs.targets
     return functools.partial(LigerFusedLinearScaledCrossEntropyFunction.apply, *arguments)
+
+
+def quack(inputs: Inputs) -> Call:
+    """Its GEMM with the `lse_target_epi` epilogue, set as its own loss sets it when no gradient is wanted."""
+    _need_hopper(inputs)
+    _refuse_softcap(inputs)
+    if inputs.head.vocab_size % 128:
+        raise MissingError("needs V to be a multiple of 128")
+    if not find_spec("quack"):
+        raise MissingError("needs quack-kernels")
+    # Below its public loss, which gives only a sum or a mean, and so could not be checked row by row.
+    from quack.epilogue.library import lse_target_epi
+
+    def losses() -> Tensor:
+        # With no D, it stores no logits. Tuning would compile many kernels for each case.
+        rows = lse_target_epi(
+            inputs.hidden, inputs.head.weight.T, target=inputs.targets, store_d=False, tuned=False
+        )
+        return rows["lse"] - rows["target_logit"]
+
+    return losses
 
 
 # Each prepares a call that returns every row's loss: its negated log-probability.
@@ -117,6 +138,7 @@ LOSS_PEERS: dict[str, Callable[[Inputs], Call]] = {
     "Cut Cross-Entropy": cut_cross_entropy,
     "Liger-Kernel": liger,
     "Liger-Kernel, CuTe": liger_cute,
+    "quack": quack,
 }
 
 
@@ -138,6 +160,11 @@ def _fastest(inputs: Inputs, settings: list[Call]) -> Call:
 def _refuse_softcap(inputs: Inputs) -> None:
     if inputs.head.softcap:
         raise MissingError("has no softcap")
+
+
+def _need_hopper(inputs: Inputs) -> None:
+    if not (inputs.hidden.is_cuda and torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)):
+        raise MissingError("needs a Hopper GPU")
 
 
 def _need_triton(inputs: Inputs) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from fused_logprobs.gpu.tiles import TABLE_VARIABLE
 
-PACKAGES = ("triton", "transformers", "lm-eval", "cut-cross-entropy", "liger-kernel")
+PACKAGES = ("triton", "transformers", "lm-eval", "cut-cross-entropy", "liger-kernel", "quack-kernels")
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,8 @@
 Each time runs from the start of the process to its end, so it includes Python's imports and the loading.
 """
 
-import json
 import math
 import shutil
-import subprocess
-import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks.suites import gguf_file, llama_cpp, texts
+from benchmarks.suites.commands import run_ppl
 from benchmarks.suites.models import SMOLLM2, TINY_MODEL, Model
 from benchmarks.support import names
 from benchmarks.support.harness import Bench, MissingError
@@ -52,8 +50,19 @@ def saved_cases() -> dict[Command, Saved]:
     return {}
 
 
-@pytest.mark.parametrize("contender", [names.FROM_SAFETENSORS, names.FROM_GGUF, llama_cpp.PROGRAM])
-@pytest.mark.sized("case", tiny=[Command(TINY_MODEL, 2, 64)], cpu=[Command(SMOLLM2, 3, 512)], gpu=[])
+def _rows(short: Command, long: Command) -> list[tuple[Command, str]]:
+    """The two formats differ only in loading, so the long text is scored from one."""
+    tools = names.FROM_GGUF, llama_cpp.PROGRAM
+    return [(short, each) for each in (*tools, names.FROM_SAFETENSORS)] + [(long, each) for each in tools]
+
+
+# Start-up decides the short case. In the long one, of 16,384 tokens, scoring does.
+@pytest.mark.sized(
+    "case, contender",
+    tiny=_rows(Command(TINY_MODEL, 2, 64), Command(TINY_MODEL, 8, 64)),
+    cpu=_rows(Command(SMOLLM2, 3, 512), Command(SMOLLM2, 32, 512)),
+    gpu=[],
+)
 def test_gguf(
     bench: Bench, saved_cases: dict[Command, Saved], tmp_path: Path, case: Command, contender: str
 ) -> None:
@@ -70,9 +79,8 @@ def test_gguf(
             return llama_cpp.perplexity(
                 model, folder / "text.txt", case.window, "-t", str(torch.get_num_threads())
             )
-        flags = ["--protocol=llama.cpp", f"--window={case.window}", "--device=cpu", "--json"]
-        command = [sys.executable, "-m", "ppl", "score", model, folder / "text.txt", *flags]
-        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["perplexity"]
+        flags = "--protocol=llama.cpp", f"--window={case.window}", "--device=cpu"
+        return run_ppl(facts, "score", model, folder / "text.txt", *flags)["perplexity"]
 
     def check(perplexity: float) -> float:
         error = abs(math.log(perplexity) - saved_cases[case].nll)
@@ -81,9 +89,7 @@ def test_gguf(
         return error
 
     facts = {"model": case.model.name, "window": case.window, "quantization": QUANTIZATION}
-    entry = Entry(
-        names.GGUF, str(case), contender, names.FROM_SAFETENSORS, tokens=case.scored_tokens, facts=facts
-    )
+    entry = Entry(names.GGUF, str(case), contender, names.FROM_GGUF, tokens=case.scored_tokens, facts=facts)
     bench(entry, score, check, whole_job=True)
 
 
@@ -99,9 +105,8 @@ def _save(case: Command, folder: Path) -> Saved:
     (text,) = texts.documents(tokenizer, [case.chunks * case.window + 8])
     (folder / "text.txt").write_bytes(text.encode())
     ids = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids[: case.chunks * case.window])
-    chunks, half = ids.view(case.chunks, -1), case.window // 2
-    logits = model(chunks[:, :-1], logits_to_keep=half - 1).logits
-    return Saved(
-        folder,
-        float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), chunks[:, half + 1 :].flatten())),
-    )
+    half, losses = case.window // 2, []
+    for chunk in ids.view(case.chunks, -1):
+        logits = model(chunk[None, :-1], logits_to_keep=half - 1).logits[0]
+        losses.append(float(torch.nn.functional.cross_entropy(logits, chunk[half + 1 :])))
+    return Saved(folder, sum(losses) / case.chunks)

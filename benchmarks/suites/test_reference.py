@@ -2,11 +2,8 @@
 
 import copy
 import functools
-import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections import deque
 from dataclasses import dataclass
@@ -19,6 +16,7 @@ import torch
 
 import ppl
 from benchmarks.suites import gguf_file, llama_cpp, texts
+from benchmarks.suites.commands import run_ppl
 from benchmarks.suites.models import SMOLLM2, TINY_MODEL, Loaded, Model, RandomWeights, load
 from benchmarks.support import heads, names
 from benchmarks.support.harness import Bench, MissingError
@@ -170,10 +168,8 @@ def test_kl_command(
         if is_peer:
             return {"kl": llama_cpp.mean_kl(model, text, case.window, logits, "-t", threads)}
         verb = ["score"] if contender == names.SCORE_COMMAND else ["compare", work.reference]
-        figures, entry.facts["resident_mib"] = _ppl(
-            *verb, model, text, "--protocol=llama.cpp", f"--window={case.window}"
-        )
-        return figures
+        flags = "--protocol=llama.cpp", f"--window={case.window}", "--device=cpu", "--no-progress"
+        return run_ppl(entry.facts, *verb, model, text, *flags)
 
     def check(figures: dict[str, Any]) -> float | None:
         if contender == names.SCORE_COMMAND:
@@ -184,23 +180,6 @@ def test_kl_command(
         return work.check(figures["kl"], 0.1 if is_peer else 1e-3)
 
     bench(entry, command, check, whole_job=True)
-
-
-def _ppl(*arguments: Any) -> tuple[dict[str, Any], float]:
-    """What the command prints, and its process's peak resident memory in MiB."""
-    command = [sys.executable, "-m", "ppl", *arguments, "--device=cpu", "--json", "--no-progress"]
-    done = subprocess.run(
-        [sys.executable, "-c", _WITH_PEAK, *command], capture_output=True, check=True, text=True
-    )
-    return json.loads(done.stdout), int(done.stderr.split()[-1]) / (MIB if sys.platform == "darwin" else 1024)
-
-
-# A child's peak starts from its parent's, so a small process stands between this large one and the command.
-_WITH_PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
-"""
 
 
 @pytest.mark.parametrize("contender", [names.SIX_COMPARES, names.ONE_LEADERBOARD])

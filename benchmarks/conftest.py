@@ -62,11 +62,18 @@ def bench(benchmark: BenchmarkFixture, device: torch.device, pytestconfig: pytes
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Function, nextitem: pytest.Function | None) -> Iterator[None]:
-    yield
-    if nextitem and _case_of(nextitem) == _case_of(item):
-        item.user_properties.append(UNFINISHED)
-        return
-    config, option = item.config, item.config.option
+    # Before the teardown, so that a module's fixtures last until its last case has been timed.
+    try:
+        if nextitem and _case_of(nextitem) == _case_of(item):
+            item.user_properties.append(UNFINISHED)
+        else:
+            _finish_case(item.config)
+    finally:
+        yield
+
+
+def _finish_case(config: pytest.Config) -> None:
+    option = config.option
     case, config.stash[WAITING] = config.stash[WAITING], []
     try:
         time_in_turns(case, default_device(), option.size, option.benchmark_min_rounds)

@@ -19,6 +19,10 @@ TITLES = {
     names.KL_COMMAND: "Whole command for one model's KL",
     names.REFERENCE_SCALING: "Scaling, against a reference",
     names.SCALING: "Scaling",
+    names.CORPORA: "Scoring a large corpus with a tiny model",
+    names.FILTER: "Filtering a large corpus",
+    names.READING: "Reading, with no forward pass",
+    names.CHATS: "Tokenizing chats, with no forward pass",
     names.OP: "One head",
     names.DIVERGENCE_SUITE: "Two heads",
 }

@@ -22,6 +22,9 @@ class Pretrained:
     name: str
     repository: str
 
+    def __str__(self) -> str:
+        return self.name
+
     def build(self, device: torch.device, dtype: torch.dtype) -> Loaded:
         model = AutoModelForCausalLM.from_pretrained(self.repository, dtype=dtype)
         return Loaded(model.to(device), AutoTokenizer.from_pretrained(self.repository))
@@ -36,6 +39,9 @@ class RandomWeights:
     @property
     def name(self) -> str:
         return f"{self.head.name} shape"
+
+    def __str__(self) -> str:
+        return self.name
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Loaded:
         sizes = {"hidden_size": self.head.hidden_size, "vocab_size": self.head.vocab_size, **self.body}

@@ -13,7 +13,7 @@ TITLES = {
     names.LM_EVAL: "lm-eval",
     names.CHOICES: "Choices",
     names.START: "Start-up",
-    names.GGUF: "Whole command, with start-up and loading",
+    names.GGUF: "Whole command on Q4_0 weights",
     names.ONE_MORE: "One more model",
     names.LEADERBOARD: "Six models, with loading",
     names.KL_COMMAND: "Whole command for one model's KL",

@@ -30,9 +30,7 @@ OWN: dict[str, Callable[[Inputs], Tensor]] = {
 }
 # On a CPU this is the only backend, and so is in OWN already.
 ON_GPU: dict[str, Callable[[Inputs], Tensor]] = {
-    names.TORCH_LOGPROBS: lambda inputs: token_logprobs(
-        inputs.hidden, inputs.head, inputs.targets, backend="torch"
-    ),
+    names.TORCH_LOGPROBS: lambda it: token_logprobs(it.hidden, it.head, it.targets, backend="torch")
 }
 
 

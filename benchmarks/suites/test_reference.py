@@ -1,13 +1,9 @@
 """Models against a saved reference: one more of them, six in a leaderboard, and one beside llama.cpp's KL."""
 
-import copy
 import functools
 import os
 import shutil
-import tempfile
 from collections import deque
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +11,12 @@ import pytest
 import torch
 
 import ppl
-from benchmarks.suites import gguf_file, llama_cpp, texts
+from benchmarks.suites import llama_cpp, texts
 from benchmarks.suites.commands import run_ppl
-from benchmarks.suites.models import SMOLLM2, TINY_MODEL, Loaded, Model, RandomWeights, load
+from benchmarks.suites.models import SMOLLM2, TINY_MODEL, RandomWeights, load
+from benchmarks.suites.quantized import Case, prepare, require_tools
 from benchmarks.support import heads, names
-from benchmarks.support.harness import Bench, MissingError
+from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
 from fused_logprobs.chunked.blocks import CPU_BLOCK, product_blocks
 
@@ -27,88 +24,6 @@ MIB = 2**20
 CPU = torch.device("cpu")
 # Its hidden states are most of what it costs, so they would show if they piled up.
 WIDE = RandomWeights(heads.Shape("Wide", 512, 1024), "llama", TINY_MODEL.body)
-
-
-@dataclass(frozen=True)
-class Case:
-    """Chunks under the llama.cpp protocol, which reads two tokens for each that it scores, as the default does."""
-
-    model: Model
-    chunks: int
-    window: int
-
-    def __str__(self) -> str:
-        return f"{self.model.name}, {self.chunks} chunks of {self.window}"
-
-    @property
-    def rules(self) -> dict[str, Any]:
-        return {"protocol": "llama.cpp", "window": self.window}
-
-    @property
-    def scored_tokens(self) -> int:
-        return self.chunks * (self.window // 2 - 1)
-
-    def entry(self, suite: str, contender: str, yardstick: str, **facts: Any) -> Entry:
-        facts |= {"model": self.model.name, "window": self.window}
-        return Entry(suite, str(self), contender, yardstick, tokens=self.scored_tokens, facts=facts)
-
-
-@dataclass(frozen=True, eq=False)
-class Work:
-    """A base, a copy of it with other weights, a text, and a folder for what is saved of them."""
-
-    case: Case
-    base: Loaded
-    other: Any
-    text: str
-    folder: Path
-
-    @functools.cached_property
-    @torch.no_grad()
-    def kl(self) -> float:
-        """From the models' own logits."""
-        ids = self.base.tokenizer(self.text, add_special_tokens=False).input_ids
-        chunks = torch.tensor(ids[: self.case.chunks * self.case.window]).view(self.case.chunks, -1)
-        total = 0.0
-        for chunk in chunks:
-            p, q = (
-                model(chunk[None, :-1], logits_to_keep=self.case.window // 2 - 1).logits.log_softmax(-1)
-                for model in (self.base.model, self.other)
-            )
-            total += float((p.exp() * (p - q)).sum())
-        return total / self.case.scored_tokens
-
-    @functools.cached_property
-    def reference(self) -> Path:
-        out, base = self.folder / "reference", self.base
-        ppl.perplexity(
-            base.model, self.text, tokenizer=base.tokenizer, out=out, save_reference=True, **self.case.rules
-        )
-        return out
-
-    def check(self, kl: float, allowed: float = 1e-3) -> float:
-        assert kl == pytest.approx(self.kl, rel=allowed), f"a KL of {kl:.6g}, not {self.kl:.6g}"
-        return abs(kl - self.kl)
-
-
-@functools.lru_cache(maxsize=1)
-def prepare(case: Case, scratch: Path, as_gguf: bool = True) -> Work:
-    """With gguf, both models are also saved as GGUF files: the base in F16, and the other in Q4_0."""
-    base, folder = case.model.build(CPU, torch.float32), Path(tempfile.mkdtemp(dir=scratch))
-    # llama.cpp wants a token for each row.
-    base.model.resize_token_embeddings(len(base.tokenizer), mean_resizing=False)
-    other = copy.deepcopy(base.model)
-    if as_gguf and find_spec("gguf"):
-        gguf_file.write(folder / "base.gguf", base.model, base.tokenizer, "F16")
-        gguf_file.write(folder / "other.gguf", other, base.tokenizer, "Q4_0")
-    else:
-        for weight in other.parameters():
-            weight.data = weight.data.to(torch.float8_e5m2).float()
-    (text,) = texts.documents(base.tokenizer, [case.chunks * case.window + 8])
-    (folder / "text.txt").write_bytes(text.encode())
-    return Work(case, base, other, text, folder)
-
-
 # llama.cpp gives no KL for under 100 tokens.
 SIZES = {"tiny": [Case(TINY_MODEL, 4, 64)], "cpu": [Case(SMOLLM2, 5, 512)], "gpu": []}
 
@@ -146,13 +61,9 @@ def test_kl_command(
     """From a process's start to its end, on the same GGUF file. Each tool has saved its base beforehand."""
     work = prepare(case, tmp_path_factory.getbasetemp())
     model, text, logits = (work.folder / name for name in ("other.gguf", "text.txt", "logits.bin"))
-    entry, threads = (
-        case.entry(names.KL_COMMAND, contender, names.SCORE_COMMAND),
-        f"{torch.get_num_threads()}",
-    )
-    is_peer = contender == names.LLAMA_CPP_KL
-    lacks = "gguf" if not model.exists() else "llama.cpp" * (is_peer and not shutil.which(llama_cpp.PROGRAM))
-    if is_peer and not lacks:
+    entry = case.entry(names.KL_COMMAND, contender, names.SCORE_COMMAND)
+    is_peer, threads = contender == names.LLAMA_CPP_KL, str(torch.get_num_threads())
+    if is_peer and model.exists() and shutil.which(llama_cpp.PROGRAM):
         flags = "-t", threads, "--kl-divergence-base", str(logits)
         llama_cpp.perplexity(work.folder / "base.gguf", text, case.window, *flags)
         entry.facts["stored_mib"] = logits.stat().st_size / MIB
@@ -163,13 +74,11 @@ def test_kl_command(
         entry.facts["needed_mib"] = (head.nbytes + case.scored_tokens * head[0].nbytes) / MIB
 
     def command() -> dict[str, Any]:
-        if lacks:
-            raise MissingError(f"needs {lacks}")
+        require_tools(is_peer)
         if is_peer:
             return {"kl": llama_cpp.mean_kl(model, text, case.window, logits, "-t", threads)}
         verb = ["score"] if contender == names.SCORE_COMMAND else ["compare", work.reference]
-        flags = "--protocol=llama.cpp", f"--window={case.window}", "--device=cpu", "--no-progress"
-        return run_ppl(entry.facts, *verb, model, text, *flags)
+        return run_ppl(entry.facts, *verb, model, text, *case.flags)
 
     def check(figures: dict[str, Any]) -> float | None:
         if contender == names.SCORE_COMMAND:

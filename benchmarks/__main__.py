@@ -139,7 +139,7 @@ def run_step(step: Step, schedule: Schedule, deadline: float) -> None:
     lines = output.strip().splitlines() or [""]
     taken = round(time.monotonic() - began)
     outcome = record.Outcome(step.name, status, taken, lines[-1].strip("= "), setting.tiles_digest())
-    schedule.finish(step, outcome)
+    schedule.finish(outcome)
     if status != "passed":
         print(*(f"    {line[:160]}" for line in lines[-7:-1]), sep="\n")
     print(f"{outcome.step}: {outcome.status}, {outcome.seconds} s. {outcome.summary}", flush=True)

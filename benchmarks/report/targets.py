@@ -1,5 +1,6 @@
 """What the project aims for, and how a device's rows compare."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,8 @@ MIB = 2**20
 NOT_MEASURED = "not measured"
 LOWER_BOUNDS = {*names.MATMULS, names.WEIGHT_READ}
 OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE, names.TORCH_LOGPROBS, names.TORCH_DIVERGENCE}
+
+SIDES = {"at most": operator.le, "at least": operator.ge, "above": operator.gt}
 
 Figure = Callable[[CaseRows, str], float | None]
 
@@ -38,14 +41,6 @@ class Target:
     def __str__(self) -> str:
         return f"{self.side} {self.bound:g}{self.unit}"
 
-    def is_met(self, figure: float) -> bool:
-        verdicts = {
-            "at most": figure <= self.bound,
-            "at least": figure >= self.bound,
-            "above": figure > self.bound,
-        }
-        return verdicts[self.side]
-
     def verdict(self, device: Device) -> str:
         """The range over the cases that it applies to. A case on which our own contender broke is a miss."""
         cases = [case for case in device.cases(self.suite).values() if self.applies(facts(case))]
@@ -59,7 +54,8 @@ class Target:
             return f"**failed** on {broken} of {broken}" if broken else NOT_MEASURED
         digits = 2 if self.unit == "×" else 1
         ends = dict.fromkeys(f"{end(figures):.{digits}f}" for end in (min, max))
-        missed, count = broken + sum(not self.is_met(figure) for figure in figures), broken + len(figures)
+        count = broken + len(figures)
+        missed = count - sum(SIDES[self.side](figure, self.bound) for figure in figures)
         outcome = f"**missed** on {missed} of {count}" if missed else f"met on {count} of {count}"
         return f"{' to '.join(ends)}{self.unit}, {outcome}{self._late_note(cases)}"
 
@@ -165,13 +161,8 @@ _ANYWHERE = [
 TARGETS = {
     "cpu": [
         Target("`token_logprobs`: time over the fastest matmul", *_OP, _OVER_MATMUL, "at most", 1.1),
-        Target(
-            "`token_stats`: time over the fastest matmul", names.OP, names.STATS,
-            _OVER_MATMUL, "at most", 1.25,
-        ),
-        Target(
-            "`token_divergence`: time over the fastest pair of matmuls", *_KL, _OVER_MATMUL, "at most", 1.25,
-        ),
+        Target("`token_stats`: time over the fastest matmul", names.OP, names.STATS, _OVER_MATMUL, "at most", 1.25),
+        Target("`token_divergence`: time over the fastest pair of matmuls", *_KL, _OVER_MATMUL, "at most", 1.25),
         Target(
             "End to end: speed over the guide's loop, distilgpt2, one text", names.END_TO_END,
             names.SCORER, _OVER_GUIDE, "at least", 1.25, applies=_one_text("distilgpt2"),
@@ -216,18 +207,15 @@ TARGETS = {
     ],
     "cuda": [
         Target(
-            "`token_logprobs`: time over the bare matmul, N=8192, D ≥ 2048", *_OP,
-            _OVER_MATMUL, "at most", 1.05,
+            "`token_logprobs`: time over the bare matmul, N=8192, D ≥ 2048", *_OP, _OVER_MATMUL, "at most", 1.05,
             applies=lambda facts: _deep(facts) and not facts.get("softcap"),
         ),
         Target(
-            "`token_logprobs`: time over the bare matmul, N=8192, with a softcap", *_OP,
-            _OVER_MATMUL, "at most", 1.15,
+            "`token_logprobs`: time over the bare matmul, N=8192, with a softcap", *_OP, _OVER_MATMUL, "at most", 1.15,
             applies=lambda facts: _many_rows(facts) and bool(facts.get("softcap")),
         ),
         Target(
-            "`token_logprobs`: time over the bare matmul, N=8192, D < 2048", *_OP,
-            _OVER_MATMUL, "at most", 1.25,
+            "`token_logprobs`: time over the bare matmul, N=8192, D < 2048", *_OP, _OVER_MATMUL, "at most", 1.25,
             applies=lambda facts: _many_rows(facts) and not _deep(facts) and not facts.get("softcap"),
         ),
         Target("`token_logprobs`: speed over the fastest peer that ran", *_OP, speed_over_fastest_peer, "above", 1),

@@ -9,16 +9,10 @@ from typing import Any, Literal
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
+from pytest_benchmark.stats import Metadata
 
+from benchmarks.support import measuring
 from benchmarks.support.machine import Machine
-from benchmarks.support.measuring import (
-    HEAD_START_SECONDS,
-    Timing,
-    device_time,
-    peak_extra_bytes,
-    wait_for,
-    wall_time,
-)
 from benchmarks.support.rows import Entry, Row
 
 Size = Literal["tiny", "cpu", "gpu"]
@@ -34,10 +28,6 @@ class MissingError(Exception):
     """A contender cannot run here. The message says why, as in "needs a GPU"."""
 
 
-class WrongAnswerError(AssertionError):
-    """A contender ran, and its check failed."""
-
-
 @dataclass
 class Contender:
     """One test's function, its `benchmark` fixture, and what has been measured of it so far."""
@@ -48,20 +38,19 @@ class Contender:
     whole_job: bool
     once: bool
     checked_seconds: float = 0.0
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[measuring.Timing] = field(default_factory=list)
 
     def withdraw(self, error: Exception) -> None:
-        self.timings = []
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             self.row.status = "out of memory"
             return
         if isinstance(error, ImportError | MissingError):
             self.row.status = "missing"
-        else:
-            self.row.status = "wrong answer" if isinstance(error, WrongAnswerError) else "failed"
+        elif self.row.status == "ok":
+            self.row.status = "failed"
         self.row.note = _FOLDERS.sub("", (str(error).strip().splitlines() or [type(error).__name__])[0])[:200]
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> Metadata:
         """After an interrupt or another's CUDA error, a sound contender may have no time. It then gets no row."""
         self.row.late_rounds = sum(timing.host_late for timing in self.timings)
         if self.timings or self.row.status != "ok":
@@ -70,6 +59,7 @@ class Contender:
         for timing in self.timings:
             self.benchmark.stats.update(timing.seconds)
         self.benchmark.has_error = not self.timings
+        return self.benchmark.stats
 
 
 @dataclass(frozen=True)
@@ -130,20 +120,21 @@ class Bench:
         answers, row = [], contender.row
 
         def checked_call() -> None:
-            timing = wall_time(lambda: answers.append(contender.function()), self.device)
+            timing = measuring.wall_time(lambda: answers.append(contender.function()), self.device)
             contender.checked_seconds = timing.seconds
 
         if not contender.whole_job:
             # Compilers and tuners take memory of their own.
             contender.function()
-        row.peak_extra_bytes = peak_extra_bytes(checked_call, self.device)
+        row.peak_extra_bytes = measuring.peak_extra_bytes(checked_call, self.device)
         try:
             largest_error = check(answers.pop())
-        except AssertionError as error:
-            raise WrongAnswerError(str(error)) from error
+        except AssertionError:
+            row.status = "wrong answer"
+            raise
         row.error = largest_error if isinstance(largest_error, float) else None
         if contender.once:
-            contender.timings = [Timing(contender.checked_seconds)]
+            contender.timings = [measuring.Timing(contender.checked_seconds)]
         # On a CPU the checked call runs under a profiler, which slows it.
         elif contender.whole_job and self.device.type == "cuda":
             row.first_seconds = contender.checked_seconds
@@ -155,17 +146,17 @@ def time_in_turns(case: list[Contender], device: torch.device, size: Size, fewes
     sound = [each for each in case if each.row.status == "ok" and not each.once]
     if not sound:
         return
-    seconds = sum(each.checked_seconds for each in sound) / len(sound) + HEAD_START_SECONDS
-    timings: list[list[Timing]] = [[] for _ in sound]
+    seconds = sum(each.checked_seconds for each in sound) / len(sound) + measuring.HEAD_START_SECONDS
+    timings: list[list[measuring.Timing]] = [[] for _ in sound]
     for turn in range(max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS_FOR_A_ROW[size] / seconds)))):
         # Each round starts one place on, so that no contender is always the first or the last.
         for place in ((turn + step) % len(sound) for step in range(len(sound))):
             each = sound[place]
             # An earlier contender's CUDA error is raised here, and not held against this one.
-            wait_for(device)
+            measuring.wait_for(device)
             try:
                 if each.row.status == "ok":
-                    timer = wall_time if each.whole_job else device_time
+                    timer = measuring.wall_time if each.whole_job else measuring.device_time
                     timings[place].append(timer(each.function, device))
             except Exception as error:
                 each.withdraw(error)

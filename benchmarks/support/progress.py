@@ -1,6 +1,7 @@
-"""A pytest plugin that notes each finished test in a file, and leaves out the tests that the file holds."""
+"""A pytest plugin that notes a step's finished tests in a file, and leaves out those that it holds."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -11,22 +12,18 @@ from benchmarks.support.record import write_atomically
 UNFINISHED = ("unfinished", True)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--progress", type=Path, help="a JSON file that says of each finished test if it passed")
-
-
 def pytest_configure(config: pytest.Config) -> None:
-    if path := config.getoption("progress"):
-        config.pluginmanager.register(Progress(path, is_worker=hasattr(config, "workerinput")))
+    path, step = Path(os.environ["BENCHMARK_PROGRESS"]), os.environ["BENCHMARK_STEP"]
+    config.pluginmanager.register(Progress(path, step, is_worker=hasattr(config, "workerinput")))
 
 
 class Progress:
     """The tests that are finished. Under pytest-xdist each worker reads them, and the controller writes."""
 
-    def __init__(self, path: Path, is_worker: bool) -> None:
+    def __init__(self, path: Path, step: str, is_worker: bool) -> None:
         self._path, self._is_worker = path, is_worker
-        self._earlier: dict[str, bool] = json.loads(path.read_text())
-        self._finished = dict(self._earlier)
+        self._steps: dict[str, dict[str, bool]] = json.loads(path.read_text())
+        self._earlier, self._finished = dict(self._steps[step]), self._steps[step]
         self._failed: set[str] = set()
         self._waiting: list[str] = []
 
@@ -43,7 +40,7 @@ class Progress:
         if UNFINISHED not in map(tuple, report.user_properties):
             self._finished |= {name: name not in self._failed for name in self._waiting}
             self._waiting.clear()
-            write_atomically(self._path, json.dumps(self._finished))
+            write_atomically(self._path, json.dumps(self._steps))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for name in (name for name, passed in self._earlier.items() if not passed):

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 RUN = "run.json"
 LOG = "log.txt"
-# Only while a step runs, or after it was killed: the tests that it has finished.
+# Until all steps are finished: for each, the tests that it has finished and whether each passed.
 PROGRESS = "progress.json"
 RESULTS = "benchmarks.json"
 TILES = "tiles.json"
@@ -38,8 +38,6 @@ class Record:
     """The fields of a `Machine`."""
     outcomes: list[Outcome]
     """In the order in which the steps ran, those of earlier calls included."""
-    finished_tests: dict[str, dict[str, bool]] = field(default_factory=dict)
-    """For each step, the tests that it has finished and whether each passed."""
 
     @classmethod
     def begin(cls, folder: Path, machine: Any, earlier: Path | None = None) -> "Record":
@@ -60,14 +58,13 @@ class Record:
                 # Contents alone, since the earlier files may be read-only.
                 shutil.copyfile(path, folder / path.name)
         record.folder, record.machine = folder, asdict(machine)
-        record.collect_progress()
+        record.write()
         return record
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
         saved = json.loads((folder / RUN).read_text())
-        outcomes = [Outcome(**each) for each in saved["steps"]]
-        return cls(folder, saved["machine"], outcomes, saved.get("finished_tests", {}))
+        return cls(folder, saved["machine"], [Outcome(**each) for each in saved["steps"]])
 
     def last_started(self, step: str) -> Outcome | None:
         started = [each for each in self.outcomes if each.step == step and each.status != "not started"]
@@ -75,27 +72,10 @@ class Record:
 
     def add(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
-        self._write()
+        self.write()
 
-    def collect_progress(self) -> None:
-        """Move the last step's finished tests into the record."""
-        progress = self.folder / PROGRESS
-        if progress.exists() and self.outcomes:
-            self.finished_tests[self.outcomes[-1].step] = json.loads(progress.read_text())
-        self._write()
-        progress.unlink(missing_ok=True)
-
-    def forget_finished_steps_tests(self) -> None:
-        """Their names would fill a file that is kept with the results."""
-        statuses = {each.step: each.status for each in self.outcomes if each.status != "not started"}
-        self.finished_tests = {
-            step: tests for step, tests in self.finished_tests.items() if statuses[step] == "out of time"
-        }
-        self._write()
-
-    def _write(self) -> None:
-        steps = [asdict(each) for each in self.outcomes]
-        saved = {"machine": self.machine, "steps": steps, "finished_tests": self.finished_tests}
+    def write(self) -> None:
+        saved = {"machine": self.machine, "steps": [asdict(each) for each in self.outcomes]}
         write_atomically(self.folder / RUN, json.dumps(saved, indent=1))
 
 

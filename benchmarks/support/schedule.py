@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from benchmarks.support.record import Outcome, Record, StepStatus, write_atomically
+from benchmarks.support.record import PROGRESS, Outcome, Record, StepStatus, write_atomically
 from benchmarks.support.steps import TUNING, Setting, Step
 
 
@@ -33,26 +33,24 @@ class Schedule:
         return "not started"
 
     def start(self, step: Step) -> None:
-        """Record the step as cut short, which stands if this call is killed, and say which tests to leave out."""
-        left_out = self._finished_tests(step.name)
+        """Say which tests to leave out, and record the step as cut short, which stands if this call is killed."""
+        path = self.setting.folder / PROGRESS
+        progress = json.loads(path.read_text()) if path.exists() else {}
+        kept = {name: tests for name, tests in progress.items() if not self._starts_anew(name)}
+        left_out = kept.get(step.name, {})
         if step.prepares:
-            left_out = {test: True for name in step.prepares for test in self._finished_tests(name)}
-        self.record.finished_tests[step.name] = left_out
-        self.record.add(
-            Outcome(step.name, "out of time", 0, "the call was killed", self.setting.tiles_digest())
-        )
-        write_atomically(self.setting.progress, json.dumps(left_out))
+            left_out = {test: True for name in step.prepares for test in kept.get(name, {})}
+        write_atomically(path, json.dumps(kept | {step.name: left_out}))
+        self.record.add(Outcome(step.name, "out of time", 0, "killed", self.setting.tiles_digest()))
 
-    def finish(self, step: Step, outcome: Outcome) -> None:
+    def finish(self, outcome: Outcome) -> None:
         self.repeats.discard(outcome.step)
         self.record.outcomes[-1] = outcome
-        self.record.collect_progress()
-        if step.prepares:
-            del self.record.finished_tests[step.name]
-        if not any(map(self.is_due, self.steps)):
-            self.record.forget_finished_steps_tests()
+        self.record.write()
+        cut_short = any(self.status(each.step) == "out of time" for each in self.record.outcomes)
+        if not cut_short and not any(map(self.is_due, self.steps)):
+            (self.setting.folder / PROGRESS).unlink()
 
-    def _finished_tests(self, name: str) -> dict[str, bool]:
+    def _starts_anew(self, name: str) -> bool:
         status = self.status(name)
-        starts_anew = status == "not started" or (name in self.repeats and status != "out of time")
-        return {} if starts_anew else self.record.finished_tests.get(name, {})
+        return status == "not started" or (name in self.repeats and status != "out of time")

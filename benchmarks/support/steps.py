@@ -17,7 +17,7 @@ TUNING = "tiles"
 GPU_BYTES_FOR_A_WORKER = 6 * 2**30
 PYTEST = ["-m", "pytest", "-v", "-rfE", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
 # This plugin ends each session with several collections of garbage, which are slow among torch's objects.
-PYTEST += ["-p", "no:unraisableexception"]
+PYTEST += ["-p", "no:unraisableexception", "-p", "benchmarks.support.progress"]
 PYTEST_BENCHMARK = ["-p", "pytest_benchmark.plugin"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -33,15 +33,6 @@ class Setting:
     rehearsal: bool
     resuming: bool = False
     """Whether an earlier call cut the step short."""
-
-    @property
-    def progress(self) -> Path:
-        """The file in which a step's pytest notes the tests that it has finished."""
-        return self.folder / record.PROGRESS
-
-    @property
-    def pytest(self) -> list[str]:
-        return [*PYTEST, "-p", "benchmarks.support.progress", f"--progress={self.progress}"]
 
     def tiles_digest(self) -> str:
         tuned = self.folder / record.TILES
@@ -90,6 +81,8 @@ class Step:
             # Whatever plugins the machine has may not suit the carried pytest.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "HF_HUB_OFFLINE": "1",
+            "BENCHMARK_PROGRESS": str(setting.folder / record.PROGRESS),
+            "BENCHMARK_STEP": self.name,
             "TRITON_INTERPRET": "1" if setting.rehearsal and self.interpreted else "0",
             **({TABLE_VARIABLE: str(tuned)} if tuned.exists() else {}),
             **self.variables,
@@ -123,20 +116,20 @@ def _tiles(setting: Setting) -> list[str]:
 
 def _tests(setting: Setting) -> list[str]:
     options = ["-m", "gpu and not hub", "--continue-on-collection-errors", "-rfEs", "--durations=10"]
-    return [*setting.pytest, *options, *setting.in_parallel, *gpu_test_files()]
+    return [*PYTEST, *options, *setting.in_parallel, *gpu_test_files()]
 
 
 def _warm_up(setting: Setting) -> list[str]:
     suites = ["benchmarks/suites/test_op.py", "benchmarks/suites/test_divergence.py"]
     # Left to itself, pytest-benchmark would warn that xdist has disabled it.
     options = [*PYTEST_BENCHMARK, "--benchmark-disable", "-p", "benchmarks.support.warming"]
-    return [*setting.pytest, *options, setting.size, *setting.in_parallel, *suites]
+    return [*PYTEST, *options, setting.size, *setting.in_parallel, *suites]
 
 
 def _suite(name: str, *options: str) -> Arguments:
     # --benchmark-only makes it an error, and no mere warning, if something disables pytest-benchmark.
     suite = [*PYTEST_BENCHMARK, "--benchmark-only", f"benchmarks/suites/test_{name}.py", *options]
-    return lambda setting: [*setting.pytest, *suite, setting.size, f"--results={setting.folder}"]
+    return lambda setting: [*PYTEST, *suite, setting.size, f"--results={setting.folder}"]
 
 
 # Tiles come first, so that the tests and the benchmarks run on the winners.

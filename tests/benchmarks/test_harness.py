@@ -11,7 +11,7 @@ import pytest
 import torch
 from pytest_benchmark.session import PerformanceRegression
 
-from benchmarks.support import harness, measuring
+from benchmarks.support import measuring
 from benchmarks.support.harness import MissingError
 from benchmarks.support.rows import read_rows
 
@@ -50,7 +50,7 @@ def run_pytest(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     # The profiler takes a second to start.
-    monkeypatch.setattr(harness, "peak_extra_bytes", lambda function, device: function() or 0)
+    monkeypatch.setattr(measuring, "peak_extra_bytes", lambda function, device: function() or 0)
     # pytest-benchmark would take the session for one of xdist's.
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -165,7 +165,7 @@ def test_with_pytest_benchmark_disabled_answers_are_checked_and_nothing_is_saved
 
 def test_a_real_suite_is_autosaved_and_compared(run_pytest, monkeypatch, tmp_path, capsys):
     def run(seconds, *flags):
-        monkeypatch.setattr(harness, "device_time", lambda *_: measuring.Timing(seconds))
+        monkeypatch.setattr(measuring, "device_time", lambda *_: measuring.Timing(seconds))
         return run_pytest(ROOT / "benchmarks/suites/test_op.py", "-k", "eager or Liger", *flags)
 
     assert run(1.0, "--benchmark-autosave", "--results=results") == 0

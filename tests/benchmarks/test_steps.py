@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks.support import limits, record, wheels
-from benchmarks.support.steps import ROOT, STEPS, Step
+from benchmarks.support.steps import PYTEST, ROOT, STEPS, Step
 from benchmarks.support.wheels import unpack
 from tests.benchmarks.support import machine, write_wheel
 
@@ -139,7 +139,7 @@ def test_a_later_call_goes_on_at_the_case_that_was_cut_short(
 
     monkeypatch.setattr(command, "run_within", run_within)
     (tmp_path / "test_suite.py").write_text(SUITE.replace("FAILING", str(failing)))
-    suite = Step("suite", 600, lambda setting: [*setting.pytest, str(tmp_path / "test_suite.py")])
+    suite = Step("suite", 600, lambda setting: [*PYTEST, str(tmp_path / "test_suite.py")])
     steps, first, second = [script("once", ""), suite], tmp_path / "first", tmp_path / "second"
     cut_short = [("once", "passed"), ("suite", "out of time")]
     assert run_steps(steps, "--rehearse", folder=first) == (1, cut_short)
@@ -157,7 +157,7 @@ from benchmarks import __main__ as command
 from benchmarks.support import record, steps
 
 folder, suite = map(Path, sys.argv[1:])
-step = steps.Step("suite", 600, lambda setting: [*setting.pytest, str(suite)])
+step = steps.Step("suite", 600, lambda setting: [*steps.PYTEST, str(suite)])
 setting = steps.Setting(folder, folder, 1, True)
 command.run_step(step, command.Schedule([step], record.Record.read(folder), setting, set()), float("inf"))
 """
@@ -174,7 +174,7 @@ def test_a_call_that_is_killed_takes_its_step_along_and_the_next_goes_on_at_its_
     run_steps([], "--rehearse", folder=folder)
     assert subprocess.run([sys.executable, "-c", CALL, folder, suite], cwd=ROOT).returncode == -9
     assert has_ended(int((tmp_path / "pid").read_text()))
-    step = Step("suite", 600, lambda setting: [*setting.pytest, str(suite)])
+    step = Step("suite", 600, lambda setting: [*PYTEST, str(suite)])
     assert run_steps([step], "--rehearse", folder=folder) == (
         0,
         [("suite", "out of time"), ("suite", "passed")],

@@ -20,7 +20,10 @@ from tests.benchmarks.support import write_rows, write_wheel
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 PLUGIN = """
-import os
+import gc, os
+
+# Collecting garbage among torch's objects would slow each step's imports.
+gc.disable()
 
 def pytest_report_header():
     return "carried plugin sees " + os.environ.get("FUSED_LOGPROBS_TILES", "no table")

@@ -10,8 +10,10 @@ KINDS = {"cpu": "CPU, float32", "cuda": "GPU, 16 bits"}
 # In the page's order. Whole jobs come first, since they are what a user waits for.
 TITLES = {
     names.END_TO_END: "End to end",
+    names.MATMUL_BOUND: "A job beside its multiplications",
     names.LM_EVAL: "lm-eval",
     names.CHOICES: "Choices",
+    names.FEW_SHOT: "Few-shot items on a new `Scorer`",
     names.START: "Start-up",
     names.GGUF: "Whole command on Q4_0 weights",
     names.ONE_MORE: "One more model",
@@ -19,6 +21,8 @@ TITLES = {
     names.KL_COMMAND: "Whole command for one model's KL",
     names.REFERENCE_SCALING: "Scaling, against a reference",
     names.SCALING: "Scaling",
+    names.HOST_SUITE: "The host alone",
+    names.SAVING: "The host alone, with a run folder",
     names.CORPORA: "Scoring a large corpus with a tiny model",
     names.FILTER: "Filtering a large corpus",
     names.READING: "Reading, with no forward pass",
@@ -33,6 +37,10 @@ SHOWN_FACTS = {
     "stored_mib": "{stored_mib:,.0f} MiB stored",
     "resident_mib": "{resident_mib:,.0f} MiB resident",
     "first_positions": "{positions:,} positions ({first_positions:,} at first) for {distinct_tokens:,} distinct",
+    "unchecked_positions": "{unchecked_positions:,} positions for {distinct_tokens:,} distinct",
+    "tokenized_bytes": "{tokenized_bytes:,} bytes tokenized for {distinct_bytes:,} distinct, of {input_bytes:,}",
+    "share_before_first_pass": "first pass after {share_before_first_pass:.0%} of the time",
+    "launching_seconds": "{launching_seconds:.2f} s on the launching thread",
 }
 
 

@@ -172,6 +172,14 @@ TARGETS = {
             names.SCORER, _OVER_GUIDE, "at least", 1.7, applies=_one_text("Gemma 3"),
         ),
         Target(
+            "SmolLM2-135M, window 2,048: time over its multiplications at the best rate", names.MATMUL_BOUND,
+            names.SCORER, _OVER_MATMUL, "at most", 1.4,
+        ),
+        Target(
+            "Few-shot items on a new `Scorer`: positions over distinct tokens, less one branch that is read again",
+            names.FEW_SHOT, names.CHOOSE, fact_over("unchecked_positions", "distinct_tokens"), "at most", 1.3,
+        ),
+        Target(
             "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),
             "at least", 1.3,
         ),

@@ -41,7 +41,7 @@ def onednn_product(inputs: Inputs) -> Floor:
     """The same through oneDNN. On x86, the other is MKL's."""
 
     def call() -> Tensor:
-        _require_onednn()
+        require_onednn()
         return onednn.linear(inputs.hidden, inputs.head.weight)
 
     return Floor(call, lambda products: _check_last_product(products[-1, -1], inputs))
@@ -54,7 +54,7 @@ def blocked_products(inputs: Inputs) -> Floor:
 
 def onednn_blocked_products(inputs: Inputs) -> Floor:
     def blocks(hidden: Tensor) -> Iterator[Tensor]:
-        _require_onednn()
+        require_onednn()
         # With offsets it takes its quicker way, which packs the hidden states once.
         return onednn_blocks(hidden, inputs.head.weight, hidden.new_zeros(len(hidden)))
 
@@ -90,7 +90,7 @@ def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) 
     return Floor(call, lambda last: _check_last_product(last, inputs))
 
 
-def _require_onednn() -> None:
+def require_onednn() -> None:
     if not onednn.is_enabled():
         raise MissingError("needs oneDNN on x86")
 

@@ -2,11 +2,13 @@
 
 import functools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+import ppl
 from benchmarks.suites import texts
 from benchmarks.suites.loops import Total, reference_loop
 from benchmarks.suites.models import Loaded, Model, load
@@ -54,6 +56,17 @@ class Prepared:
 
     def check(self, found: Total) -> float:
         return check_total(found, self.expected, self.loaded.model.dtype)
+
+
+def scoring(prepared: Prepared) -> Callable[[], Total]:
+    job, loaded = prepared.job, prepared.loaded
+    scorer = ppl.Scorer(loaded.model, loaded.tokenizer, window=job.window, stride=job.stride, bos="never")
+
+    def score() -> Total:
+        result = scorer.score(prepared.texts)
+        return Total(result.nll, result.tokens)
+
+    return score
 
 
 def check_total(found: Total, expected: Total, dtype: torch.dtype, rounded_sum: bool = False) -> float:

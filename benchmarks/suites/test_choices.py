@@ -2,10 +2,11 @@
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from benchmarks.suites.texts import SAMPLE
 from benchmarks.support import names
 from benchmarks.support.harness import Bench, MissingError
 from benchmarks.support.rows import Entry
+from ppl.inputs.documents import shared_length
+from ppl.tokenizing.encoder import RustEncoder
 
 Item = dict[str, Any]
 Words = tuple[int, int]
@@ -52,7 +55,7 @@ def tasks(model: Model, scale: int, batch_size: int) -> list[Task]:
 @pytest.mark.sized(
     "case",
     tiny=[Task(TINY_MODEL, names.FIVE_SHOT, 3, 5, (8, 12), 4, (3, 8), 2)],
-    cpu=tasks(SMOLLM2, 1, 4),
+    cpu=[*tasks(SMOLLM2, 1, 4), Task(SMOLLM2, names.FIVE_SHOT, 6, 5, (30, 70), 4, (3, 8), 4)],
     gpu=tasks(QWEN_3_MODEL, 8, 16),
 )
 def test_choices(bench: Bench, device: torch.device, case: Task, contender: str) -> None:
@@ -72,16 +75,49 @@ def test_choices(bench: Bench, device: torch.device, case: Task, contender: str)
         facts.setdefault("first_positions", facts["positions"])
         return logprobs
 
-    def check(logprobs: list[list[float]]) -> float:
-        dtype, rounded_sum = loaded.model.dtype, contender == names.HF
-        return max(
-            _error(Total(-logprob, expected.tokens), expected, dtype, rounded_sum)
-            for at in (0, -1)
-            for logprob, expected in zip(logprobs[at], _expected(case, at, device), strict=True)
-        )
-
     entry = Entry(names.CHOICES, str(case), contender, names.HF, tokens=sum(map(len, inputs)), facts=facts)
-    bench(entry, score, check, whole_job=True)
+    bench(entry, score, functools.partial(_check, case, device, contender == names.HF), whole_job=True)
+
+
+@pytest.mark.sized(
+    "case",
+    tiny=[Task(TINY_MODEL, names.FIVE_SHOT, 3, 5, (8, 12), 4, (3, 8), 1)],
+    cpu=[Task(SMOLLM2, f"{shots}-shot", 20, shots, (30, 70), 4, (3, 8), 1) for shots in (5, 48)],
+    gpu=[],
+)
+def test_new_scorer(bench: Bench, device: torch.device, case: Task) -> None:
+    """Counts what a first call reads and tokenizes, with its checks. One real branch is always read again."""
+    loaded, items = load(case.model, device), _items(case)
+    inputs = [ids[:-1] for item in items for ids, _ in _encoded(loaded, item)]
+    texts = [(item["prompt"] + choice).encode() for item in items for choice in item["choices"]]
+    facts = {"distinct_tokens": _distinct(inputs), "distinct_bytes": _distinct(texts)}
+    facts["input_bytes"] = sum(map(len, texts))
+
+    def score() -> list[list[float]]:
+        scorer, batches = ppl.Scorer(loaded.model, loaded.tokenizer, window=max(map(len, inputs)) + 1), []
+        embedding, encode = loaded.model.get_input_embeddings(), RustEncoder._in_one_call
+        with (
+            embedding.register_forward_pre_hook(lambda _, arguments: batches.append(arguments[0])),
+            mock.patch.object(RustEncoder, "_in_one_call", autospec=True, side_effect=encode) as calls,
+        ):
+            found = scorer.choose(items)
+        branch = next((batch.numel() for batch in batches if batch[0].tolist() in inputs), 0)
+        facts["unchecked_positions"] = sum(batch.numel() for batch in batches) - branch
+        facts["tokenized_bytes"] = sum(len(text) for call in calls.call_args_list for text in call.args[-1])
+        return [list(item.logprobs) for item in found.items]
+
+    header = shared_length(min(inputs), max(inputs))
+    entry = Entry(names.FEW_SHOT, f"{case}, a header of {header:,} tokens", names.CHOOSE, facts=facts)
+    bench(entry, score, functools.partial(_check, case, device, False), whole_job=True, once=True)
+
+
+def _check(task: Task, device: torch.device, rounded_sum: bool, logprobs: list[list[float]]) -> float:
+    dtype = load(task.model, device).model.dtype
+    return max(
+        _error(Total(-logprob, expected.tokens), expected, dtype, rounded_sum)
+        for at in (0, -1)
+        for logprob, expected in zip(logprobs[at], _expected(task, at, device), strict=True)
+    )
 
 
 def _error(found: Total, expected: Total, dtype: torch.dtype, rounded_sum: bool) -> float:
@@ -145,7 +181,7 @@ def _encoded(loaded: Loaded, item: Item) -> list[tuple[list[int], int]]:
     return [(ids, len(ids) - len(prompt)) for ids in wholes]
 
 
-def _distinct(inputs: list[list[int]]) -> int:
+def _distinct(inputs: Iterable[Iterable[int]]) -> int:
     """How many different beginnings the inputs have."""
     numbers: dict[tuple[int, int], int] = {}
     for ids in inputs:

@@ -11,8 +11,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import ppl
-from benchmarks.suites.jobs import Prepared, WholeJob, prepare, short_documents
+from benchmarks.suites.jobs import Prepared, WholeJob, prepare, scoring, short_documents
 from benchmarks.suites.loops import Total, batched_loop, guide_loop
 from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, LLAMA_3_MODEL, QWEN_3_MODEL, TINY_MODEL
 from benchmarks.support import names
@@ -40,7 +39,7 @@ ATTENTION = {
 def test_scaling(bench: Bench, device: torch.device, job: WholeJob, contender: str) -> None:
     times = 10 if contender == names.TEN_TEXTS else 1
     prepared = prepare(replace(job, lengths=(times * job.lengths[0],)), device)
-    _measure(bench, Entry(names.SCALING, str(job), contender), prepared, _scorer(prepared))
+    _measure(bench, Entry(names.SCALING, str(job), contender), prepared, scoring(prepared))
 
 
 @pytest.mark.sized(
@@ -73,22 +72,11 @@ def test_end_to_end(bench: Bench, device: torch.device, job: WholeJob, contender
     elif contender == names.BATCHED_LOOP:
         score = partial(batched_loop, *arguments, default_batch_tokens(device))
     else:
-        score = _scorer(prepared)
+        score = scoring(prepared)
     if contender in ATTENTION:
         kernels = [ATTENTION[contender], SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
         score = sdpa_kernel(kernels, set_priority=True)(score)
     _measure(bench, Entry(names.END_TO_END, str(job), contender, names.GUIDE_LOOP), prepared, score)
-
-
-def _scorer(prepared: Prepared) -> Callable[[], Total]:
-    job, loaded = prepared.job, prepared.loaded
-    scorer = ppl.Scorer(loaded.model, loaded.tokenizer, window=job.window, stride=job.stride, bos="never")
-
-    def score() -> Total:
-        result = scorer.score(prepared.texts)
-        return Total(result.nll, result.tokens)
-
-    return score
 
 
 def _measure(bench: Bench, entry: Entry, prepared: Prepared, score: Callable[[], Total]) -> None:

@@ -1,5 +1,6 @@
 """The flow from documents to results. Every entry point goes through `flow`."""
 
+import gc
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # How many rounds a process may be ahead of the slowest. It bounds the gaps that a killed run leaves.
 _MOST_LEAD = 8
+# In collections of the middle generation. It comes to about a million documents.
+_FULL_COLLECTION_INTERVAL = 1000
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ def flow(
     # Documents → token ids → windows, on a thread that is one task ahead of the models.
     for round, tasks in prefetch(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
         adder = DocumentAdder(round.units, len(totals))
+        listening = [*collectors, adder] if by_document else collectors
         for task in tasks:
             for collector in collectors:
                 collector.add_counts(numbers[task.number], task.group_counts)
@@ -58,7 +62,7 @@ def flow(
                 for at, model in enumerate(scored.models):
                     totals[model] += Totals.of(figures, at, counts)
                 job.progress.show(totals[scored.models[-1]])
-                for collector in (*collectors, adder) if len(figures) else ():
+                for collector in listening if len(figures) else ():
                     collector.add(scored)
         team.advance(_MOST_LEAD)
         if by_document:
@@ -93,6 +97,7 @@ def started(
             "A sharded model cannot be compared live. Score each model by itself, and compare the saved runs."
         )
     with (
+        _rare_full_collections(),
         join_team(distributed, sharded[0].idle_pass if sharded else None) as team,
         Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
     ):
@@ -106,6 +111,21 @@ def started(
         finally:
             for model in sharded:
                 model.forward.release()
+
+
+@contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """Documents live long enough to make Python search all objects for garbage every 30,000 or so.
+
+    With torch's million objects that stops the host for a third of a second each time, and the device with it.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _FULL_COLLECTION_INTERVAL))
+    try:
+        yield
+    finally:
+        if old < _FULL_COLLECTION_INTERVAL:
+            gc.set_threshold(young, middle, old)
 
 
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:

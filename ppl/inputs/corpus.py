@@ -176,6 +176,10 @@ class Corpus(Tally):
         fingerprint = document.fingerprint()
         self.count(document, fingerprint)
         self._layout_hash.update(f"{document.index} {document.size} {document.id!a} ".encode())
+        if self.groups:
+            self._take_into_groups(document, fingerprint)
+
+    def _take_into_groups(self, document: Document, fingerprint: bytes) -> None:
         for (field, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
             if value not in tallies:
                 if len(tallies) == MOST_GROUPS:

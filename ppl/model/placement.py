@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import psutil
 import torch
 
 from ppl.core.options import Options
@@ -52,8 +53,6 @@ def own_memory(options: Options) -> dict[int | str, int] | None:
     is_shared = options.distributed and _local_processes() > 1
     if not is_shared or options.device_map is None or choose_device(options).type != "cuda":
         return None
-    import psutil  # accelerate requires it
-
     memory: dict[int | str, int] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in _own_gpus(options)}
     return memory | {"cpu": int(_USABLE_HOST_MEMORY * psutil.virtual_memory().available / _local_processes())}
 

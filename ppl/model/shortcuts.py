@@ -13,14 +13,11 @@ from transformers.activations import NewGELUActivation
 
 from fused_logprobs.chunked.contest import Call, Contest, expect_work, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
-from ppl.model import onednn
+from ppl.model import cpu_attention, onednn
 from ppl.model.float32 import is_dense
 
 # Every torch call takes a few microseconds longer meanwhile, which a smaller forward pass would not repay.
 LEAST_MULTIPLICATIONS = 1 << 32
-QUERY_BLOCK = 192
-# Attention in blocks must leave out this much of the work to repay its extra calls and copy.
-_LEAST_SAVING = 0.3
 
 
 @contextmanager
@@ -58,7 +55,7 @@ class Shortcuts(TorchFunctionMode):
         elif func is functional.gelu and kwargs == {"approximate": "tanh"} and _are_plain(*args):
             output = _sigmoid_gelu(*args) if _GELUS.rival_wins() else None
         elif func is functional.scaled_dot_product_attention and len(args) == 3 and _are_plain(*args):
-            output = _attention_in_blocks(*args, **kwargs)
+            output = cpu_attention.attention(*args, **kwargs)
         return func(*args, **kwargs) if output is None else output
 
 
@@ -93,35 +90,3 @@ def _gelus() -> tuple[Call, Call]:
 
 
 _GELUS = Contest(_gelus)
-
-
-def _attention_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
-) -> Tensor | None:
-    """Give each block of queries only the keys that it may see.
-
-    Under a mask, such as a sliding window's, PyTorch scores every pair and then throws most of them away.
-    """
-    if attn_mask is None or attn_mask.dtype is not torch.bool or options.get("is_causal"):
-        return None
-    queries, keys = query.shape[-2], key.shape[-2]
-    if queries <= QUERY_BLOCK or attn_mask.shape[-2:] != (queries, keys):
-        return None
-    blocks = [slice(start, start + QUERY_BLOCK) for start in range(0, queries, QUERY_BLOCK)]
-    spans = [_visible_keys(attn_mask[..., block, :]) for block in blocks]
-    masks = [attn_mask[..., block, span] for block, span in zip(blocks, spans, strict=True)]
-    if sum(mask.numel() for mask in masks) > (1 - _LEAST_SAVING) * attn_mask.numel():
-        return None
-    outputs = [
-        functional.scaled_dot_product_attention(
-            query[..., block, :], key[..., span, :], value[..., span, :], mask, **options
-        )
-        for block, span, mask in zip(blocks, spans, masks, strict=True)
-    ]
-    return torch.cat(outputs, -2)
-
-
-def _visible_keys(mask: Tensor) -> slice:
-    """From the first key that any of these queries sees to the last."""
-    visible = mask.flatten(0, -2).any(0).nonzero()
-    return slice(int(visible[0]), int(visible[-1]) + 1) if len(visible) else slice(0, mask.shape[-1])

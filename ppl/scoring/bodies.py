@@ -61,8 +61,8 @@ class Body:
     @property
     def header(self) -> np.ndarray | None:
         """The ids of the one prefix from which the latest passes went on, if there was one."""
-        inputs = self._levels[0].batch.inputs if self._levels else ()
-        return inputs[0] if len(inputs) == 1 else None
+        has_one = self._levels and len(self._levels[0].batch.inputs) == 1
+        return self._levels[0].batch.inputs[0] if has_one else None
 
     def read_prefixes(self, batch: Batch) -> None:
         del self._levels[batch.planned.level :]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -61,12 +61,13 @@ class WindowTable:
             masks = [np.ones(len(item.ids), bool) if item.mask is None else item.mask for item in tokenized]
             self.mask = _concatenate(masks)
 
-        listed = (
-            (owner, window.start, window.first_target, window.stop, _prefix(item, window))
-            for owner, item in enumerate(tokenized)
-            for window in _windows(item, rules)
-        )
-        table = np.fromiter(chain.from_iterable(listed), np.int64).reshape(-1, 5)
+        # Short documents come in few lengths, and those of one length have the same windows.
+        windows_of = cache(partial(_windows, rules))
+        listed = [
+            windows_of(len(it.ids), _prompt(it), it.bos_rule, it.prefix, it.prefix_tail) for it in tokenized
+        ]
+        owners = np.repeat(np.arange(len(listed)), [len(windows) for windows in listed])
+        table = np.column_stack([owners, _concatenate(listed)])
         table[:, 1:4] += self.token_starts[table[:, :1]]
         scored = table[:, 3] - table[:, 2]
         if self.mask is not None:
@@ -177,14 +178,25 @@ class WindowTable:
         }
 
 
-def _windows(item: Tokenized, rules: Rules) -> Iterable[Window]:
-    if item.bos_rule is None:
-        return ()
-    if item.document.kind == "completion" and item.mask is not None:
-        return rules.completion_windows(
-            len(item.ids), len(item.ids) - int(item.mask.sum()), item.bos_rule, 1 + item.prefix_tail
-        )
-    return rules.windows(len(item.ids), item.bos_rule, 1 + item.prefix_tail)
+def _windows(
+    rules: Rules, count: int, prompt: int | None, bos_rule: str | None, prefix: int | None, prefix_tail: int
+) -> np.ndarray:
+    """A row for each window of one document: its start, first target, stop and prefix token."""
+    windows: Iterable[Window] = ()
+    if bos_rule is not None and prompt is not None:
+        windows = rules.completion_windows(count, prompt, bos_rule, 1 + prefix_tail)
+    elif bos_rule is not None:
+        windows = rules.windows(count, bos_rule, 1 + prefix_tail)
+    token = NO_PREFIX if prefix is None else prefix
+    rows = ((it.start, it.first_target, it.stop, token if it.prefixed else NO_PREFIX) for it in windows)
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 4)
+
+
+def _prompt(item: Tokenized) -> int | None:
+    """How many tokens come before a completion. None for any other kind of document."""
+    if item.mask is None or item.document.kind != "completion":
+        return None
+    return len(item.ids) - int(np.count_nonzero(item.mask))
 
 
 def _has_prompt(item: Tokenized) -> bool:
@@ -194,17 +206,16 @@ def _has_prompt(item: Tokenized) -> bool:
 
 def _words(text: bytes) -> int:
     """How many pieces a split on white space gives, empty ends included."""
-    # Between two letters, empty ends count as pieces. A huge text's pieces are not all held at once.
-    parts = (text_between(text, at, at + _COUNTED_BYTES) for at in range(0, len(text), _COUNTED_BYTES))
+    if len(text) <= _COUNTED_BYTES:
+        # Between two letters, an empty end is a piece too.
+        return len(f"a{text.decode()}a".split())
+    # A huge text's pieces are not all held at once.
     runs, previous = 0, ""
-    for part in parts:
+    for at in range(0, len(text), _COUNTED_BYTES):
+        part = text_between(text, at, at + _COUNTED_BYTES)
         runs += len(f"a{part}a".split()) - 1 - (previous.isspace() and part[:1].isspace())
         previous = part[-1:]
     return 1 + runs
-
-
-def _prefix(item: Tokenized, window: Window) -> int:
-    return item.prefix if window.prefixed and item.prefix is not None else NO_PREFIX
 
 
 def _edges(item: Tokenized) -> np.ndarray:

@@ -13,6 +13,8 @@ from ppl.core.signature import DIGEST_CHARACTERS
 
 # Stands in for the special token before a stretch of text.
 MARKER = "\ue000fused-ppl\ue000"
+# The library remembers the tokens of the first 10,000 words that it meets, and a corpus has more common ones.
+_CACHED_WORDS = 50_000
 
 _in_use: "WeakValueDictionary[str, Definition]" = WeakValueDictionary()
 
@@ -71,6 +73,8 @@ class Definition:
         # A post-processor would trim the spaces from the tokens' offsets.
         tokenizer.post_processor = None
         tokenizer.encode_special_tokens = not parse_special
+        if resize := getattr(tokenizer.model, "_resize_cache", None):
+            resize(_CACHED_WORDS)
         return tokenizer
 
 

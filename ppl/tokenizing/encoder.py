@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -185,9 +185,10 @@ class RustEncoder(Encoder):
         if (sizes := self._definition.token_sizes) is None:
             return _with_offsets(backend, texts)
         encodings = backend.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
-        lists = [encoding.ids for encoding in encodings]
-        counts = np.array([len(ids) for ids in lists], int)
-        ids = np.fromiter(chain.from_iterable(lists), np.int32, counts.sum())
+        arrays = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        if not arrays:
+            return []
+        ids, counts = np.concatenate(arrays), np.array([len(each) for each in arrays])
         edges, bounds = np.append(0, sizes[ids].cumsum()), np.append(0, counts.cumsum())
         ends = edges[1:] - np.repeat(edges[bounds[:-1]], counts)
         encoded = [Encoded(ids[start:stop], ends[start:stop]) for start, stop in pairwise(bounds.tolist())]

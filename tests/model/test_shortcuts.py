@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 import ppl
 from fused_logprobs.chunked import contest, onednn
-from ppl.model import shortcuts
+from ppl.model import cpu_attention, shortcuts
 from tests.model import architectures, reference
 
 needs_onednn = pytest.mark.skipif(not onednn.is_enabled(), reason="needs oneDNN")
@@ -21,7 +21,9 @@ def at_any_size_on_any_cpu():
         patch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
         patch.setattr(onednn, "LEAST_ROWS", 1)
         patch.setattr(shortcuts, "LEAST_MULTIPLICATIONS", 1)
-        patch.setattr(shortcuts, "QUERY_BLOCK", 4)
+        patch.setattr(cpu_attention, "QUERY_BLOCK", 4)
+        patch.setattr(cpu_attention, "CAUSAL_BLOCK", 24)
+        patch.setattr(cpu_attention, "LEAST_QUERIES", 1)
         patch.setattr(contest.Contest, "rival_wins", lambda _: True)
         yield
 
@@ -163,3 +165,34 @@ def test_a_sliding_window_scores_few_pairs_and_matches_its_own_logits():
     # A block of 4 queries, and the 5 keys before its first.
     assert max(key[-2] for _, key, *_ in calls) == 9
     assert reference.largest_error(scorer, model, texts) < 1e-4
+
+
+@needs_onednn
+@given(
+    length=st.integers(49, 140),
+    key_heads=st.sampled_from([1, 2, 4]),
+    scale=st.sampled_from([None, 0.7, 8.0]),
+    offset=st.sampled_from([0, 12, -12]),
+)
+@torch.no_grad()
+def test_causal_attention_matches_float64_even_where_exponentials_overflow(length, key_heads, scale, offset):
+    generator = torch.Generator().manual_seed(length)
+    query, key, value = (
+        torch.randn(2, length, heads, 8, generator=generator).transpose(1, 2)
+        for heads in (4, key_heads, key_heads)
+    )
+    # From the middle on, every score of a row is huge, or every one is tiny.
+    query[..., length // 2 :, 0], key[..., 0] = offset, 30
+    options = {"is_causal": True, "scale": scale, "enable_gqa": True}
+    with shortcuts.Shortcuts():
+        found, calls = with_onednn_calls(lambda: scaled_dot_product_attention(query, key, value, **options))
+    exact = scaled_dot_product_attention(query.double(), key.double(), value.double(), **options)
+    usual = scaled_dot_product_attention(query, key, value, **options)
+    assert calls
+    assert (found - exact).abs().max() <= 1e-6 + 8 * (usual - exact).abs().max()
+
+
+def test_a_torch_without_onednns_private_ops_takes_the_plain_matmul(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object(), raising=False)
+    model = architectures.build("llama")
+    assert reference.largest_error(ppl.Scorer(model), model, reference.documents((100,))) < 1e-4

@@ -4,12 +4,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from fused_logprobs.chunked.contest import Call, Contest, sample
 
 # oneDNN generates code for each shape that it meets, and keeps hundreds of kilobytes for each.
 ROW_MULTIPLE = 32
+# A batch of full windows lacks one row for each. It comes again and again, so its own code is cheaper than copies.
+_FULL_BATCH, _MOST_WINDOWS = 1024, 4
 # A smaller product would not repay the generating.
 LEAST_MULTIPLICATIONS = 1 << 25
 # Padding would more than double the work for fewer.
@@ -36,7 +37,9 @@ def is_faster(rows: int, weight: Tensor, contest: Contest | None = None) -> bool
 def padded(rows: Tensor) -> Tensor:
     """With zeros below, up to one of a few lengths."""
     missing = -len(rows) % ROW_MULTIPLE
-    return pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows
+    if not missing or -len(rows) % _FULL_BATCH <= _MOST_WINDOWS:
+        return rows
+    return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:

@@ -136,6 +136,7 @@ def _one_text(model: str) -> Callable[[dict[str, Any]], bool]:
 _OP = names.OP, names.LOGPROBS
 _KL = names.DIVERGENCE_SUITE, names.DIVERGENCE
 _CHOOSE = names.CHOICES, names.CHOOSE
+_HOST = names.HOST_SUITE, names.HOST_ON_ONE_CORE, time_over(names.TOKENIZER_ALONE)
 _OVER_MATMUL = time_over(*names.MATMULS)
 _OVER_GUIDE = speed_over(names.GUIDE_LOOP, names.GUIDE_LOOP_WITHOUT_CUDNN)
 _ANYWHERE = [
@@ -178,6 +179,14 @@ TARGETS = {
         Target(
             "Few-shot items on a new `Scorer`: positions over distinct tokens, less one branch that is read again",
             names.FEW_SHOT, names.CHOOSE, fact_over("unchecked_positions", "distinct_tokens"), "at most", 1.3,
+        ),
+        Target(
+            "The host on one core: time over the tokenizer alone, short documents", *_HOST, "at most", 1.05,
+            applies=lambda facts: facts["form"] == names.SHORT_DOCUMENTS,
+        ),
+        Target(
+            "The host on one core: time over the tokenizer alone, one long text", *_HOST, "at most", 0.55,
+            applies=lambda facts: facts["form"] == names.LONG_TEXT,
         ),
         Target(
             "lm-eval: speed of `fused` over `hf`", names.LM_EVAL, names.FUSED, speed_over(names.HF),

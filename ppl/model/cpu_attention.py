@@ -46,9 +46,10 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> T
     batch, heads, length, size = query.shape
     padded, key_heads = length + -length % _LENGTH_MULTIPLE, key.shape[1]
     # (batch, key heads, tokens, ...), in units that make the softmax's exponentials powers of two.
-    queries = query.new_zeros(batch, key_heads, padded, heads // key_heads, size)
+    queries = query.new_empty(batch, key_heads, padded, heads // key_heads, size)
     factor = (size**-0.5 if scale is None else scale) * math.log2(math.e)
     torch.mul(query.unflatten(1, (key_heads, -1)).transpose(2, 3), factor, out=queries[:, :, :length])
+    queries[:, :, length:] = 0
     keys, values = (functional.pad(it, (0, 0, 0, padded - length)).contiguous() for it in (key, value))
     output = query.new_empty(batch, padded, key_heads, heads // key_heads, size)
     for row in range(batch):
@@ -79,7 +80,7 @@ def _one_key_head(queries: Tensor, keys: Tensor, values: Tensor, output: Tensor)
 
 
 def _causal_kernels() -> tuple[Call, Call]:
-    query, key = sample(1, 2, 1024, 64), sample(1, 1, 1024, 64)
+    query, key = sample(1, 4, 1024, 64), sample(1, 1, 1024, 64)
     attend = functional.scaled_dot_product_attention
     return lambda: attend(query, key, key, is_causal=True, enable_gqa=True), lambda: _causal(
         query, key, key, None

@@ -65,8 +65,8 @@ class Tolerance:
 def errors(logits: Tensor, reference: Tensor) -> Tensor:
     """For each row on the host, its error relative to its logits' size, and relative to their spread.
 
-    Rounding grows with the size. But an offset that all logits share changes no probability, and where it is
-    hundreds of times the spread, quite another prediction is a small error beside it.
+    An offset that all logits share changes no probability, so it is no error. Rounding grows with the size. But
+    where that is hundreds of times the spread, quite another prediction is a small error beside it.
     """
     step = max(1, reference.shape[-1] // _SAMPLED_COLUMNS)
     logits, reference = logits[:, ::step].double(), reference[:, ::step].double()
@@ -74,9 +74,8 @@ def errors(logits: Tensor, reference: Tensor) -> Tensor:
     reference = reference.where(usable, torch.nan)
     away = (reference - reference.nanmedian(-1, keepdim=True).values).abs()
     central = reference.where(away <= away.nanquantile(_CENTRAL_SHARE, -1, keepdim=True), torch.nan)
-    of_size = _norm(logits - reference) / _norm(reference).clamp_min(1e-30)
-    of_spread = _norm(_centred(logits - central)) / _norm(_centred(central)).clamp_min(1e-30)
-    return torch.stack([of_size, of_spread], -1)
+    sizes = torch.stack([_norm(central), _norm(_centred(central))], -1)
+    return _norm(_centred(logits - central))[:, None] / sizes.clamp_min(1e-30)
 
 
 def _centred(rows: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -40,6 +41,7 @@ class Outcome:
     detail: str = ""
     error: float = 0.0
     shares: bool = False
+    packs: bool = False
 
 
 def judge(model, from_disk=False):
@@ -59,11 +61,25 @@ def judge(model, from_disk=False):
     if (leak := _leak(model)) > 10 * TOLERANCE:
         return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
     detail = "" if scorer.model.can_batch else "one window at a time"
-    return Outcome(scorer.model.path.name, detail, max(error, sharing_error), shares)
+    packs = shares and scorer.model.continuer.longest_packed > 0
+    return Outcome(scorer.model.path.name, detail, max(error, sharing_error), shares, packs)
 
 
 def _with_shared_prefixes(scorer, model):
-    """The error, and whether the header is read once. It is longer than every sliding window."""
+    """The largest error, and whether the header is read once. It is longer than every sliding window.
+
+    A model that reads packed rows does so without a cache, then after a cached header, and then forks alone.
+    """
+    found = [_sharing_error(scorer, model)]
+    if scorer.model.continuer.longest_packed:
+        scorer.track.batcher.budget = 150
+        found.append(_sharing_error(scorer, model))
+        with mock.patch("ppl.model.continuing.longest_packed", return_value=0):
+            found.append(_sharing_error(scorer, model))
+    return max(error for error, _ in found), found[0][1]
+
+
+def _sharing_error(scorer, model):
     texts = reference.branching()
     with (
         warnings.catch_warnings(record=True, action="always") as said,
@@ -148,6 +164,7 @@ def summary(outcomes):
         f"scored: {len(scored)}, with a largest error of {worst:.1e} nats",
         f"sharing prefixes: {sum(outcome.shares for outcome in scored)}; not "
         + ", ".join(name for name, it in outcomes.items() if it.verdict in PATHS and not it.shares),
+        f"reading packed rows: {sum(outcome.packs for outcome in scored)}",
     ]
     for verdict in (*PATHS, "refused", "unbuilt", "WRONG", "FAILED"):
         lines.append(f"{verdict}: {len(groups[verdict])}")

@@ -1,5 +1,6 @@
 """Batching, and what happens when the model fails."""
 
+import gc
 import math
 import time
 from functools import partial
@@ -25,17 +26,27 @@ def watching_inputs(scorer, watch):
     return scorer
 
 
-def with_room_for(tokens):
+def with_room_for(tokens, error=None):
     def allocate(inputs):
         if inputs.numel() > tokens:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise RuntimeError(error) if error else torch.OutOfMemoryError("CUDA out of memory.")
 
     return watching_inputs(ppl.Scorer(tiny.model()), allocate)
 
 
-def test_out_of_memory_halves_the_batch_and_gives_the_same_figure():
+@pytest.mark.parametrize(
+    "error",
+    [
+        None,
+        "Invalid buffer size: 27.02 GB",
+        "MPS backend out of memory (MPS allocated: 17.1 GB)",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_out_of_memory_halves_the_batch_and_gives_the_same_figure(error):
     with pytest.warns(ppl.PplWarning, match="Out of memory"):
-        result = with_room_for(100).score(DOCUMENTS)
+        result = with_room_for(100, error).score(DOCUMENTS)
     expected = sum(float(tiny.plain_nll(tiny.model(), ids).sum()) for ids in DOCUMENTS)
     assert (result.nll, result.tokens) == (pytest.approx(expected, rel=1e-5), 12 * 39)
 
@@ -55,6 +66,13 @@ def test_batches_keep_to_the_budget_and_are_under_a_tenth_padding():
     result = scorer.score(documents)
     assert max(sizes) <= 1000
     assert result.tokens == sum(map(len, documents)) - len(documents) > 0.9 * sum(sizes)
+
+
+def test_a_job_gives_the_garbage_collector_its_settings_back():
+    before = gc.get_threshold()
+    with pytest.raises(ppl.PplError):
+        ppl.perplexity(tiny.model(), [[5, 6], [5, 10_000]])
+    assert gc.get_threshold() == before
 
 
 def test_the_head_never_computes_more_than_one_row_of_logits():

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import ByT5Tokenizer, Gemma2Config, Gemma2ForCausalLM
@@ -275,3 +276,17 @@ def test_a_model_in_16_bits_is_stored_in_16_bits(tmp_path):
     save(model, FEW, tmp_path)
     assert {load_file(file)["hidden"].dtype for file in states(tmp_path)} == {torch.bfloat16}
     assert ppl.compare(tmp_path, model, FEW, other_tokenizer=TOKENIZER).kl < 1e-6
+
+
+def test_a_full_disk_on_the_saving_thread_stops_the_run_and_it_resumes(tmp_path, monkeypatch):
+    def full(*_):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    scorer, text = ppl.Scorer(tiny.model(), tiny.tokenizer()), tiny.prose(50)
+    with monkeypatch.context() as patch:
+        patch.setattr("ppl.storage.tensor_files.save_file", full)
+        with pytest.raises(ppl.PplError, match="The disk is full"):
+            scorer.score(text, out=tmp_path, save_reference=True)
+    assert not (tmp_path / "result.json").exists()
+    scorer.score(text, out=tmp_path, save_reference=True)
+    assert ppl.compare(tmp_path, tiny.model(), text, tokenizer=tiny.tokenizer()).kl == pytest.approx(0, abs=1e-6)

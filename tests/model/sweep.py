@@ -79,6 +79,8 @@ def _with_shared_prefixes(scorer, model):
     return max(error for error, _ in found), found[0][1]
 
 
+# With cheap passes, sharing pays even where a tiny model's cache is large beside its activations.
+@mock.patch("ppl.scoring.batching.CPU_PASS_TOKENS", 16)
 def _sharing_error(scorer, model):
     texts = reference.branching()
     with (

@@ -31,7 +31,7 @@ from ppl.report.outputs import PageFile
 from ppl.scoring.team import join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
-from ppl.storage.manifest import is_saved_run
+from ppl.storage.manifest import Manifest, is_saved_run
 from ppl.storage.reference import Reference
 from ppl.storage.states import UnusableReferenceError
 from ppl.storage.tables import read_blocks
@@ -128,7 +128,7 @@ class _Contest:
         source = {"key": self._base.key(self._settings), "state": self._base.state(self._settings)}
         if self._of_first_process((folder / files.RESULT).exists()):
             reference = Reference(folder, trusts)
-            options, dtype = reference.completed(options), reference.model.dtype
+            options = reference.completed(options)
             saved = files.read_json(folder / _SOURCE) if (folder / _SOURCE).exists() else {}
             is_gone = source["state"] is None and self._base.is_gone and saved.get("key") == source["key"]
             if self._of_first_process(is_gone or (saved == source and source["state"] is not None)):
@@ -142,8 +142,11 @@ class _Contest:
         return Reference(folder, trusts)
 
     def _save_base(self, folder: Path, options: Options, dtype: str | None) -> None:
-        """Its dtype becomes that of every row."""
+        """Its dtype becomes that of every row, and stays once the folder has it."""
         self._say(f"Base: {self._base.label}")
+        if (folder / files.MANIFEST).exists():
+            with files.reading(folder / files.MANIFEST):
+                dtype = Manifest.read(folder).tracks[0]["models"][0]["dtype"]
         others = [Side(each.model, None, options) for each in self._others]
         base = Side(self._base.model, self._tokenizer, options, kept=self._kept)
         loaded = load_base(base.in_dtype(dtype or common_dtype([base, *others])), others)

@@ -69,6 +69,13 @@ class Side:
         """Unless it has one already."""
         if dtype not in DTYPES or self.options.dtype or not is_name(self.model):
             return self
+        if self.is_gguf and dtype != "float32":
+            warnings.warn(
+                f'"{self.model}" runs in {dtype}, like the model that it is compared with, which rounds its weights '
+                "a second time. To avoid that, save the reference or load the live model in float32.",
+                PplWarning,
+                stacklevel=1,
+            )
         return replace(self, options=replace(self.options, dtype=dtype))
 
     def with_base_model(self, base_model: Any) -> "Side":

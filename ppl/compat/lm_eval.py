@@ -13,7 +13,7 @@ from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.documents import utf8
-from ppl.model.overrides import without_hub_kernels
+from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
 from ppl.model.stored import Model
 from ppl.results import CompletionScore
 from ppl.scoring.batching import Batcher, default_batch_tokens
@@ -29,8 +29,6 @@ with importing("lm_eval", "lm-eval"):
     from tqdm import tqdm
 
 NAME = "fused"
-# With any of these arguments, the user has asked for code from the hub or has allowed it.
-_ASKING_FOR_KERNELS = ("trust_remote_code", "use_kernels", "attn_implementation", "experts_implementation")
 Ids = list[int]
 # A request's context and continuation as text, if it has them, and as token ids.
 Pair = tuple[tuple[str, str] | None, Ids, Ids]
@@ -42,8 +40,7 @@ class FusedLM(HFLM):
     def __init__(self, pretrained: Any, *arguments: Any, share_prefixes: bool = True, **options: Any) -> None:
         _refuse_unsupported(options)
         self.share_prefixes = share_prefixes
-        is_asked = not isinstance(pretrained, str) or any(options.get(name) for name in _ASKING_FOR_KERNELS)
-        with without_hub_kernels(is_asked):
+        with without_hub_kernels(not isinstance(pretrained, str) or _asks_for_kernels(options)):
             super().__init__(pretrained, *arguments, **options)
             self._checked = self.model, load(self.model, None, Options()).model
 
@@ -182,6 +179,11 @@ class FusedLM(HFLM):
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder.of(self.tokenizer)
+
+
+def _asks_for_kernels(options: dict[str, Any]) -> bool:
+    is_named = any(needs_download(name, options.get(name)) for name in KERNEL_SETTINGS)
+    return is_named or bool(options.get("trust_remote_code") or options.get("use_kernels"))
 
 
 def _refuse_unsupported(options: dict[str, Any]) -> None:

@@ -21,15 +21,11 @@ from ppl.model import live
 from ppl.model.adapters import SavedAdapter
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
+from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
-# A config may name others, which transformers would download.
-_BUILT_IN = {
-    "attn_implementation": ("eager", "sdpa", "flex_attention"),
-    "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
-}
 
 
 def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
@@ -88,8 +84,8 @@ def _without_downloaded_kernels(config: Any) -> dict[str, Any]:
     """The keywords that replace each setting of this config for which transformers would download a kernel."""
     keywords: dict[str, Any] = {}
     for part in _with_inner_configs(config):
-        for name, built_in in _BUILT_IN.items():
-            if getattr(part, f"_{name}", None) not in (None, *built_in):
+        for name in KERNEL_SETTINGS:
+            if needs_download(name, getattr(part, f"_{name}", None)):
                 keywords[name] = None
         settings = getattr(part, "quantization_config", None)
         if isinstance(settings, dict) and settings.get("quant_method") in _NEED_HUB_KERNELS:

@@ -1,7 +1,8 @@
 """Functions of transformers that are replaced while we load or run a model. Other threads keep the originals."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, NoReturn
@@ -12,21 +13,40 @@ from transformers.integrations import hub_kernels
 
 from ppl.errors import PplError, option
 
+# The settings of a model that choose a kernel, and those of their values that are built in.
+KERNEL_SETTINGS = {
+    "attn_implementation": ("eager", "sdpa", "flex_attention"),
+    "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
+}
+
 
 class HubKernelError(PplError, FileNotFoundError):
     """Also a missing file, since transformers then falls back to PyTorch where it can."""
 
 
-def without_hub_kernels(is_trusted: bool) -> AbstractContextManager[None]:
+@contextmanager
+def without_hub_kernels(is_trusted: bool) -> Iterator[None]:
     """Quantizers, some architectures and a config's own settings download kernels, whatever `use_kernels` says."""
 
-    def refuse(repository: str, *_: Any, **__: Any) -> NoReturn:
+    def refuse(repository: Any, *_: Any, **__: Any) -> NoReturn:
         raise HubKernelError(
-            f'This model needs the kernel "{repository}", which is code from the hub. '
-            f"If you trust that code, pass {option('trust_remote_code', True)}."
+            f'This model needs the kernel "{getattr(repository, "_repo_id", repository)}", which is code from the '
+            f"hub. If you trust that code, pass {option('trust_remote_code', True)}."
         )
 
-    return nullcontext() if is_trusted else _replaced(hub_kernels, "get_kernel_hub", refuse)
+    # transformers has imported that package, if it is installed.
+    kernels = sys.modules.get("kernels")
+    downloaders = [(hub_kernels, "get_kernel_hub"), (kernels, "get_kernel")]
+    downloaders += [(getattr(kernels, name, None), "load") for name in ("LayerRepository", "FuncRepository")]
+    with ExitStack() as stack:
+        for owner, name in () if is_trusted else downloaders:
+            stack.enter_context(_replaced(owner, name, refuse))
+        yield
+
+
+def needs_download(setting: str, value: object) -> bool:
+    """Whether this value of one of the `KERNEL_SETTINGS` may name a kernel on the hub."""
+    return value not in (None, *KERNEL_SETTINGS[setting])
 
 
 @contextmanager

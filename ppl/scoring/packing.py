@@ -49,18 +49,22 @@ def pack(inputs: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> Packed:
 
 
 def cut_into_rows(
-    lengths: np.ndarray, shared: np.ndarray, widest: int, row_cost: float
+    lengths: np.ndarray, shared: np.ndarray, loads: np.ndarray, widest: int, row_cost: float
 ) -> list[tuple[int, int, int]]:
     """The first window, the one after the last, and the width of each row. The windows are in sorted order.
 
     `shared` counts the tokens that each window has in common with the one before. A row that begins there must
     read them again, and a wide row costs more in attention. Each row ends where the two cost least for each token.
+    A row's `loads` add up to at most 1.
     """
     reached, repeated = (lengths - shared).cumsum(), np.append(shared[1:], 0)
+    loaded = np.append(0, loads.cumsum())
     rows, first = [], 0
     while first < len(lengths):
         before = reached[first] - lengths[first]
-        last = max(int(reached.searchsorted(before + widest, side="right")), first + 1)
+        narrow_enough = reached.searchsorted(before + widest, side="right")
+        light_enough = loaded.searchsorted(loaded[first] + 1, side="right") - 1
+        last = max(int(min(narrow_enough, light_enough)), first + 1)
         widths = reached[first:last] - before
         costs = (repeated[first:last] + row_cost + _ROW_PADDING) / widths + widths / PAIRS_PER_TOKEN
         best = int(costs.argmin())

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ppl.model.cache import CacheSize
+from ppl.model.cache import ACTIVATIONS, CacheSize
 from ppl.scoring.batching import Batcher
 from ppl.scoring.packing import PAIRS_PER_TOKEN, WIDEST_ROW, cut_into_rows
 from ppl.scoring.prefixes import CACHED_PER_TOKEN, Prefix, SortedInputs
 
 # Each level of prefixes keeps its cache while those below it are read.
 _MOST_LEVELS = 6
+# This many token ids on the host count as much as one hidden state.
+_IDS_PER_STATE = 64
 # A prefix, with the row of the parent pass from which it goes on.
 Branch = tuple[int, Prefix]
 
@@ -61,6 +63,8 @@ class Planner:
     # Windows of at most this length may be packed.
     longest_packed: int = 0
     inputs: SortedInputs = field(default_factory=lambda: SortedInputs.of({}))
+    # For each window, the hidden states that it takes to the head. Those of a shared token are copied for each.
+    scored: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def passes(
         self, prefixes: Sequence[Prefix], level: int = 0, start: int = 0, held: float = 0
@@ -158,18 +162,23 @@ class Planner:
     def _packed(
         self, windows: dict[int, list[int]], level: int, start: int, room: float, widest: int
     ) -> Iterator[Pass]:
+        # Many windows can stand in few tokens, so their states and their ids must fit the budget too.
+        loads = np.maximum(self.scored, self.lengths / _IDS_PER_STATE) / (ACTIVATIONS * room)
         rows: list[tuple[int, int, np.ndarray]] = []
         for parent, own in windows.items():
             inputs = self.inputs.among(own)
             lengths, shared = self.lengths[inputs.windows] - start, np.maximum(inputs.shared - start, 0)
-            for first, stop, width in cut_into_rows(lengths, shared, widest, start / CACHED_PER_TOKEN):
+            for first, stop, width in cut_into_rows(
+                lengths, shared, loads[inputs.windows], widest, start / CACHED_PER_TOKEN
+            ):
                 rows.append((width, parent, inputs.windows[first:stop]))
         rows.sort(key=lambda row: -row[0])
         widths, done = np.array([width for width, _, _ in rows]), 0
+        loaded = np.cumsum([0, *(loads[members].sum() for _, _, members in rows)])
         while done < len(rows):
-            _, parents, members = zip(
-                *rows[done : done + self._rows_that_fit(widths[done:], start, room)], strict=True
-            )
+            light_enough = max(int(loaded.searchsorted(loaded[done] + 1, side="right")) - 1, done + 1)
+            count = self._rows_that_fit(widths[done:light_enough], start, room)
+            _, parents, members = zip(*rows[done : done + count], strict=True)
             numbers = np.repeat(np.arange(len(members)), [len(each) for each in members])
             stop = start + int(widths[done])
             yield Pass(np.concatenate(members), np.array(parents)[numbers], level, start, stop, rows=numbers)

@@ -58,8 +58,12 @@ def plan(track: Track, table: WindowTable, windows: np.ndarray, header: np.ndarr
     # A few-shot header is usually still there from the unit before.
     held = b"" if header is None else header.astype(np.int32).tobytes()
     has_header = held and len(sources) == len(windows) and all(input.startswith(held) for input in sources)
+    scored = table.stop - table.first_target
+    for source, same in twins.items():
+        scored[source] = scored[same].sum()
     planner = replace(
         planner,
+        scored=scored,
         longest_packed=min(model.continuer.longest_packed for model in models) if sources else 0,
         inputs=SortedInputs.of(sources),
     )

@@ -7,9 +7,10 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from ppl.core.signature import DIGEST_CHARACTERS
+from ppl.tokenizing.pieces import Reach
 
 # Stands in for the special token before a stretch of text.
 MARKER = "\ue000fused-ppl\ue000"
@@ -57,6 +58,15 @@ class Definition:
         for id, token in self.plain.get_added_tokens_decoder().items():
             sizes[id] = len(token.content.encode())
         return sizes
+
+    @cached_property
+    def reach(self) -> Reach:
+        """Unigram picks the best cut of a whole word, and a pattern that looks ahead can count from a word's end."""
+        added = self.plain.get_added_tokens_decoder().values()
+        splitter = self.plain.pre_tokenizer
+        looks_ahead = splitter is not None and b"(?=" in splitter.__getstate__()
+        longest = max((len(token.content.encode()) for token in added), default=0)
+        return Reach(longest, looks_ahead or isinstance(self.plain.model, models.Unigram))
 
     @cached_property
     def digest(self) -> str:

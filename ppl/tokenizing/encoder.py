@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 from ppl.errors import PplError
 from ppl.inputs.documents import shared_length
 from ppl.tokenizing.definition import MARKER, Definition, digest_of
-from ppl.tokenizing.pieces import NARROW_MARGIN, Encoded, in_pieces, with_shared_headers
+from ppl.tokenizing.pieces import Encoded, in_pieces, with_shared_headers
 
 # A longer text is tokenized in pieces.
 LONG_TEXT_BYTES = 1 << 17
@@ -154,14 +154,11 @@ class RustEncoder(Encoder):
     def _backend(self, parse_special: bool) -> Tokenizer:
         return self._definition.parsing if parse_special else self._definition.plain
 
-    @cached_property
-    def _margin(self) -> int:
-        added = self._definition.plain.get_added_tokens_decoder().values()
-        return max([NARROW_MARGIN, *(len(token.content.encode()) for token in added)])
-
     def _encode(self, texts: Sequence[bytes], backend: Tokenizer) -> list[Encoded]:
         short = [text for text in texts if len(text) <= LONG_TEXT_BYTES]
-        encoded = iter(with_shared_headers(partial(self._in_one_call, backend), short, self._margin))
+        encoded = iter(
+            with_shared_headers(partial(self._in_one_call, backend), short, self._definition.reach)
+        )
         return [
             next(encoded if len(text) <= LONG_TEXT_BYTES else self._long(text, backend, first_stop=len(text)))
             for text in texts
@@ -172,7 +169,7 @@ class RustEncoder(Encoder):
         # These grow in place, where a list of pieces would be held twice while it is joined.
         id_bytes, end_bytes, stop = bytearray(), bytearray(), first_stop
         offset_type = np.int32 if len(text) < 1 << 31 else np.int64
-        for piece in in_pieces(partial(self._in_one_call, backend), text, self._margin):
+        for piece in in_pieces(partial(self._in_one_call, backend), text, self._definition.reach):
             id_bytes += piece.ids.tobytes()
             end_bytes += piece.ends.astype(offset_type).tobytes()
             if len(piece.ids) and stop <= piece.ends[-1] <= len(text) // 2:

@@ -21,7 +21,7 @@ from ppl.core.utf8 import character_start, shared_bytes
 PIECE_BYTES = 1 << 13
 _PIECES_PER_CORE = 8
 # Nearly every tokenizer cuts at a lone space, so a seam there needs only a narrow margin. Others need a wide one.
-NARROW_MARGIN, _WIDE_MARGIN = 32, 512
+_NARROW_MARGIN, _WIDE_MARGIN = 32, 512
 _LAST_LONE_SPACE = re.compile(rb".*\S(\s)\S", re.DOTALL)
 _LEAST_HEADER_BYTES = 256
 # Set once nobody waits for the ids any more, as after Ctrl-C.
@@ -47,6 +47,20 @@ class Encoded:
 Encode = Callable[[Sequence[bytes]], list[Encoded]]
 
 
+@dataclass(frozen=True)
+class Reach:
+    """How far back the text after a place can change a tokenizer's tokens."""
+
+    # The bytes of its longest added token.
+    added: int
+    # Whether it can do so through a whole word, however long. Two pieces might then agree, and both be wrong.
+    spans_words: bool
+
+    @property
+    def margin(self) -> int:
+        return max(self.added, _NARROW_MARGIN)
+
+
 @dataclass(frozen=True, slots=True)
 class _Seam:
     """Where one piece hands over to the next. The later one starts at `start`, and both read a margin past `stop`."""
@@ -56,11 +70,14 @@ class _Seam:
     stop: int
 
     @classmethod
-    def before(cls, text: bytes, end: int, margin: int) -> "_Seam":
+    def before(cls, text: bytes, end: int, reach: Reach) -> "_Seam":
+        """One that has no room between `at` and `stop` never holds."""
+        margin = reach.margin
         space = _LAST_LONE_SPACE.match(text, max(end - 2 * margin - _WIDE_MARGIN, 0), end - 2 * margin)
         margin = margin if space else max(margin, _WIDE_MARGIN)
         at = space.start(1) if space else end - 2 * margin
-        return cls(character_start(text, max(at - margin, 0)), at, at + margin)
+        stop = at if reach.spans_words and not space else at + margin
+        return cls(character_start(text, max(at - margin, 0)), at, stop)
 
     def holds(self, earlier: Encoded, later: Encoded) -> bool:
         """One piece lacks what follows, and the other what came before. If they agree here, neither needed it."""
@@ -71,11 +88,11 @@ class _Seam:
         )
 
 
-def in_pieces(encode: Encode, text: bytes, margin: int) -> Iterator[Encoded]:
-    """The tokens of a long text, one stretch after another. `margin` must hold any added token."""
-    size = max(PIECE_BYTES, 8 * margin)
+def in_pieces(encode: Encode, text: bytes, reach: Reach) -> Iterator[Encoded]:
+    """The tokens of a long text, one stretch after another."""
+    size = max(PIECE_BYTES, 8 * reach.margin)
     stops = [*(character_start(text, at) for at in range(size, len(text), size)), len(text)]
-    seams = [_Seam.before(text, stop, margin) for stop in stops[:-1]]
+    seams = [_Seam.before(text, stop, reach) for stop in stops[:-1]]
 
     def encoded(spans: Sequence[tuple[int, int]]) -> list[Encoded]:
         if (event := abandoned.get()) and event.is_set():
@@ -104,7 +121,7 @@ def in_pieces(encode: Encode, text: bytes, margin: int) -> Iterator[Encoded]:
     yield current.between(done, len(text))
 
 
-def with_shared_headers(encode: Encode, texts: Sequence[bytes], margin: int) -> list[Encoded]:
+def with_shared_headers(encode: Encode, texts: Sequence[bytes], reach: Reach) -> list[Encoded]:
     """A text that begins like another takes that one's first tokens, and only its rest is tokenized."""
     # In sorted order, a text has most in common with its neighbour.
     order = sorted(
@@ -113,8 +130,8 @@ def with_shared_headers(encode: Encode, texts: Sequence[bytes], margin: int) -> 
     rests, links = list(texts), []
     for earlier, later in pairwise(order):
         if texts[later].startswith(texts[earlier][:_LEAST_HEADER_BYTES]):
-            seam = _Seam.before(texts[later], shared_bytes(texts[earlier], texts[later]), margin)
-            if seam.start:
+            seam = _Seam.before(texts[later], shared_bytes(texts[earlier], texts[later]), reach)
+            if seam.start and seam.at < seam.stop:
                 rests[later] = texts[later][seam.start :]
                 links.append((earlier, later, seam))
     encoded = encode(rests)

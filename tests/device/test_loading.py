@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -77,6 +78,22 @@ def test_a_layer_that_fetches_a_kernel_needs_trust(saved):
             ppl.Scorer(saved / "base", trust_remote_code=True)
 
 
+@pytest.mark.skipif(not hasattr(hub_kernels, "get_kernel_hub"), reason="needs the kernels package")
+def test_nothing_asks_the_hub_for_a_kernel_as_an_architecture_is_imported_or_configured(saved, tmp_path):
+    """GPT-Neo's module looks for flash attention. Nothing else in this process has imported it."""
+    from ppl.compat.lm_eval import FusedLM
+
+    neo = with_config(saved / "base", tmp_path / "neo", model_type="gpt_neo", num_hidden_layers=24)
+    asking = with_config(saved / "base", tmp_path / "asking", attn_implementation="someone/kernel")
+    with simulated.running(), mock.patch("huggingface_hub.HfApi.__init__", side_effect=OSError) as client:
+        with pytest.raises(ppl.PplError):
+            ppl.Scorer(neo)
+        assert "transformers.models.gpt_neo.modeling_gpt_neo" in sys.modules
+        with pytest.raises(ValueError, match='needs the kernel "someone/kernel"'):
+            FusedLM(str(asking), device="cpu", experts_implementation="eager")
+    assert not client.called
+
+
 def test_lm_evals_model_loads_with_no_hub(saved):
     from lm_eval.api.instance import Instance
 
@@ -124,6 +141,16 @@ def test_all_rows_of_a_leaderboard_keep_the_dtype_of_its_first_call(saved, tmp_p
         for names in (["bfloat16", first], ["bfloat16", "base.gguf", "float16", "other"]):
             board = ppl.leaderboard([saved / name for name in names], texts(2), out=tmp_path)
             assert set(dtypes(board.base, *(each.other for each in board.comparisons))) == {expected}
+
+
+def test_an_unfinished_leaderboard_keeps_its_dtype_and_says_what_that_does_to_a_gguf_file(saved, tmp_path):
+    with simulated.running():
+        stopping = mock.patch("ppl.storage.folder.RunFolder.merge", side_effect=KeyboardInterrupt)
+        with stopping, pytest.raises(KeyboardInterrupt):
+            ppl.leaderboard([saved / "bfloat16", saved / "other"], texts(2), out=tmp_path)
+        with pytest.warns(ppl.PplWarning, match="base.gguf.* runs in bfloat16"):
+            board = ppl.leaderboard([saved / "bfloat16", saved / "base.gguf"], texts(2), out=tmp_path)
+    assert dtypes(board.base, board.comparisons[0].other) == ["bfloat16"] * 2
 
 
 @contextmanager

@@ -35,8 +35,9 @@ def test_the_planned_rows_are_as_wide_as_their_distinct_beginnings(windows, step
     inputs = SortedInputs.of(sources).among(list(sources.values())[::step])
     chosen = [windows[number] for number in inputs.windows]
     lengths = np.array([len(ids) for ids in chosen])
-    rows = cut_into_rows(lengths, inputs.shared, widest, row_cost=0)
+    rows = cut_into_rows(lengths, inputs.shared, np.full(len(lengths), 0.25), widest, row_cost=0)
     assert [at for first, stop, _ in rows for at in range(first, stop)] == list(range(len(chosen)))
     for first, stop, width in rows:
+        assert stop - first <= 4
         packed = pack(as_array(chosen[first:stop]), lengths[first:stop], np.zeros(stop - first, int))
         assert width == len(beginnings(chosen[first:stop])) == packed.ids.size <= widest

@@ -290,16 +290,19 @@ def test_lm_evals_model_shares_too():
         assert (positions(shapes) < sum(map(len, TASK)) / 2) == shares
 
 
-def test_many_copies_of_a_document_do_not_reach_the_head_at_once(monkeypatch):
+@pytest.mark.parametrize("endings", [1, 200])
+def test_many_copies_of_a_document_do_not_reach_the_head_at_once(endings, monkeypatch):
+    """They may differ in their last tokens, which one packed row can hold."""
+    texts = [[*TASK[0][:100], 20 + number % endings, 17] for number in range(200)]
     model, figures_by_model = tiny.model(context=128), loop.figures_by_model
 
     def with_little_room(paths, rows, *others):
-        if len(rows[0]) > 2000:
+        if len(rows[0]) > 16 * 128:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return figures_by_model(paths, rows, *others)
 
     monkeypatch.setattr(loop, "figures_by_model", with_little_room)
     with reference.body_inputs(model) as shapes:
-        result = ppl.perplexity(model, TASK[:1] * 200, bos="never", batch_tokens=128)
-    assert result.nll == pytest.approx(200 * reference.own_nll(model, TASK[:1]).sum(), rel=1e-6)
+        result = ppl.perplexity(model, texts, bos="never", batch_tokens=128)
+    assert result.nll == pytest.approx(reference.own_nll(model, texts).sum(), rel=1e-6)
     assert positions(shapes) < 20 * len(TASK[0])

@@ -289,4 +289,6 @@ def test_a_full_disk_on_the_saving_thread_stops_the_run_and_it_resumes(tmp_path,
             scorer.score(text, out=tmp_path, save_reference=True)
     assert not (tmp_path / "result.json").exists()
     scorer.score(text, out=tmp_path, save_reference=True)
-    assert ppl.compare(tmp_path, tiny.model(), text, tokenizer=tiny.tokenizer()).kl == pytest.approx(0, abs=1e-6)
+    assert ppl.compare(tmp_path, tiny.model(), text, tokenizer=tiny.tokenizer()).kl == pytest.approx(
+        0, abs=1e-6
+    )

@@ -51,6 +51,14 @@ def digits_in_threes_from_the_right():
     return backend
 
 
+def unigram():
+    """The best cut of a run of one character depends on the whole run's length."""
+    scores = {"<unk>": -20.0, "=": -5.0, "===": -5.3, "=" * 7: -5.9, "a=": -4.1, "a==": -4.2, "a": -3.0}
+    backend = Tokenizer(models.Unigram(list(scores.items()), 0))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return backend
+
+
 def with_a_long_added_token():
     backend = tiny.tokenizer().backend_tokenizer
     backend.add_tokens([TEXTS["prose"][at : at + 150] for at in range(0, 20_000, 400)])
@@ -65,6 +73,7 @@ def with_a_long_added_token():
         sentencepiece_like,
         digits_in_threes,
         digits_in_threes_from_the_right,
+        unigram,
         with_a_long_added_token,
         real("distilbert/distilgpt2"),
         real("EleutherAI/pythia-70m"),
@@ -90,7 +99,7 @@ def library_ids(encoder, text):
 def test_pieces_give_the_ids_and_bytes_of_one_call(encoder, monkeypatch, tokenized_texts):
     wholes = {name: encoder.encode([text.encode()])[0] for name, text in TEXTS.items()}
     monkeypatch.setattr("ppl.tokenizing.encoder.LONG_TEXT_BYTES", 0)
-    monkeypatch.setattr("ppl.tokenizing.pieces.PIECE_BYTES", 2048)
+    monkeypatch.setattr("ppl.tokenizing.pieces.PIECE_BYTES", 2100)
     for name, text in TEXTS.items():
         tokenized_texts.clear()
         (encoded,) = encoder.encode([text.encode()])

@@ -9,7 +9,7 @@ from typing import Any
 from ppl.results import Interval, json_ready
 
 _FIGURES = ("accuracy", "interval", "accuracy_per_byte", "margin", "ties")
-_ABOUT = ("signature", "model", "skipped_rows", "cut_documents")
+_ABOUT = ("signature", "model", "skipped_rows", "cut_documents", "warnings")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,7 @@ class Choices:
     cut_documents: int = 0
     # For each field of `group_by`, the items of each of its values.
     groups: Mapping[str, Mapping[str, "Choices"]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def accuracy(self) -> float:
@@ -90,7 +91,7 @@ class Choices:
             name: {value: group._figures() for value, group in groups.items()}
             for name, groups in self.groups.items()
         }
-        about = {name: getattr(self, name) for name in _ABOUT}
+        about = {name: json_ready(getattr(self, name)) for name in _ABOUT}
         return self._figures() | about | {"groups": groups, "items": [item.to_dict() for item in self.items]}
 
     def _figures(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What comparing two models returns."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from ppl.results import Interval, Result, each_group, exp, json_ready
 
 _SUMMARY = ("ratio", "ratio_interval", "winner", "verdict", "per", "kl", "kl_percentiles", "top1_agreement")
 # Runs of format 1 lack these.
-_LATER = ("kl_interval", "delta_p_mean", "delta_p_rms")
+_LATER = ("kl_interval", "delta_p_mean", "delta_p_rms", "has_other_ids", "warnings")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,15 @@ class Comparison:
     delta_p_rms: float | None = None
     # For each field of `group_by` and each of its values: the results, the ratio, the mean KL and the agreement.
     groups: Mapping[str, Mapping[str, "Comparison"]] | None = field(default=None, hash=False)
+    # Whether the other model read with the base's tokenizer, though its own gives this text other ids.
+    has_other_ids: bool = False
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.base.warnings + self.other.warnings))
+
+    def with_warnings(self, warnings: tuple[str, ...]) -> "Comparison":
+        return replace(self, base=self.base.with_warnings(warnings), other=self.other.with_warnings(warnings))
 
     @property
     def ratio(self) -> float:
@@ -137,6 +146,7 @@ class Comparison:
             figures.get("delta_p_mean"),
             figures.get("delta_p_rms"),
             each_group(cls.from_dict, figures.get("groups")),
+            figures.get("has_other_ids", False),
         )
 
     def divergence_lines(self) -> Iterator[tuple[str, str]]:
@@ -163,6 +173,7 @@ class Comparison:
         for side, result in (("Base", self.base), ("Other", self.other)):
             size = "" if result.size_in_words is None else f"; {result.size_in_words}"
             lines.append((side, f"perplexity {result.perplexity:.4f}{size}"))
+        lines += [("Warning", warning) for warning in self.warnings]
         return "\n".join(f"{label:<18}{text}" for label, text in lines)
 
     def __repr__(self) -> str:

@@ -1,12 +1,15 @@
 """What the evaluator raises and warns, and how a message names an option."""
 
 import shlex
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _on_command_line = ContextVar("on_command_line", default=False)
+# The ordered sets that record each warning. None silences warnings.
+_records: ContextVar[tuple[dict[str, None], ...] | None] = ContextVar("records", default=())
 # The CPU's and Apple's allocators raise a plain RuntimeError, and so do cuBLAS, cuDNN and their kin.
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -37,6 +40,44 @@ class PageError(PplError):
 
 class PplWarning(UserWarning):
     """The run goes on, but the user should know how."""
+
+
+def warn(message: str) -> None:
+    """Show a warning, and record it for the result. Python's filters decide only whether it is shown."""
+    if _records.get() is not None:
+        record_warnings([message])
+        warnings.warn(message, PplWarning, stacklevel=2)
+
+
+def record_warnings(messages: Sequence[str]) -> None:
+    """For those that have been shown already, by an earlier call or by another process."""
+    for record in _records.get() or ():
+        record.update(dict.fromkeys(messages))
+
+
+@contextmanager
+def recording_warnings() -> Iterator[None]:
+    """Inside this block, `recorded_warnings` gives those of this block and of any around it."""
+    record = dict.fromkeys(recorded_warnings())
+    token = _records.set((*(_records.get() or ()), record))
+    try:
+        yield
+    finally:
+        _records.reset(token)
+
+
+def recorded_warnings() -> tuple[str, ...]:
+    records = _records.get()
+    return tuple(records[-1]) if records else ()
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    token = _records.set(None)
+    try:
+        yield
+    finally:
+        _records.reset(token)
 
 
 def not_causal(what: str) -> PplError:

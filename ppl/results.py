@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 Interval = tuple[float, float]
@@ -66,6 +66,8 @@ class Result:
     # The size of the model's weight files. A live model has none, and an adapter has no bits per weight.
     model_bytes: int | None = field(default=None, compare=False)
     bits_per_weight: float | None = field(default=None, compare=False)
+    # What the run warned of. A group has none of its own.
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def mean_nll(self) -> float:
@@ -110,6 +112,10 @@ class Result:
         bits = "" if self.bits_per_weight is None else f", {self.bits_per_weight:.2f} bits per weight"
         return binary_units(self.model_bytes) + bits
 
+    def with_warnings(self, warnings: tuple[str, ...]) -> "Result":
+        """With these after its own."""
+        return replace(self, warnings=tuple(dict.fromkeys(self.warnings + warnings)))
+
     def to_dict(self) -> dict[str, Any]:
         """Every figure, ready for strict JSON. A breakdown that was not asked for has no key."""
         names = (*_DERIVED, *(each.name for each in fields(self) if each.name not in _BREAKDOWNS))
@@ -124,7 +130,7 @@ class Result:
     @classmethod
     def from_dict(cls, figures: Mapping[str, Any]) -> "Result":
         values = {each.name: figures[each.name] for each in fields(cls) if each.name in figures}
-        values["nll"] = float(values["nll"])
+        values["nll"], values["warnings"] = float(values["nll"]), tuple(values.get("warnings", ()))
         if values.get("interval") is not None:
             values["interval"] = tuple(map(float, values["interval"]))
         if values.get("llama_cpp_error") is not None:

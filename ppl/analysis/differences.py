@@ -1,7 +1,6 @@
 """Compare one model of a run with the first."""
 
 import math
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +11,11 @@ from ppl.analysis.gaps import DocumentGaps, TokenGaps, place_of
 from ppl.analysis.totals import Evaluation
 from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
-from ppl.errors import PplWarning
+from ppl.errors import PplError, warn
 from ppl.results import each_group
 from ppl.scoring.figures import Figures
 
+_MOST_UNSHARED_BYTES = 0.001
 _PERCENTILES = (50, 90, 99, 99.9, 100)
 # Percentiles come from a histogram over the logarithm of KL, whose bins are 0.23% wide.
 _LEAST_POWER, _MOST_POWER = -10, 4
@@ -99,14 +99,17 @@ class Differences(Collector):
         whole = replace(whole, top_documents=self._documents.toward(gap), groups=groups)
         if whole.per == "token":
             return replace(whole, **self._agreement.figures(), top_tokens=self._tokens.toward(gap))
-        if base.bytes != other.bytes:
-            warnings.warn(
-                f"The models scored different bytes ({base.bytes} and {other.bytes}), which skews the ratio: "
-                "a token across the end of a prompt is scored whole. Move a prompt's last space or "
-                "part of a word to its completion.",
-                PplWarning,
-                stacklevel=6,
+        if base.bytes and other.bytes and base.bytes != other.bytes:
+            problem = (
+                f"The models scored different bytes ({base.bytes:,} and {other.bytes:,}), since a token across "
+                "the end of a prompt is scored whole."
             )
+            if abs(base.bytes - other.bytes) > _MOST_UNSHARED_BYTES * base.bytes:
+                raise PplError(
+                    f"{problem} That would skew the ratio. Move a prompt's last space or part of a word to its "
+                    "completion."
+                )
+            warn(f"{problem} Each model's loss is divided by its own bytes.")
         return whole
 
     def _of_totals(self, evaluation: Evaluation) -> Comparison:

@@ -38,12 +38,16 @@ class Standing:
     def is_by_byte(self) -> bool:
         return self.comparison is not None and self.comparison.per == "byte"
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return () if self.result is None else self.result.warnings
+
     def to_dict(self) -> dict[str, Any]:
         """The row's figures, ready for strict JSON. Every row has the same keys."""
         figures = {name: getattr(self, name) for name in ("rank", "model", "is_base", "tied_with_above")}
         figures |= {name: getattr(self.result, name, None) for name in _OF_RESULT}
         figures |= {name: getattr(self.comparison, name, None) for name in _OF_COMPARISON}
-        return json_ready(figures | {"error": self.error})
+        return json_ready(figures | {"error": self.error, "warnings": self.warnings})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From token figures to each model's totals, and from those to its result."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import numpy as np
 from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
 from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option, warn
 from ppl.inputs.corpus import Tally
 from ppl.model.stored import Model
 from ppl.results import PositionBin, Result, each_group, exp
@@ -96,27 +95,28 @@ class Evaluation:
     def results(self) -> list[Result]:
         return [self.result(number) for number in range(len(self.totals))]
 
-    def warn_of_cut_documents(self) -> None:
+    def warn_of_reading(self) -> None:
         for model, totals in zip(self._models, self.totals, strict=True):
             if cut := totals.counts.cut_documents:
-                warnings.warn(
+                warn(
                     f"{cut:,} of the chats and completions did not fit in one window, so their later tokens were "
-                    f"scored without their beginning. {_window_advice(totals.counts.window_needed, model)}",
-                    PplWarning,
-                    stacklevel=1,
+                    f"scored without their beginning. {_window_advice(totals.counts.window_needed, model)}"
+                )
+            if mentioning := totals.counts.mentioning_documents:
+                warn(
+                    f"Texts that spell out special tokens, which are read as ordinary text: {mentioning:,}. "
+                    f"To read them as tokens, use {option('special_tokens', 'parse')}."
                 )
 
     def warn(self) -> None:
         """Of figures that are right for what was asked, but probably not what the user meant."""
-        self.warn_of_cut_documents()
+        self.warn_of_reading()
         for model, totals in zip(self._models, self.totals, strict=True):
             if totals.nll > totals.tokens * math.log(model.path.width) * (1 + _ROUNDING):
-                warnings.warn(
+                warn(
                     f"The loss is above that of a uniform guess among the {model.path.width:,} tokens of "
                     f"{model.name}. Check that the tokenizer is this model's, "
-                    f"and whether it needs {option('bos', 'window')}.",
-                    PplWarning,
-                    stacklevel=1,
+                    f"and whether it needs {option('bos', 'window')}."
                 )
 
     def result(self, number: int) -> Result:
@@ -129,7 +129,7 @@ class Evaluation:
         return Result(
             nll=totals.nll,
             tokens=totals.tokens,
-            signature=str(self._signature(track, model, counts.bos_rules)),
+            signature=str(self._signature(track, model, counts)),
             interval=totals.blocks.interval() or totals.documents.interval(LEAST_DOCUMENTS),
             bytes=totals.bytes if all_text else None,
             words=counts.words if all_text and totals.tokens == counts.tokens else None,
@@ -148,7 +148,9 @@ class Evaluation:
             by_position=None if self.by_position is None else self.by_position[number],
         )
 
-    def _signature(self, track: Track, model: Model, bos_rules: Sequence[str]) -> Signature:
+    def _signature(self, track: Track, model: Model, counts: Counts) -> Signature:
+        bos_rules, longest = counts.bos_rules, min(counts.window_needed, track.rules.for_prompts.window)
+        reading = "markup" if counts.markup_documents else track.rules.changed_reading
         encoder = track.tokenizer.encoder if self.corpus.kinds - {"ids"} else None
         has_plain_text = encoder is not None and self.corpus.kinds & {"text", "completion"}
         before, after = added_tokens(track.tokenizer.encoder, track.rules) if has_plain_text else ([], [])
@@ -157,10 +159,11 @@ class Evaluation:
             protocol=track.rules.protocol.name,
             window=track.rules.window,
             stride=max(track.rules.stride_under(rule, 1 + len(before)) for rule in bos_rules),
+            longest_window=longest if longest > track.rules.window else None,
             bos="+".join(bos_rules),
             prefix=None if set(bos_rules) == {"never"} else prefix,
             added=",".join(map(str, before + after)) or None,
-            special_tokens=None if encoder is None else track.rules.changed_reading,
+            special_tokens=None if encoder is None else reading,
             dtype=model.dtype,
             logits=model.rounded_logits,
             tokenizer=None if encoder is None else encoder.digest,

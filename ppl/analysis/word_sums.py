@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -46,6 +46,9 @@ class WordSums(Collector):
         return replace(totals, nll=totals.nll - self._added_nll, tokens=totals.tokens - self._added_tokens)
 
     def _words_of(self, document: Document, rows: Figures) -> Iterator[WordScore]:
+        lacks_first = document.kind == "text" and self._track.rules.bos == "never"
+        if lacks_first:
+            rows = _with_first_token(rows)
         has_added = self._track.rules.reads_last_token and document.kind != "chat"
         own = rows.take(slice(len(rows) - has_added))
         text, is_special = document.text.decode(), self._are_special(document, own)
@@ -65,7 +68,7 @@ class WordSums(Collector):
             may_go_on = has_added and not text[-1].isspace() and not is_special[-1] and own["bytes"][-1] > 0
             logprobs = self._corrected(logprobs, edges, rows, may_go_on)
         columns = (column.tolist() for column in (word_starts, word_ends, logprobs, np.diff(edges)))
-        for start, end, logprob, tokens in zip(*columns, strict=True):
+        for start, end, logprob, tokens in islice(zip(*columns, strict=True), lacks_first, None):
             yield WordScore(document.index, text[start:end], start, end, logprob, tokens, document.id)
 
     def _corrected(
@@ -100,6 +103,14 @@ class WordSums(Collector):
                     spellings[token].encode() in document.text[start : start + rows["bytes"][at]]
                 )
         return are_special
+
+
+def _with_first_token(rows: Figures) -> Figures:
+    """With a row for the text's unscored first token, which shows where the first word ends."""
+    rows = rows.take(np.append(0, np.arange(len(rows))))
+    rows["bytes"][0] = rows["offset"][0]
+    rows["position"][0] = rows["offset"][0] = 0
+    return rows
 
 
 def _stretches(text: bytes, rows: Figures, is_special: np.ndarray) -> Iterator[tuple[int, int]]:

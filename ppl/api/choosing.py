@@ -36,7 +36,7 @@ def choose(track: Track, options: Options, items: Any, separator: str | None, ch
     with started(corpus, [track], options.distributed, options.progress) as job:
         evaluation = to_end(flow(job, [scores], by_document=True))
     (result,) = evaluation.results()
-    evaluation.warn_of_cut_documents()
+    evaluation.warn_of_reading()
     whole = Choices(scores.done, result.signature, result.model, result.skipped_rows, result.cut_documents)
     groups = {
         name: {value: Choices(own, result.signature, result.model) for value, own in sorted(members.items())}

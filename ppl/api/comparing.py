@@ -11,13 +11,14 @@ from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
-from ppl.errors import PplError, option
+from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.reference import Reference, tokenizer_difference
 from ppl.tokenizing.encoder import Encoder
+from ppl.tokenizing.ids import takes_bos
 
 _EVERY_BYTE = "The models' tokenizers differ, so both must score every byte of the text"
 EVERY_BYTE_REFUSALS = {
@@ -26,6 +27,7 @@ EVERY_BYTE_REFUSALS = {
 }
 
 
+@recording_warnings()
 def compare(
     base: Any,
     other: Any,
@@ -71,9 +73,21 @@ def compare(
 
 def on_one_track(pair: Sequence[LoadedModel], texts: Any, options: Options, outputs: Outputs) -> Comparison:
     """For models that read alike."""
-    track, refusals = Track.of(pair, options), {}
-    templates = {str(encoder.tokenizer.chat_template) for encoder in _encoders(pair)}
-    if len(templates) > 1 and options.chat_template is None:
+    base, other = pair
+    encoders = _encoders(pair)
+    # A GGUF file stands for its source, whose template a converter may leave out or rewrite.
+    if other.own_encoder and bool(other.own_encoder.gguf_name) == bool(encoders[0].gguf_name):
+        encoders.append(other.own_encoder)
+    templates = [encoder.tokenizer.chat_template for encoder in encoders]
+    if (
+        templates
+        and not (templates[0] or base.rules or options.chat_template)
+        and isinstance(templates[-1], str)
+    ):
+        # The base has no template by which to know a text that the other's wrote.
+        base = replace(base, tokenizer=replace(base.tokenizer, chat_template=templates[-1]))
+    track, refusals = Track.of([base, other], options), {}
+    if len(set(map(str, templates))) > 1 and options.chat_template is None:
         refusals["chat"] = (
             "The models' chat templates differ, so they would not score the same text. "
             f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
@@ -111,8 +125,12 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     if len(encoders := _encoders(pair)) < 2:
         return True
     first, second = encoders
-    uses_prefix = first.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
+    uses_prefix = (
+        first.adds_bos or second.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
+    )
     same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
+    if options.protocol == SLIDING.name:
+        same_start |= all(each.adds_bos or each.has_bos_in_template for each in encoders)
     same_start &= first.added[0][1:] == second.added[0][1:]
     if PROTOCOLS[options.protocol].calls_tokenizer:
         same_start = first.added == second.added
@@ -127,5 +145,5 @@ def track_of_every_byte(loaded: LoadedModel, options: Options) -> Track:
     rules.check_scores_all(_EVERY_BYTE)
     if rules.protocol is not SLIDING or rules.bos != "auto":
         return track
-    bos = "document" if rules.overlaps and not track.tokenizer.encoder.adds_bos else "window"
+    bos = "document" if rules.overlaps and not takes_bos(track.tokenizer.encoder, rules) else "window"
     return replace(track, rules=replace(rules, bos=bos))

@@ -11,7 +11,7 @@ from ppl.analysis.collector import Collector, DocumentAdder, DocumentSums, Score
 from ppl.analysis.totals import Evaluation, Totals
 from ppl.api.prefetching import prefetch
 from ppl.api.tasks import score_task, tasks_of
-from ppl.errors import PplError, option
+from ppl.errors import PplError, option, record_warnings, recorded_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.model.sharding import check_shared_run
 from ppl.report.progress import Progress
@@ -131,9 +131,12 @@ def _rare_full_collections() -> Iterator[None]:
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:
     """The totals of all processes. Each collector takes in those of the other processes too."""
     about = job.corpus.digest, [track.rules for track in job.tracks]
-    gathered = job.team.gather((totals, collectors), about)
-    for rank, (_, theirs) in enumerate(gathered):
+    gathered = job.team.gather((totals, collectors, recorded_warnings()), about)
+    for rank, (_, theirs, warnings) in enumerate(gathered):
+        record_warnings(warnings)
         for collector, other in zip(collectors, theirs, strict=True):
             if rank != job.team.rank:
                 collector.merge(other)
-    return [sum(by_process, Totals()) for by_process in zip(*(totals for totals, _ in gathered), strict=True)]
+    return [
+        sum(by_process, Totals()) for by_process in zip(*(totals for totals, *_ in gathered), strict=True)
+    ]

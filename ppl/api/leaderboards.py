@@ -21,7 +21,8 @@ from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
-from ppl.errors import PplError, PplWarning, first_line, option
+from ppl.core.protocols import DEFAULT_WINDOW
+from ppl.errors import PplError, PplWarning, first_line, option, recording_warnings
 from ppl.inputs.holding import held
 from ppl.model.identity import identity
 from ppl.model.placement import choose_device
@@ -31,10 +32,11 @@ from ppl.report.outputs import PageFile
 from ppl.scoring.team import join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
-from ppl.storage.manifest import Manifest, is_saved_run
+from ppl.storage.manifest import DEFAULT_RULES, Manifest, is_saved_run
 from ppl.storage.reference import Reference
 from ppl.storage.states import UnusableReferenceError
 from ppl.storage.tables import read_blocks
+from ppl.tokenizing.ids import takes_bos
 
 _BASE, _BASE_ON_EVERY_BYTE, _MODELS = "base", "base-every-byte", "models"
 _SOURCE = "source.json"
@@ -109,7 +111,8 @@ class _Contest:
         comparisons = [entry.standing.comparison for entry in entries]
         # A comparison's base has the groups of this call, which the reference may have been saved without.
         bases = (each.base for each in comparisons if each and each.per == "token")
-        base = replace(next(bases, self._reference.result), model=self._base_label)
+        saved = self._reference.result
+        base = replace(next(bases, saved), model=self._base_label, warnings=saved.warnings)
         blocks = read_blocks(self._reference.folder)
         rows = ranked([Entry(Standing(self._base_label, base), blocks, blocks), *entries])
         # No process may delete a temporary folder that another is still reading.
@@ -126,6 +129,8 @@ class _Contest:
         if self._is_given_as_reference:
             return Reference(self._base.model, trusts)
         source = {"key": self._base.key(self._settings), "state": self._base.state(self._settings)}
+        # A base that was saved under earlier rules is loaded once more, which checks how it read the text.
+        source["rules"] = " ".join(DEFAULT_RULES)
         if self._of_first_process((folder / files.RESULT).exists()):
             reference = Reference(folder, trusts)
             options = reference.completed(options)
@@ -141,6 +146,7 @@ class _Contest:
             files.write_json(folder / _SOURCE, source, folder)
         return Reference(folder, trusts)
 
+    @recording_warnings()
     def _save_base(self, folder: Path, options: Options, dtype: str | None) -> None:
         """Its dtype becomes that of every row, and stays once the folder has it."""
         self._say(f"Base: {self._base.label}")
@@ -183,6 +189,7 @@ class _Contest:
         latest = max(results, key=lambda result: result.stat().st_mtime_ns, default=None)
         return latest and latest.parent
 
+    @recording_warnings()
     def _scored(self, entrant: Entrant, stem: str, state: str | None) -> Path:
         pair = self._together(lambda: self._pair(entrant, self._reference))
         # A live model has no files, so its weights tell whether it is new.
@@ -192,10 +199,9 @@ class _Contest:
             return folder
         base = track_of_every_byte(pair[0], self._settings)
         base.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
-        adds_bos = base.tokenizer.encoder.adds_bos
-        if (bos := base.rules.bos_rule(adds_bos)) != Track.of(pair[:1], self._settings).rules.bos_rule(
-            adds_bos
-        ):
+        saved = self._reference.rules
+        has_bos = takes_bos(base.tokenizer.encoder, saved)
+        if (bos := base.rules.bos_rule(has_bos)) != saved.bos_rule(has_bos):
             # The reference lacks each document's first token, so the base needs another. It is made once.
             del pair, base
             reference = self._base_on_every_byte(bos)
@@ -256,7 +262,7 @@ class _Contest:
 
 def _within_context(options: Options, loaded: LoadedModel) -> Options:
     """The reference's window, unless that is above this model's context. Then the stride shrinks with it."""
-    context, window, stride = loaded.model.context, options.window, options.stride
-    if context is None or window is None or stride is None or window <= context:
+    context, window, stride = loaded.model.context, options.window or DEFAULT_WINDOW, options.stride
+    if context is None or stride is None or window <= context:
         return options
     return replace(options, window=context, stride=max(stride * context // window, 1))

@@ -1,6 +1,5 @@
 """Load a model together with its tokenizer."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +10,11 @@ from torch import nn
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.checkpoints.origin import Origin
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option
 from ppl.model import live
 from ppl.model.adapters import check_live_adapters
 from ppl.model.causal import CausalModel
-from ppl.model.loading import load_model, refuse_load_options, warn_of_skipped_quantization
+from ppl.model.loading import load_model, refuse_load_options, refuse_skipped_quantization
 from ppl.model.overrides import without_hub_kernels
 from ppl.model.sharding import check_shared_run
 from ppl.model.sizes import size_on_disk
@@ -31,8 +30,12 @@ def load(
     options: Options,
     without_adapter: bool = False,
     load_weights: Callable[[Checkpoint, Options], nn.Module] = load_model,
+    as_loaded: bool = False,
 ) -> LoadedModel:
-    """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own."""
+    """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own.
+
+    `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
+    """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
     encoder = None if tokenizer is None else encoder_of(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
@@ -48,7 +51,7 @@ def load(
         checkpoint = checkpoint_of(name, options)
         refuse_load_options(module, options)
         check_live_adapters(module)
-        warn_of_skipped_quantization(module)
+        refuse_skipped_quantization(module)
     # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
     with without_hub_kernels(options.trust_remote_code or not is_name(model)):
         causal = CausalModel(
@@ -57,6 +60,7 @@ def load(
             options.backend,
             is_live=not is_name(model),
             without_adapter=without_adapter,
+            as_loaded=as_loaded,
         )
     if is_name(model):
         causal.model_bytes, causal.bits_per_weight = size_on_disk(
@@ -66,9 +70,7 @@ def load(
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
     if encoder is not None:
-        # Doubts about the model's own tokenizer do not matter, since it is not the one that reads.
-        with warnings.catch_warnings(action="ignore", category=PplWarning):
-            saved = own.encoder_if_any if is_name(model) else None
+        saved = own.encoder_if_any if is_name(model) else None
         warn_of_another_vocabulary(encoder, saved, causal.input_vocabulary, causal.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
     encoder = encoder or (own.encoder_if_any if is_name(model) else None)

@@ -1,6 +1,5 @@
 """Load the two models of a comparison, once where an adapter and its base can share their weights."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,13 +11,14 @@ import torch
 from ppl.api.loading import checkpoint_of, load
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import DTYPES, Options, dtype_name
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.causal import CausalModel
 from ppl.model.paths import FusedPath
 from ppl.model.placement import choose_device
 from ppl.scoring.track import LoadedModel
+from ppl.tokenizing.encoder import Encoder
 
 if TYPE_CHECKING:
     from ppl.api.kept_weights import KeptWeights
@@ -70,11 +70,9 @@ class Side:
         if dtype not in DTYPES or self.options.dtype or not is_name(self.model):
             return self
         if self.is_gguf and dtype != "float32":
-            warnings.warn(
+            warn(
                 f'"{self.model}" runs in {dtype}, like the model that it is compared with, which rounds its weights '
-                "a second time. To avoid that, save the reference or load the live model in float32.",
-                PplWarning,
-                stacklevel=1,
+                "a second time. To avoid that, save the reference or load the live model in float32."
             )
         return replace(self, options=replace(self.options, dtype=dtype))
 
@@ -105,8 +103,6 @@ def load_pair(base: Side, other: Side) -> tuple[LoadedModel, LoadedModel]:
     else:
         base_model = base.load()
         other_model = other.in_dtype(base_model.model.dtype).load(beside=base_model)
-    if other.tokenizer is None and base.is_gguf != other.is_gguf and _share_ids(base_model, other_model):
-        return base_model, replace(other_model, tokenizer=base_model.tokenizer)
     if other.tokenizer is None:
         other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
     return base_model, other_model
@@ -147,11 +143,9 @@ def with_a_base(side: Side, partner: Side) -> Side:
     if named is not None and named.exists():
         return side
     if named is not None and not named.is_path:
-        warnings.warn(
+        warn(
             f'The base of "{side.model}", "{named.name}", is neither here nor to be had from the hub, so '
-            f'"{partner.model}" is taken for it. Name the base with {option("base_model")} to be sure.',
-            PplWarning,
-            stacklevel=4,
+            f'"{partner.model}" is taken for it. Name the base with {option("base_model")} to be sure.'
         )
     return side.with_base_model(partner.checkpoint)
 
@@ -193,33 +187,40 @@ def _with_its_base(adapter: Side, base: Side) -> tuple[LoadedModel, LoadedModel]
 
 
 def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:
-    """The base's tokenizer serves both, unless the other model has a different one of its own."""
-    lent, own = base.tokenizer.encoder_if_any, other.tokenizer.encoder_if_any
-    if lent is None or (own is not None and not (was_given and own.digest == lent.digest)):
-        return other
-    if not was_given:
-        warnings.warn(
-            f"{other.model.name} has no tokenizer of its own, so it reads with that of {base.model.name}.",
-            PplWarning,
-            stacklevel=4,
-        )
-    return replace(other, tokenizer=replace(other.tokenizer, source=lent))
+    """The base's tokenizer serves both, unless the other model's own has another vocabulary.
 
-
-def _share_ids(first: LoadedModel, second: LoadedModel) -> bool:
-    """Whether both have the same tokens and start a text alike, as a model and its GGUF file do.
-
-    Their tokenizers are still written down differently, and as two tokenizers they would allow no KL.
+    Two tokenizers allow no KL, and a converter or another version of a library may write one down in another way.
     """
-    encoders = [encoder for each in (first, second) if (encoder := each.tokenizer.encoder_if_any)]
-    if len(encoders) < 2 or encoders[0].added[0] != encoders[1].added[0]:
-        return False
-    # A converter pads the vocabulary, and may write the spaces in an added token plainly.
+    lent, own = base.tokenizer.encoder_if_any, other.tokenizer.encoder_if_any
+    if lent is None:
+        return other
+    borrowing = replace(other, tokenizer=replace(other.tokenizer, source=lent))
+    if own is None:
+        if not was_given:
+            warn(
+                f"{other.model.name} has no tokenizer of its own, so it reads with that of {base.model.name}."
+            )
+        return borrowing
+    if own.digest == lent.digest and not own.gguf_name:
+        return borrowing if was_given else other
+    if not _have_one_vocabulary(lent, own):
+        return other
+    # A GGUF file is run with its own tokenizer wherever it goes, so that is checked even if one was given.
+    return borrowing if was_given and not own.gguf_name else replace(borrowing, own_encoder=own)
+
+
+def _have_one_vocabulary(*encoders: Encoder) -> bool:
+    """A converter to GGUF pads the vocabulary, and may write the spaces in an added token plainly."""
+    is_converted = bool(encoders[0].gguf_name) != bool(encoders[1].gguf_name)
     fewer, more = sorted(
         (
-            {(token.replace("▁", " "), id) for token, id in each.tokenizer.get_vocab().items()}
+            {
+                (token.replace("▁", " "), id)
+                for token, id in each.tokenizer.get_vocab().items()
+                if is_converted or id not in each.special_tokens
+            }
             for each in encoders
         ),
         key=len,
     )
-    return fewer <= more
+    return fewer <= more if is_converted else fewer == more

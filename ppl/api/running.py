@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from ppl.analysis.breakdowns import Groups, Positions
 from ppl.analysis.collector import Collector
 from ppl.analysis.differences import Differences
+from ppl.analysis.own_ids import OwnIdsCheck
 from ppl.analysis.totals import Evaluation
 from ppl.api.flow import Job, flow, started, to_end
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, PplWarning, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.results import Result
@@ -57,6 +58,7 @@ class Outputs:
             )
 
 
+@recording_warnings()
 def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outputs) -> Result | Comparison:
     """One model gives a result, and two give a comparison."""
     if outputs.save_tokens or outputs.html is not None:
@@ -80,6 +82,9 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     breakdowns: list[Groups | Positions] = [Groups()] if job.corpus.group_by else []
     breakdowns += [Positions(models)] if outputs.by_position else []
 
+    own_ids = OwnIdsCheck(job.tracks[0])
+    job.corpus.checks.append(own_ids)
+
     def evaluate(parts: "Parts | None" = None) -> Evaluation:
         every = [*[differences] * (models > 1), *breakdowns, *collectors]
         evaluation = to_end(flow(job, every, parts, by_document=models > 1 or bool(collectors)))
@@ -89,7 +94,12 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
 
     def conclude(evaluation: Evaluation) -> Result | Comparison:
         evaluation.warn()
-        return differences.comparison(evaluation) if models > 1 else evaluation.result(0)
+        return with_findings(differences.comparison(evaluation) if models > 1 else evaluation.result(0))
+
+    def with_findings(outcome: Result | Comparison) -> Result | Comparison:
+        if isinstance(outcome, Comparison):
+            outcome = replace(outcome, has_other_ids=own_ids.has_failed)
+        return outcome.with_warnings(recorded_warnings())
 
     if outputs.out is None:
         return conclude(evaluate())
@@ -107,7 +117,8 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
             job.team.gather(None)
             outcome = conclude(evaluation)
             if job.team.rank == 0:
-                folder.merge(parts, job.corpus, evaluation.results(), outcome.to_dict())
+                results = [outcome] if isinstance(outcome, Result) else [outcome.base, outcome.other]
+                folder.merge(parts, job.corpus, results, outcome.to_dict())
             job.team.gather(None)
             return outcome
         # A complete folder no longer has each token's figures. A page or a new breakdown needs them scored again.
@@ -121,4 +132,4 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
             job.corpus.read_through()
         stored = folder.stored_outcome(job.corpus)
         stored_breakdowns.check_groups(folder.path, stored, job.corpus)
-        return stored
+        return with_findings(stored)

@@ -1,6 +1,5 @@
 """Compare two saved runs, for models that do not fit in memory together."""
 
-import warnings
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -9,15 +8,16 @@ from typing import Any
 from ppl.analysis.gaps import DocumentGaps, Name
 from ppl.comparison import Comparison, DocumentGap
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option, recorded_warnings, recording_warnings, warn
 from ppl.results import Result
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
 from ppl.storage.tables import read_batches, read_blocks
 
-_WINDOWS = ("window", "stride", "bos", "prefix", "added")
+_WINDOWS = ("window", "stride", "longest_window", "bos", "prefix", "added")
 
 
+@recording_warnings()
 def compare_runs(
     base: str | PathLike[str], other: str | PathLike[str], *, html: str | PathLike[str] | None = None
 ) -> Comparison:
@@ -32,7 +32,7 @@ def compare_runs(
         blocks.ratio_interval(base_blocks, "bytes" if by_byte else "tokens"),
         "byte" if by_byte else "token",
         top_documents=_top_documents(*folders, result.nll - base_result.nll),
-    )
+    ).with_warnings(recorded_warnings())
     if html is not None:
         from ppl.report.page import Page
 
@@ -55,10 +55,8 @@ def saved_result(folder: Path) -> Result:
     with files.reading(folder / files.RESULT):
         result = Result.from_dict(figures)
     for fault in manifest.earlier_faults(result.model):
-        warnings.warn(
-            f'"{folder}" was saved by an earlier version, which {fault}. Score it again into another folder.',
-            PplWarning,
-            stacklevel=3,
+        warn(
+            f'"{folder}" was saved by an earlier version, which {fault}. Score it again into another folder.'
         )
     return result
 

@@ -14,7 +14,7 @@ from ppl.api.running import Location, Outputs, run
 from ppl.api.word_scores import word_scores
 from ppl.choices import Choices
 from ppl.core.options import Options
-from ppl.errors import PplError
+from ppl.errors import PplError, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
@@ -29,9 +29,12 @@ class Scorer:
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         self.options = Options.parse(options)
-        self.track = Track.of([load(model, tokenizer, self.options)], self.options)
+        with recording_warnings():
+            self.track = Track.of([load(model, tokenizer, self.options)], self.options)
+            self._load_warnings = recorded_warnings()
         (self.model,) = self.track.models
 
+    @recording_warnings()
     def score(
         self,
         texts: Any,
@@ -43,6 +46,7 @@ class Scorer:
         save_reference: bool = False,
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
+        record_warnings(self._load_warnings)
         outputs = Outputs(out, save_tokens, html, by_position)
         check_reference_folder(save_reference, out)
         if save_reference and out is not None:
@@ -63,19 +67,24 @@ class Scorer:
             for (nll,), (tokens,), (misses,) in zip(sums.nll, sums.tokens, sums.misses, strict=True):
                 yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=not misses)
 
+    @recording_warnings()
     def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
         """Accuracy on items such as {"prompt": ..., "choices": [...], "answer": 0}.
 
         `separator` goes before each choice. `chat` makes the prompt a user's turn, and each choice the assistant's.
         """
-        return choose(self.track, self.options, items, separator, chat)
+        record_warnings(self._load_warnings)
+        return replace(choose(self.track, self.options, items, separator, chat), warnings=recorded_warnings())
 
+    @recording_warnings()
     def tokens(self, text: Any) -> TokenScores:
         """One document, token by token."""
+        record_warnings(self._load_warnings)
         transcript, track = Transcript(), replace(self.track, statistics=True)
         with started(self.track.corpus(text), [track], progress=self.options.progress) as job:
-            (result,) = to_end(flow(job, [transcript])).results()
-        return TokenScores(transcript.tokens(track), result)
+            evaluation = to_end(flow(job, [transcript]))
+        evaluation.warn_of_reading()
+        return TokenScores(transcript.tokens(track), evaluation.result(0).with_warnings(recorded_warnings()))
 
     def words(self, texts: Any, *, bow_correction: bool = False) -> Iterator[WordScore]:
         """Each word's log-probability, lazily and in input order. docs/words.md explains the correction."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppl.errors import option
 from ppl.report.progress import Progress
 from ppl.scoring.bodies import Body
 from ppl.scoring.figures import Figures
@@ -67,6 +68,10 @@ def _tasks(share: Share, number: int, track: Track, size: float, parts: "Parts |
         # Check ids now: once the unit's digest is saved, a corrected file would no longer match it.
         for model in track.models:
             table.check_ids(model.input_vocabulary, model.path.width)
+        if (longest := int(table.lengths.max(initial=0))) > rules.window:
+            # A reference's window for chats may be too long for the model that is compared with it.
+            for running in track.running:
+                running.check_length(longest, "A chat or a completion", option("window"))
         states = TrackStates(track.models, unit.number, table, writer)
         own = share.own(np.arange(windows.start, windows.stop))
         # A window is done only if its states are saved too.

@@ -10,7 +10,7 @@ from ppl.analysis.word_sums import WordSums
 from ppl.api.flow import flow, started
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
-from ppl.errors import PplError, option
+from ppl.errors import PplError, option, warn
 from ppl.scoring.track import Track
 from ppl.tokens import WordScore
 
@@ -22,8 +22,21 @@ _REFUSALS = {
 def word_scores(track: Track, options: Options, texts: Any, bow_correction: bool) -> Iterator[WordScore]:
     """Bad options are refused at once, and not at the first word."""
     rules = track.rules
-    rules.check_scores_all("Words need every token of a text scored")
-    if rules.protocol is SLIDING:
+    prefix = track.tokenizer.encoder.prefix
+    lacks_prefix = prefix is None or prefix >= track.models[0].input_vocabulary
+    if lacks_prefix and rules.protocol is SLIDING and rules.bos in ("auto", "never"):
+        if not rules.overlaps:
+            raise PplError(
+                "This model has no prefix token, so windows that do not overlap would leave words unscored. "
+                f"Use a {option('stride')} below the window."
+            )
+        warn(
+            "This model has no prefix token, so the first word of each text has no probability, and is left out."
+        )
+        rules = replace(rules, bos="never")
+    else:
+        rules.check_scores_all("Words need every token of a text scored")
+    if rules.protocol is SLIDING and rules.bos != "never":
         rules = replace(rules, bos=rules.bos if rules.overlaps else "window", scores_first_token=True)
     if bow_correction:
         rules, track = replace(rules, reads_last_token=True), replace(track, word_starts=_word_starts(track))

@@ -90,6 +90,7 @@ def _lines(found: Choices) -> Iterator[summary.Line]:
         yield "Choices cut", f"{found.cut_documents:,} did not fit in one window with their prompt"
     yield "Model", str(found.model)
     yield "Signature", found.signature
+    yield from summary.warning_lines(found.warnings)
     for name, groups in found.groups.items():
         yield "", ""
         yield f"Accuracy by {name}", ""

@@ -49,6 +49,8 @@ class GateFlags:
                 )
 
     def _excesses(self, comparison: Comparison) -> Iterator[str]:
+        if comparison.has_other_ids and given(self):
+            yield f"{comparison.other.model} fails the gate, since its own tokenizer gives other ids than the base's."
         figures = {"max_ratio": ("ratio", comparison.ratio), "max_kl": ("mean KL", comparison.kl)}
         for name, limit in given(self).items():
             label, figure = figures[name]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from rich.text import Text
@@ -28,7 +29,12 @@ Line = tuple[str, str]
 def show(outcome: Result | Comparison, as_json: bool) -> None:
     lines = _of_result(outcome) if isinstance(outcome, Result) else _of_comparison(outcome)
     tables = (line for table in breakdown_tables(outcome) for line in ("", *table.aligned()))
-    show_lines(outcome, lines, as_json, tables)
+    show_lines(outcome, chain(lines, warning_lines(outcome.warnings)), as_json, tables)
+
+
+def warning_lines(warnings: Iterable[str]) -> Iterator[Line]:
+    """Standard error has shown them too, but is seldom saved with a result."""
+    return (("Warning", warning) for warning in warnings)
 
 
 def show_lines(

@@ -40,9 +40,11 @@ def compute(
         whole_number("max_length", max_length, least=2)
     device = "cuda" if device == "gpu" else device
     loading = {"device": device, "dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
-    loaded = load(model_id, tokenizer, Options.parse(loading))
+    loaded = load(model_id, tokenizer, Options.parse(loading), as_loaded=True)
 
-    rows = _token_ids(texts, loaded.tokenizer.encoder, add_start_token, max_length)
+    # evaluate reads with the tokenizer that transformers builds.
+    encoder = loaded.tokenizer.encoder
+    rows = _token_ids(texts, encoder.rebuilt or encoder, add_start_token, max_length)
     window = max(map(len, rows))
     rules = Rules(SLIDING, window, window, "never")
     track = Track([loaded], rules, Batcher(batch_size * (window - 1)))

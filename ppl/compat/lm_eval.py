@@ -1,7 +1,6 @@
 """The model `fused` for lm-eval. Importing this module registers it."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +10,7 @@ from ppl.compat.optional import importing
 from ppl.compat.requests import Request, answer_requests, check_context
 from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError, warn
 from ppl.inputs.documents import utf8
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
 from ppl.model.stored import Model
@@ -42,7 +41,7 @@ class FusedLM(HFLM):
         self.share_prefixes = share_prefixes
         with without_hub_kernels(not isinstance(pretrained, str) or _asks_for_kernels(options)):
             super().__init__(pretrained, *arguments, **options)
-            self._checked = self.model, load(self.model, None, Options()).model
+            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).model
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         for request in requests:
@@ -113,10 +112,8 @@ class FusedLM(HFLM):
         if not continuation and texts is not None and texts[1]:
             context, continuation = self._own_split(*texts)
         if not continuation:
-            warnings.warn(
-                "A request has an empty continuation. Its log-probability is 0, which beats any other choice.",
-                PplWarning,
-                stacklevel=2,
+            warn(
+                "A request has an empty continuation. Its log-probability is 0, which beats any other choice."
             )
         # lm-eval moves a context's trailing white space to the continuation, which can leave no context.
         context = context or [self._prefix()]
@@ -173,7 +170,7 @@ class FusedLM(HFLM):
     def _causal_model(self) -> Model:
         # Quantizers and training loops swap the model under a live HFLM.
         if self._checked[0] is not self.model:
-            self._checked = self.model, load(self.model, None, Options()).model
+            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).model
         return self._checked[1]
 
     @cached_property

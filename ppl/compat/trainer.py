@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ppl.api.scorer import Scorer
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError, warn
 
 
 class PerplexityCallback(TrainerCallback):
@@ -111,7 +110,7 @@ class PerplexityCallback(TrainerCallback):
             if self._latest is None:
                 raise
             # These texts were scored before, so the model has changed. That is no reason to end its training.
-            warnings.warn(f"{self._key} is NaN at this step: {error}", PplWarning, stacklevel=2)
+            warn(f"{self._key} is NaN at this step: {error}")
             return math.nan
 
     def _scorer(self, trainer: Trainer) -> Scorer:

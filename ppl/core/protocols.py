@@ -1,7 +1,8 @@
 """The scoring protocols, and the rules that one of them gives for a model and a user's options."""
 
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ppl.core import windows
@@ -66,6 +67,12 @@ class Rules:
     scores_first_token: bool = False
     # Whether a text is followed by one more token, of no bytes, so that the model predicts past the text's end.
     reads_last_token: bool = False
+    # The window of chats and completions, if it is longer than that of plain texts.
+    prompted_window: int | None = None
+    # Whether a text that the chat template wrote has its special tokens parsed.
+    finds_markup: bool = False
+    # Whether "auto" takes a BOS that only the chat template writes for one that the tokenizer adds.
+    follows_template: bool = False
 
     @property
     def parses_special_tokens(self) -> bool:
@@ -84,11 +91,19 @@ class Rules:
 
     @classmethod
     def settle(
-        cls, name: str, window: int | None, stride: int | None, bos: str, context: int | None
+        cls,
+        name: str,
+        window: int | None,
+        stride: int | None,
+        bos: str,
+        context: int | None,
+        special_tokens: str | None = None,
     ) -> "Rules":
-        protocol = PROTOCOLS[name]
+        protocol, prompted_window = PROTOCOLS[name], None
         if window is None:
             window = min(filter(None, (protocol.default_window, context)), default=DEFAULT_WINDOW)
+            if protocol is SLIDING and window != context:
+                prompted_window = context or sys.maxsize
         if window < protocol.least_window:
             raise PplError(f"The {name} protocol needs a window of at least {protocol.least_window} tokens.")
         if protocol is not SLIDING and stride not in (None, window):
@@ -103,7 +118,22 @@ class Rules:
                 f"The stride ({stride}) is above the window ({window}), which would skip text. "
                 f"Set {option('stride')} to at most {window}."
             )
-        return cls(protocol, window, stride, bos)
+        return cls(
+            protocol,
+            window,
+            stride,
+            bos,
+            special_tokens,
+            prompted_window=prompted_window,
+            finds_markup=protocol is SLIDING and special_tokens is None,
+            follows_template=protocol is SLIDING and bos == "auto",
+        )
+
+    @property
+    def for_prompts(self) -> "Rules":
+        """The rules of chats and completions. Their windows overlap by the same share."""
+        window = self.prompted_window or self.window
+        return replace(self, window=window, stride=self.stride * window // self.window)
 
     def bos_rule(self, has_bos: bool) -> str:
         """The rule for a document to which its tokenizer gives a BOS, or does not."""

@@ -12,11 +12,13 @@ class Signature:
     protocol: str
     window: int | None = None
     stride: int | None = None
+    # Set only if a chat or a completion was scored in a window longer than `window`.
+    longest_window: int | None = None
     bos: str | None = None
     prefix: int | None = None
     # The ids that the tokenizer adds to each text besides the prefix.
     added: str | None = None
-    # Set only where it differs from the protocol's.
+    # Set only where it differs from the protocol's. "markup" is for the texts that a chat template wrote.
     special_tokens: str | None = None
     dtype: str | None = None
     # Set only where the head could not give float32 logits.

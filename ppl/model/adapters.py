@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from ppl.checkpoints.locating import Checkpoint
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option
 
 # Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # These settings repeat the base's layers, or cut its weights down.
 _RESHAPING = ("layer_replication", "kasa_config")
+# Towers for images and sound, and draft heads, take no part in scoring a text.
+_SIDE_PART = re.compile(r"vision|visual|image|audio|speech|multi_modal|projector|\b(mtp|draft|medusa|eagle)")
 
 
 @dataclass(frozen=True)
@@ -74,14 +76,14 @@ class SavedAdapter:
                 ) from None
         # Prompt tuning's weights have no layer. A tied head takes its trained tokens from the embedding.
         unused = [
-            key for key in unmatched if "." in key and not (is_tied and "lm_head.token_adapter." in key)
+            key
+            for key in unmatched
+            if "." in key and not (is_tied and "lm_head.token_adapter." in key) and not _SIDE_PART.search(key)
         ]
         if unused:
-            warnings.warn(
-                f'The adapter "{name}" holds {len(unused)} weights that match no layer of its base, '
-                f"such as {unused[0]}. The figures are those of the model without them.",
-                PplWarning,
-                stacklevel=2,
+            raise PplError(
+                f'The adapter "{name}" holds {len(unused)} weights that match no layer of "{model.name_or_path}", '
+                f"such as {unused[0]}. If it was trained on another model, name that with {option('base_model')}."
             )
         return adapted.eval()
 

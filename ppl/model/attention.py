@@ -1,4 +1,4 @@
-"""Which attention kernel a model gets on a GPU."""
+"""Which attention kernel a model gets."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +23,21 @@ def efficient_attention(device: torch.device, dtype: torch.dtype) -> Iterator[No
             if not _has_kernel_for_grouped_queries(device, dtype):
                 stack.enter_context(UngroupedAttention())
         yield
+
+
+def skips_softcap(config: Any) -> bool:
+    """PyTorch's attention has no softcap, and some versions of transformers give it to Gemma 2 all the same."""
+    has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
+    return has_softcap and getattr(config, "_attn_implementation", None) == "sdpa"
+
+
+@contextmanager
+def eager_attention(config: Any) -> Iterator[None]:
+    kernel, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = kernel
 
 
 class UngroupedAttention(TorchFunctionMode):

@@ -1,13 +1,11 @@
 """A model that has been checked to be causal, with the path that scores it."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
 from fused_logprobs import InputError, resolve_backend
 from ppl.core.options import dtype_name
-from ppl.errors import PplError, PplWarning, not_causal
+from ppl.errors import PplError, not_causal, warn
 from ppl.model import live
 from ppl.model.checks import Sample
 from ppl.model.continuing import Continuer
@@ -25,14 +23,22 @@ class CausalModel:
     bits_per_weight: float | None = None
 
     def __init__(
-        self, module: nn.Module, name: str, backend: str, *, is_live: bool, without_adapter: bool = False
+        self,
+        module: nn.Module,
+        name: str,
+        backend: str,
+        *,
+        is_live: bool,
+        without_adapter: bool = False,
+        as_loaded: bool = False,
     ) -> None:
         """`is_live` means that the caller holds the module too, and may change it between calls.
 
         `without_adapter` scores the base of a PEFT model, on the weights that the two share.
+        `as_loaded` keeps an attention kernel that skips the model's softcap.
         """
         self.module, self.name, self.without_adapter = module, name, without_adapter
-        self._wanted_backend, self._is_live = backend, is_live
+        self._wanted_backend, self._is_live, self._as_loaded = backend, is_live, as_loaded
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
             raise not_causal(f"{type(module).__name__} is an encoder-decoder model")
         self.context = live.context_length(module, without_adapter)
@@ -61,7 +67,8 @@ class CausalModel:
         self.forward.logits(self._probe_inputs[:1])
 
     def _new_forward(self) -> Forward:
-        return (ShardedForward if is_sharded(self.module) else Forward)(self.module, self.without_adapter)
+        kind = ShardedForward if is_sharded(self.module) else Forward
+        return kind(self.module, self.without_adapter, self._as_loaded)
 
     def check_length(self, length: int, subject: str, setting: str) -> None:
         """RoPE runs past the context, if badly, and a table of positions would crash. `setting` is the remedy."""
@@ -72,7 +79,7 @@ class CausalModel:
         remedy = f"Set {setting} to at most {context}."
         if not live.has_rope(self.module):
             raise PplError(f"{problem}. {remedy}")
-        warnings.warn(f"{problem}, past which it may predict far worse. {remedy}", PplWarning, stacklevel=2)
+        warn(f"{problem}, past which it may predict far worse. {remedy}")
 
     def _check(self, forward: Forward) -> None:
         self.device = forward.device
@@ -92,11 +99,9 @@ class CausalModel:
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()
         if self.rounded_logits:
-            warnings.warn(
+            warn(
                 f"This head gives only {self.rounded_logits} logits, whose rounding can raise the perplexity. "
-                "The signature says so. Load the model in float32 to avoid it.",
-                PplWarning,
-                stacklevel=2,
+                "The signature says so. Load the model in float32 to avoid it."
             )
 
     def _longest_continued(self) -> int:

@@ -1,8 +1,8 @@
 """The model's own forward pass, with hooks on its head."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 
 from ppl.errors import not_causal
 from ppl.model import live, shortcuts
+from ppl.model.attention import eager_attention, skips_softcap
 from ppl.model.float32 import is_dense
 from ppl.model.overrides import without_needless_waits
 
@@ -21,11 +22,12 @@ _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 class Forward:
     """Every call takes token ids of shape (batch, time)."""
 
-    def __init__(self, model: nn.Module, without_adapter: bool) -> None:
+    def __init__(self, model: nn.Module, without_adapter: bool, as_loaded: bool = False) -> None:
         self.model = model
         self.head = live.head(model)
         self.device, self.dtype = live.placement(model)
         self._without_adapter = without_adapter
+        self._needs_eager = not as_loaded and skips_softcap(live.text_config(model))
         parameters = inspect.signature(model.forward).parameters
         takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._by_name = takes_more or "input_ids" in parameters
@@ -53,8 +55,17 @@ class Forward:
     def release(self) -> None:
         """Free what was kept from the last pass."""
 
-    def borrowed(self) -> AbstractContextManager[None]:
-        return live.borrowed(self.model, self.device, self._without_adapter)
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        with (
+            live.borrowed(self.model, self.device, self._without_adapter),
+            eager_attention(live.text_config(self.model)) if self._needs_eager else nullcontext(),
+        ):
+            yield
+
+    @property
+    def has_eager_attention(self) -> bool:
+        return self._needs_eager or live.text_config(self.model)._attn_implementation == "eager"
 
     def logits(self, inputs: Tensor) -> Tensor:
         """(batch, time, V). Rows that prompt tuning puts in front are left out."""

@@ -1,6 +1,5 @@
 """Load a checkpoint's weights into a model."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,13 +15,14 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Co
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options, dtype_name
-from ppl.errors import PplError, PplWarning, not_causal, option
+from ppl.errors import PplError, not_causal, option
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
+from ppl.model.unused_weights import check_weights
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
@@ -60,7 +60,7 @@ def _load_weights(
             output_loading_info=True,
             **loading_keywords(options),
         )
-    _check_weights(checkpoint.name, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    check_weights(checkpoint.name, model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
     return model
 
 
@@ -132,32 +132,15 @@ def _unknown_quantization(config: Any) -> str | None:
     return None
 
 
-def warn_of_skipped_quantization(model: torch.nn.Module) -> None:
+def refuse_skipped_quantization(model: torch.nn.Module) -> None:
     """For a live model, which the quantizer's own library would have given layers or tensors of its own."""
     method = _unknown_quantization(getattr(model, "config", None))
     parts = (*model.modules(), *model.parameters())
     if method and all(type(part).__module__.startswith(("torch.nn.", "transformers.")) for part in parts):
-        warnings.warn(
-            f"This model's config says that it is quantized with {method}, but it has only plain layers. "
-            "If transformers alone loaded it, its weights lack their scales and the figure is meaningless.",
-            PplWarning,
-            stacklevel=2,
-        )
-
-
-def _check_weights(name: str, missing: list[str], unused: list[str]) -> None:
-    if missing:
         raise PplError(
-            f'Perplexity needs a causal language model with all its weights, but "{name}" lacks {len(missing)}, '
-            f"such as {missing[0]}, and random ones would give a meaningless figure. "
-            "Use a checkpoint that was saved with its head."
-        )
-    if unused:
-        warnings.warn(
-            f'"{name}" holds {len(unused)} weights that its language model does not use, such as {unused[0]}. '
-            "The figures are those of the model without them.",
-            PplWarning,
-            stacklevel=2,
+            f"This model's config says that it is quantized with {method}, but it has only plain layers. "
+            "If transformers alone loaded it, its weights lack their scales, so load it with the quantizer's own "
+            "library. If you have dequantized it, delete `model.config.quantization_config`."
         )
 
 

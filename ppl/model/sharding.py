@@ -34,8 +34,8 @@ def check_shared_run(model: nn.Module, distributed: bool) -> None:
 class ShardedForward(Forward):
     """The forward pass under FSDP2. The head's weight is whole only while the head runs, so it is copied then."""
 
-    def __init__(self, model: nn.Module, without_adapter: bool) -> None:
-        super().__init__(model, without_adapter)
+    def __init__(self, model: nn.Module, without_adapter: bool, as_loaded: bool = False) -> None:
+        super().__init__(model, without_adapter, as_loaded)
         self._sharded = _sharded_modules(model)
         self._copies: list[Tensor | None] = []
 

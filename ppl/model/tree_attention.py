@@ -43,6 +43,6 @@ def read_trees(forward: Forward, trees: Tensor, start: int, cache: Any) -> Tenso
     places = torch.arange(ids.shape[1], device=ids.device)
     sees = (places[None, :] <= places[:, None]) & (places[:, None] < ends[:, None, :])
     mask = torch.cat([sees.new_ones(*ids.shape, start), sees], -1)[:, None]
-    if live.text_config(forward.model)._attn_implementation == "eager":
+    if forward.has_eager_attention:
         mask = (~mask).to(forward.dtype) * torch.finfo(forward.dtype).min
     return forward.packed(ids, start + depths, mask, cache)

@@ -69,10 +69,10 @@ def _flat(standing: Standing) -> dict[str, Any]:
         elif name == "kl_percentiles":
             record |= {f"kl_p{percent}": (value or {}).get(percent) for percent in _PERCENTILES}
         else:
-            record[name] = value
+            record[name] = " ".join(value) if name == "warnings" else value
     return record
 
 
 def _cell(name: str, value: Any) -> Any:
-    is_users = name in ("model", "error", "field", "group") and value is not None
+    is_users = name in ("model", "error", "warnings", "field", "group") and value is not None
     return spreadsheet_text(printable(value)) if is_users else value

@@ -38,6 +38,8 @@ def notes(standings: Sequence[Standing]) -> Iterator[str]:
     for each in standings:
         if each.error is not None:
             yield printable(f"{each.model} failed: {each.error}")
+    for warning in dict.fromkeys(warning for each in standings for warning in each.warnings):
+        yield printable(f"Warning: {warning}")
 
 
 def _name(standing: Standing) -> str:

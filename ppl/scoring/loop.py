@@ -1,7 +1,6 @@
 """The one scoring loop: windows in, a row of figures for each scored token out."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.errors import PplError, PplWarning, is_out_of_memory, option
+from ppl.errors import PplError, is_out_of_memory, option, warn
 from ppl.model.continuing import CacheFault, PackingFault
 from ppl.model.mass import log_mass
 from ppl.model.paths import figures_by_model
@@ -126,7 +125,7 @@ def _use_less_memory(track: Track, failed: Pass | None) -> None:
         batcher.piece, batcher.budget, batcher.may_keep_prefixes = piece, min(batcher.budget, piece), False
         change = f"each window in pieces of {piece} tokens"
     free_cached_memory()
-    warnings.warn(f"Out of memory; going on with {change}.", PplWarning, stacklevel=2)
+    warn(f"Out of memory; going on with {change}.")
 
 
 def _window_too_large(track: Track, tokens: int) -> PplError:

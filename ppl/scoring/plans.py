@@ -1,12 +1,11 @@
 """Decide how a track reads some windows: which share a pass, which share a prefix, and in what batches."""
 
-import warnings
 from dataclasses import astuple, dataclass, replace
 from itertools import compress
 
 import numpy as np
 
-from ppl.errors import PplWarning, option
+from ppl.errors import option, warn
 from ppl.model.cache import ACTIVATIONS, CacheSize
 from ppl.model.continuing import CacheFault
 from ppl.scoring.batching import pass_tokens
@@ -103,11 +102,9 @@ def _sharing(
 
 def warn_of_lost_saving(fault: CacheFault, saving: float) -> None:
     if saving >= _LARGE_SAVING:
-        warnings.warn(
+        warn(
             f"{fault}. Each input is read whole, which gives the right figures more slowly. "
-            f"Use {option('share_prefixes', False)} to do so without this warning.",
-            PplWarning,
-            stacklevel=1,
+            f"Use {option('share_prefixes', False)} to do so without this warning."
         )
 
 

@@ -1,7 +1,7 @@
 """Which models score a corpus, and under which rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -24,6 +24,10 @@ class LoadedModel:
 
     model: Model
     tokenizer: ModelTokenizer
+    # A reference's states fit only the rules that it was saved under.
+    rules: Rules | None = None
+    # The model's own tokenizer, if it reads with another model's that has other rules.
+    own_encoder: Encoder | None = None
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,9 @@ class Track:
     def of(cls, loaded: Sequence[LoadedModel], options: Options) -> "Track":
         """With the windows of the smallest context."""
         context = min(filter(None, (each.model.context for each in loaded)), default=None)
-        rules = Rules.settle(options.protocol, options.window, options.stride, options.bos, context)
-        rules = replace(rules, special_tokens=options.special_tokens)
+        rules = next((each.rules for each in loaded if each.rules), None) or Rules.settle(
+            options.protocol, options.window, options.stride, options.bos, context, options.special_tokens
+        )
         batcher = Batcher(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
         track = cls(loaded, rules, batcher, shares_prefixes=options.share_prefixes)
         for model in track.running:

@@ -1,5 +1,6 @@
 """A unit's token ids and windows, as flat arrays from which batches are gathered."""
 
+import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,9 @@ class Counts:
     # The chats and completions that do not fit in one window, and the window that would hold them all.
     cut_documents: int = 0
     window_needed: int = 0
+    # The texts that spell out special tokens: those that a chat template wrote, and the others.
+    markup_documents: int = 0
+    mentioning_documents: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(
@@ -39,6 +43,8 @@ class Counts:
             sorted({*self.bos_rules, *other.bos_rules}),
             self.cut_documents + other.cut_documents,
             max(self.window_needed, other.window_needed),
+            self.markup_documents + other.markup_documents,
+            self.mentioning_documents + other.mentioning_documents,
         )
 
 
@@ -64,7 +70,8 @@ class WindowTable:
         # Short documents come in few lengths, and those of one length have the same windows.
         windows_of = cache(partial(_windows, rules))
         listed = [
-            windows_of(len(it.ids), _prompt(it), it.bos_rule, it.prefix, it.prefix_tail) for it in tokenized
+            windows_of(len(it.ids), _has_prompt(it), _prompt(it), it.bos_rule, it.prefix, it.prefix_tail)
+            for it in tokenized
         ]
         owners = np.repeat(np.arange(len(listed)), [len(windows) for windows in listed])
         table = np.column_stack([owners, _concatenate(listed)])
@@ -91,9 +98,12 @@ class WindowTable:
             for item in tokenized
             if _has_prompt(item)
         ]
-        cut = [length for length in needed if length > self._rules.window]
+        window = self._rules.for_prompts.window
+        cut = sum(length > window for length in needed)
+        readings = [item.is_markup for item in tokenized]
         tokens = len(self.ids) - int(self._prefix_tails.sum())
-        return Counts(tokens, words, len(self), bos_rules, len(cut), max(cut, default=0))
+        spelling = readings.count(True), readings.count(False)
+        return Counts(tokens, words, len(self), bos_rules, cut, max(needed, default=0), *spelling)
 
     def settled(self) -> tuple[int, int]:
         """If the last document is only begun: how many windows its rest cannot change, and the bytes so far."""
@@ -101,6 +111,14 @@ class WindowTable:
             self._edges[self.stop + self.owner] < self._edges[-1]
         )
         return int(is_settled.sum()), int(self._byte_starts[-1] - self._byte_starts[0] + self._edges[-1])
+
+    def digest(self) -> str:
+        """Of all that decides what the model reads in each window, and which tokens it scores."""
+        digest = hashlib.sha256()
+        for array in (self.ids, self.start, self.first_target, self.stop, self.prefix):
+            digest.update(np.ascontiguousarray(array, np.int64).data)
+        digest.update(b"" if self.mask is None else self.mask.tobytes())
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.start)
@@ -179,10 +197,17 @@ class WindowTable:
 
 
 def _windows(
-    rules: Rules, count: int, prompt: int | None, bos_rule: str | None, prefix: int | None, prefix_tail: int
+    rules: Rules,
+    count: int,
+    has_prompt: bool,
+    prompt: int | None,
+    bos_rule: str | None,
+    prefix: int | None,
+    prefix_tail: int,
 ) -> np.ndarray:
     """A row for each window of one document: its start, first target, stop and prefix token."""
     windows: Iterable[Window] = ()
+    rules = rules.for_prompts if has_prompt else rules
     if bos_rule is not None and prompt is not None:
         windows = rules.completion_windows(count, prompt, bos_rule, 1 + prefix_tail)
     elif bos_rule is not None:

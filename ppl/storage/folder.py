@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,13 +21,12 @@ from ppl.results import Result
 from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.storage import files
-from ppl.storage.earlier_gguf import earlier_encoder, had_other_ids
-from ppl.storage.manifest import Manifest
+from ppl.storage.earlier_runs import EarlierReading
+from ppl.storage.manifest import DEFAULT_RULES, Manifest, is_of_earlier_rules
 from ppl.storage.parts import Parts, another_input
 from ppl.storage.reference import NewReference
 from ppl.storage.tables import writing_tables
-from ppl.tokenizing.encoder import Encoder
-from ppl.tokenizing.ids import added_tokens, was_misread_in_format_1
+from ppl.tokenizing.ids import added_tokens
 
 _LOCK = ".lock"
 _OUTPUTS = (files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.PARTS, *files.SIDES)
@@ -57,9 +55,9 @@ class RunFolder:
         self._save_tokens = save_tokens
         self._reference = reference
         self._scratch = self.path / files.PARTS
-        self._last_unit_of_format_1: float = -1
-        # By a track's number: the tokenizer that format 1 had for its GGUF file.
-        self._earlier: dict[int, Encoder] = {}
+        # If an earlier version began the run: how it read each track's text, and how far it came.
+        self._earlier: list[EarlierReading] = []
+        self._last_earlier_unit: float = -1
         self._manifest = Manifest(
             [_settings(track, with_weights=not is_temporary) for track in tracks],
             tracks[0].statistics,
@@ -86,8 +84,7 @@ class RunFolder:
             stored = Manifest.read(self.path)
             self._refuse_another_run(stored, is_complete)
             parts = None if is_complete else Parts(self.path, stored.mark, self._tracks)
-            if stored.format == 1:
-                self._last_unit_of_format_1 = math.inf if parts is None else parts.last_begun
+            self._last_earlier_unit = math.inf if parts is None else parts.last_begun
             # No process writes until all have seen what was there.
             team.gather(None)
             try:
@@ -102,20 +99,12 @@ class RunFolder:
                 raise
 
     def check_unit(self, unit: Unit) -> None:
-        """Format 1 gave some texts other ids than they get now. Those figures are never mixed in or passed on."""
-        if unit.number > self._last_unit_of_format_1:
-            return
-        for (number, track), document in product(enumerate(self._tracks), unit.documents):
-            earlier = self._earlier.get(number)
-            if earlier and had_other_ids(document, earlier, track.tokenizer.encoder):
+        """Figures that an earlier version got from other ids or windows are never mixed in or passed on."""
+        for earlier in self._earlier if unit.number <= self._last_earlier_unit else ():
+            if document := earlier.misread(unit.documents):
                 raise PplError(
-                    f'"{self.path}" was saved by an earlier version, which gave {document.name} other token ids '
-                    f"than llama.cpp does. Score the text again into another {option('out')} folder."
-                )
-            if was_misread_in_format_1(document, track.tokenizer, track.rules):
-                raise PplError(
-                    f'"{self.path}" was saved by an earlier version, which misread the special token that '
-                    f"{document.name} spells out. Score the text again into another {option('out')} folder."
+                    f'"{self.path}" was saved by an earlier version, which misread {document.name}: it now gets '
+                    f"other token ids or windows. Score the text again into another {option('out')} folder."
                 )
 
     def stored_outcome(self, corpus: Corpus) -> Result | Comparison:
@@ -201,8 +190,7 @@ class RunFolder:
 
     def _refuse_another_run(self, stored: Manifest, is_complete: bool) -> None:
         with files.reading(self.path / files.MANIFEST):
-            if stored.format == 1:
-                self._accept_earlier_tokenizers(stored)
+            self._accept_earlier_readings(stored)
             differences = list(dict.fromkeys(stored.differences(self._manifest)))
         if self._reference is not None and stored.reference is None:
             differences.append("no reference")
@@ -220,18 +208,19 @@ class RunFolder:
                 f'"{self.path}" holds a run with {" and ".join(differences)}. '
                 f"Use the same command to resume it, or choose another {option('out')} folder."
                 + corrected
-                * (stored.format == 1)
+                * bool(self._earlier)
             )
         if not is_complete:
             with files.writing_in(self.path):
                 self._scratch.mkdir(exist_ok=True)
 
-    def _accept_earlier_tokenizers(self, stored: Manifest) -> None:
-        """Their digests are let pass, and `check_unit` compares the ids themselves."""
-        for number, (track, settings) in enumerate(zip(self._tracks, stored.tracks, strict=False)):
-            if earlier := earlier_encoder(track, settings):
-                self._earlier[number] = earlier
-                settings["tokenizer"][0] = track.tokenizer.encoder.digest
+    def _accept_earlier_readings(self, stored: Manifest) -> None:
+        """Their tokenizers' digests are let pass, and `check_unit` compares the ids themselves."""
+        for track, settings in zip(self._tracks, stored.tracks, strict=False):
+            if is_of_earlier_rules(settings):
+                self._earlier.append(EarlierReading(track, settings, stored.format))
+                if self._earlier[-1].encoder:
+                    settings["tokenizer"][0] = track.tokenizer.encoder.digest
 
 
 def _settings(track: Track, with_weights: bool) -> dict[str, Any]:
@@ -243,6 +232,7 @@ def _settings(track: Track, with_weights: bool) -> dict[str, Any]:
         "stride": rules.stride,
         "bos": rules.bos,
         "special_tokens": rules.changed_reading,
+        **{name: getattr(rules, name) for name in DEFAULT_RULES},
         "tokenizer": encoder and [encoder.digest, encoder.adds_bos, encoder.prefix],
         "added": [] if encoder is None else [id for ids in added_tokens(encoder, rules) for id in ids],
         "models": [identity(model, with_weights) for model in track.models],

@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ppl.core.protocols import LM_EVAL
-from ppl.errors import PplError
+from ppl.core.protocols import LM_EVAL, PROTOCOLS, Rules
+from ppl.errors import PplError, option
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
 FORMAT = 2
 RULES = ("protocol", "window", "stride", "bos", "special_tokens")
+# The rules that hold only where an option is left out, and that option. Earlier versions had none of them.
+DEFAULT_RULES = {"prompted_window": "window", "finds_markup": "special_tokens", "follows_template": "bos"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Manifest:
             for name in RULES:
                 if stored.get(name) != track[name]:
                     yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {track[name] or 'unset'})"
+            for rule, name in DEFAULT_RULES.items():
+                if stored.get(name) == track[name] and stored.get(rule, track[rule]) != track[rule]:
+                    yield f"another protocol ({option(name)} {'left out' if stored[rule] else 'given'})"
             for models in zip(stored["models"], track["models"], strict=True):
                 yield from _model_differences(*models)
             if stored["tokenizer"] != track["tokenizer"]:
@@ -77,6 +82,16 @@ class Manifest:
                 yield "gave each text one BOS where lm-eval gives two"
             if any(model["adapter"].get("alora_invocation_tokens") for model in track["models"]):
                 yield "let an activated LoRA see later tokens"
+
+
+def stored_rules(track: dict[str, Any]) -> Rules:
+    """The rules of one of a manifest's tracks."""
+    given = {name: track[name] for name in (*RULES[1:], *DEFAULT_RULES) if name in track}
+    return Rules(PROTOCOLS[track["protocol"]], **given)
+
+
+def is_of_earlier_rules(track: dict[str, Any]) -> bool:
+    return track.keys().isdisjoint(DEFAULT_RULES)
 
 
 def named_folder(name: str | os.PathLike[str]) -> Path:

@@ -16,13 +16,13 @@ from fused_logprobs import Head
 from ppl.core.options import Options
 from ppl.core.protocols import PROTOCOLS
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError, first_line, option
+from ppl.errors import PplError, first_line, option, record_warnings
 from ppl.inputs.corpus import Unit
 from ppl.model.stored import ModelFacts, StoredModel
 from ppl.results import Result
 from ppl.scoring.track import LoadedModel
 from ppl.storage import files
-from ppl.storage.manifest import RULES, Manifest, named_folder
+from ppl.storage.manifest import RULES, Manifest, named_folder, stored_rules
 from ppl.storage.states import UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
 from ppl.tokenizing.encoder import Encoder
@@ -124,6 +124,7 @@ class Reference:
                 if files.checksum(own / name) != manifest.reference[name]:
                     raise damaged(own / name, self.folder)
             (self._track,) = manifest.tracks
+            self.rules = stored_rules(self._track)
             self.result = Result.from_dict(files.read_json(self.folder / files.RESULT))
         facts = files.read_json(own / _FACTS)
         self.model, self.from_gguf = ModelFacts(**facts["model"]), facts["from_gguf"]
@@ -135,6 +136,7 @@ class Reference:
             encoder = saved_encoder(own / _TOKENIZER, trust_remote_code)
             # It is slow to work out, and was seen to be this one when the files were saved.
             encoder.digest = self._track["tokenizer"][0]
+            encoder.gguf_name = self.model.name if self.from_gguf else None
         self.tokenizer = ModelTokenizer(encoder, **facts["tokenizer"])
         # Tells this model and protocol from any other.
         self.digest = hashlib.sha256(json.dumps(self._track, sort_keys=True).encode()).hexdigest()
@@ -152,19 +154,26 @@ class Reference:
             for name, value in stored.items()
             if options.get(name) is not None and getattr(given, name) not in (value, in_effect.get(name))
         ]
+        if "longest_window" in in_effect and given.window == self.rules.window:
+            differences.append(f"no {option('window')}, so that long chats and completions stayed whole")
         if differences:
             raise PplError(
                 f'The reference in "{self.folder}" was saved with another protocol: {"; ".join(differences)}. '
                 f"Leave that out to take the reference's, or save a new one in another {option('out')} folder."
             )
+        # These give the same rules again, if the base has to be scored once more.
+        if self.rules.prompted_window:
+            stored["window"] = None
+        if not self._track.get("finds_markup", True):
+            stored["special_tokens"] = "parse" if self.rules.parses_special_tokens else "text"
         template = options.get("chat_template") or self.tokenizer.chat_template
         return dict(options) | stored | {"chat_template": template}
 
     def loaded(self, device: torch.device, backend: str) -> LoadedModel:
         (identity,) = self._track["models"]
-        return LoadedModel(
-            StoredModel(self.folder, self.model, identity, self._head, device, backend), self.tokenizer
-        )
+        record_warnings(self.result.warnings)
+        model = StoredModel(self.folder, self.model, identity, self._head, device, backend)
+        return LoadedModel(model, self.tokenizer, self.rules)
 
     def read_with(self, encoder: Encoder | None, chat_template: str | None) -> None:
         """Use the tokenizer and the template that the user names, as they may have done for the reference."""

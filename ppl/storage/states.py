@@ -1,6 +1,5 @@
 """A reference's hidden states: a folder for each unit, and a file for each batch, in which windows are looked up."""
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,7 +52,7 @@ class UnitStates:
 
     def __init__(self, folder: Path, unit: int, table: WindowTable) -> None:
         self._folder, self._own = folder, folder / files.REFERENCE / f"{unit:08}"
-        self._mark, self._digest = Manifest.read(folder).mark, _digest(table)
+        self._mark, self._digest = Manifest.read(folder).mark, table.digest()
         self._has_other_tokens = False
         self._places: dict[int, _Place] = {}
         found = sorted(self._own.glob(f"{self._mark}-*.safetensors"))
@@ -162,12 +161,3 @@ class TrackStates:
             # A head that was multiplied out is in float32, whatever the model's dtype.
             rows.insert(number, stored.float() if model.path.head.weight.dtype is torch.float32 else stored)
         return rows
-
-
-def _digest(table: WindowTable) -> str:
-    """Of all that decides what the model reads in each window, and which tokens it scores."""
-    digest = hashlib.sha256()
-    for array in (table.ids, table.start, table.first_target, table.stop, table.prefix):
-        digest.update(np.ascontiguousarray(array, np.int64).data)
-    digest.update(b"" if table.mask is None else table.mask.tobytes())
-    return digest.hexdigest()

@@ -16,6 +16,7 @@ from ppl.inputs.documents import Document, Span
 from ppl.tokenizing.tracing import Rendering, TracedTemplate, add_span
 from ppl.tokenizing.turns import ANSWER, CALL, QUESTION, TurnFinder
 
+_UNWRITTEN = "Assistant's turns that are not scored, since the chat template writes nothing of them"
 _TRIAL_TOOL = {
     "name": "f",
     "description": "F.",
@@ -43,12 +44,18 @@ class ChatTemplate:
         writer = self._writer("tools" in chat.variables, json.dumps(settings) if settings else "{}")
         rendering = writer.render(chat.messages, chat.variables)
         turns = writer.spans(chat, rendering)
+        unwritten = _unwritten_turns(chat, rendering.text, turns, writer)
+        turns = {number: own for number, own in turns.items() if number not in unwritten}
         spans = tuple(chain.from_iterable(turns.values()))
         if any(first[1] > second[0] for first, second in pairwise(spans)):
             raise BadRowError("the chat template writes the assistant's turns out of order.")
         literals = self._literals(chat, rendering.text, writer)
         omissions = (*chat.omissions, *_omissions(chat, rendering.text, turns, writer.template.reads_tools))
+        omissions += (_UNWRITTEN,) * len(unwritten)
         return Document(index, "chat", rendering.text, spans, literals, id=id, omissions=omissions)
+
+    def render_trial(self, messages: list[Message]) -> bytes:
+        return self._writer(False, "{}").render(messages, {}).text
 
     def _new_writer(self, has_tools: bool, settings: str) -> "_Writer":
         tools = [{"type": "function", "function": _TRIAL_TOOL}] if has_tools else None
@@ -162,6 +169,29 @@ def _arguments_as_text(message: Message) -> Message:
 
 def _null_beside_calls(message: Message) -> Message:
     return message | {"content": None} if "tool_calls" in message and not message["content"] else message
+
+
+def _unwritten_turns(chat: Chat, text: bytes, turns: dict[int, list[Span]], writer: _Writer) -> set[int]:
+    """The turns that hold something, such as a tool call, and yet are written as if they were empty."""
+
+    def is_same_without(numbers: set[int]) -> bool:
+        messages = [ANSWER | {"content": ""} if n in numbers else it for n, it in enumerate(chat.messages)]
+        with suppress(BadRowError):
+            return writer.render(messages, chat.variables).text == text
+        return False
+
+    # Rendering again is slow, so only the turns whose words are not found are tried.
+    suspects = set()
+    for number, spans in turns.items():
+        message = chat.messages[number]
+        said = b"".join([text[start:stop] for start, stop in spans])
+        if (content := message["content"].strip()) and _bytes(content) in said:
+            continue
+        if content or "tool_calls" in message or message.get("reasoning_content"):
+            suspects.add(number)
+    if not suspects or is_same_without(suspects):
+        return suspects
+    return {number for number in suspects if len(suspects) > 1 and is_same_without({number})}
 
 
 def _omissions(chat: Chat, text: bytes, turns: dict[int, list[Span]], reads_tools: bool) -> Iterator[str]:

@@ -24,6 +24,12 @@ _SPACE_MARKS = ("Ġ", "▁", " ")
 class Encoder(ABC):
     """Our view of a transformers tokenizer: ids with their bytes, special tokens and a digest."""
 
+    # The tokenizer that transformers builds from the same files, if that has other rules.
+    rebuilt: "Encoder | None" = None
+    # The GGUF file that it comes from, and whether that file leaves its pre-tokenizer to a guess.
+    gguf_name: str | None = None
+    is_guess = False
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
@@ -48,6 +54,12 @@ class Encoder(ABC):
     @property
     def adds_bos(self) -> bool:
         return bool(self.added[0])
+
+    @cached_property
+    def has_bos_in_template(self) -> bool:
+        """Whether its chat template writes a BOS. One that is also the EOS only separates documents."""
+        has_own_bos = self.bos not in (None, self.tokenizer.eos_token_id)
+        return has_own_bos and "bos_token" in str(getattr(self.tokenizer, "chat_template", None))
 
     @cached_property
     def bos(self) -> int | None:

@@ -1,8 +1,6 @@
 """Warn where a tokenizer that the user named is probably not the model's."""
 
-import warnings
-
-from ppl.errors import PplWarning, option
+from ppl.errors import option, warn
 from ppl.tokenizing.encoder import Encoder
 
 # Embeddings are often padded, and a tokenizer may have a few tokens more than its model.
@@ -20,9 +18,7 @@ def warn_of_another_vocabulary(given: Encoder, own: Encoder | None, model_size: 
             own_tokens
         )
     if not fits:
-        warnings.warn(
+        warn(
             f"The tokenizer has another vocabulary than {model_name}, so its ids may mean other tokens to the "
-            f"model. Check {option('tokenizer')}.",
-            PplWarning,
-            stacklevel=4,
+            f"model. Check {option('tokenizer')}."
         )

@@ -1,6 +1,5 @@
 """The tokenizer of a GGUF file, built to give the ids that llama.cpp gives."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from ppl.checkpoints.gguf_file import GgufFile
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _SPACE = "▁"
@@ -38,6 +37,7 @@ class _Family:
 
 
 _LLAMA3 = _or_spaces(_ENDINGS, _LEAD + r"\p{L}+", _THREE_DIGITS, _SIGNS)
+TEKKEN_PATTERN = _or_spaces(*_CASED_WORDS, _DIGIT, _SIGNS_OR_SLASH)
 _FAMILIES = (
     _Family("gpt-2 phi-2 mpt olmo jais trillion exaone4 gigachat a.x-4.0 mellum granite-docling", ()),
     _Family("smollm starcoder refact command-r codeshell exaone minerva-7b", (_DIGIT, _GPT2)),
@@ -51,7 +51,7 @@ _FAMILIES = (
         "qwen35",
         (_or_spaces(_ENDINGS, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),),
     ),
-    _Family("tekken", (_or_spaces(*_CASED_WORDS, _DIGIT, _SIGNS_OR_SLASH),), True),
+    _Family("tekken", (TEKKEN_PATTERN,), True),
     _Family(
         "gpt-4o llama4 kanana2 talkie minimax-m2",
         (_or_spaces(*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), _THREE_DIGITS, _SIGNS_OR_SLASH),),
@@ -95,14 +95,13 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     )
 
 
+def lacks_pre_tokenizer(file: GgufFile) -> bool:
+    """Whether the file leaves llama.cpp to guess how its text is cut into words."""
+    is_byte_level = file.keys.get("tokenizer.ggml.model") == "gpt2"
+    return is_byte_level and (file.keys.get("tokenizer.ggml.pre") or "default") == "default"
+
+
 def _family(file: str, name: str) -> _Family:
-    if name == "default":
-        warnings.warn(
-            f'"{file}" does not say how its tokenizer cuts text into words, so llama.cpp\'s guess is used. '
-            f"Name the original model's with {option('tokenizer')}.",
-            PplWarning,
-            stacklevel=2,
-        )
     for family in _FAMILIES:
         if name in family.names.split():
             return family

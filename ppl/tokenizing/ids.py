@@ -1,14 +1,13 @@
 """From documents to token ids, with the BOS rule applied and the scored tokens marked."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from ppl.core.protocols import LM_EVAL, SLIDING, Rules
-from ppl.errors import PplError, PplWarning, option
+from ppl.core.protocols import LLAMA_CPP, LM_EVAL, Rules
+from ppl.errors import PplError, option, warn
 from ppl.inputs.documents import Document
 from ppl.tokenizing.encoder import LONG_TEXT_BYTES, Encoder
 from ppl.tokenizing.loading import ModelTokenizer
@@ -32,6 +31,8 @@ class Tokenized:
     prefix: int | None = None
     # Some tokenizers put several tokens before a text. The first is the prefix; these many more begin `ids`.
     prefix_tail: int = 0
+    # If a text spells out special tokens and no option says how to read them: whether they were taken for markup.
+    is_markup: bool | None = None
 
 
 def tokenize_gradually(
@@ -44,18 +45,21 @@ def tokenize_gradually(
         yield tokenize(documents, tokenizer, rules), True
         return
     encoder, tokenized = tokenizer.encoder, tokenize(earlier, tokenizer, rules)
-    _warn_of_misreadings([last], [0], encoder, rules)
-    for encoded in encoder.encode_gradually(last.text, rules.parses_special_tokens):
+    _check_guess(encoder, rules)
+    is_markup = _is_markup(last, 0, tokenizer, rules)
+    for encoded in encoder.encode_gradually(last.text, is_markup or rules.parses_special_tokens):
         is_whole = not len(encoded.ids) or encoded.ends[-1] == len(last.text)
-        yield [*tokenized, _check_prefix(_text(last, encoded, encoder, settled))], bool(is_whole)
+        yield [*tokenized, _check_prefix(_text(last, encoded, encoder, settled, is_markup))], bool(is_whole)
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
+    if any(document.text for document in documents):
+        _check_guess(tokenizer.encoder, rules)
     # Documents of a kind are encoded in one call, which is much faster than a call for each.
     chats = [document.text for document in documents if document.text and document.kind == "chat"]
     markups = iter(tokenizer.encoder.encode(chats, parse_special=True) if chats else [])
     plain = [document for document in documents if document.text and document.kind != "chat"]
-    texts = iter(_texts(plain, tokenizer.encoder, rules) if plain else [])
+    texts = iter(_texts(plain, tokenizer, rules) if plain else [])
 
     def tokenized(document: Document) -> Tokenized:
         if not document.size:
@@ -70,6 +74,11 @@ def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Ru
         return next(texts)
 
     return [_check_prefix(tokenized(document)) for document in documents]
+
+
+def takes_bos(encoder: Encoder, rules: Rules) -> bool:
+    """Whether the model expects a BOS before a plain text."""
+    return encoder.adds_bos or (rules.follows_template and encoder.has_bos_in_template)
 
 
 def text_prefix(encoder: Encoder, rules: Rules) -> int | None:
@@ -103,7 +112,7 @@ class _TextRules:
 
     @classmethod
     def of(cls, encoder: Encoder, rules: Rules) -> "_TextRules":
-        usual, prefix = rules.bos_rule(encoder.adds_bos), text_prefix(encoder, rules)
+        usual, prefix = rules.bos_rule(takes_bos(encoder, rules)), text_prefix(encoder, rules)
         text_rule = "document" if usual == "never" and rules.scores_first_token else usual
         return cls(
             rules,
@@ -124,26 +133,44 @@ class _TextRules:
         return 0
 
 
-def _texts(documents: list[Document], encoder: Encoder, rules: Rules) -> list[Tokenized]:
+def _texts(documents: list[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
+    encoder = tokenizer.encoder
     settled = _TextRules.of(encoder, rules)
     starts = [settled.own_bos_bytes(document) for document in documents]
-    plain = [document.text for document, start in zip(documents, starts, strict=True) if not start]
+    readings = [_is_markup(it, start, tokenizer, rules) for it, start in zip(documents, starts, strict=True)]
+    rows = list(zip(documents, starts, readings, strict=True))
+    plain = [document.text for document, start, is_markup in rows if not (start or is_markup)]
+    markup = [document.text for document, start, is_markup in rows if is_markup and not start]
     encodings = iter(encoder.encode(plain, rules.parses_special_tokens))
-    _warn_of_misreadings(documents, starts, encoder, rules)
+    markups = iter(encoder.encode(markup, parse_special=True) if markup else [])
     return [
-        _text(document, None if start else next(encodings), encoder, settled)
-        for document, start in zip(documents, starts, strict=True)
+        _text(
+            document,
+            None if start else next(markups if is_markup else encodings),
+            encoder,
+            settled,
+            is_markup,
+        )
+        for document, start, is_markup in rows
     ]
 
 
-def _text(document: Document, encoded: Encoded | None, encoder: Encoder, settled: _TextRules) -> Tokenized:
+def _is_markup(document: Document, start: int, tokenizer: ModelTokenizer, rules: Rules) -> bool | None:
+    """None if there is nothing to decide. Any BOS of the text's own ends at `start`."""
+    if rules.finds_markup and tokenizer.encoder.spelled_special.search(document.text, start):
+        return tokenizer.is_markup(document.text)
+    return None
+
+
+def _text(
+    document: Document, encoded: Encoded | None, encoder: Encoder, settled: _TextRules, is_markup: bool | None
+) -> Tokenized:
     """`encoded` is None if the text begins with its own BOS."""
     rules, rule = settled.rules, settled.bos_rules[document.kind]
     if encoded is None:
         start = settled.own_bos_bytes(document)
-        spelled = (
-            () if rules.parses_special_tokens else encoder.spelled_special.finditer(document.text, start)
-        )
+        parses = is_markup or rules.parses_special_tokens
+        spelled = () if parses else encoder.spelled_special.finditer(document.text, start)
         (whole,) = encoder.encode([document.text], parse_special=True)
         encoded = _with_literals(document.text, whole, [match.start() for match in spelled], encoder)
         item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
@@ -153,33 +180,19 @@ def _text(document: Document, encoded: Encoded | None, encoder: Encoder, settled
             item = _with_added(item, *settled.added, are_scored=rules.protocol.calls_tokenizer)
     if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
         item = replace(item, bos_rule="document")
+    item.is_markup = is_markup
     return _with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item
 
 
-def _warn_of_misreadings(
-    documents: list[Document], starts: list[int], encoder: Encoder, rules: Rules
-) -> None:
-    """Where a default may not be what the user means. Giving the option settles it."""
-    if rules.protocol is not SLIDING:
+def _check_guess(encoder: Encoder, rules: Rules) -> None:
+    """Only the protocol that is to give llama.cpp's figure may use llama.cpp's guess."""
+    if not encoder.is_guess:
         return
-    template = str(getattr(encoder.tokenizer, "chat_template", None))
-    has_own_bos = encoder.bos not in (None, encoder.tokenizer.eos_token_id)
-    lacks_bos = rules.bos == "auto" and not encoder.adds_bos and not rules.scores_first_token
-    if lacks_bos and has_own_bos and "bos_token" in template:
-        warnings.warn(
-            "This tokenizer adds no BOS to plain text, but its chat template writes one, so the model may need it. "
-            f"Use {option('bos', 'window')} to give it one, or {option('bos', 'never')} to go without.",
-            PplWarning,
-            stacklevel=1,
-        )
-    texts = (document.text for document in documents)
-    if rules.special_tokens is None and any(map(encoder.spelled_special.search, texts, starts)):
-        warnings.warn(
-            "The text spells out special tokens, which are read as ordinary text. If they are markup, as from a chat "
-            f"template, use {option('special_tokens', 'parse')}; if not, {option('special_tokens', 'text')}.",
-            PplWarning,
-            stacklevel=1,
-        )
+    problem = f'"{encoder.gguf_name}" does not say how its tokenizer cuts text into words'
+    remedy = f"Name the original model's tokenizer with {option('tokenizer')}."
+    if rules.protocol is not LLAMA_CPP:
+        raise PplError(f"{problem}. {remedy}")
+    warn(f"{problem}, so llama.cpp's guess is used. {remedy}")
 
 
 def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], encoder: Encoder) -> Encoded:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +18,9 @@ from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
 from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.encoder import Encoder
-from ppl.tokenizing.gguf import tokenizer_of
+from ppl.tokenizing.gguf import lacks_pre_tokenizer, tokenizer_of
+from ppl.tokenizing.markup import markup_pattern
+from ppl.tokenizing.saved_rules import with_saved_rules
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,17 @@ class ModelTokenizer:
     def chat_document(self, index: int, chat: Chat, id: str | None) -> Document:
         return self._chat.document(index, chat, id)
 
+    def is_markup(self, text: bytes) -> bool:
+        """Whether the chat template wrote this text."""
+        return self._markup is not None and self._markup.match(text) is not None
+
+    @cached_property
+    def _markup(self) -> re.Pattern[bytes] | None:
+        # A template that is missing or broken has written nothing.
+        with suppress(PplError):
+            return markup_pattern(self._chat.render_trial, self.encoder.spelling(self.encoder.bos) or b"")
+        return None
+
 
 def load_chat_template(given: str | os.PathLike[str] | None) -> str | None:
     """From a Jinja file, from a JSON file such as tokenizer_config.json, or from the template itself."""
@@ -81,7 +96,10 @@ def load_encoder(checkpoint: Checkpoint) -> Encoder:
     """The tokenizer saved with a model. An adapter that has none takes its base's."""
     with checkpoint.explaining_errors("tokenizer"):
         if checkpoint.is_gguf:
-            return Encoder.of(tokenizer_of(checkpoint.read_gguf()))
+            file = checkpoint.read_gguf()
+            encoder = Encoder.of(tokenizer_of(file))
+            encoder.gguf_name, encoder.is_guess = file.name, lacks_pre_tokenizer(file)
+            return encoder
         if checkpoint.is_adapter("tokenizer") and not _has_tokenizer(checkpoint):
             return load_encoder(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
         source, keywords = checkpoint.locate()
@@ -98,7 +116,14 @@ def load_encoder(checkpoint: Checkpoint) -> Encoder:
         raise PplError(
             f'"{checkpoint.name}" holds no tokenizer. Name one with {option("tokenizer")}, or give token ids.'
         )
-    return Encoder.of(tokenizer)
+    with checkpoint.explaining_errors("tokenizer"):
+        # A class that comes with the model is its publisher's word too.
+        is_own_code = type(tokenizer).__module__.startswith("transformers_modules.")
+        if is_own_code or (saved := checkpoint.file("tokenizer.json")) is None:
+            return Encoder.of(tokenizer)
+        config = checkpoint.file("config.json")
+        model_type = "" if config is None else json.loads(config.read_bytes()).get("model_type", "")
+        return with_saved_rules(Encoder.of(tokenizer), saved, model_type)
 
 
 def _encoder_of_live_model(origin: Origin) -> Encoder:

@@ -35,17 +35,18 @@ def _calls(name: str) -> Message:
 
 QUESTION, ANSWER, CALL = _says("user", "pplQUESTION"), _says("assistant", "pplANSWER"), _calls("pplCALL")
 _REASONED = ANSWER | {"reasoning_content": "pplTHOUGHT", "thinking": "pplTHOUGHT"}
-_SEQUEL = [_says("user", "pplMORE"), _says("assistant", "pplLAST")]
+SEQUEL = [_says("user", "pplMORE"), _says("assistant", "pplLAST")]
+SYSTEM = _says("system", "pplSYSTEM")
 # What may stand before a turn, by the role that speaks last.
 _CONTEXTS: dict[str, list[Message]] = {
     "user": [QUESTION],
     "tool": [QUESTION, _calls("pplTOOL"), _says("tool", "pplRESULT", tool_call_id="123456789")],
     "assistant": [QUESTION, _says("assistant", "pplEARLIER")],
-    "system": [_says("system", "pplSYSTEM")],
+    "system": [SYSTEM],
     "": [],
 }
 _LIKE = {"ipython": "tool", "developer": "system"}
-_TURNS = [[ANSWER, *_SEQUEL], [ANSWER], [CALL], [_REASONED]]
+_TURNS = [[ANSWER, *SEQUEL], [ANSWER], [CALL], [_REASONED]]
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class TurnFinder:
         return [start for start in (*cues, *after_user) if start.strip()] + stems
 
     def _user_opening(self, number: int) -> bytes:
-        return self._sides([QUESTION, ANSWER, *_SEQUEL], number)[0]
+        return self._sides([QUESTION, ANSWER, *SEQUEL], number)[0]
 
     def _sides(self, messages: list[Message], number: int) -> tuple[bytes, bytes]:
         with suppress(BadRowError):
@@ -180,7 +181,7 @@ class TurnFinder:
         return b"", b""
 
     def _learn_ending(self) -> _Ending:
-        chat = [QUESTION, ANSWER, *_SEQUEL]
+        chat = [QUESTION, ANSWER, *SEQUEL]
         followed, last = self._sides(chat, 1)[1], self._sides(chat, 3)[1]
         opening = self._user_opening(2)
         with suppress(BadRowError):

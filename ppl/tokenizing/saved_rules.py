@@ -1,0 +1,73 @@
+"""Make a tokenizer follow its tokenizer.json, which holds the rules that its model was trained with.
+
+Most classes of transformers take only the vocabulary from that file, and put their own rules around it.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from ppl.tokenizing.encoder import Encoder, RustEncoder
+from ppl.tokenizing.gguf import TEKKEN_PATTERN
+
+_MISTRAL_FAMILIES = ("mistral", "ministral", "pixtral", "voxtral")
+_LEAST_TEKKEN_VOCABULARY = 100_000
+
+
+def with_saved_rules(rebuilt: Encoder, file: Path, model_type: str) -> Encoder:
+    """`rebuilt` itself if it has the file's rules, so that it keeps the digest of the same tokenizer passed live."""
+    tokenizer, saved = rebuilt.tokenizer, Tokenizer.from_file(str(file))
+    _correct_mistral_pattern(saved, model_type)
+    # tokenizer_config.json may add tokens that the file lacks.
+    saved.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
+    if isinstance(rebuilt, RustEncoder) and _have_same_rules(saved, tokenizer.backend_tokenizer):
+        return rebuilt
+    roles = {name: token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
+    corrected = Encoder.of(
+        PreTrainedTokenizerFast(tokenizer_object=saved, chat_template=tokenizer.chat_template, **roles)
+    )
+    corrected.rebuilt = rebuilt
+    return corrected
+
+
+def _correct_mistral_pattern(tokenizer: Tokenizer, model_type: str) -> None:
+    """Mistral published some Tekken tokenizers with Llama 3's pattern.
+
+    The vocabulary gives them away: that pattern groups digits, and Tekken has no token of two digits.
+    """
+    is_mistral = model_type.startswith(_MISTRAL_FAMILIES) or tokenizer.token_to_id("<SPECIAL_999>") == 999
+    steps: Any = tokenizer.pre_tokenizer
+    if (
+        is_mistral
+        and isinstance(steps, pre_tokenizers.Sequence)
+        and rb"\\p{N}{1,3}" in steps.__getstate__()
+        and tokenizer.token_to_id("10") is None
+        and tokenizer.get_vocab_size() > _LEAST_TEKKEN_VOCABULARY
+    ):
+        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated")
+
+
+def _have_same_rules(first: Tokenizer, second: Tokenizer) -> bool:
+    def rules(tokenizer: Tokenizer) -> list[Any]:
+        parts = json.loads(tokenizer.to_str())
+        return [
+            [_without_form(parts[name]) for name in ("normalizer", "pre_tokenizer")],
+            {name: value for name, value in parts["model"].items() if value},
+            [(token["id"], token["content"]) for token in parts["added_tokens"]],
+            tokenizer.num_special_tokens_to_add(False) and tokenizer.encode("").ids,
+        ]
+
+    return rules(first) == rules(second)
+
+
+def _without_form(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer or a pre-tokenizer as a flat list of steps, without the setting that changes only offsets."""
+    if step is None:
+        return []
+    if step["type"] == "Sequence":
+        inner = step.get("normalizers") or step.get("pretokenizers") or []
+        return [each for part in inner for each in _without_form(part)]
+    return [{name: value for name, value in step.items() if name != "trim_offsets"}]

@@ -8,10 +8,12 @@ import huggingface_hub
 import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 import ppl
 from benchmarks.suites import gguf_file, llama_cpp
 from ppl.checkpoints.locating import Checkpoint
+from ppl.cli.commands import app
 from ppl.tokenizing.loading import load_encoder
 from tests import tiny
 from tests.model import architectures, reference
@@ -89,6 +91,22 @@ def test_a_model_and_its_gguf_file_are_compared_token_by_token(tmp_path):
     TOKENIZER.save_pretrained(tmp_path / "model")
     path = write(tmp_path / "model.gguf", model, keys={PRE: "smollm"})
     assert ppl.compare(tmp_path / "model", path, TEXT).kl == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+@pytest.mark.parametrize(
+    ("keys", "place"), [({PRE: "smollm"}, "at byte 3 of"), ({ADD_BOS: True}, "in the BOS"), ({}, None)]
+)
+@pytest.mark.parametrize("verb", ["compare", "leaderboard"])
+def test_a_file_whose_tokenizer_gives_other_ids_is_named_and_fails_a_gate(verb, keys, place, tmp_path):
+    model = llama()
+    path = write(tmp_path / "model.gguf", model, keys=keys)
+    model.save_pretrained(tmp_path / "model")
+    TOKENIZER.save_pretrained(tmp_path / "model")
+    arguments = [verb, str(tmp_path / "model"), str(path), "--text", "the 42 rivers", "--max-kl", "0.01"]
+    run = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert run.exit_code == (3 if place else 0)
+    assert f"first {place}" in run.stdout if place else "other token ids" not in run.stdout
 
 
 def llama_3_divisors():

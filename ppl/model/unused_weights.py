@@ -29,7 +29,9 @@ def check_weights(name: str, model: nn.Module, missing: list[str], unused: list[
             "config that describes them, or load the model with the library that saved it and pass it live."
         )
     if unused:
-        warn(f'"{name}" holds {len(unused)} weights outside its language model, such as {unused[0]}.')
+        warn(
+            f'"{name}" holds {len(unused)} weights that its language model does not use, such as {unused[0]}.'
+        )
 
 
 def _layer_names(model: nn.Module) -> set[str]:

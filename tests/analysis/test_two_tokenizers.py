@@ -42,13 +42,13 @@ def test_no_byte_of_a_long_text_is_left_out(options):
         )
 
 
-def test_a_join_that_the_tokenizers_cut_differently_gets_a_warning():
+def test_a_join_that_the_tokenizers_cut_differently_is_refused_unless_it_is_too_little_to_matter():
     last = [tiny.tokenizer(size).tokenize("a north")[-1] for size in SIZES]
-    with pytest.warns(
-        ppl.PplWarning, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"
-    ) as caught:
-        compare([{"prompt": "a nort", "completion": "h"}])
-    assert [each.filename for each in caught if "different bytes" in str(each.message)] == [__file__]
+    row = {"prompt": "a nort", "completion": "h"}
+    with pytest.raises(ppl.PplError, match=rf"different bytes \({len(last[0])} and {len(last[1])}\)"):
+        compare([row])
+    with pytest.warns(ppl.PplWarning, match="different bytes"):
+        compare([row, tiny.prose(1200)])
 
 
 def test_the_progress_bar_shows_one_models_perplexity_and_not_a_mixture(monkeypatch):

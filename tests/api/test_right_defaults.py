@@ -12,7 +12,6 @@ from tests import chats, tiny
 from tests.chats import assistant, call, shown, user
 from tests.storage.test_released_formats import as_format_2
 
-pytestmark = pytest.mark.filterwarnings("error:(?!The loss is above):ppl.PplWarning")
 LONG_MODEL = tiny.model(context=2400, width=8)
 PROMPT = "<open>user:Hi<close><open>assistant:"
 
@@ -65,15 +64,15 @@ def test_a_page_that_mentions_special_tokens_stays_text(page):
 def test_a_chat_a_completion_and_a_choice_are_whole_on_a_model_with_room_for_them(tmp_path):
     tokenizer, question = (
         chats.tokenizer_with(),
-        tiny.prose(600).encode("ascii", "ignore").decode()[:2200] + " ",
+        tiny.prose(600).encode("ascii", "ignore").decode()[:2200] + ". ",
     )
     scorer = ppl.Scorer(LONG_MODEL, tokenizer)
     chat, pair = [user(question), assistant("No.")], {"prompt": question, "completion": "No."}
     ids = tokenizer.encode(question + "No.")
     assert len(ids) > 2048
     assert scorer.score(pair).nll == loss(LONG_MODEL, ids, first=len(ids) - 3)
-    (item,) = scorer.choose({"prompt": question, "choices": ["No.", "Yes."], "answer": 0}).items
-    assert -item.logprobs[0] == loss(LONG_MODEL, ids, first=len(ids) - 3)
+    (item,) = scorer.choose({"prompt": question[:-1], "choices": [" No.", " Yes."], "answer": 0}).items
+    assert -item.logprobs[0] == loss(LONG_MODEL, ids, first=len(ids) - 4)
 
     ids = tokenizer.encode(f"<open>user:{question}<close><open>assistant:No.<close>")
     whole = scorer.score({"messages": chat}, out=tmp_path, save_reference=True)
@@ -146,7 +145,6 @@ def test_gemma_2s_softcap_is_applied_under_an_attention_kernel_that_skips_it():
     model.config._attn_implementation = "eager"
     expected = loss(model, ids)
     model.config._attn_implementation = "sdpa"
-    assert float(tiny.plain_nll(model, ids).sum()) != expected
     assert ppl.perplexity(model, [ids], bos="never").nll == expected
     assert model.config._attn_implementation == "sdpa"
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import shutil
+import warnings
 
 import huggingface_hub
 import numpy as np
@@ -93,7 +94,6 @@ def test_a_model_and_its_gguf_file_are_compared_token_by_token(tmp_path):
     assert ppl.compare(tmp_path / "model", path, TEXT).kl == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
 @pytest.mark.parametrize(
     ("keys", "place"), [({PRE: "smollm"}, "at byte 3 of"), ({ADD_BOS: True}, "in the BOS"), ({}, None)]
 )
@@ -104,7 +104,8 @@ def test_a_file_whose_tokenizer_gives_other_ids_is_named_and_fails_a_gate(verb, 
     model.save_pretrained(tmp_path / "model")
     TOKENIZER.save_pretrained(tmp_path / "model")
     arguments = [verb, str(tmp_path / "model"), str(path), "--text", "the 42 rivers", "--max-kl", "0.01"]
-    run = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    with warnings.catch_warnings(action="ignore"):
+        run = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert run.exit_code == (3 if place else 0)
     assert f"first {place}" in run.stdout if place else "other token ids" not in run.stdout
 
@@ -250,8 +251,10 @@ def test_the_original_tokenizer_serves_a_file_whose_own_is_unknown(tmp_path):
     unknown, unnamed = (write(tmp_path / f"{name}.gguf", keys={PRE: name}) for name in ("novel", None))
     with pytest.raises(ppl.PplError, match=r"novel.*`tokenizer`"):
         ppl.perplexity(unknown, TEXT)
-    with pytest.warns(ppl.PplWarning, match="guess.*`tokenizer`"):
+    with pytest.raises(ppl.PplError, match=r"does not say.*`tokenizer`"):
         ppl.perplexity(unnamed, TEXT)
+    with pytest.warns(ppl.PplWarning, match="guess.*`tokenizer`"):
+        ppl.perplexity(unnamed, TEXT, protocol="llama.cpp", window=8)
     for path in (unknown, unnamed):
         assert_scores_as(llama(), path, tokenizer=TOKENIZER)
 

@@ -4,10 +4,12 @@ import json
 import shutil
 import warnings
 from base64 import b64encode
+from contextlib import nullcontext
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -166,9 +168,9 @@ def test_an_unknown_quantization_of_the_language_model_alone_is_refused(tmp_path
         ppl.Scorer(tmp_path)
 
 
-def test_a_live_model_whose_quantization_transformers_skipped_is_warned_of(folder):
+def test_a_live_model_whose_quantization_transformers_skipped_is_refused(folder):
     edit(folder / "config.json", quantization_config={"quant_method": "novel"})
-    with pytest.warns(ppl.PplWarning, match="quantized with novel, but it has only plain layers"):
+    with pytest.raises(ppl.PplError, match="quantized with novel, but it has only plain layers"):
         ppl.Scorer(AutoModelForCausalLM.from_pretrained(folder))
 
 
@@ -243,6 +245,25 @@ def test_a_truncated_checkpoint_is_refused(folder):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ppl.PplError, match="Cannot load the model"):
         ppl.Scorer(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "is_refused"),
+    [
+        ("model.layers.0.mlp.up_proj.weight_scale", True),
+        ("model.layers.1.self_attn.k_scale", True),
+        ("model.layers.0.self_attn.q_proj.lora_A.weight", True),
+        ("lm_head.bias", True),
+        ("vision_tower.layers.0.mlp.up_proj.weight_scale", False),
+        ("mtp.layers.0.mlp.up_proj.weight", False),
+    ],
+)
+def test_a_tensor_that_a_layer_would_ignore_is_refused(folder, key, is_refused):
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load_file(file) | {key: torch.ones(1)}, file)
+    with pytest.raises(ppl.PplError) if is_refused else nullcontext() as refusal:
+        result = ppl.perplexity(folder, "the river")
+    assert key in (str(refusal.value) if is_refused else result.warnings[0])
 
 
 def test_unused_weights_are_warned_of(folder):
@@ -333,12 +354,11 @@ def test_an_adapter_trained_on_a_multimodal_class_is_put_on_that_class(tmp_path)
     assert_scores_as(model, tmp_path / "adapter")
 
 
-def test_adapter_weights_that_match_no_layer_are_warned_of(folder, tmp_path):
+def test_adapter_weights_that_match_no_layer_are_refused(folder, tmp_path):
     save_adapter(folder, tmp_path / "adapter", targets=["q_proj", "v_proj"])
     edit(tmp_path / "adapter" / "adapter_config.json", target_modules=["v_proj"])
-    with pytest.warns(ppl.PplWarning, match=r"match no layer.*q_proj") as caught:
+    with pytest.raises(ppl.PplError, match=r"match no layer.*q_proj"):
         ppl.Scorer(tmp_path / "adapter")
-    assert len(caught) == 1
 
 
 def test_an_activated_lora_is_refused_saved_or_live(folder, tmp_path):

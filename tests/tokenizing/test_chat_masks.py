@@ -267,7 +267,12 @@ def test_a_span_that_is_not_certain_is_refused(template, message):
 @pytest.mark.parametrize(
     ("template", "row", "warning"),
     [
-        (each(LAST_THINKS), {"messages": TOOL_ROUND}, "Tool calls that"),
+        (each(LAST_THINKS), {"messages": TOOL_ROUND}, "writes nothing of them"),
+        (
+            each(LAST_THINKS),
+            {"messages": [user("?"), assistant("Wait.", tool_calls=[call("f", {})])]},
+            "Tool calls that",
+        ),
         (each(TURN), {"messages": TWO_TURNS, "tools": [{"name": "f"}]}, "Chats whose tools"),
         (TEMPLATE, {"messages": REASONED}, "Last turns whose reasoning"),
         (

@@ -14,8 +14,10 @@ from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
 from ppl.errors import PplError, option
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
+from ppl.report.outputs import check_outputs
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage.manifest import is_saved_run
+from ppl.storage.overwriting import COMPARISON
 from ppl.storage.reference import Reference, tokenizer_difference
 from ppl.tokenizing.encoder import Encoder
 
@@ -45,7 +47,7 @@ def compare(
 
     `revision` is the base's alone; `dtype` is the other's too, unless `other_dtype` is given.
     """
-    outputs = Outputs(out, save_tokens, html, by_position)
+    outputs = Outputs(check_outputs(texts, out, COMPARISON, html), save_tokens, html, by_position)
     trusts = Options.parse(options).trust_remote_code
     references = [_reference(model, trusts) for model in (base, other)]
     for reference in filter(None, references):

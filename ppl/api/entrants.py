@@ -14,6 +14,7 @@ from ppl.api.loading import checkpoint_of
 from ppl.checkpoints.gguf_file import parts_of
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.core.options import Options
+from ppl.core.paths import user_path
 from ppl.errors import PplError
 from ppl.model.placement import choose_device
 
@@ -62,7 +63,7 @@ class Entrant:
     @property
     def is_gone(self) -> bool:
         """Given that it has no state: whether that is because it is not here, rather than because it is broken."""
-        return is_name(self.model) and not Path(self.model).expanduser().exists()
+        return is_name(self.model) and not _exists(self.model)
 
 
 def digest(*facts: object) -> str:
@@ -96,9 +97,7 @@ def entrants_of(models: Any, revision: str | None, out: str | os.PathLike[str] |
 
 def _expanded(models: list[Any], out: str | os.PathLike[str] | None) -> Iterator[Entrant]:
     """A pattern leaves out the models that are named besides, so that `base.gguf *.gguf` has its base once."""
-    taken = {
-        Path(each).expanduser().resolve() for each in (*models, out) if each is not None and is_name(each)
-    }
+    taken = {user_path(each).resolve() for each in (*models, out) if each is not None and is_name(each)}
     for model in models:
         if not (is_name(model) and glob.has_magic(name := str(model)) and not _exists(name)):
             yield _entrant(model)

@@ -3,8 +3,8 @@
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,16 +27,16 @@ from ppl.model.identity import identity
 from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
-from ppl.report.outputs import PageFile
+from ppl.report.outputs import PageFile, check_outputs
 from ppl.scoring.team import join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
 from ppl.storage.manifest import Manifest, is_saved_run
+from ppl.storage.overwriting import LEADERBOARD
 from ppl.storage.reference import Reference
 from ppl.storage.states import UnusableReferenceError
 from ppl.storage.tables import read_blocks
 
-_BASE, _BASE_ON_EVERY_BYTE, _MODELS = "base", "base-every-byte", "models"
 _SOURCE = "source.json"
 _Value = TypeVar("_Value")
 
@@ -52,18 +52,28 @@ def leaderboard(
 ) -> Leaderboard:
     """Rank `models` against the first of them, with one in memory at a time. With `out`, only new ones are scored."""
     settings = Options.parse(options)
-    Outputs(out)
+    out = check_outputs(texts, out, LEADERBOARD, html)
     base, *others = entrants_of(models, settings.revision, out)
     page = None if html is None else PageFile(html, out)
-    with tempfile.TemporaryDirectory(prefix="ppl-") if out is None else nullcontext(out) as folder:
-        contest = _Contest(Path(folder), out is None, base, others, texts, tokenizer, options)
+    with _temporary_folder(settings.distributed) if out is None else nullcontext(out) as folder:
+        contest = _Contest(folder, out is None, base, others, texts, tokenizer, options)
         board = contest.leaderboard()
     if page is not None and is_first_process(settings.distributed):
         # Imported late: matplotlib would slow every start.
         from ppl.report.ranking_page import as_page
 
-        page.save(as_page(board.rows, board.base), board)
+        page.save(as_page(board.rows, board.base), board, is_empty=not any(board.comparisons))
     return board
+
+
+@contextmanager
+def _temporary_folder(distributed: bool) -> Iterator[Path]:
+    """The first process's. Each deletes it, since one that is stopped later than the first may write there again."""
+    with ExitStack() as stack:
+        with join_team(distributed) as team:
+            own = stack.enter_context(files.temporary(Path(tempfile.mkdtemp(prefix="ppl-"))))
+            shared = stack.enter_context(files.temporary(team.gather(own)[0]))
+        yield shared
 
 
 class _Contest:
@@ -84,7 +94,7 @@ class _Contest:
         self._folder = self._of_first_process(folder)
         self._outputs = partial(Outputs, is_temporary=is_temporary)
         self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)
-        self._reference = self._saved_base(_BASE, options, dtype=None)
+        self._reference = self._saved_base(files.BASE, options, dtype=None)
         self._options = self._reference.completed(options)
         self._settings = Options.parse(self._options)
         corpus = read_against(self._reference, self._texts, tokenizer, self._options)
@@ -179,14 +189,14 @@ class _Contest:
         """A model that has been deleted since, as a trainer deletes old checkpoints, keeps its latest figures."""
         if state is None and not entrant.is_gone:
             return None
-        results = (self._folder / _MODELS).glob(f"{stem}-{state or '*'}/{files.RESULT}")
+        results = (self._folder / files.MODELS).glob(f"{stem}-{state or '*'}/{files.RESULT}")
         latest = max(results, key=lambda result: result.stat().st_mtime_ns, default=None)
         return latest and latest.parent
 
     def _scored(self, entrant: Entrant, stem: str, state: str | None) -> Path:
         pair = self._together(lambda: self._pair(entrant, self._reference))
         # A live model has no files, so its weights tell whether it is new.
-        folder = self._folder / _MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
+        folder = self._folder / files.MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
         if read_alike(pair, self._settings):
             on_one_track(pair, self._texts, self._settings, self._outputs(folder))
             return folder
@@ -212,7 +222,7 @@ class _Contest:
                 f"each document's first token. Give the base itself, or save it with {option('bos', bos)}."
             )
         return self._saved_base(
-            _BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype
+            files.BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype
         )
 
     def _pair(self, entrant: Entrant, reference: Reference) -> tuple[LoadedModel, LoadedModel]:

@@ -1,11 +1,9 @@
 """Take a corpus through the flow to a result or a comparison, with its run folder and its page."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppl.analysis.breakdowns import Groups, Positions
@@ -15,9 +13,8 @@ from ppl.analysis.totals import Evaluation
 from ppl.api.flow import Job, flow, started, to_end
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.errors import PplError, PplWarning, option
+from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
-from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.results import Result
 from ppl.scoring.track import Track
 from ppl.storage.states import StatesWriter
@@ -43,14 +40,6 @@ class Outputs:
     is_temporary: bool = False
 
     def __post_init__(self) -> None:
-        out = Path(self.out or "")
-        if is_named_like_a_file(out):
-            warnings.warn(
-                f'{option("out")} names a folder, so "{out}" will be one, and not a file. '
-                f'Each document\'s figures will be in "{out / "documents.parquet"}".',
-                PplWarning,
-                stacklevel=4,
-            )
         if self.save_tokens and self.out is None:
             raise PplError(
                 f"{option('save_tokens')} needs a folder to save them in. Give one with {option('out')}."

@@ -12,7 +12,7 @@ from ppl.core.signature import signature_fields
 from ppl.errors import PplError, PplWarning, option
 from ppl.results import Result
 from ppl.storage import files
-from ppl.storage.manifest import Manifest
+from ppl.storage.manifest import Manifest, named_folder
 from ppl.storage.tables import read_batches, read_blocks
 
 _WINDOWS = ("window", "stride", "bos", "prefix", "added")
@@ -22,7 +22,7 @@ def compare_runs(
     base: str | PathLike[str], other: str | PathLike[str], *, html: str | PathLike[str] | None = None
 ) -> Comparison:
     """Compare two run folders of the same text. KL and agreement need both models, and are None."""
-    folders = Path(base), Path(other)
+    folders = named_folder(base), named_folder(other)
     base_result, result = map(saved_result, folders)
     by_byte = _check_comparable(folders, base_result, result)
     base_blocks, blocks = map(read_blocks, folders)

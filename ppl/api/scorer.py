@@ -18,9 +18,10 @@ from ppl.errors import PplError
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
+from ppl.report.outputs import check_outputs
 from ppl.results import CompletionScore, DocumentScore, Result
 from ppl.scoring.track import Track
-from ppl.storage.files import check_reference_folder
+from ppl.storage.overwriting import run_names
 from ppl.tokens import TokenScores, WordScore
 
 
@@ -43,8 +44,8 @@ class Scorer:
         save_reference: bool = False,
     ) -> Result:
         """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
+        out = check_outputs(texts, out, run_names(save_reference, out), html)
         outputs = Outputs(out, save_tokens, html, by_position)
-        check_reference_folder(save_reference, out)
         if save_reference and out is not None:
             texts = held(texts)
             outputs = replace(outputs, reference=new_reference(self.track, texts, out, self.options))
@@ -102,7 +103,7 @@ def perplexity(
     **options: Any,
 ) -> Result:
     """Score `texts`, one string or an iterable of documents, with a model that is loaded for this call."""
-    check_reference_folder(save_reference, out)
+    check_outputs(texts, out, run_names(save_reference, out), html)
     scorer = Scorer(model, tokenizer, **options)
     return scorer.score(
         texts,

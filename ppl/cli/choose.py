@@ -1,6 +1,5 @@
 """`ppl choose`."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +10,12 @@ import ppl
 from ppl.choices import Choices
 from ppl.cli import summary
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
-from ppl.cli.inputs import check_not_an_input, source_of, unescaped
+from ppl.cli.inputs import source_of, unescaped
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
+from ppl.report.item_table import item_writer
 from ppl.report.notation import counted, interval
-from ppl.report.outputs import OutputFile
 
 
 @with_flag_groups
@@ -47,8 +46,6 @@ def choose(
             raise PplError(
                 "--text has no fields for the choices. Give a file, or standard input with --format jsonl."
             )
-        if output is not None:
-            check_not_an_input(output, files or [])
         source = source_of(
             files or [],
             inputs,
@@ -57,24 +54,17 @@ def choose(
             choices=choices,
             answer_field=answer_field,
         )
-        items_file = _items_file(output) if output and prints(options) else None
+        save_items = item_writer(output, source.local_files) if output and prints(options) else None
         import_engine()
         scorer = ppl.Scorer(model, scoring.tokenizer, **options)
         found = scorer.choose(source, separator=separator and unescaped(separator))
         # If either the file or standard output fails, the other still gets the work.
         try:
-            if items_file is not None:
-                with items_file.opened() as file:
-                    file.writelines(json.dumps(item.to_dict()).encode() + b"\n" for item in found.items)
+            if save_items is not None:
+                save_items(found.items)
         finally:
             if prints(options):
                 summary.show_lines(found, _lines(found), as_json)
-
-
-def _items_file(path: Path) -> OutputFile:
-    if path.suffix.lower() != ".jsonl":
-        raise PplError(f'"{path}" is not the name of a JSON Lines file. Give -o one that ends in .jsonl.')
-    return OutputFile(path, "The items", "-o")
 
 
 def _lines(found: Choices) -> Iterator[summary.Line]:

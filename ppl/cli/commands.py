@@ -1,7 +1,5 @@
 """The app, and its list of commands. Each command has a file of its own."""
 
-import io
-import sys
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -14,6 +12,7 @@ from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
 from ppl.cli.words import words
+from ppl.report.standard_output import reserve_standard_output
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -21,20 +20,20 @@ app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable
 @app.callback(invoke_without_command=True)
 def about(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
     """Measure a language model's perplexity, without a tokens × vocabulary matrix."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Its encoding may lack a character of the text, as that of a redirect on Windows does.
-        sys.stdout.reconfigure(errors="backslashreplace")
     if version:
         print(f"fused-ppl {ppl.__version__}")
         raise Exit
 
 
-app.command()(score)
-app.command()(compare)
-app.command()(leaderboard)
-app.command()(choose)
-app.command("filter")(filter_rows)
-app.command()(words)
+for name, command in {
+    "score": score,
+    "compare": compare,
+    "leaderboard": leaderboard,
+    "choose": choose,
+    "filter": filter_rows,
+    "words": words,
+}.items():
+    app.command(name)(reserve_standard_output()(command))
 app.command(
     "lm-eval",
     add_help_option=False,

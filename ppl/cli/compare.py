@@ -1,6 +1,5 @@
 """`ppl compare`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -14,7 +13,7 @@ from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.comparison import Comparison
 from ppl.errors import PplError, naming_flags
-from ppl.storage.manifest import Manifest, is_saved_run
+from ppl.storage.manifest import Manifest, is_saved_run, named_folder
 
 
 @with_flag_groups
@@ -77,5 +76,5 @@ def compare(
 def _is_of_saved_runs(names: list[str], has_text: bool) -> bool:
     """Whether only their sums are compared. Beside a model, or with its text, a reference stands for a model."""
     runs = [name for name in names if is_saved_run(name)]
-    are_references = all(Manifest.read(Path(run)).reference is not None for run in runs)
+    are_references = all(Manifest.read(named_folder(run)).reference is not None for run in runs)
     return not (has_text and are_references) if len(runs) == 2 else not (has_text or are_references)

@@ -2,17 +2,15 @@
 
 import io
 import json
-import os
 import re
 import sys
 import warnings
 from dataclasses import asdict, replace
-from glob import glob
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
+from ppl.core.paths import user_path
 from ppl.errors import PplError, PplWarning
 from ppl.inputs.readers.paths import MissingFileError
 from ppl.inputs.reading import limited, read
@@ -40,10 +38,6 @@ def source_of(
         raise PplError(
             "Processes cannot share standard input, since each reads all of the text. Give a file."
         )
-    if outputs.html and os.path.realpath(outputs.html) in map(os.path.realpath, files):
-        raise PplError(
-            f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
-        )
     settings = {name: _last(name, value) for name, value in asdict(flags).items() if name != "text"}
     if settings["prompt"]:
         settings["prompt"] = unescaped(settings["prompt"])
@@ -62,16 +56,8 @@ def unescaped(text: str) -> str:
     return re.sub(r"\\[nt\\]", lambda escape: json.loads(f'"{escape[0]}"'), text)
 
 
-def check_not_an_input(output: Path, files: list[str]) -> None:
-    for name in files:
-        for match in (name, *glob(name, recursive=True)):  # noqa: PTH207
-            # Path.expanduser raises an error for a name such as ~notes.txt.
-            if match and output.resolve().is_relative_to(os.path.realpath(os.path.expanduser(match))):  # noqa: PTH111
-                raise PplError(f'"{output}" is among the inputs ("{name}"). Give -o a file outside them.')
-
-
 def _is_model(name: str) -> bool:
-    path = Path(name)
+    path = user_path(name)
     if not path.is_dir():
         return name.lower().endswith(".gguf")
     return any(next(path.glob(pattern), None) for pattern in _WEIGHTS)

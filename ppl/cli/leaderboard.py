@@ -12,6 +12,7 @@ from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, import_engine, options_of, prints
+from ppl.core.paths import user_path
 from ppl.errors import PplError, naming_flags
 
 
@@ -70,5 +71,5 @@ def leaderboard(
 
 def _refuse_a_text_among(models: list[str]) -> None:
     for name in models:
-        if Path(name).is_file() and not name.lower().endswith(".gguf"):
+        if user_path(name).is_file() and not name.lower().endswith(".gguf"):
             raise PplError(f'"{name}" is taken for a model. If it is the text, give it as: -i {name}')

@@ -15,9 +15,10 @@ from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
 from ppl.inputs.rows import Source
-from ppl.report.outputs import standard_output
+from ppl.report.outputs import check_outputs
+from ppl.report.standard_output import standard_output
 from ppl.report.terminal import ColouredTokens
-from ppl.storage.files import check_reference_folder
+from ppl.storage.overwriting import run_names
 
 if TYPE_CHECKING:
     from ppl.api.scorer import Scorer
@@ -43,8 +44,8 @@ def score(
     show = partial(summary.show, as_json=outputs.json)
     with reported(outputs, show), naming_flags():
         options = options_of(scoring, outputs)
-        check_reference_folder(save_reference, outputs.out)
         source = source_of(files or [], inputs, outputs, options["distributed"])
+        check_outputs(source, outputs.out, run_names(save_reference, outputs.out), outputs.html)
         source, shown = short(source) if show_tokens else (source, [])
         import_engine()
         scorer = ppl.Scorer(model, scoring.tokenizer, **options)

@@ -12,7 +12,7 @@ from ppl.report import notation, wording
 from ppl.report.breakdown_tables import breakdown_tables
 from ppl.report.characters import printable
 from ppl.report.notation import fixed
-from ppl.report.outputs import standard_output
+from ppl.report.standard_output import standard_output
 from ppl.results import Filtered, Interval, Result
 
 if TYPE_CHECKING:
@@ -39,14 +39,14 @@ def show_lines(
 ) -> None:
     with standard_output() as console:
         if as_json:
-            print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False))
+            print(json.dumps(outcome.to_dict(), indent=2, allow_nan=False), file=console.file)
             return
         for label, value in lines:
             style = "bold" if label in ("Perplexity", "Verdict", "Accuracy") else ""
             shown = f"{printable(label)} ".ljust(_LABEL_WIDTH) if value else printable(label)
             console.print(Text.assemble((shown, "dim"), (printable(value), style)))
         for line in after:
-            print(line)
+            print(line, file=console.file)
 
 
 def _of_result(result: Result, unit: str = "") -> Iterator[Line]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import ppl
 from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
-from ppl.cli.inputs import check_not_an_input, source_of
+from ppl.cli.inputs import source_of
 from ppl.cli.messages import reported
 from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
 from ppl.errors import PplError, naming_flags
@@ -45,10 +45,8 @@ def words(
             raise PplError(
                 "Words are not added up by group. Leave out --group-by, or give each row's field with --id-field."
             )
-        if output is not None:
-            check_not_an_input(output, files or [])
         source = source_of(files or [], inputs, OutputFlags(), options["distributed"])
-        write = word_table(output) if prints(options) else None
+        write = word_table(output, source.local_files) if prints(options) else None
         import_engine()
         scores = ppl.Scorer(model, scoring.tokenizer, **options).words(source, bow_correction=bow_correction)
         if write is not None:

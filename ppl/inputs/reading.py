@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
-from pathlib import Path
 
+from ppl.core.paths import user_path
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.chats import ChatReading
 from ppl.inputs.groups import FILE, group_fields
@@ -74,7 +74,7 @@ def read(
     else:
         reason = f"is for files, not for {option('dataset')}. Leave it out."
         _refuse(reason, format=format, lines=lines)
-        found = open_dataset(os.fspath(dataset), subset, split, options)
+        found = open_dataset(os.path.expanduser(dataset), subset, split, options)  # noqa: PTH111
         if isinstance(found, Source):
             _refuse(reason, encoding=encoding, quotes=quotes)
             _check_groups([found], groups)
@@ -89,6 +89,7 @@ def read(
         chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
         reading={"options": keywords, "limit": limit},
+        local_files=source.local_files,
     )
 
 
@@ -126,7 +127,7 @@ def input_files(
         raise PplError("Standard input can be read only once. Give - once.")
     if format is not None and (format := format.lower()) not in READERS:
         raise PplError(f"{option('format')} must be one of {', '.join(READERS)}, not {format!r}.")
-    excluded = [Path(path).resolve() for path in exclude]
+    excluded = [user_path(path).resolve() for path in exclude]
     return [file for path in paths for file in find_files(os.fspath(path), format, excluded)]
 
 

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from ppl.errors import PplError, PplWarning
@@ -63,6 +64,8 @@ class Source:
     group_by: tuple[str, ...] = ()
     # What it takes to read the same rows again, as JSON: the readers' options, and the limit.
     reading: Mapping[str, Any] = field(default_factory=dict)
+    # The local files that it reads, as paths or open descriptors, so that no output replaces one.
+    local_files: tuple[Path | int, ...] = ()
 
 
 def as_source(texts: Any) -> Source:

@@ -1,79 +1,115 @@
-"""Where results go: standard output, and the files that a user names."""
+"""The files that a user names for results."""
 
-import io
-import sys
+import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from os import PathLike
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from rich.console import Console
-
+from ppl.core.paths import user_path
 from ppl.errors import PageError, PplError, option
+from ppl.inputs.rows import Source
+from ppl.report.standard_output import open_descriptor
 from ppl.storage.files import replacing
+from ppl.storage.manifest import named_folder
+from ppl.storage.overwriting import Inputs, check_file, check_folder
+
+Location = str | os.PathLike[str]
 
 _START_OF_PAGE = b"<!doctype html>"
+_FOOTER_OF_PAGE = b'<footer class="note">Made by fused-ppl '
+_END_BYTES = 1 << 16
+_MOST_LINKS = 40
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        # rich would end the process, before a gate has set its status.
-        raise BrokenPipeError
+def check_outputs(
+    texts: Any, out: Location | None, names: Sequence[str], html: Location | None
+) -> Path | None:
+    """Refuse a bad `out` or `html` before a model is loaded. Returns the folder, in which the job writes `names`."""
+    inputs = texts.local_files if isinstance(texts, Source) else ()
+    folder = None if out is None else check_folder(out, names, inputs)
+    if html is not None:
+        page = PageFile(html, folder, inputs).path.resolve()
+        if folder is not None and any((folder.resolve() / name).is_relative_to(page) for name in names):
+            raise PplError(f'The run needs "{html}" for itself. Give {option("html")} another name.')
+    return folder
 
 
-@contextmanager
-def standard_output() -> Iterator[Console]:
-    """Its console never wraps a line, so that a signature can be copied and searched for."""
-    try:
-        yield _Console(soft_wrap=True)
-        sys.stdout.flush()
-    except OSError as error:
-        # Or Python would try to write what is left as it exits, and fail again.
-        sys.stdout = io.StringIO()
-        # A reader that stops early, such as `head`, has all that it wants.
-        if not isinstance(error, BrokenPipeError):
-            raise PplError(f"The result cannot be written to standard output: {error.strerror}.") from error
+def is_stream(path: Path) -> bool:
+    """Whether it is a device, a pipe or an open descriptor, which is written to and never replaced."""
+    return path.is_char_device() or path.is_fifo() or _named_descriptor(path) is not None
+
+
+def _named_descriptor(path: Path) -> int | None:
+    """The number behind a name such as /dev/stdout. Resolving it would give the file that the shell has opened."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
 
 
 class OutputFile:
     """A file that appears whole or not at all. A bad path is refused at once, and not after the run."""
 
     def __init__(
-        self, path: str | PathLike[str], what: str, flag: str, out: str | PathLike[str] | None = None
+        self,
+        path: Location,
+        what: str,
+        flag: str,
+        is_earlier: Callable[[Path], bool],
+        inputs: Inputs,
+        out: Location | None = None,
     ) -> None:
         """Messages name `what` it holds, and its `flag`. It may lie in the folder `out`, which the run makes."""
-        self.path, self._what, self._flag = Path(path), what, flag
+        self.path, self._what, self._flag, self._is_earlier = user_path(path), what, flag, is_earlier
         try:
+            if (descriptor := _named_descriptor(self.path)) is not None:
+                os.write(descriptor, b"")
+            if is_stream(self.path):
+                return
             with suppress(FileNotFoundError):
                 self.path.open("r+b", buffering=0).close()
+            check_file(self.path, is_earlier, inputs, what, flag)
             folder = self.path.resolve().parent
-            is_made_later = (
-                not folder.exists() and out is not None and Path(out).resolve().is_relative_to(folder)
-            )
-            if not (is_made_later or self._is_special):
+            if folder.exists() or out is None or not named_folder(out).resolve().is_relative_to(folder):
                 tempfile.TemporaryFile(dir=folder).close()
         except (OSError, ValueError) as error:
             raise self._unwritable(error) from error
 
     @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        path = self.path.resolve()
+    def opened(self, is_empty: bool = False) -> Iterator[BinaryIO]:
+        """A result that `is_empty`, such as a header alone, replaces nothing but its like."""
         try:
-            with self.path.open("wb") if self._is_special else replacing(path, path.parent) as file:
+            with self._open_stream() if is_stream(self.path) else self._open_draft(is_empty) as file:
                 yield file
         except OSError as error:
             raise self._unwritable(error) from error
 
-    @property
-    def _is_special(self) -> bool:
-        """A device or a pipe, such as /dev/stdout, cannot be replaced."""
-        return self.path.exists() and not self.path.is_file()
+    def _open_stream(self) -> AbstractContextManager[BinaryIO]:
+        descriptor = _named_descriptor(self.path)
+        return self.path.open("wb") if descriptor is None else open_descriptor(descriptor)
+
+    @contextmanager
+    def _open_draft(self, is_empty: bool) -> Iterator[BinaryIO]:
+        path = self.path.resolve()
+        with replacing(path, path.parent) as file:
+            yield file
+            # A file may have come there during the run.
+            check_file(self.path, self._is_earlier, (), self._what, self._flag)
+            if is_empty and path.exists() and path.stat().st_size not in (0, file.tell()):
+                raise PplError(
+                    f'The result is empty, so "{self.path}" is left as it was. '
+                    f"Check the input, or give {self._flag} another name."
+                )
 
     def _unwritable(self, error: Exception) -> PplError:
         return PplError(
-            f'{self._what} cannot be written to "{self.path}": {getattr(error, "strerror", None) or error}. '
+            f'{self._what.capitalize()} cannot be written to "{self.path}": '
+            f"{getattr(error, 'strerror', None) or error}. "
             f"Give {self._flag} a file in a folder that exists, has room, and that you may write to."
         )
 
@@ -81,22 +117,20 @@ class OutputFile:
 class PageFile(OutputFile):
     """The file of `html`."""
 
-    def __init__(self, path: str | PathLike[str], out: str | PathLike[str] | None = None) -> None:
-        super().__init__(path, "The page", option("html"), out)
-        # As in `--html shards/*`, where the first shard is taken for the page's name.
-        if self.path.is_file() and self.path.suffix.lower() not in (".html", ".htm"):
-            with self.path.open("rb") as file:
-                start = file.read(len(_START_OF_PAGE))
-            if start not in (b"", _START_OF_PAGE):
-                raise PplError(
-                    f'"{path}" holds something else, and the page would overwrite it. '
-                    f"Give {option('html')} a name such as report.html."
-                )
+    def __init__(self, path: Location, out: Location | None = None, inputs: Inputs = ()) -> None:
+        super().__init__(path, "the page", option("html"), _is_page, inputs, out)
 
-    def save(self, html: bytes, outcome: object) -> None:
+    def save(self, html: bytes, outcome: object, is_empty: bool = False) -> None:
         """The run is done by now, so an error carries its `outcome`."""
         try:
-            with self.opened() as file:
+            with self.opened(is_empty) as file:
                 file.write(html)
         except PplError as error:
             raise PageError(str(error), outcome) from error
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(len(_START_OF_PAGE))
+        file.seek(max(path.stat().st_size - _END_BYTES, 0))
+        return start == _START_OF_PAGE and _FOOTER_OF_PAGE in file.read()

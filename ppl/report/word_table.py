@@ -2,18 +2,20 @@
 
 import csv
 import io
-import sys
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
-from typing import BinaryIO, TextIO
+from typing import IO, BinaryIO
 
 from ppl.errors import PplError
 from ppl.report.characters import printable, spreadsheet_text
-from ppl.report.outputs import OutputFile, standard_output
+from ppl.report.outputs import OutputFile, is_stream
+from ppl.report.standard_output import standard_output
+from ppl.storage.overwriting import Inputs
 from ppl.tokens import WordScore
 
 _COLUMNS = {
@@ -28,34 +30,52 @@ _COLUMNS = {
 }
 _row = attrgetter(*_COLUMNS)
 _GROUP_ROWS = 1 << 16
+_HEADER_BYTES = 1 << 10
 
 Writer = Callable[[Iterable[WordScore]], None]
 
 
-def word_table(path: Path | None) -> Writer:
+def word_table(path: Path | None, inputs: Inputs) -> Writer:
     """What writes words to this file, or to standard output. A bad path is refused at once."""
     if path is None:
         return _print
-    write = _FORMATS.get(path.suffix.lower())
+    write = _FORMATS.get(path.suffix.lower(), _FORMATS[".tsv"] if is_stream(path) else None)
     if write is None:
         raise PplError(
             f'"{path}" is not the name of a table. Name a file that ends in .tsv, .csv or .parquet.'
         )
-    output = OutputFile(path, "The words", "-o")
+    output = OutputFile(path, "the words", "-o", _holds_words, inputs)
 
     def save(words: Iterable[WordScore]) -> None:
-        with output.opened() as file:
-            write(file, words)
+        words = iter(words)
+        first = list(islice(words, 1))
+        with output.opened(is_empty=not first) as file:
+            write(file, chain(first, words))
 
     return save
 
 
+def _holds_words(path: Path) -> bool:
+    """Whether the table has exactly our columns. One to which the user has added a column is theirs."""
+    with path.open("rb") as file:
+        start = file.readline(_HEADER_BYTES)
+        if not start.startswith(b"PAR1"):
+            return re.split("[,\t]", start.decode(errors="replace").rstrip("\r\n")) == list(_COLUMNS)
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            return pq.read_schema(file).names == list(_COLUMNS)
+        except (pa.ArrowException, OSError):
+            return False
+
+
 def _print(words: Iterable[WordScore]) -> None:
-    with standard_output():
-        _write_rows(sys.stdout, "\t", words)
+    with standard_output() as console:
+        _write_rows(console.file, "\t", words)
 
 
-def _write_rows(file: TextIO, delimiter: str, words: Iterable[WordScore]) -> None:
+def _write_rows(file: IO[str], delimiter: str, words: Iterable[WordScore]) -> None:
     shown = printable if file.isatty() else str
 
     def cell(value: object) -> object:

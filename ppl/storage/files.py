@@ -4,9 +4,10 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +22,10 @@ PARTS = "parts"
 REFERENCE = "reference"
 # Where a comparison keeps each model's own run.
 SIDES = ("base", "other")
+# Where a leaderboard keeps its references, and its comparisons.
+BASE, BASE_ON_EVERY_BYTE, MODELS = "base", "base-every-byte", "models"
+
+_temporary: set[Path] = set()
 
 
 @contextmanager
@@ -37,6 +42,31 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise PplError(f'Cannot write in "{folder}": {error.strerror or error}. {advice}') from error
 
 
+@contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Delete this file or folder when the block ends, or when `remove_temporary` is called."""
+    _temporary.add(path)
+    try:
+        yield path
+    finally:
+        _remove(path)
+
+
+def remove_temporary() -> None:
+    """For a process that must exit before its blocks have ended."""
+    for path in list(_temporary):
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+    _temporary.discard(path)
+
+
 def draft_in(scratch: Path) -> Path:
     return scratch / f".{uuid.uuid4().hex}.draft"
 
@@ -44,15 +74,12 @@ def draft_in(scratch: Path) -> Path:
 @contextmanager
 def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
     """Write a draft in `scratch`, and rename it to `path` once it is whole."""
-    draft = draft_in(scratch)
-    try:
+    with temporary(draft_in(scratch)) as draft:
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -77,13 +104,6 @@ def reading(path: Path) -> Iterator[None]:
         raise PplError(
             f'"{path}" is missing or damaged ({error}). Restore it, or score again into another folder.'
         ) from error
-
-
-def check_reference_folder(save_reference: bool, out: object) -> None:
-    if save_reference and out is None:
-        raise PplError(
-            f"{option('save_reference')} needs a folder to save it in. Give one with {option('out')}."
-        )
 
 
 def checksum(path: Path) -> str | None:

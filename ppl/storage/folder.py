@@ -1,7 +1,6 @@
 """A run's folder: claim it, refuse another run's, and merge its parts at the end."""
 
 import math
-import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from ppl.scoring.track import Track
 from ppl.storage import files
 from ppl.storage.earlier_gguf import earlier_encoder, had_other_ids
 from ppl.storage.manifest import Manifest
+from ppl.storage.overwriting import COMPARISON, check_folder, run_names
 from ppl.storage.parts import Parts, another_input
 from ppl.storage.reference import NewReference
 from ppl.storage.tables import writing_tables
@@ -31,9 +31,6 @@ from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.ids import added_tokens, was_misread_in_format_1
 
 _LOCK = ".lock"
-_OUTPUTS = (files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.PARTS, *files.SIDES)
-# Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
-_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 class RunFolder:
@@ -49,10 +46,6 @@ class RunFolder:
     ) -> None:
         """Nothing is resumed in a temporary folder, so it does without the slow digest of each model's weights."""
         self.path = Path(path)
-        if _URL.match(self.path.as_posix()):
-            raise PplError(
-                f"{option('out')} is a URL, and a run is saved only in a folder. Give a local or mounted one."
-            )
         self._tracks = tracks
         self._save_tokens = save_tokens
         self._reference = reference
@@ -67,6 +60,7 @@ class RunFolder:
         )
         models = sum(len(track.loaded) for track in tracks)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
+        self._names = run_names(reference is not None, path) if models == 1 else COMPARISON
 
     @contextmanager
     def claimed(self, team: Team) -> Iterator[Parts | None]:
@@ -175,7 +169,9 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         lock = FileLock(self.path / _LOCK)
         with files.writing_in(self.path):
-            self._refuse_foreign_files()
+            # Again, since the folder may have changed while the models were loaded.
+            if self.path.exists():
+                check_folder(self.path, self._names)
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire(timeout=0)
@@ -189,15 +185,6 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-    def _refuse_foreign_files(self) -> None:
-        outputs = _OUTPUTS if self._reference is None else (*_OUTPUTS, files.REFERENCE)
-        taken = [name for name in outputs if (self.path / name).exists()]
-        if taken and not (self.path / files.MANIFEST).exists():
-            raise PplError(
-                f'"{self.path}" holds no run, and its "{taken[0]}" would be overwritten. '
-                f"Choose another {option('out')} folder."
-            )
 
     def _refuse_another_run(self, stored: Manifest, is_complete: bool) -> None:
         with files.reading(self.path / files.MANIFEST):

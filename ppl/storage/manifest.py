@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ppl.core.paths import user_path
 from ppl.core.protocols import LM_EVAL
 from ppl.errors import PplError
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
@@ -80,8 +81,8 @@ class Manifest:
 
 
 def named_folder(name: str | os.PathLike[str]) -> Path:
-    """In a model's place, "~" is the home folder, unless a run was saved under that very name."""
-    return Path(name if Path(name, MANIFEST).exists() else os.path.expanduser(name))  # noqa: PTH111
+    """A run's folder. "~" is the home folder, unless a run was saved under that very name."""
+    return Path(name) if Path(name, MANIFEST).exists() else user_path(name)
 
 
 def is_saved_run(name: str) -> bool:

@@ -19,8 +19,7 @@ def tensor_draft(
     tensors: dict[str, Tensor], folder: Path, scratch: Path, metadata: dict[str, str] | None = None
 ) -> Iterator[Path]:
     """A whole, synced file in `scratch`, for the caller to move into `folder`."""
-    draft = files.draft_in(scratch)
-    with files.writing_in(folder):
+    with files.writing_in(folder), files.temporary(files.draft_in(scratch)) as draft:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             draft.touch()
@@ -36,5 +35,3 @@ def tensor_draft(
             # It gives the system's error only as text, and a full disk gets advice of its own.
             number = re.search(r"os error (\d+)", str(error))
             raise OSError(int(number[1]) if number else None, first_line(error)) from error
-        finally:
-            draft.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.checkpoints.origin import Origin
+from ppl.core.paths import user_path
 from ppl.errors import PplError, first_line, option
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
@@ -66,7 +67,7 @@ def load_chat_template(given: str | os.PathLike[str] | None) -> str | None:
     if given is None or (isinstance(given, str) and ("{%" in given or "{{" in given)):
         return given
     try:
-        text = Path(given).read_text(encoding="utf-8-sig")
+        text = user_path(given).read_text(encoding="utf-8-sig")
         template = json.loads(text)["chat_template"] if Path(given).suffix.lower() == ".json" else text
     except (OSError, UnicodeError) as error:
         raise PplError(f"{option('chat_template', given)} cannot be read: {first_line(error)}") from None

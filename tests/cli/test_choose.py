@@ -47,10 +47,9 @@ def test_every_format_gives_the_same_items(ppl_command, model, expected, name, c
 def test_a_bad_row_is_named_or_skipped_whole_and_the_items_are_written(ppl_command, model, expected):
     rows = [*ROWS[:2], ROWS[0] | {"bad": ""}, *ROWS[2:]]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    Path("items.jsonl").write_text("old")
     command = ["choose", model, "rows.jsonl", "--choices", "good,bad", *FIELDS, "-o", "items.jsonl"]
     refused = ppl_command(*command)
-    assert (refused.exit_code, Path("items.jsonl").read_text()) == (2, "old")
+    assert (refused.exit_code, Path("items.jsonl").exists()) == (2, False)
     assert "rows.jsonl, line 3: choice 1 is empty" in refused.stderr
 
     done = ppl_command(*command, "--skip-bad-rows", "--id-field", "id", "--group-by", "topic")

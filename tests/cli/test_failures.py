@@ -23,12 +23,13 @@ def test_a_page_that_does_not_fit_leaves_the_old_one_and_the_result_is_printed(
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    Path("page.html").write_text("old")
+    ppl_command("score", model, "--text", "cold stone", "--html", "page.html")
+    old = Path("page.html").read_bytes()
     monkeypatch.setattr(os, "fsync", full)
     outcome = ppl_command("score", model, "--text", "the river", "--html", "page.html", "--json")
     assert (outcome.exit_code, json.loads(outcome.stdout)["documents"]) == (2, 1)
     assert "No space left" in outcome.stderr
-    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("page.html", "old")]
+    assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("page.html", old)]
 
 
 ITEM = json.dumps({"text": "the river", "choices": [" cold", " warm"]})
@@ -42,7 +43,8 @@ def run_without_standard_output(folder, is_closed_pipe, words):
     else:
         writer = os.open("/dev/full", os.O_WRONLY)
     os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
-    sys.stdout, sys.argv = os.fdopen(writer, "w"), ["ppl", *words]
+    os.dup2(writer, 1)
+    sys.argv = ["ppl", *words]
     main()
 
 

@@ -72,11 +72,12 @@ def test_a_bad_output_is_refused_before_the_model_loads(ppl_command, rows, sourc
 
 def test_a_bad_row_leaves_the_old_table(ppl_command, model, rows):
     rows.write_text(rows.read_text() * 40 + "{oops\n")
-    Path("words.tsv").write_text("old")
-    assert ppl_command("words", model, rows, "-o", "words.tsv").exit_code == 2
+    old = "document\tid\tword\tstart\tend\tlogprob\tbits\ttokens\n"
+    Path("words.tsv").write_text(old)
+    assert "line 161" in ppl_command("words", model, rows, "-o", "words.tsv").stderr
     assert {path.name: path.is_dir() or path.read_text() for path in Path().iterdir()} == {
         "data": True,
-        "words.tsv": "old",
+        "words.tsv": old,
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from ppl import PplError, PplWarning
 from ppl.cli.flags import InputFlags, OutputFlags
-from ppl.cli.inputs import check_not_an_input, source_of
+from ppl.cli.inputs import source_of
 
 
 @pytest.fixture(autouse=True)
@@ -37,5 +37,5 @@ def test_words_in_place_of_a_file_point_to_the_flag_but_a_mistyped_path_does_not
 
 
 def test_an_input_may_have_a_name_that_starts_with_a_tilde():
-    with pytest.raises(PplError, match="among the inputs"):
-        check_not_an_input(Path("~notes.txt"), ["~notes.txt"])
+    Path("~notes.txt").write_text("one")
+    assert contents("~notes.txt") == ["one"]

@@ -31,11 +31,12 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, name)
 
 
 def test_a_run_that_fails_leaves_the_path_as_it_was(tmp_path):
-    (tmp_path / "old.html").write_text("old")
+    ppl.perplexity(tiny.model(), [[5, 6]], html=tmp_path / "old.html")
+    old = (tmp_path / "old.html").read_bytes()
     for name in ("old.html", "new.html"):
         with pytest.raises(ppl.PplError, match="nothing to score"):
             ppl.perplexity(tiny.model(), [], html=tmp_path / name)
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "old")]
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("old.html", old)]
 
 
 def test_a_page_replaces_an_old_page_of_any_name_but_no_other_file(tmp_path):

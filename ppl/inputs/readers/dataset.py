@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ def open_dataset(
     name: str, subset: str | None, split: str | None, options: ReadOptions
 ) -> Source | list[str]:
     """The split's rows, or its paths if it is only a set of local CSV files, which our own reader checks."""
-    split, data = _choose(_load(name, subset), split, name)
+    splits, files = _load(name, subset)
+    split, data = _choose(splits, split, name)
     if isinstance(data, list):
         return data
     name = name if split is None else f"{name} ({split})"
@@ -37,10 +39,11 @@ def open_dataset(
         with _explained(name):
             yield from object_rows(((row, Place(name, n, "row")) for n, row in enumerate(data, 1)), options)
 
-    return counted(rows, size)
+    return replace(counted(rows, size), local_files=tuple(Path(file) for file in files if "://" not in file))
 
 
-def _load(name: str, subset: str | None) -> Any:
+def _load(name: str, subset: str | None) -> tuple[Any, list[str]]:
+    """The splits, and their data files."""
     install = f"{option('dataset')} needs the datasets package. Install it with: pip install 'datasets>=4'"
     try:
         import datasets
@@ -55,9 +58,12 @@ def _load(name: str, subset: str | None) -> Any:
             f"{name} was written by save_to_disk, and has no subsets. Leave out {option('subset')}."
         )
     with _explained(name):
-        return (
-            datasets.load_from_disk(name) if saved else _splits(datasets.load_dataset_builder(name, subset))
-        )
+        if saved:
+            return datasets.load_from_disk(name), []
+        builder = datasets.load_dataset_builder(name, subset)
+        return _splits(builder), [
+            file for files in (builder.config.data_files or {}).values() for file in files
+        ]
 
 
 def _splits(builder: Any) -> Any:

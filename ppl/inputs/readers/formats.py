@@ -58,4 +58,4 @@ def file_source(files: list[InputFile], options: ReadOptions) -> Source:
         finished, opened = position
         return min(1.0, (finished + (opened.bytes_read() if opened else 0)) / total) if total else None
 
-    return Source(rows, fraction)
+    return Source(rows, fraction, local_files=tuple(file.local for file in files if file.local is not None))

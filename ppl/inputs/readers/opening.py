@@ -72,6 +72,8 @@ class InputFile:
     size: int | None
     open_raw: Callable[[], AbstractContextManager[Any]]
     seekable: bool = True
+    # Its path or its descriptor, if it is on this machine.
+    local: Path | int | None = None
 
     @property
     def compressed(self) -> bool:
@@ -147,8 +149,8 @@ def format_of(name: str) -> str:
 
 def is_named_like_a_file(folder: Path) -> bool:
     """Whether a folder that is yet to be made has a name such as scores.jsonl."""
-    suffixes = map(str.lower, folder.suffixes)
-    return not {*FORMATS, ".txt", ".html"}.isdisjoint(suffixes) and not folder.is_dir()
+    name = folder.stem if _suffix(folder.name) in _DECOMPRESSORS else folder.name
+    return _suffix(name) in {*FORMATS, ".txt", ".html"} and not folder.is_dir()
 
 
 def _suffix(name: str) -> str:

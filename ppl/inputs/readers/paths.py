@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from itertools import takewhile
 from pathlib import Path, PurePath
 
+from ppl.core.paths import user_path
 from ppl.errors import PplError
 from ppl.inputs.readers.opening import InputFile, format_of, unreadable, without_secrets
 from ppl.inputs.readers.urls import remote_files
@@ -25,7 +26,11 @@ class MissingFileError(PplError):
 
 def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
     if path == "-":
-        return [InputFile("standard input", format or "text", None, lambda: nullcontext(sys.stdin.buffer))]
+        return [
+            InputFile(
+                "standard input", format or "text", None, lambda: nullcontext(sys.stdin.buffer), local=0
+            )
+        ]
     if not path:
         raise PplError("An input's path is empty. Name a file, a folder or a pattern.")
     is_url = "://" in path
@@ -53,7 +58,7 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
 
 def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
     """fsspec is not used here, because it cannot open a pipe and skips linked folders."""
-    given = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    given = user_path(path)
     if given.exists() and not given.is_dir():
         return [_local_file(given, format)]
     if given.is_dir():
@@ -86,7 +91,7 @@ def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) ->
 def _local_file(path: Path, format: str | None) -> InputFile:
     name, status = _printable(str(path)), path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return InputFile(name, format or format_of(name), size, lambda: path.open("rb"))
+    return InputFile(name, format or format_of(name), size, lambda: path.open("rb"), local=path)
 
 
 def _is_shown(match: PurePath, pattern: PurePath) -> bool:

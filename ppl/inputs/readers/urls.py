@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -84,4 +84,5 @@ def _matches(filesystem: Any, pattern: str, is_shown: Filter) -> dict[str, Any]:
 
 def _file(url: str, format: str | None, size: int | None, opener: Any, seekable: bool = True) -> InputFile:
     name = without_secrets(url)
-    return InputFile(name, format or format_of(name), size, opener, seekable)
+    local = Path(url.removeprefix("file://")) if url.startswith("file://") else None
+    return InputFile(name, format or format_of(name), size, opener, seekable, local)

@@ -2,21 +2,30 @@
 
 import atexit
 import os
+import signal
 import sys
 from contextlib import suppress
 
 from ppl.cli.commands import app
 from ppl.cli.messages import STATUS_OF_INTERRUPT
+from ppl.cli.signals import StopSignals, exit_by_signal
 
 
 def main() -> None:
+    # lm-eval's command line is its own, signals included.
+    signals = None if sys.argv[1:2] == ["lm-eval"] else StopSignals()
+    is_interrupted = False
     try:
         app(prog_name="ppl")
     except SystemExit as exit:
-        if exit.code == STATUS_OF_INTERRUPT:
-            # Every file is closed by now. Do not wait for a thread that is inside a long call to a tokenizer.
-            os._exit(STATUS_OF_INTERRUPT)
+        is_interrupted = exit.code == STATUS_OF_INTERRUPT
         raise
+    finally:
+        # Whatever a library has made of the interrupt. Every file is closed by now.
+        if signals and signals.received:
+            exit_by_signal(signals.received)
+        if is_interrupted:
+            exit_by_signal(signal.SIGINT)
 
 
 def program() -> None:

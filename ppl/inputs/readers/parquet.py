@@ -3,9 +3,10 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
@@ -29,20 +30,27 @@ def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
 
 
 @contextmanager
+def seekable(file: OpenFile) -> Iterator[OpenFile]:
+    """A Parquet file's index is at its end, so the reader must be able to seek."""
+    if file.seekable_size is not None:
+        yield file
+        return
+    copy: Any
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file.stream, copy)
+        yield replace(file, stream=copy, seekable_size=copy.tell())
+
+
+@contextmanager
 def opened_parquet(file: OpenFile) -> Iterator[Any]:
     # pyarrow is slow to import, and the other formats do without it.
     import pyarrow.parquet
 
-    with ExitStack() as stack:
-        stream: IO[bytes] = file.stream
-        if file.seekable_size is None:
-            # A Parquet file's index is at its end, so the reader must be able to seek.
-            stream = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file.stream, stream)
+    with seekable(file) as file:
         try:
             # Without a buffer size, pyarrow holds a whole row group, and many files have only one.
             yield pyarrow.parquet.ParquetFile(
-                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                file.stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
         except MemoryError:
             raise

@@ -43,6 +43,9 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         first = list(islice(values, 1))
         is_array = start.lstrip(_SPACE).startswith("[")
         rows = _table_inside(first[0][0], options) if first and not is_array else None
+        if file.format == "json" and not is_array and [value for value, _ in first] == [{}]:
+            # A table whose keys are its rows' numbers, and which has no rows.
+            rows = []
         first += [] if rows is None else islice(values, 1)
         if rows is not None and len(first) == 1:
             first = [(row, Place(file.name, number, "row")) for number, row in enumerate(rows, 1)]
@@ -62,6 +65,8 @@ def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
         return parts
     rows = value.get("data", parts[0] if len(parts) == 1 else None)
     match rows, value.get("columns"):
+        case [], _:
+            return []
         case [list(), *_], list(names) if all(isinstance(row, list) for row in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
         case [dict() as row, *_], _ if holds_messages(row) and not _has_field(row, options):

@@ -49,7 +49,11 @@ class Range:
             # The nearest scores within the range keep the same rows as interpolated percentiles, and may be
             # infinite. Fractions, since in floats the 7th percentile of 101 rows lies just past row 7.
             first, last = (Fraction(str(end)) * (len(scores) - 1) / 100 for end in (low, high))
-            low, high = np.sort(scores)[[math.ceil(first), math.floor(last)]]
+            ranks = [math.ceil(first), math.floor(last)]
+            if ranks[0] > ranks[1]:
+                # The range falls between two rows. The nearer is kept, or both if they are equally near.
+                ranks = [math.ceil((first + last - 1) / 2), math.floor((first + last + 1) / 2)]
+            low, high = np.sort(scores)[ranks]
         return (scores >= low) & (scores <= high)
 
 

@@ -1,8 +1,9 @@
 """Which rows a range of percentiles keeps."""
 
 import numpy as np
+import pytest
 
-from ppl.analysis.selection import Range
+from ppl.analysis.selection import Range, selected
 
 
 def test_a_row_that_lies_exactly_on_a_percentile_belongs_to_the_range():
@@ -10,3 +11,18 @@ def test_a_row_that_lies_exactly_on_a_percentile_belongs_to_the_range():
     for row in range(1001):
         percentile = row / 10
         assert scores[Range.parse(f"{percentile}:{percentile}", None).holds(scores)].tolist() == [row]
+
+
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [
+        ("20:80", [1, 2, 20, 300]),
+        ("10:30", [1, 10, 300]),
+        ("70:90", [2, 30, 300]),
+        ("30:40", [1, 20, 300]),
+        (":50", [1, 10, 20, 300]),
+    ],
+)
+def test_a_group_too_small_for_the_range_keeps_its_nearest_rows(keep, expected):
+    scores, groups = np.array([1, 2, 10, 20, 30, 300, np.nan]), np.array([0, 0, 1, 1, 1, 2, 3])
+    assert scores[selected(scores, groups, Range.parse(keep, None))].tolist() == expected

@@ -18,6 +18,7 @@ from ppl.scoring.figures import Figures
 from ppl.scoring.track import Track
 from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
+from ppl.storage.integrity import check_footer
 from ppl.storage.states import StatesWriter
 from ppl.storage.tables import listed_documents
 
@@ -208,6 +209,10 @@ def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:
         # Format 1 has checksums for its pages alone, and those are verified only as they are read.
         with pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True) as file:
             table = file.read(columns if checksum else None, use_threads=False)
+            if not checksum:
+                check_footer(file)
+                if len(table) != file.metadata.num_rows:
+                    return None
     except (OSError, ValueError, pa.ArrowException):
         return None
     return table if {b"facts", b"digest"} & set(table.schema.metadata or ()) else None

@@ -47,12 +47,13 @@ class RowScores:
             "bytes": np.zeros(most, np.uint32),
         }
         for batch in read_batches(folder / DOCUMENTS, ["row", "checksum", *sums]):
-            if batch["checksum"].null_count:
+            owners = batch["row"].to_numpy()
+            # A protocol that scores one document passes over empty rows without counting them.
+            if batch["checksum"].null_count or owners.max() >= most:
                 raise PplError(
                     f'The run in "{folder}" joined its rows into one document, so no row has a score of its own. '
                     f"Score them under the sliding protocol, without {option('join', True)}."
                 )
-            owners = batch["row"].to_numpy()
             checksums[owners] = batch["checksum"].to_numpy()
             for name, column in sums.items():
                 np.add.at(column, owners, batch[name].to_numpy().astype(column.dtype))
@@ -93,6 +94,8 @@ class RowScores:
             checksums[document.index], sizes[document.index] = document.origin.checksum, document.size
         for batch in read_batches(folder / DOCUMENTS, ["index", "nll", "tokens"]):
             rows = batch["index"].to_numpy()
+            if rows.max() >= count:
+                raise another
             nll[rows], tokens[rows] = batch["nll"].to_numpy(), batch["tokens"].to_numpy()
         # The digest leaves out empty rows, so it cannot tell whether they have moved.
         has_moved = corpus.documents != result.documents or tokens[sizes == 0].any()

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from ppl.core.intervals import BlockSums
 from ppl.inputs.corpus import Unit
 from ppl.scoring.figures import Figures
-from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic, reading
+from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic
+from ppl.storage.integrity import reading_table, seal, seal_metadata
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
 _SCHEMAS = {
@@ -92,18 +93,23 @@ class Tables:
 
 @contextmanager
 def writing_tables(
-    folder: Path, scratch: Path, save_tokens: bool, token_text: Callable[[int], str] | None
+    folder: Path,
+    scratch: Path,
+    save_tokens: bool,
+    token_text: Callable[[int], str] | None,
+    results: Sequence[Mapping[str, Any]],
 ) -> Iterator[Tables]:
+    """`results` are the contents of each result.json that these tables will belong to."""
     names = (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS)
     with ExitStack() as stack:
-        append = {name: stack.enter_context(_appending(folder / name, scratch)) for name in names}
+        append = {name: stack.enter_context(_appending(folder / name, scratch, results)) for name in names}
         tables = Tables(append, token_text)
         yield tables
         append[BLOCKS](tables.open_block.columns)
 
 
 @contextmanager
-def _appending(path: Path, scratch: Path) -> Iterator[_Append]:
+def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) -> Iterator[_Append]:
     """Gathers small tables into row groups of a size that reads well."""
     waiting: list[pa.Table] = []
     writer = None
@@ -111,7 +117,9 @@ def _appending(path: Path, scratch: Path) -> Iterator[_Append]:
     def flush() -> None:
         nonlocal writer
         table = pa.concat_tables(waiting)
-        writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+        if writer is None:
+            writer = stack.enter_context(pq.ParquetWriter(file, table.schema))
+            writer.add_key_value_metadata(seal_metadata(results))
         writer.write_table(table)
         waiting.clear()
 
@@ -122,21 +130,24 @@ def _appending(path: Path, scratch: Path) -> Iterator[_Append]:
         if sum(map(len, waiting)) >= _GROUP_ROWS:
             flush()
 
-    with atomic(path, scratch) as file, ExitStack() as stack:
-        yield append
-        if waiting:
-            flush()
+    with atomic(path, scratch) as file:
+        with ExitStack() as stack:
+            yield append
+            if waiting:
+                flush()
+        file.flush()
+        seal(Path(file.name))
 
 
 def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """By default, the columns that folders of every format have."""
-    with reading(path), path.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+    """By default, the columns that folders of every format have. `read_result` must have checked the folder."""
+    with reading_table(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
         yield from file.iter_batches(columns=columns or _SCHEMAS[path.name].names, use_threads=False)
 
 
 def read_reading(folder: Path) -> dict[str, Any]:
     """How the run's input was read. It is empty for Python objects, and in format 1."""
-    with reading(folder / DOCUMENTS), (folder / DOCUMENTS).open("rb") as stream:
+    with reading_table(folder / DOCUMENTS) as stream:
         return dict(json.loads((pq.read_schema(stream).metadata or {}).get(_READING, "{}")))
 
 

@@ -22,6 +22,7 @@ from benchmarks.suites.models import TINY_MODEL, load
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
+from ppl.storage.integrity import seal, seal_metadata
 
 CPU = torch.device("cpu")
 WINDOW, GROUPS = 64, 100
@@ -126,10 +127,14 @@ def _score_shards(first: Path, count: int, run: Path, shards: Path) -> None:
     """Only one shard is scored. The others are links to it, and the run repeats its rows."""
     result = score({}, first, run)
     table = pq.read_table(run / "documents.parquet")
-    (run / "result.json").write_text(json.dumps(result | {"documents": count * len(table)}))
+    result["documents"] *= count
+    (run / "result.json").write_text(json.dumps(result))
+    (run / "blocks.parquet").unlink()
     shards.mkdir()
     with pq.ParquetWriter(run / "documents.parquet", table.schema) as writer:
         for number in range(count):
             (shards / f"{number:03}.jsonl").hardlink_to(first)
             rows = pc.add(table["row"], number * len(table))
             writer.write_table(table.set_column(table.column_names.index("row"), "row", rows))
+        writer.add_key_value_metadata(seal_metadata([result]))
+    seal(run / "documents.parquet")

@@ -31,6 +31,7 @@ from ppl.report.outputs import PageFile
 from ppl.scoring.team import join_team
 from ppl.scoring.track import LoadedModel, Track
 from ppl.storage import files
+from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, is_saved_run
 from ppl.storage.reference import Reference
 from ppl.storage.states import UnusableReferenceError
@@ -168,7 +169,7 @@ class _Contest:
             self._say(f"{heading}: {entrant.label}")
             folder = self._scored(entrant, stem, state)
         with files.reading(folder / files.RESULT):
-            saved = Comparison.from_dict(files.read_json(folder / files.RESULT))
+            saved = Comparison.from_dict(read_result(folder))
         base, other = replace(saved.base, model=self._base_label), replace(saved.other, model=entrant.label)
         base_blocks, blocks = (read_blocks(folder / side) for side in files.SIDES)
         return Entry(

@@ -12,6 +12,7 @@ from ppl.core.signature import signature_fields
 from ppl.errors import PplError, PplWarning, option
 from ppl.results import Result
 from ppl.storage import files
+from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest
 from ppl.storage.tables import read_batches, read_blocks
 
@@ -48,7 +49,7 @@ def saved_result(folder: Path) -> Result:
     manifest = Manifest.read(folder)
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
-    figures = files.read_json(folder / files.RESULT)
+    figures = read_result(folder)
     if "ratio" in figures:
         sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
         raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')

@@ -23,6 +23,7 @@ from ppl.scoring.team import Team
 from ppl.scoring.track import Track
 from ppl.storage import files
 from ppl.storage.earlier_gguf import earlier_encoder, had_other_ids
+from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest
 from ppl.storage.parts import Parts, another_input
 from ppl.storage.reference import NewReference
@@ -130,13 +131,13 @@ class RunFolder:
             )
         # A run that was killed just after writing its result has left its parts behind.
         shutil.rmtree(self._scratch, ignore_errors=True)
-        figures = files.read_json(self.path / files.RESULT)
+        figures = read_result(self.path, self._save_tokens)
         with files.reading(self.path):
             return Result.from_dict(figures) if len(self._sides) == 1 else Comparison.from_dict(figures)
 
     def merge(self, parts: Parts, corpus: Corpus, results: Sequence[Result], outcome: dict[str, Any]) -> None:
         """result.json comes last, so a folder that has it is whole."""
-        self._write_tables(parts, corpus.unit_count)
+        self._write_tables(parts, corpus.unit_count, [outcome, *(each.to_dict() for each in results)])
         stored = Manifest.read(self.path)
         if stored.input not in (None, corpus.digest) and not self._save_tokens:
             # A complete run's result was deleted, and this text has replaced its other tables.
@@ -154,13 +155,17 @@ class RunFolder:
         files.write_json(self.path / files.RESULT, outcome, self._scratch)
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _write_tables(self, parts: Parts, units: int) -> None:
+    def _write_tables(self, parts: Parts, units: int, results: list[dict[str, Any]]) -> None:
         encoders = [each.tokenizer.encoder_if_any for track in self._tracks for each in track.loaded]
         with ExitStack() as stack:
             sides = [
                 stack.enter_context(
                     writing_tables(
-                        side, self._scratch, self._save_tokens, encoder.token_text if encoder else None
+                        side,
+                        self._scratch,
+                        self._save_tokens,
+                        encoder.token_text if encoder else None,
+                        results,
                     )
                 )
                 for side, encoder in zip(self._sides, encoders, strict=True)

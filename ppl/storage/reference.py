@@ -22,6 +22,7 @@ from ppl.model.stored import ModelFacts, StoredModel
 from ppl.results import Result
 from ppl.scoring.track import LoadedModel
 from ppl.storage import files
+from ppl.storage.integrity import read_result
 from ppl.storage.manifest import RULES, Manifest, named_folder
 from ppl.storage.states import UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
@@ -124,7 +125,7 @@ class Reference:
                 if files.checksum(own / name) != manifest.reference[name]:
                     raise damaged(own / name, self.folder)
             (self._track,) = manifest.tracks
-            self.result = Result.from_dict(files.read_json(self.folder / files.RESULT))
+            self.result = Result.from_dict(read_result(self.folder))
         facts = files.read_json(own / _FACTS)
         self.model, self.from_gguf = ModelFacts(**facts["model"]), facts["from_gguf"]
         self.units: list[str] = facts["units"]

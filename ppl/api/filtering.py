@@ -1,7 +1,7 @@
 """Keep the rows of a corpus whose saved scores lie in a range. It needs no model."""
 
 import os
-import tempfile
+import re
 import warnings
 from array import array
 from collections.abc import Sequence
@@ -17,17 +17,24 @@ from ppl.analysis.selection import MEASURES, Range, measured, selected
 from ppl.api.saved_runs import saved_result
 from ppl.core.options import whole_number
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError, PplWarning, option
-from ppl.inputs.copying import FileRows, copy_rows
+from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, group_fields, groups_of, too_many_groups
 from ppl.inputs.readers.formats import file_source
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.reading import PathLike, input_files
+from ppl.inputs.rows import Row
 from ppl.results import Filtered, Result
-from ppl.storage.files import writing_in
+from ppl.storage.manifest import named_folder
+from ppl.storage.new_files import NewFiles, new_files
 from ppl.storage.row_scores import SKIPPED, RowScores
 from ppl.storage.tables import read_reading
+
+# The readers settle a file's layout within this many rows.
+_ROWS_READ_BACK = 100
+# Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
+_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 def filter_rows(
@@ -44,14 +51,22 @@ def filter_rows(
 ) -> Filtered:
     """Write the kept rows of each file to a file of the same name in `out`. Each keyword is a flag of `ppl filter`."""
     wanted, fields = Range.parse(keep, keep_values), group_fields(group_by)
+    if fields and not wanted.are_percentiles:
+        raise PplError(
+            f"{option('group_by')} takes percentiles within each group, and {option('keep_values')} is the same "
+            f"for all rows. Leave it out, or use {option('keep')}."
+        )
     measure = measure or ("perplexity" if minus is None else "loss")
-    folders = [Path(each) for each in (run, minus) if each is not None]
+    folders = [named_folder(each) for each in (run, minus) if each is not None]
     results = [saved_result(folder) for folder in folders]
     _check_measure(measure, results)
     score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
     readings = [read_reading(folder) for folder in folders]
     files = input_files(paths, readings[0].get("options", {}).get("format"), folders)
-    targets = _targets(files, Path(out))
+    if field is not None:
+        readings = _with_field(readings, field, files)
+    out, names = Path(os.path.expanduser(out)), _output_names(files, paths)  # noqa: PTH111
+    _check_out(out, names, files)
 
     def scores_of(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
         if reading:
@@ -62,13 +77,17 @@ def filter_rows(
             )
         return RowScores.matched(folder, result, score, files, field)
 
-    saved, *subtracted = map(scores_of, folders, readings, results)
-    if subtracted:
-        # Popped, so that its arrays are freed before the files are read.
-        _subtract(saved, subtracted.pop(), files)
-    found, groups = _recognised(files, saved, fields)
-    kept = selected(saved.scores, groups, wanted)
-    _write(found, kept, saved.options, targets, Path(out))
+    with new_files(out, names) as outputs:
+        saved, *subtracted = map(scores_of, folders, readings, results)
+        if subtracted:
+            # Popped, so that its arrays are freed before the files are read.
+            _subtract(saved, subtracted.pop(), files)
+        found, groups = _recognised(files, saved, fields)
+        kept = selected(saved.scores, groups, wanted)
+        _write(found, kept, saved, names, outputs)
+    if len(kept) == saved.limit:
+        message = f"The run read only the first {saved.limit:,} rows, so any later ones are left out."
+        warnings.warn(message, PplWarning, stacklevel=2)
     tokens, taken = saved.tokens, saved.scores[kept]
     return Filtered(
         rows=len(kept),
@@ -94,6 +113,21 @@ def _check_measure(measure: str, results: list[Result]) -> None:
         )
 
 
+def _with_field(readings: list[dict[str, Any]], field: str, files: list[InputFile]) -> list[dict[str, Any]]:
+    """The column may have been renamed since. A second run that read another column keeps its own."""
+    if all(file.format == "text" for file in files):
+        raise PplError(
+            f"{option('field')} needs rows with fields, and {files[0].name} is plain text. Leave it out."
+        )
+    scored = readings[0].get("options", {}).get("field")
+    return [
+        each | {"options": each["options"] | {"field": field}}
+        if each and each["options"]["field"] == scored
+        else each
+        for each in readings
+    ]
+
+
 def _subtract(saved: RowScores, other: RowScores, files: list[InputFile]) -> None:
     """In place. The other run may have read other fields of the same rows."""
     if len(saved.scores) != len(other.scores):
@@ -107,8 +141,8 @@ def _subtract(saved: RowScores, other: RowScores, files: list[InputFile]) -> Non
         np.subtract(saved.scores, other.scores, out=saved.scores)
 
 
-def _targets(files: list[InputFile], out: Path) -> list[Path]:
-    """Where each file's rows go: its path below the folder that holds all the files."""
+def _output_names(files: list[InputFile], given: Sequence[PathLike]) -> list[Path]:
+    """Each file's path below the folder that holds all the files and folders that were given."""
     for file in (file for file in files if file.size is None):
         raise PplError(
             f"{file.name} can be read only once, and filtering reads twice. Save it to a file first."
@@ -118,22 +152,26 @@ def _targets(files: list[InputFile], out: Path) -> list[Path]:
         raise PplError(
             "A file is given twice, and its two copies would have one name. Score and filter it once."
         )
-    root = os.path.commonpath([path.parent for path in paths])
-    targets = [out / path.relative_to(root) for path in paths]
-    inputs = {path.resolve() for path in paths}
-    for target in (out, *targets):
+    # A subfolder may hold data, as lang=en/ does, so it stays even if it is the only one.
+    folders = [os.path.abspath(each) for each in map(os.path.expanduser, given) if Path(each).is_dir()]  # noqa: PTH100
+    root = os.path.commonpath([*folders, *(path.parent for path in paths)])
+    return [path.relative_to(root) for path in paths]
+
+
+def _check_out(out: Path, names: list[Path], files: list[InputFile]) -> None:
+    if _URL.match(out.as_posix()):
+        raise PplError(f"{option('out')} is a URL. Give a local or mounted folder.")
+    inputs = {Path(file.name).resolve() for file in files}
+    for target in (out, *(out / name for name in names)):
         if target.resolve() in inputs:
             raise PplError(
                 f'"{target}" is an input, and would be overwritten. Give {option("out")} a new folder.'
             )
-        if target is not out and os.path.lexists(target):
-            raise PplError(f'"{target}" exists already. Delete it, or give {option("out")} a new folder.')
     if is_named_like_a_file(out):
         raise PplError(
             f"{option('out')} names a folder, in which each file keeps its name and format. "
             f'Give it a name such as "{out.name.partition(".")[0]}".'
         )
-    return targets
 
 
 def _recognised(
@@ -151,7 +189,12 @@ def _recognised(
             if len(groups) == len(expected):
                 raise _another_input(run, f"{row.where} is past the {len(expected):,} rows that were scored")
             if expected[len(groups)] not in (SKIPPED, row.checksum()):
-                raise _another_input(run, f"{row.where} differs from the row that was scored in its place")
+                if isinstance(row.content, BadRowError):
+                    raise PplError(f'{row.where} was scored in "{run.folder}", but now: {row.content}')
+                field = "" if options.field is None else f' in "{options.field}"'
+                raise _another_input(
+                    run, f"{row.where} differs{field} from the row that was scored in its place"
+                )
             groups.append(numbers.setdefault(fields and groups_of(row, fields), len(numbers)))
             if len(numbers) > MOST_GROUPS:
                 raise too_many_groups('" with "'.join(fields))
@@ -164,9 +207,6 @@ def _recognised(
     for field, values in zip(fields, zip(*numbers, strict=True), strict=True):
         if set(values) == {NO_GROUP}:
             raise PplError(f'No row has a value in "{field}". Give {option("group_by")} another field.')
-    if len(groups) == run.limit:
-        message = f"The run read only the first {run.limit:,} rows, so any later ones are left out."
-        warnings.warn(message, PplWarning, stacklevel=3)
     return found, np.asarray(groups)
 
 
@@ -178,25 +218,38 @@ def _another_input(run: RowScores, cause: str) -> PplError:
 
 
 def _write(
-    found: list[FileRows], kept: np.ndarray, options: ReadOptions, targets: list[Path], out: Path
+    found: list[FileRows], kept: np.ndarray, run: RowScores, names: list[Path], outputs: NewFiles
 ) -> None:
-    """No file appears until all are whole."""
-    by_file = np.split(kept, np.cumsum([len(rows.lines) for rows in found[:-1]], dtype=int))
-    with writing_in(out):
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as scratch:
-            drafts = {}
-            for rows, flags, target in zip(found, by_file, targets, strict=False):
-                # A text file that is one document is kept or not, where a table may be left with no rows.
-                if rows.file.format == "text" and not options.lines and not flags.any():
-                    continue
-                drafts[target] = Path(scratch, target.relative_to(out))
-                drafts[target].parent.mkdir(parents=True, exist_ok=True)
-                # Without the inner `writing_in`, a full disk would be blamed on the input.
-                with rows.file.open() as source, writing_in(out), drafts[target].open("wb") as file:
-                    copy_rows(source, rows, flags, options, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-            for target, draft in drafts.items():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(target)
+    store_labels = any_has_row_labels(rows.file for rows in found)
+    starts = np.cumsum([len(rows.lines) for rows in found[:-1]], dtype=int)
+    for rows, flags, checksums, name in zip(
+        found, np.split(kept, starts), np.split(run.checksums, starts), names, strict=False
+    ):
+        # A text file that is one document is kept or not, where a table may be left with no rows.
+        is_one_document = rows.file.format == "text" and not run.options.lines
+        if is_one_document and not flags.any():
+            continue
+        with outputs.create(name) as file:
+            copy_rows(rows, flags, run.options, file, store_labels)
+        if not is_one_document:
+            draft = outputs.drafts[name]
+            copy = InputFile(
+                str(outputs.folder / name), rows.file.format, draft.stat().st_size, partial(draft.open, "rb")
+            )
+            _read_back(copy, checksums[flags][:_ROWS_READ_BACK].tolist(), run.options)
+
+
+def _read_back(copy: InputFile, checksums: list[int], options: ReadOptions) -> None:
+    """A file's first rows tell how it is laid out, and other rows may now come first."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            rows = list(map(Row.checksum, islice(file_source([copy], options).rows(), _ROWS_READ_BACK)))
+        if rows != checksums:
+            raise PplError(
+                f"{copy.name} would give other rows, since its first lines suggest another layout."
+            )
+    except PplError as error:
+        raise PplError(
+            f"The kept rows would not read back as they were scored, so nothing is written. {error} "
+            "If the same rows are saved as JSON Lines or Parquet, this run can filter them."
+        ) from None

@@ -31,7 +31,7 @@ def filter_rows(
     ] = None,
     min_tokens: Annotated[int, Option(help="First drop the rows with fewer scored tokens.")] = 1,
     field: Annotated[
-        str | None, Option(help="The column that was scored, if the run does not record it.")
+        str | None, Option(help="The column that holds what was scored. Default: the run's.")
     ] = None,
     json: Annotated[bool, Option("--json", help="Print the counts as JSON.")] = False,
 ) -> None:

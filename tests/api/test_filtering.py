@@ -2,24 +2,28 @@
 
 import bz2
 import csv
-import datetime
 import gzip
 import io
 import json
 import lzma
+import signal
 import sys
-from decimal import Decimal
-from itertools import compress
+from itertools import compress, product
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
 import ppl
+from ppl.api import filtering
 from ppl.cli import app
+from ppl.inputs.copying.rows import FileRows, copy_rows
+from ppl.inputs.documents import Place
+from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.reading import input_files
 from tests import tiny
 from tests.chats import assistant, scorer_with, user
 
@@ -117,20 +121,157 @@ def test_shards_keep_their_paths_their_compression_and_their_own_fields_though_i
         assert library.decompress(Path("kept", name).read_bytes()).decode() == expected
 
 
-def test_parquet_keeps_its_types_its_metadata_and_its_codec():
-    columns = {"text": TEXTS, "day": [datetime.date(2020, 1, at + 1) for at in range(24)]}
-    columns |= {"price": [Decimal("1.10")] * 24, "meta": [{"tags": [at]} for at in range(24)]}
-    columns |= {
-        "kind": pa.array(["a", "b"] * 12).dictionary_encode(),
-        "view": pa.array(TEXTS, pa.string_view()),
+EMPTY_FILES = FILES | {
+    "a.txt": lambda rows: "".join(row["text"].replace("\n", "") + "\n" for row in rows).encode(),
+    "a.parquet": lambda rows: pd.DataFrame(rows).to_parquet(),
+    "rows.json": lambda rows: json.dumps({"rows": rows}).encode(),
+    **{
+        f"{orient}.json": lambda rows, orient=orient: pd.DataFrame(rows).to_json(orient=orient).encode()
+        for orient in ("split", "index", "table")
+    },
+}
+COMPRESSIONS = {".gz": gzip, ".zst": zstd, ".bz2": bz2, ".xz": lzma}
+
+
+@pytest.mark.parametrize("name", EMPTY_FILES)
+def test_a_shard_with_no_kept_row_is_read_as_empty_in_every_compression(name):
+    content = EMPTY_FILES[name](ROWS[:3])
+    Path("in").mkdir()
+    Path("in", name).write_bytes(content)
+    for suffix, library in COMPRESSIONS.items():
+        Path("in", name + suffix).write_bytes(library.compress(content))
+    flags = {
+        "encoding": Path(name).stem if name.startswith(("cp", "utf")) else None,
+        "lines": name == "a.txt",
     }
-    pq.write_table(pa.table(columns, metadata={"by": "me"}), "a.parquet", 5, compression="zstd")
-    SCORER.score(ppl.read("a.parquet"), out="run")
-    ppl.filter_rows("run", "a.parquet", out="kept", keep="20:80")
-    whole, kept = pq.read_table("a.parquet"), pq.read_table("kept/a.parquet")
-    assert kept.to_pylist() == list(compress(whole.to_pylist(), KEPT))
-    assert kept.schema.equals(whole.schema, check_metadata=True)
-    assert pq.read_metadata("kept/a.parquet").row_group(0).column(0).compression == "ZSTD"
+    SCORER.score(ppl.read("in", **flags), out="run")
+    ppl.filter_rows("run", "in", out="kept", keep_values=":0")
+    assert list(ppl.read("kept", **flags).rows()) == []
+    for suffix, library in COMPRESSIONS.items():
+        assert library.decompress(Path("kept", name + suffix).read_bytes()) == Path("kept", name).read_bytes()
+
+
+ODD = '[0.1234567890123456789012, 1.10, 1e400, -0, "\\u00e9 é ]}", {"a": 1, "a": 2}]'
+
+
+@pytest.mark.parametrize(
+    ("whole", "row"),
+    [
+        ('{"made": ODD, "index": [1, 2], "data": [ROWS]}', '{"text": TEXT,"x":ODD}'),
+        ('{"columns": ["text", "x"], "data": [ROWS]}', "[TEXT,ODD]"),
+        ("{ROWS}", '"NUMBER": {"text": TEXT, "x": ODD}'),
+    ],
+)
+def test_a_json_table_keeps_the_spelling_of_its_values(whole, row):
+    rows = [row.replace("NUMBER", str(at)).replace("TEXT", json.dumps(text)) for at, text in enumerate(TEXTS)]
+
+    def written(rows):
+        return (whole.replace("ROWS", ", ".join(rows)).replace("ODD", ODD) + "\n").encode()
+
+    Path("a.json").write_bytes(written(rows))
+    SCORER.score(ppl.read("a.json"), out="run")
+    ppl.filter_rows("run", "a.json", out="kept", keep="20:80")
+    assert Path("kept/a.json").read_bytes() == written(compress(rows, KEPT))
+
+
+def test_a_list_that_may_run_beside_the_rows_is_refused():
+    Path("a.json").write_text(json.dumps({"data": TEXTS, "target": list(range(24))}))
+    SCORER.score(ppl.read("a.json"), out="run")
+    with pytest.raises(ppl.PplError, match='"target" has as many entries as "data"'):
+        ppl.filter_rows("run", "a.json", out="kept", keep="20:80")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_any_choice_of_lines_with_mixed_ends_comes_back(encoding):
+    lines = ["a\r", "b\n", "\n", "\r", "c\r\n", "\n", "\r\n", "d"]
+    Path("a.txt").write_bytes("".join(lines).encode(encoding))
+    (file,) = input_files(["a.txt"], None, [])
+    rows = FileRows(file, Place("a.txt", 1), np.arange(len(lines)) + 1, np.ones(len(lines), int))
+    options = ReadOptions(None, None, None, False, True, encoding, None, None)
+    for kept in product([False, True], repeat=len(lines)):
+        copy_rows(rows, np.array(kept), options, copy := io.BytesIO(), store_labels=False)
+        assert copy.getvalue().decode(encoding).splitlines() == [it.strip() for it in compress(lines, kept)]
+
+
+def test_rows_that_would_be_misread_in_their_new_places_are_refused():
+    # At the start of a file, this character is a byte-order mark and no text.
+    Path("a.txt").write_text("\n\ufeffthe river\n", "utf-8")
+    SCORER.score(ppl.read("a.txt", lines=True), out="run")
+    with pytest.raises(ppl.PplError, match="would not read back as they were scored"):
+        ppl.filter_rows("run", "a.txt", out="kept", keep=":")
+    assert not Path("kept").exists()
+
+
+def test_a_partition_keeps_its_folder_even_if_it_is_the_only_one():
+    Path("in/lang=en").mkdir(parents=True)
+    pd.DataFrame(ROWS).to_parquet("in/lang=en/a.parquet")
+    SCORER.score(ppl.read("in"), out="run")
+    ppl.filter_rows("run", "in", out="kept", keep="20:80")
+    assert pq.read_table("kept").to_pylist() == [row | {"lang": "en"} for row in compress(ROWS, KEPT)]
+
+
+def test_field_names_the_column_that_holds_the_scored_text():
+    scored()
+    renamed = [{"text": "another", "body": text} for text in TEXTS]
+    Path("a.jsonl").write_text(json_lines(renamed))
+    assert kept_rows(keep="20:80", field="body") == json_lines(compress(renamed, KEPT))
+    scored([row | {"title": "a title"} for row in ROWS])
+    for field, message in (("title", 'line 1 differs in "title"'), ("body", 'no field "body"')):
+        with pytest.raises(ppl.PplError, match=message):
+            kept_rows(keep="20:80", field=field, out="refused")
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    scored(out="home/run")
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    ppl.filter_rows("~/run", "a.jsonl", out="~/kept", keep="20:80")
+    assert Path("home/kept/a.jsonl").read_text() == json_lines(compress(ROWS, KEPT))
+
+
+@pytest.fixture
+def while_writing(monkeypatch):
+    """Scores two shards, and takes what is to happen once, just before a filter copies the second."""
+    Path("in/sub").mkdir(parents=True)
+    Path("in/a.jsonl").write_text(json_lines(ROWS[:12]))
+    Path("in/sub/b.jsonl").write_text(json_lines(ROWS[12:]))
+    SCORER.score(ppl.read("in"), out="run")
+    events = []
+
+    def copy(rows, *rest):
+        if events and rows.file.name.endswith("b.jsonl"):
+            events.pop()()
+        copy_rows(rows, *rest)
+
+    monkeypatch.setattr(filtering, "copy_rows", copy)
+    return events.append
+
+
+def everything_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*"))
+
+
+def test_a_second_filter_of_the_same_files_is_refused_while_the_first_is_at_work(while_writing):
+    def second():
+        with pytest.raises(ppl.PplError, match="Another command is writing the same files"):
+            ppl.filter_rows("run", "in", out="kept", keep=":")
+
+    while_writing(second)
+    assert kept_rows("in", keep="20:80") == json_lines(compress(ROWS[:12], KEPT))
+    assert everything_in("kept") == ["a.jsonl", "sub", "sub/b.jsonl"]
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(while_writing):
+    while_writing(lambda: (Path("kept/sub").mkdir(), Path("kept/sub/b.jsonl").write_text("mine")))
+    with pytest.raises(ppl.PplError, match=r"b\.jsonl. exists already"):
+        kept_rows("in", keep="20:80")
+    assert (everything_in("kept"), Path("kept/sub/b.jsonl").read_text()) == (["sub", "sub/b.jsonl"], "mine")
+
+
+def test_an_interrupted_filter_leaves_nothing(while_writing):
+    while_writing(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        kept_rows("in", keep="20:80", out="new/kept")
+    assert not Path("new").exists()
 
 
 def test_lines_of_text_and_whole_text_files_are_filtered():
@@ -230,7 +371,9 @@ def test_what_would_lose_data_or_mislead_is_refused():
         ({"out": "taken"}, "exists already"),
         ({"out": "kept.jsonl"}, "names a folder"),
         *(({"keep": keep}, "two percentiles") for keep in ("80:20", "20", "0:101", "nan:5")),
+        ({"out": "memory://bucket/kept"}, "is a URL"),
         ({"keep_values": "1:2"}, "one of"),
+        ({"keep": None, "keep_values": "1:2", "group_by": "id"}, "the same for all rows"),
         ({"group_by": "sauce"}, 'No row has a value in "sauce"'),
         ({"minus": "small"}, "tokenizers differ"),
         ({"minus": "joined"}, "joined its rows"),

@@ -1,25 +1,23 @@
 """Write some of a file's rows to another file, in the same format, encoding and compression."""
 
 import codecs
-import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress, islice
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from ppl.inputs.copying.json_table import kept_table
+from ppl.inputs.copying.parquet import copy_parquet, has_row_labels
 from ppl.inputs.documents import Place
 from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, decoded, is_wide
 from ppl.inputs.readers.first_bytes import marked_codec
-from ppl.inputs.readers.json_values import item_texts, table_with_rows
+from ppl.inputs.readers.json_values import item_texts
 from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.parquet import batches_of, opened_parquet
-
-_GROUP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -34,16 +32,28 @@ class FileRows:
     heights: np.ndarray
 
 
+def any_has_row_labels(files: Iterable[InputFile]) -> bool:
+    """Then all store theirs. Of shards that were cut from one DataFrame, the first has the plain 0, 1, 2, …"""
+    for file in files:
+        if file.format == "parquet":
+            with file.open() as source:
+                if has_row_labels(source):
+                    return True
+    return False
+
+
 def copy_rows(
-    source: OpenFile, rows: FileRows, kept: np.ndarray, options: ReadOptions, target: IO[bytes]
+    rows: FileRows, kept: np.ndarray, options: ReadOptions, target: IO[bytes], store_labels: bool
 ) -> None:
     """`kept` has a flag for each of `rows`. Any later rows of the file are left out."""
     sample, format = rows.sample, rows.file.format
-    with ExitStack() as stack:
+    with rows.file.open() as source, ExitStack() as stack:
         if source.compression:
             target = stack.enter_context(source.compression(target, "wb"))
+            # zstd writes no frame until it is given something, and a file without one cannot be read.
+            target.write(b"")
         if format == "parquet":
-            _copy_parquet(source, kept, target)
+            copy_parquet(source, kept, target, store_labels)
         elif sample is None or sample.line is None:
             shutil.copyfileobj(source.stream, target)
         else:
@@ -56,7 +66,9 @@ def copy_rows(
                 # Each byte is a character in Latin-1, so every byte comes back as it was.
                 codec = codec if is_wide(codec) else "latin-1"
                 pieces = _kept_lines(source, rows, kept, codec)
-            errors = "surrogatepass" if codec.startswith("utf") else "strict"
+            if format == "text":
+                pieces = _keep_empty_lines(pieces)
+            errors = "surrogatepass" if is_wide(codec) else "surrogateescape"
             while some := list(islice(pieces, 256)):
                 target.write("".join(some).encode(codec, errors))
 
@@ -79,6 +91,14 @@ def _kept_lines(source: OpenFile, rows: FileRows, kept: np.ndarray, codec: str) 
             read = line - 1 + height
 
 
+def _keep_empty_lines(lines: Iterator[str]) -> Iterator[str]:
+    """A line feed that came to follow a lone carriage return would be read as part of that line's end."""
+    previous = ""
+    for line in lines:
+        yield "\r\n" if line == "\n" and previous.endswith("\r") else line
+        previous = line
+
+
 def _kept_items(source: OpenFile, kept: np.ndarray, codec: str) -> Iterator[str]:
     """Of a JSON array, or of a series of values. Each item is written as it was."""
     with decoded(source, codec, newline="") as text:
@@ -92,35 +112,4 @@ def _kept_items(source: OpenFile, kept: np.ndarray, codec: str) -> Iterator[str]
 def _kept_table(source: OpenFile, kept: np.ndarray, codec: str, options: ReadOptions) -> Iterator[str]:
     """Of a JSON object that holds a whole table."""
     with decoded(source, codec) as text:
-        table = json.load(text)
-    yield json.dumps(table_with_rows(table, kept.tolist(), options)) + "\n"
-
-
-def _copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with opened_parquet(source) as table:
-        group = table.metadata.row_group(0) if table.num_row_groups else None
-        columns = [group.column(at) for at in range(group.num_columns)] if group else []
-        compression = columns[0].compression.replace("UNCOMPRESSED", "NONE") if columns else "NONE"
-        settings: dict[str, Any] = {
-            "compression": compression.removesuffix("_RAW"),
-            "use_deprecated_int96_timestamps": any(column.physical_type == "INT96" for column in columns),
-            "write_page_checksum": True,
-        }
-        with pq.ParquetWriter(target, table.schema_arrow, **settings) as writer:
-            waiting: list[Any] = []
-            start = size = 0
-            for batch in batches_of(table):
-                # Arrow can slice every type, but cannot filter some, such as the string views of Polars.
-                edges = np.flatnonzero(np.diff(kept[start : start + len(batch)], prepend=0, append=0))
-                if pieces := [batch[first:stop] for first, stop in edges.reshape(-1, 2).tolist()]:
-                    waiting.append(pa.concat_batches(pieces))
-                    size += waiting[-1].nbytes
-                start += len(batch)
-                if size >= _GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(waiting))
-                    waiting, size = [], 0
-            if waiting:
-                writer.write_table(pa.Table.from_batches(waiting))
+        yield kept_table(text.read(), kept.tolist(), options)

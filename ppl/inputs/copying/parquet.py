@@ -1,0 +1,163 @@
+"""Copies rows of a Parquet file without converting any value.
+
+Arrow has no exact type for some columns, such as INT96 timestamps, intervals and times with a zone, and it writes
+nested columns in a layout of its own. So it is shown a footer with physical types alone, and copies plain numbers
+and bytes. The file's own schema and metadata are then put into the footer of the copy.
+"""
+
+import io
+from collections.abc import Iterator
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ppl.inputs.copying import footer
+from ppl.inputs.copying.pandas_index import RangeIndexes
+from ppl.inputs.readers.opening import OpenFile
+from ppl.inputs.readers.parquet import batches_of, opened_parquet, seekable
+
+_GROUP_BYTES = 64 << 20
+# In parquet.thrift's numbers. Hadoop's LZ4, which is 5, is written as the LZ4 that replaced it.
+_CODECS = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4", 6: "zstd", 7: "lz4"}
+_INT96, _FIXED_LEN_BYTE_ARRAY = 3, 7
+_PHYSICAL_FIELDS = (footer.TYPE, footer.TYPE_LENGTH, footer.REPETITION, footer.CHILDREN)
+
+
+def has_row_labels(source: OpenFile) -> bool:
+    """Whether pandas gives the rows labels of their own, which no column holds."""
+    with opened_parquet(source) as file:
+        return RangeIndexes(file.schema_arrow, file.metadata.num_rows).are_labels
+
+
+def copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes], store_labels: bool) -> None:
+    """With `store_labels`, a RangeIndex of pandas becomes a column."""
+    with seekable(source) as source, opened_parquet(source) as file:
+        original, _ = footer.read_footer(source.stream)
+        chunks = next(iter(footer.column_chunks(original)), [])
+        indexes = RangeIndexes(file.schema_arrow, file.metadata.num_rows)
+        labels = indexes.columns() if store_labels else {}
+
+        physical = _open_physical(source.stream, file.schema_arrow)
+        schema = pa.schema([*physical.schema_arrow, *(pa.field(name, pa.int64()) for name in labels)])
+        sink, tail = SimpleNamespace(write=target.write, closed=False), io.BytesIO()
+        with pq.ParquetWriter(sink, schema, **_writer_settings(schema, file.schema, chunks)) as writer:
+            for rows, numbers in _kept_row_groups(physical, kept):
+                added = [pa.array(each.start + each.step * numbers) for each in labels.values()]
+                writer.write_batch(pa.record_batch([*rows.columns, *added], schema=schema), len(rows))
+            # The footer is held back, since a compressed stream cannot be rewound.
+            sink.write = tail.write
+
+        written, start = footer.read_footer(tail)
+        _restore_schema(written, original, len(labels))
+        if pairs := original.get(footer.METADATA):
+            written[footer.METADATA] = indexes.update_metadata(pairs, store_labels)
+        target.write(tail.getvalue()[:start] + footer.serialize_footer(written))
+
+
+def _open_physical(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetFile:
+    """Without annotations, lists and maps are read as structs and lists that have the same nesting levels."""
+    plain, _ = footer.read_footer(stream)
+    plain.pop(footer.METADATA, None)
+    plain.pop(footer.COLUMN_ORDERS, None)
+    plain[footer.SCHEMA] = [
+        # Columns are numbered, since their own names may repeat or hold dots.
+        {field: element[field] for field in _PHYSICAL_FIELDS if field in element} | {footer.NAME: b"%d" % at}
+        for at, element in enumerate(plain[footer.SCHEMA])
+    ]
+    # INT96 is encoded just as any other 12 bytes are.
+    for element in plain[footer.SCHEMA]:
+        if element.get(footer.TYPE) == _INT96:
+            element |= {footer.TYPE: _FIXED_LEN_BYTE_ARRAY, footer.TYPE_LENGTH: 12}
+    for chunks in footer.column_chunks(plain):
+        for chunk in chunks:
+            if chunk[footer.TYPE] == _INT96:
+                chunk[footer.TYPE] = _FIXED_LEN_BYTE_ARRAY
+    # A categorical column's order and its unused categories are those of its dictionary, so that is copied whole.
+    leaves = (leaf for field in schema for leaf in _leaf_types(field.type))
+    return pq.ParquetFile(
+        stream,
+        metadata=pq.read_metadata(pa.BufferReader(footer.MAGIC + footer.serialize_footer(plain))),
+        read_dictionary=[at for at, leaf in enumerate(leaves) if pa.types.is_dictionary(leaf)],
+        buffer_size=1 << 20,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def _leaf_types(type: pa.DataType) -> Iterator[pa.DataType]:
+    type = getattr(type, "storage_type", type)
+    if not type.num_fields:
+        yield type
+    for at in range(type.num_fields):
+        yield from _leaf_types(type.field(at).type)
+
+
+def _writer_settings(
+    schema: pa.Schema, columns: pq.ParquetSchema, chunks: list[footer.Struct]
+) -> dict[str, Any]:
+    empty = io.BytesIO()
+    pq.ParquetWriter(empty, schema).close()
+    paths = [column.path for column in pq.read_metadata(empty).schema]
+    return {
+        "compression": {
+            path: _CODECS[chunk[footer.CODEC]] for path, chunk in zip(paths, chunks, strict=False)
+        },
+        # Readers skip row groups by their bounds, so bounds in another order than the column's would hide rows.
+        "write_statistics": [
+            path for path, column in zip(paths, columns, strict=False) if _sorts_as_physical(column)
+        ],
+        "write_page_checksum": True,
+        "store_schema": False,
+    }
+
+
+def _sorts_as_physical(column: pq.ColumnSchema) -> bool:
+    if column.converted_type.startswith("INT_"):
+        return True
+    is_plain = column.logical_type.type in ("NONE", "STRING", "DATE", "TIME", "TIMESTAMP")
+    return is_plain and column.physical_type != "INT96"
+
+
+def _kept_row_groups(file: pq.ParquetFile, kept: np.ndarray) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """The kept rows, and their numbers in the file.
+
+    Row groups are never merged: together they may have more categories than the column's index type can count.
+    """
+    ends = set(accumulate(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)))
+    waiting: list[pa.RecordBatch] = []
+    first = stop = size = 0
+    for batch in batches_of(file):
+        flags = kept[stop : stop + len(batch)]
+        stop += len(batch)
+        waiting.append(batch[: len(flags)].filter(flags))
+        size += waiting[-1].nbytes
+        is_last = stop in ends or stop >= len(kept)
+        if is_last or size >= _GROUP_BYTES:
+            # Each batch has its own copy of a dictionary, so the joined batch may be much smaller.
+            waiting = [pa.concat_batches(waiting)]
+            size = waiting[0].nbytes
+            if is_last or size >= _GROUP_BYTES // 2:
+                if len(waiting[0]):
+                    yield waiting[0], first + np.flatnonzero(kept[first:stop])
+                waiting, first, size = [], stop, 0
+        if stop >= len(kept):
+            return
+
+
+def _restore_schema(written: footer.Struct, original: footer.Struct, added_columns: int) -> None:
+    """In place. The added columns are the last ones, and stay as they were written."""
+    root, *elements = original[footer.SCHEMA]
+    added = written[footer.SCHEMA][len(written[footer.SCHEMA]) - added_columns :]
+    written[footer.SCHEMA] = [
+        root | {footer.CHILDREN: root[footer.CHILDREN] + added_columns},
+        *elements,
+        *added,
+    ]
+    sources = footer.column_chunks(original)
+    for chunks in footer.column_chunks(written):
+        for chunk, source in zip(chunks, sources[0], strict=False):
+            chunk |= {footer.TYPE: source[footer.TYPE], footer.PATH: source[footer.PATH]}

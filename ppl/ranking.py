@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ppl.analysis.standings import Standing
+from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.comparison import Comparison
 from ppl.report.ranking_forms import as_csv, as_markdown, as_text
 from ppl.results import Result
@@ -17,7 +17,7 @@ class Leaderboard:
     # One for each other model, in the order given. A model that failed has None, and its error is in `rows`.
     comparisons: list[Comparison | None]
     # All the models and the base, best first.
-    rows: tuple[Standing, ...]
+    rows: tuple[LeaderboardRow, ...]
 
     @property
     def failures(self) -> dict[str, str]:

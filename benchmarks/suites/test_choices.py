@@ -20,7 +20,7 @@ from benchmarks.support import names
 from benchmarks.support.harness import Bench, MissingError
 from benchmarks.support.rows import Entry
 from ppl.inputs.documents import shared_length
-from ppl.tokenizing.encoder import RustEncoder
+from ppl.tokenizing.tokenizer import FastTokenizer
 
 Item = dict[str, Any]
 Words = tuple[int, int]
@@ -95,10 +95,10 @@ def test_new_scorer(bench: Bench, device: torch.device, case: Task) -> None:
 
     def score() -> list[list[float]]:
         scorer, batches = ppl.Scorer(loaded.model, loaded.tokenizer, window=max(map(len, inputs)) + 1), []
-        embedding, encode = loaded.model.get_input_embeddings(), RustEncoder._in_one_call
+        embedding, encode = loaded.model.get_input_embeddings(), FastTokenizer._in_one_call
         with (
             embedding.register_forward_pre_hook(lambda _, arguments: batches.append(arguments[0])),
-            mock.patch.object(RustEncoder, "_in_one_call", autospec=True, side_effect=encode) as calls,
+            mock.patch.object(FastTokenizer, "_in_one_call", autospec=True, side_effect=encode) as calls,
         ):
             found = scorer.choose(items)
         branch = next((batch.numel() for batch in batches if batch[0].tolist() in inputs), 0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.suites.floors import MATMULS
+from benchmarks.suites.lower_bounds import MATMULS
 from benchmarks.suites.peers import compiled, plain_kl
 from benchmarks.support import names
 from benchmarks.support.harness import Bench

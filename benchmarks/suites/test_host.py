@@ -48,7 +48,7 @@ def free_head() -> Iterator[list[float]]:
         times.append(time.perf_counter())
         return torch.full((len(rows),), -1.0)
 
-    with mock.patch("ppl.model.paths.token_logprobs", logprobs):
+    with mock.patch("ppl.model.heads.token_logprobs", logprobs):
         yield times
 
 

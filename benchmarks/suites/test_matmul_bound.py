@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.suites.floors import require_onednn
 from benchmarks.suites.jobs import WholeJob, prepare, scoring
+from benchmarks.suites.lower_bounds import require_onednn
 from benchmarks.suites.models import SMOLLM2, TINY_MODEL
 from benchmarks.support import names
 from benchmarks.support.harness import Bench

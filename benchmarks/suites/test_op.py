@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.suites import floors
+from benchmarks.suites import lower_bounds
 from benchmarks.suites.peers import LOSS_PEERS
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
@@ -23,7 +23,7 @@ from benchmarks.support.heads import (
 from benchmarks.support.rows import Entry
 from fused_logprobs import token_logprobs, token_stats
 
-FLOORS = floors.MATMULS | {names.WEIGHT_READ: floors.weight_read}
+LOWER_BOUNDS = lower_bounds.MATMULS | {names.WEIGHT_READ: lower_bounds.weight_read}
 OWN: dict[str, Callable[[Inputs], Tensor]] = {
     names.LOGPROBS: lambda inputs: token_logprobs(inputs.hidden, inputs.head, inputs.targets),
     names.STATS: lambda inputs: token_stats(inputs.hidden, inputs.head, inputs.targets).logprob,
@@ -36,8 +36,8 @@ ON_GPU: dict[str, Callable[[Inputs], Tensor]] = {
 
 @pytest.mark.sized(
     "contender",
-    tiny=[*FLOORS, *OWN, *ON_GPU, *LOSS_PEERS],
-    cpu=[*floors.MATMULS, *OWN, *LOSS_PEERS],
+    tiny=[*LOWER_BOUNDS, *OWN, *ON_GPU, *LOSS_PEERS],
+    cpu=[*lower_bounds.MATMULS, *OWN, *LOSS_PEERS],
     gpu=[names.BARE_MATMUL, names.WEIGHT_READ, *OWN, *ON_GPU, *LOSS_PEERS],
 )
 @pytest.mark.sized(
@@ -52,8 +52,8 @@ def test_op(bench: Bench, device: torch.device, case: HeadCase, contender: str) 
     inputs = draw_inputs(case, device, dtype)
     flops = None if contender == names.WEIGHT_READ else case.flops
     entry = Entry(names.OP, str(case), contender, flops=flops, facts=case.facts(dtype))
-    if contender in FLOORS:
-        floor = FLOORS[contender](inputs)
+    if contender in LOWER_BOUNDS:
+        floor = LOWER_BOUNDS[contender](inputs)
         bench(entry, floor.call, floor.check)
     elif own := (OWN | ON_GPU).get(contender):
         bench(entry, lambda: own(inputs), lambda found: inputs.check_logprobs(found, exact=True))

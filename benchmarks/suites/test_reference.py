@@ -18,7 +18,7 @@ from benchmarks.suites.quantized import Case, prepare, require_tools
 from benchmarks.support import heads, names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
-from fused_logprobs.chunked.blocks import CPU_BLOCK, product_blocks
+from fused_logprobs.chunked.blocks import CPU_BLOCK, matmul_blocks
 
 MIB = 2**20
 CPU = torch.device("cpu")
@@ -40,7 +40,7 @@ def test_one_more_model(
 
     def alone() -> int:
         for rows in hidden.split(CPU_BLOCK[0]):
-            deque(product_blocks(rows, head, rows.new_zeros(len(rows))), maxlen=0)
+            deque(matmul_blocks(rows, head, rows.new_zeros(len(rows))), maxlen=0)
         return ppl.perplexity(work.other, work.text, tokenizer=tokenizer, **case.rules).tokens
 
     def against_reference() -> float | None:

@@ -22,14 +22,14 @@ PLAIN, CHAT = "as plain text", "as chats"
 
 
 def count_documents(scorer: ppl.Scorer, source: Any) -> int:
-    return sum(len(chunk.documents) for chunk in scorer.track.corpus(source).units())
+    return sum(len(chunk.documents) for chunk in scorer.run.corpus(source).chunks())
 
 
 def count_tokens(scorer: ppl.Scorer, source: Any) -> int:
     """No public function stops before the model, so this and `count_documents` use the scorer's own parts."""
-    track = scorer.track
-    chunks = (tokenize(each.documents, track.tokenizer, track.rules) for each in track.corpus(source).units())
-    return sum(WindowTable(chunk, track.rules, 0).counts.tokens for chunk in chunks)
+    run = scorer.run
+    chunks = (tokenize(each.documents, run.tokenizer, run.rules) for each in run.corpus(source).chunks())
+    return sum(WindowTable(chunk, run.rules, 0).counts.tokens for chunk in chunks)
 
 
 @pytest.mark.parametrize("contender", [TOKENIZING, READING])

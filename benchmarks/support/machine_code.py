@@ -93,13 +93,13 @@ def _prefetch(ir: str, assembly: str) -> str | None:
 
 
 def _has_plain_tf32(ir: str, assembly: str) -> bool:
-    """TF32 instructions are sound only where every product asked for three of them."""
+    """TF32 instructions are sound only where every matmul asked for three of them."""
     precisions = {"= tf32x3" in line for line in ir.splitlines() if " tt.dot " in line}
     return bool(re.search(r"mma.*[tx]f32|mfma.*xf32", assembly)) and precisions != {True}
 
 
 def _has_skippable_wait(ir: str) -> bool:
-    """A flattened loop's softmax is one block deeper than its product. No wait may be deeper still."""
+    """A flattened loop's softmax is one block deeper than its matmul. No wait may be deeper still."""
     products = [len(indent) for indent in re.findall(r"^( +)\S+ = ttng.warp_group_dot ", ir, re.MULTILINE)]
     waits = [len(indent) for indent in re.findall(r"^( +)\S+ = ttng.warp_group_dot_wait ", ir, re.MULTILINE)]
     return bool(products) and max(waits, default=0) > max(products) + 2

@@ -13,7 +13,7 @@ FEW_ROWS, MANY_ROWS = 64, 8192
 SMALL_HIDDEN_SIZE = 1024
 
 # A tile with a cap on registers lets two programs share a processor, so that one's softmax overlaps the
-# other's product. The cap also tells the grid so, which is why 255 is not idle.
+# other's matmul. The cap also tells the grid so, which is why 255 is not idle.
 TMA_TILES = {
     "many rows": [
         Tile(128, 256, 64, 8, 4, tma=True, flatten=True),

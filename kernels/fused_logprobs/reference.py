@@ -13,7 +13,7 @@ ABSOLUTE_ERROR, RELATIVE_ERROR, RELATIVE_ERROR_PER_FEATURE = 1e-4, 1e-5, 2e-9
 def error_bound(logits: Tensor, hidden_size: int) -> Tensor:
     """The most by which each row's log-probability, entropy or KL may differ from its definition here.
 
-    Tensor cores truncate as they add up a product, so each hidden feature may shrink a logit a little more.
+    Tensor cores truncate as they add up a matmul, so each hidden feature may shrink a logit a little more.
     Logits that were given, and not multiplied out, have a `hidden_size` of 0.
     """
     largest = logits.double().nan_to_num(0, 0, 0).abs().amax(-1)

@@ -10,7 +10,7 @@ from ppl.analysis.collector import Collector, Scored
 from ppl.analysis.totals import Evaluation, Totals
 from ppl.core.intervals import BLOCK_BYTES
 from ppl.results import PositionBin
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 from ppl.scoring.window_table import Counts
 
 _FOR_TOTALS = ("nll", "squares", "kl", "argmax", "tokens", "bytes")
@@ -31,12 +31,12 @@ class Groups(Collector):
                 self._totals[group, model] += Totals(counts)
 
     def add(self, scored: Scored) -> None:
-        figures = scored.figures
-        owners = np.searchsorted([each.index for each in scored.unit.documents], figures["document"])
-        columns = {name: figures[name] for name in _FOR_TOTALS if name in figures}
-        for grouping in scored.unit.groupings:
-            blocks = (grouping.starts[owners] + figures["offset"]) // BLOCK_BYTES
-            regrouped = Figures(columns | {"block": blocks, "document": grouping.indices[owners]})
+        scores = scored.scores
+        owners = np.searchsorted([each.index for each in scored.chunk.documents], scores["document"])
+        columns = {name: scores[name] for name in _FOR_TOTALS if name in scores}
+        for grouping in scored.chunk.groupings:
+            blocks = (grouping.starts[owners] + scores["offset"]) // BLOCK_BYTES
+            regrouped = TokenTable(columns | {"block": blocks, "document": grouping.indices[owners]})
             for group, rows in grouping.split(owners):
                 own = regrouped.take(rows)
                 for at, model in enumerate(scored.models):
@@ -53,7 +53,7 @@ class Groups(Collector):
             for value, tally in sorted(tallies.items()):
                 totals = [self._totals[tally.number, model] for model in range(len(evaluation.totals))]
                 if all(each.tokens for each in totals):
-                    groups[field][value] = Evaluation(tally, evaluation.tracks, totals)
+                    groups[field][value] = Evaluation(tally, evaluation.runs, totals)
         return replace(evaluation, groups=groups)
 
 
@@ -66,11 +66,11 @@ class Positions(Collector):
         self._longest = np.zeros(models, int)
 
     def add(self, scored: Scored) -> None:
-        contexts = scored.figures["context"]
+        contexts = scored.scores["context"]
         bins = np.searchsorted(_LAST_CONTEXTS, contexts)
-        for model, figures in scored.by_model():
+        for model, scores in scored.by_model():
             self._sums[model] += [
-                np.bincount(bins, figures[name], len(_LAST_CONTEXTS)) for name in ("tokens", "nll")
+                np.bincount(bins, scores[name], len(_LAST_CONTEXTS)) for name in ("tokens", "nll")
             ]
             self._longest[model] = max(self._longest[model], contexts.max())
 

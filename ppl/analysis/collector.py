@@ -6,25 +6,25 @@ from typing import Self
 
 import numpy as np
 
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.scoring.figures import Figures
-from ppl.scoring.team import Team
+from ppl.scoring.processes import Processes
+from ppl.scoring.token_table import TokenTable
 from ppl.scoring.window_table import Counts
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The figures of some windows of one unit, on one track. There is at least one row."""
+    """The figures of some windows of one chunk, on one run. There is at least one row."""
 
-    unit: Unit
-    track: int
-    # The numbers of the track's models among all the run's.
+    chunk: Chunk
+    run: int
+    # The numbers of the run's models among all the run's.
     models: range
-    figures: Figures
+    scores: TokenTable
 
-    def by_model(self) -> Iterator[tuple[int, Figures]]:
-        return ((model, self.figures.of_model(at)) for at, model in enumerate(self.models))
+    def by_model(self) -> Iterator[tuple[int, TokenTable]]:
+        return ((model, self.scores.of_model(at)) for at, model in enumerate(self.models))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Collector:
         pass
 
     def add_counts(self, models: range, by_group: Mapping[int, Counts]) -> None:
-        """What the groups of one unit hold, scored or not. It comes once for each track, on one process."""
+        """What the groups of one chunk hold, scored or not. It comes once for each run, on one process."""
 
     def add_documents(self, sums: DocumentSums) -> None:
         """Called on every process, and only in a run that sums by document."""
@@ -55,20 +55,20 @@ class Collector:
 
 
 class DocumentAdder(Collector):
-    """Adds up the figures of one round's documents, which may come from several batches, tracks and processes."""
+    """Adds up the figures of one round's documents, which may come from several batches, runs and processes."""
 
-    def __init__(self, units: list[Unit], models: int) -> None:
-        self._units = units
-        self._indices = np.array([document.index for unit in units for document in unit.documents])
+    def __init__(self, chunks: list[Chunk], models: int) -> None:
+        self._chunks = chunks
+        self._indices = np.array([document.index for chunk in chunks for document in chunk.documents])
         self._sums = np.zeros((3, len(self._indices), models))
 
     def add(self, scored: Scored) -> None:
-        owners = np.searchsorted(self._indices, scored.figures["document"])
-        for model, figures in scored.by_model():
-            misses = figures["argmax"] != figures["token"] if "argmax" in figures else np.zeros(len(figures))
-            for sums, values in zip(self._sums, (figures["nll"], figures["tokens"], misses), strict=True):
+        owners = np.searchsorted(self._indices, scored.scores["document"])
+        for model, scores in scored.by_model():
+            misses = scores["argmax"] != scores["token"] if "argmax" in scores else np.zeros(len(scores))
+            for sums, values in zip(self._sums, (scores["nll"], scores["tokens"], misses), strict=True):
                 sums[:, model] += np.bincount(owners, values, len(self._indices))
 
-    def of_whole_team(self, team: Team) -> DocumentSums:
-        sums = np.sum(team.gather(self._sums, about=self._units[-1].digest), axis=0)
-        return DocumentSums([document for unit in self._units for document in unit.documents], *sums)
+    def of_all_processes(self, processes: Processes) -> DocumentSums:
+        sums = np.sum(processes.gather(self._sums, about=self._chunks[-1].digest), axis=0)
+        return DocumentSums([document for chunk in self._chunks for document in chunk.documents], *sums)

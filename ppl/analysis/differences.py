@@ -13,7 +13,7 @@ from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplError, warn
 from ppl.results import each_group
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 _MOST_UNSHARED_BYTES = 0.001
 _PERCENTILES = (50, 90, 99, 99.9, 100)
@@ -34,7 +34,7 @@ class Agreement:
         self._histogram = np.zeros(_BINS + 1, np.int64)
         self._kl_blocks = BlockSums()
 
-    def add(self, base: Figures, other: Figures) -> None:
+    def add(self, base: TokenTable, other: TokenTable) -> None:
         kl = other["kl"].astype(np.float64)
         changes = np.exp(-other["nll"]) - np.exp(-base["nll"])
         self._sums += changes.sum(), np.square(changes).sum()
@@ -50,7 +50,7 @@ class Agreement:
         self._histogram += other._histogram
         self._kl_blocks += other._kl_blocks
 
-    def figures(self) -> dict[str, Any]:
+    def scores(self) -> dict[str, Any]:
         """By their names in a `Comparison`."""
         change, square = (self._sums / self._histogram.sum()).tolist()
         interval = mean_interval([self._kl_blocks], [], "tokens")
@@ -70,7 +70,7 @@ class Agreement:
 
 
 class Differences(Collector):
-    """Where model number `other` differs from model 0. Tokens can be compared only if the two share a track."""
+    """Where model number `other` differs from model 0. Tokens can be compared only if the two share a run."""
 
     def __init__(self, other: int) -> None:
         self._other = other
@@ -78,9 +78,9 @@ class Differences(Collector):
 
     def add(self, scored: Scored) -> None:
         if 0 in scored.models and self._other in scored.models:
-            base, other = scored.figures.of_model(0), scored.figures.of_model(self._other)
+            base, other = scored.scores.of_model(0), scored.scores.of_model(self._other)
             self._agreement.add(base, other)
-            self._tokens.add(scored.unit, base, other)
+            self._tokens.add(scored.chunk, base, other)
 
     def add_documents(self, sums: DocumentSums) -> None:
         documents, nlls = sums.documents, (sums.nll[:, 0], sums.nll[:, self._other])
@@ -98,7 +98,7 @@ class Differences(Collector):
         groups = each_group(self._of_totals, evaluation.groups)
         whole = replace(whole, top_documents=self._documents.toward(gap), groups=groups)
         if whole.per == "token":
-            return replace(whole, **self._agreement.figures(), top_tokens=self._tokens.toward(gap))
+            return replace(whole, **self._agreement.scores(), top_tokens=self._tokens.toward(gap))
         if base.bytes and other.bytes and base.bytes != other.bytes:
             problem = (
                 f"The models scored different bytes ({base.bytes:,} and {other.bytes:,}), since a token across "
@@ -116,7 +116,7 @@ class Differences(Collector):
         """All that follows from the totals, which a group has too."""
         base, other = evaluation.result(0), evaluation.result(self._other)
         base_blocks, totals = evaluation.totals[0].blocks, evaluation.totals[self._other]
-        if self._other >= len(evaluation.tracks[0].loaded):
+        if self._other >= len(evaluation.runs[0].loaded):
             return Comparison(base, other, totals.blocks.ratio_interval(base_blocks, "bytes"), "byte")
         interval = totals.blocks.ratio_interval(base_blocks, "tokens")
         return Comparison(

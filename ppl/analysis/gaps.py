@@ -9,9 +9,9 @@ from ppl.analysis.top import Item, Top
 from ppl.analysis.window_starts import short_contexts, window_offsets
 from ppl.comparison import DocumentGap, TokenGap
 from ppl.core.utf8 import text_between, widened
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 _KEPT = 10
 _CONTEXT_BYTES = 48
@@ -77,7 +77,7 @@ class DocumentGaps(LargestGaps[DocumentGap]):
 class TokenGaps(LargestGaps[TokenGap]):
     """The tokens on which two models differ most."""
 
-    def add(self, unit: Unit, base: Figures, other: Figures) -> None:
+    def add(self, chunk: Chunk, base: TokenTable, other: TokenTable) -> None:
         gaps = gaps_between(base["nll"], other["nll"])
         offsets, contexts = window_offsets(base), short_contexts(base)
 
@@ -85,7 +85,7 @@ class TokenGaps(LargestGaps[TokenGap]):
             index, position, token, start, size = (
                 int(base[name][row]) for name in ("document", "position", "token", "offset", "bytes")
             )
-            document = unit.document(index)
+            document = chunk.document(index)
             text, read_from = document.text, int(offsets[row])
             context = text_between(text, start - _CONTEXT_BYTES, start)
             shown = text_between(text, *widened(text, start, start + size)) if text else f"⟨{token}⟩"

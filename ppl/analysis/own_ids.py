@@ -3,27 +3,27 @@
 import numpy as np
 
 from ppl.errors import warn
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from ppl.tokenizing.ids import added_tokens, takes_bos, text_prefix
 
 
 class OwnIdsCheck:
-    """Sees each unit of a comparison, until one has a document whose ids differ."""
+    """Sees each chunk of a comparison, until one has a document whose ids differ."""
 
-    def __init__(self, track: Track) -> None:
-        self._track, self._own = track, track.loaded[-1].own_encoder
+    def __init__(self, run: Run) -> None:
+        self._run, self._own = run, run.loaded[-1].own_tokenizer
         self.has_failed = False
 
-    def __call__(self, unit: Unit) -> None:
+    def __call__(self, chunk: Chunk) -> None:
         if self._own is None or self.has_failed:
             return
         for parses_special in (False, True):
-            documents = [it for it in unit.documents if it.text and self._is_parsed(it) == parses_special]
+            documents = [it for it in chunk.documents if it.text and self._is_parsed(it) == parses_special]
             if documents and (place := self._first_difference(documents, parses_special)):
                 self.has_failed = True
-                base, other = (model.name for model in self._track.models)
+                base, other = (model.name for model in self._run.models)
                 warn(
                     f"The tokenizer of {other} gives other token ids than that of {base}, first {place}. Both "
                     "models read the base's ids, so the figures leave out what that difference costs."
@@ -31,26 +31,26 @@ class OwnIdsCheck:
                 return
 
     def _is_parsed(self, document: Document) -> bool:
-        tokenizer, rules = self._track.tokenizer, self._track.rules
+        tokenizer, rules = self._run.tokenizer, self._run.rules
         if document.kind == "chat" or rules.parses_special_tokens:
             return True
-        spells_special = rules.finds_markup and tokenizer.encoder.spelled_special.search(document.text)
+        spells_special = rules.finds_markup and tokenizer.loaded.spelled_special.search(document.text)
         return bool(spells_special and tokenizer.is_markup(document.text))
 
     def _first_difference(self, documents: list[Document], parses_special: bool) -> str | None:
         assert self._own is not None
-        encoders, rules = (self._track.tokenizer.encoder, self._own), self._track.rules
+        tokenizers, rules = (self._run.tokenizer.loaded, self._own), self._run.rules
         if rules.bos == "auto" and any(document.kind != "chat" for document in documents):
             first, second = (
                 takes_bos(each, rules) and (text_prefix(each, rules), added_tokens(each, rules)[0])
-                for each in encoders
+                for each in tokenizers
             )
             if first != second:
                 return "in the BOS before each text"
-        if encoders[0].digest == encoders[1].digest and not parses_special:
+        if tokenizers[0].digest == tokenizers[1].digest and not parses_special:
             return None
         texts = [document.text for document in documents]
-        lent, own = (each.encode(texts, parses_special) for each in encoders)
+        lent, own = (each.encode(texts, parses_special) for each in tokenizers)
         for document, ours, theirs in zip(documents, lent, own, strict=True):
             if not np.array_equal(ours.ids, theirs.ids):
                 shared = min(len(ours.ids), len(theirs.ids))

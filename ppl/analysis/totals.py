@@ -13,8 +13,8 @@ from ppl.errors import PplError, option, warn
 from ppl.inputs.corpus import Tally
 from ppl.model.stored import Model
 from ppl.results import PositionBin, Result, each_group, exp
-from ppl.scoring.figures import Figures
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable
 from ppl.scoring.window_table import Counts
 from ppl.tokenizing.ids import added_tokens, text_prefix
 
@@ -34,20 +34,20 @@ class Totals:
     blocks: BlockSums = field(default_factory=BlockSums)
     # The same sums by document, which give an interval where the text is too short for blocks.
     documents: BlockSums = field(default_factory=BlockSums)
-    # With several models on a track, the tokens at which the first choice is the base's.
+    # With several models on a run, the tokens at which the first choice is the base's.
     agreeing: int = 0
 
     @classmethod
-    def of(cls, all_figures: Figures, model: int, counts: Counts) -> "Totals":
-        """`model` is a place among the models of one track, whose figures these are."""
-        figures, agreeing = all_figures.of_model(model), 0
-        if "kl" in figures:
-            agreeing = int(np.count_nonzero(figures["argmax"] == all_figures["argmax"][:, 0]))
+    def of(cls, all_figures: TokenTable, model: int, counts: Counts) -> "Totals":
+        """`model` is a place among the models of one run, whose figures these are."""
+        scores, agreeing = all_figures.of_model(model), 0
+        if "kl" in scores:
+            agreeing = int(np.count_nonzero(scores["argmax"] == all_figures["argmax"][:, 0]))
         blocks, documents = BlockSums(), BlockSums()
         for sums, key in ((blocks, "block"), (documents, "document")):
-            sums.add(figures[key], figures["nll"], figures["tokens"], figures["bytes"])
+            sums.add(scores[key], scores["nll"], scores["tokens"], scores["bytes"])
         nll, squares, kl = (
-            float(figures[name].sum(dtype=float)) if name in figures else 0.0
+            float(scores[name].sum(dtype=float)) if name in scores else 0.0
             for name in ("nll", "squares", "kl")
         )
         return cls(
@@ -55,8 +55,8 @@ class Totals:
             nll,
             squares,
             kl,
-            int(figures["tokens"].sum()),
-            int(figures["bytes"].sum()),
+            int(scores["tokens"].sum()),
+            int(scores["bytes"].sum()),
             blocks,
             documents,
             agreeing,
@@ -81,7 +81,7 @@ class Evaluation:
     """A corpus that has been scored to its end, or one group of it, with each model's totals."""
 
     corpus: Tally
-    tracks: Sequence[Track]
+    runs: Sequence[Run]
     totals: Sequence[Totals]
     # By field and value.
     groups: Mapping[str, Mapping[str, "Evaluation"]] | None = None
@@ -90,7 +90,7 @@ class Evaluation:
 
     @property
     def _models(self) -> list[Model]:
-        return [model for track in self.tracks for model in track.models]
+        return [model for run in self.runs for model in run.models]
 
     def results(self) -> list[Result]:
         return [self.result(number) for number in range(len(self.totals))]
@@ -121,7 +121,7 @@ class Evaluation:
 
     def result(self, number: int) -> Result:
         """Of the model with this number."""
-        track, model = [(track, model) for track in self.tracks for model in track.models][number]
+        run, model = [(run, model) for run in self.runs for model in run.models][number]
         corpus, totals, counts = self.corpus, self.totals[number], self.totals[number].counts
         if not totals.tokens:
             raise PplError(f"There is nothing to score: {_why_nothing(corpus, counts)}")
@@ -129,14 +129,14 @@ class Evaluation:
         return Result(
             nll=totals.nll,
             tokens=totals.tokens,
-            signature=str(self._signature(track, model, counts)),
+            signature=str(self._signature(run, model, counts)),
             interval=totals.blocks.interval() or totals.documents.interval(LEAST_DOCUMENTS),
             bytes=totals.bytes if all_text else None,
             words=counts.words if all_text and totals.tokens == counts.tokens else None,
             unscored_tokens=counts.tokens - totals.tokens,
             documents=corpus.documents,
             skipped_rows=corpus.skipped_rows,
-            llama_cpp_error=totals.llama_cpp_error() if track.rules.protocol is LLAMA_CPP else None,
+            llama_cpp_error=totals.llama_cpp_error() if run.rules.protocol is LLAMA_CPP else None,
             model=model.name,
             path=model.path.name,
             backend=model.backend,
@@ -148,25 +148,25 @@ class Evaluation:
             by_position=None if self.by_position is None else self.by_position[number],
         )
 
-    def _signature(self, track: Track, model: Model, counts: Counts) -> Signature:
-        bos_rules, longest = counts.bos_rules, min(counts.window_needed, track.rules.for_prompts.window)
-        reading = "markup" if counts.markup_documents else track.rules.changed_reading
-        encoder = track.tokenizer.encoder if self.corpus.kinds - {"ids"} else None
-        has_plain_text = encoder is not None and self.corpus.kinds & {"text", "completion"}
-        before, after = added_tokens(track.tokenizer.encoder, track.rules) if has_plain_text else ([], [])
-        prefix = track.tokenizer.prefix if encoder is None else text_prefix(encoder, track.rules)
+    def _signature(self, run: Run, model: Model, counts: Counts) -> Signature:
+        bos_rules, longest = counts.bos_rules, min(counts.window_needed, run.rules.for_prompts.window)
+        reading = "markup" if counts.markup_documents else run.rules.changed_reading
+        tokenizer = run.tokenizer.loaded if self.corpus.kinds - {"ids"} else None
+        has_plain_text = tokenizer is not None and self.corpus.kinds & {"text", "completion"}
+        before, after = added_tokens(run.tokenizer.loaded, run.rules) if has_plain_text else ([], [])
+        prefix = run.tokenizer.prefix if tokenizer is None else text_prefix(tokenizer, run.rules)
         return Signature(
-            protocol=track.rules.protocol.name,
-            window=track.rules.window,
-            stride=max(track.rules.stride_under(rule, 1 + len(before)) for rule in bos_rules),
-            longest_window=longest if longest > track.rules.window else None,
+            protocol=run.rules.protocol.name,
+            window=run.rules.window,
+            stride=max(run.rules.stride_under(rule, 1 + len(before)) for rule in bos_rules),
+            longest_window=longest if longest > run.rules.window else None,
             bos="+".join(bos_rules),
             prefix=None if set(bos_rules) == {"never"} else prefix,
             added=",".join(map(str, before + after)) or None,
-            special_tokens=None if encoder is None else reading,
+            special_tokens=None if tokenizer is None else reading,
             dtype=model.dtype,
             logits=model.rounded_logits,
-            tokenizer=None if encoder is None else encoder.digest,
+            tokenizer=None if tokenizer is None else tokenizer.digest,
             text=self.corpus.text_digest,
         )
 

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from ppl.analysis.collector import Collector, Scored
 from ppl.core.utf8 import text_between
 from ppl.errors import PplError, option
-from ppl.scoring.figures import Figures
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable
 from ppl.tokenizing.ids import tokenize
 from ppl.tokens import TokenScore
 
@@ -21,25 +21,25 @@ class Transcript(Collector):
         self._scored: list[Scored] = []
 
     def add(self, scored: Scored) -> None:
-        if scored.unit.number or len(scored.unit.documents) > 1:
+        if scored.chunk.number or len(scored.chunk.documents) > 1:
             raise PplError(
                 f"Tokens are shown for one document, and there are more. Give one text, or use {option('join', True)}."
             )
         self._scored.append(scored)
 
-    def tokens(self, track: Track) -> tuple[TokenScore, ...]:
-        encoder = track.any_encoder
-        name = (lambda id: f"⟨{id}⟩") if encoder is None else encoder.token_text
-        (tokenized,) = tokenize(self._scored[0].unit.documents, track.tokenizer, track.rules)
+    def tokens(self, run: Run) -> tuple[TokenScore, ...]:
+        tokenizer = run.any_tokenizer
+        name = (lambda id: f"⟨{id}⟩") if tokenizer is None else tokenizer.token_text
+        (tokenized,) = tokenize(self._scored[0].chunk.documents, run.tokenizer, run.rules)
         ids, document, edges = tokenized.ids.tolist(), tokenized.document, tokenized.edges
         if edges is None:
             texts = [name(id) for id in ids]
         else:
             texts = [text_between(document.text, start, stop) for start, stop in pairwise(edges.tolist())]
         tokens = [TokenScore(*token) for token in zip(texts, ids, strict=True)]
-        figures = Figures.concatenate([scored.figures for scored in self._scored]).of_model(0)
+        scores = TokenTable.concatenate([scored.scores for scored in self._scored]).of_model(0)
         for at, nll, entropy, rank, argmax in zip(
-            *(figures[column].tolist() for column in _COLUMNS), strict=True
+            *(scores[column].tolist() for column in _COLUMNS), strict=True
         ):
             tokens[at] = TokenScore(texts[at], ids[at], 0.0 - nll, entropy, rank, name(argmax))
         # A document that begins with its own BOS, which served as the prefix, still shows it.

@@ -10,9 +10,9 @@ from ppl.analysis.collector import Collector, Scored
 from ppl.analysis.totals import Totals
 from ppl.core.word_spans import word_spans
 from ppl.inputs.documents import Document
-from ppl.scoring.figures import Figures, run_starts
-from ppl.scoring.team import Team
-from ppl.scoring.track import Track
+from ppl.scoring.processes import Processes
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable, run_starts
 from ppl.tokens import WordScore
 
 _COLUMNS = ("document", "position", "offset", "bytes", "token", "nll", "word_start_mass")
@@ -21,19 +21,19 @@ _COLUMNS = ("document", "position", "offset", "bytes", "token", "nll", "word_sta
 class WordSums(Collector):
     """Holds one model's figures until their documents are complete, and then gives them up as words."""
 
-    def __init__(self, track: Track) -> None:
-        self._track = track
-        self._held: list[Figures] = []
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._held: list[TokenTable] = []
         # The tokens that were put after the texts, which are no part of any word.
         self._added_nll, self._added_tokens = 0.0, 0
 
     def add(self, scored: Scored) -> None:
-        own = scored.figures.of_model(0)
-        self._held.append(Figures({name: own[name] for name in _COLUMNS if name in own}))
+        own = scored.scores.of_model(0)
+        self._held.append(TokenTable({name: own[name] for name in _COLUMNS if name in own}))
 
-    def words(self, documents: list[Document], team: Team) -> Iterator[WordScore]:
+    def words(self, documents: list[Document], processes: Processes) -> Iterator[WordScore]:
         """Those of a finished round. Every process gets them all."""
-        rows = Figures.concatenate([figures for held in team.gather(self._held) for figures in held])
+        rows = TokenTable.concatenate([scores for held in processes.gather(self._held) for scores in held])
         self._held = []
         if not len(rows):
             return
@@ -45,11 +45,11 @@ class WordSums(Collector):
     def without_added(self, totals: Totals) -> Totals:
         return replace(totals, nll=totals.nll - self._added_nll, tokens=totals.tokens - self._added_tokens)
 
-    def _words_of(self, document: Document, rows: Figures) -> Iterator[WordScore]:
-        lacks_first = document.kind == "text" and self._track.rules.bos == "never"
+    def _words_of(self, document: Document, rows: TokenTable) -> Iterator[WordScore]:
+        lacks_first = document.kind == "text" and self._run.rules.bos == "never"
         if lacks_first:
             rows = _with_first_token(rows)
-        has_added = self._track.rules.reads_last_token and document.kind != "chat"
+        has_added = self._run.rules.reads_last_token and document.kind != "chat"
         own = rows.take(slice(len(rows) - has_added))
         text, is_special = document.text.decode(), self._are_special(document, own)
         starts, ends = _in_characters(document.text, own)
@@ -72,16 +72,16 @@ class WordSums(Collector):
             yield WordScore(document.index, text[start:end], start, end, logprob, tokens, document.id)
 
     def _corrected(
-        self, logprobs: np.ndarray, edges: np.ndarray, rows: Figures, may_go_on: bool
+        self, logprobs: np.ndarray, edges: np.ndarray, rows: TokenTable, may_go_on: bool
     ) -> np.ndarray:
         """The chance that a new word starts moves from that word to the one before, whose end it predicts.
 
         `edges` has each word's first row, and then the row after the last word. `may_go_on` says that the text
         ends in a word, which the model could have made longer.
         """
-        assert self._track.word_starts is not None
+        assert self._run.word_starts is not None
         firsts = edges[:-1]
-        is_marked = self._track.word_starts[rows["token"][firsts]]
+        is_marked = self._run.word_starts[rows["token"][firsts]]
         # No word comes before a text's first.
         is_marked &= (rows["position"][firsts] > 0) & (rows["offset"][firsts] > 0)
         taken = np.where(is_marked, rows["word_start_mass"][firsts], 0.0)
@@ -92,9 +92,9 @@ class WordSums(Collector):
         # A word of probability 0 keeps it, and rounding lifts none above 1.
         return np.minimum(logprobs + given - np.where(np.isfinite(logprobs), taken, 0.0), 0.0)
 
-    def _are_special(self, document: Document, rows: Figures) -> np.ndarray:
+    def _are_special(self, document: Document, rows: TokenTable) -> np.ndarray:
         """The special tokens that the text spells out. One that stands for an unknown character is not among them."""
-        spellings = self._track.tokenizer.encoder.special_tokens
+        spellings = self._run.tokenizer.loaded.special_tokens
         are_special = np.zeros(len(rows), bool)
         for at, token in enumerate(rows["token"].tolist()):
             if token in spellings:
@@ -105,7 +105,7 @@ class WordSums(Collector):
         return are_special
 
 
-def _with_first_token(rows: Figures) -> Figures:
+def _with_first_token(rows: TokenTable) -> TokenTable:
     """With a row for the text's unscored first token, which shows where the first word ends."""
     rows = rows.take(np.append(0, np.arange(len(rows))))
     rows["bytes"][0] = rows["offset"][0]
@@ -113,7 +113,7 @@ def _with_first_token(rows: Figures) -> Figures:
     return rows
 
 
-def _stretches(text: bytes, rows: Figures, is_special: np.ndarray) -> Iterator[tuple[int, int]]:
+def _stretches(text: bytes, rows: TokenTable, is_special: np.ndarray) -> Iterator[tuple[int, int]]:
     """The ranges of rows that no word reaches out of. They end at special tokens, and at tokens that are not scored."""
     is_apart = np.diff(rows["position"]) > 1
     firsts = (np.flatnonzero(is_apart | is_special[1:] | is_special[:-1]) + 1).tolist()
@@ -127,7 +127,7 @@ def _stretches(text: bytes, rows: Figures, is_special: np.ndarray) -> Iterator[t
     return pairwise([0, *kept, len(rows)])
 
 
-def _in_characters(text: bytes, rows: Figures) -> tuple[np.ndarray, np.ndarray]:
+def _in_characters(text: bytes, rows: TokenTable) -> tuple[np.ndarray, np.ndarray]:
     """Where each token starts and ends. One that holds a part of a character reaches over all of it."""
     continuations = np.flatnonzero((np.frombuffer(text, np.uint8) & 0xC0) == 0x80)
     starts, ends = rows["offset"], rows["offset"] + rows["bytes"]

@@ -17,23 +17,23 @@ from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
 from ppl.inputs.items import IF_MISSING, AnswerPastEndError, item_of, unread_fields
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import read_row
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 
 
-def choose(track: Track, options: Options, items: Any, separator: str | None, chat: bool) -> Choices:
+def choose(run: Run, options: Options, items: Any, separator: str | None, chat: bool) -> Choices:
     if hasattr(items, "columns"):
         raise PplError(
             f'items is a whole {type(items).__name__}. Pass its rows, such as data.to_dict("records").'
         )
     source = as_source([items] if isinstance(items, Mapping) and "choices" in items else items)
-    if source.join or track.rules.protocol.text != "each":
+    if source.join or run.rules.protocol.text != "each":
         raise PplError(
             f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
         )
-    scores = _Items(track, source, separator, chat)
-    # No result comes early anyway, and a large unit has more questions of equal length to read together.
-    corpus = track.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
-    with started(corpus, [track], options.distributed, options.progress) as job:
+    scores = _Items(run, source, separator, chat)
+    # No result comes early anyway, and a large chunk has more questions of equal length to read together.
+    corpus = run.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
+    with started(corpus, [run], options.distributed, options.progress) as job:
         evaluation = to_end(flow(job, [scores], by_document=True))
     (result,) = evaluation.results()
     evaluation.warn_of_reading()
@@ -48,8 +48,8 @@ def choose(track: Track, options: Options, items: Any, separator: str | None, ch
 class _Items(Collector):
     """Hands out a document for each choice, and takes their sums back in the same order."""
 
-    def __init__(self, track: Track, source: Source, separator: str | None, chat: bool) -> None:
-        self._track, self._source, self._separator, self._chat = track, source, separator, chat
+    def __init__(self, run: Run, source: Source, separator: str | None, chat: bool) -> None:
+        self._run, self._source, self._separator, self._chat = run, source, separator, chat
         self._waiting: deque[tuple[ItemScore, tuple[str, ...]]] = deque()
         self._logprobs: list[float] = []
         self._warned: set[str] = set()
@@ -106,7 +106,7 @@ class _Items(Collector):
     def _document(self, content: dict[str, Any], index: int, id: str | None) -> Document:
         found = read_row(content, index, id, self._source.chats)
         document = (
-            self._track.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
+            self._run.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
         )
         if not document.spans:
             raise BadRowError("a choice has no turn of the assistant's to score.")

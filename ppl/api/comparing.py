@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ppl.api.pairs import Side, load_pair
 from ppl.api.references import read_against
-from ppl.api.running import Location, Outputs, run
+from ppl.api.running import Location, Outputs, score_corpus
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
@@ -15,12 +15,12 @@ from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.report.outputs import check_outputs
-from ppl.scoring.track import LoadedModel, Track
+from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.overwriting import COMPARISON
 from ppl.storage.reference import Reference, tokenizer_difference
-from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.ids import takes_bos
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 _EVERY_BYTE = "The models' tokenizers differ, so both must score every byte of the text"
 EVERY_BYTE_REFUSALS = {
@@ -64,23 +64,23 @@ def compare(
             sides[at] = _with_reference(sides[at], saved, texts, options)
     pair = load_pair(*sides)
     if read_alike(pair, settings):
-        return on_one_track(pair, texts, settings, outputs)
+        return in_one_run(pair, texts, settings, outputs)
     for reference in filter(None, references):
         raise _another_tokenizer(reference, pair)
-    tracks = [track_of_every_byte(each, settings) for each in pair]
+    runs = [run_of_every_byte(each, settings) for each in pair]
     return cast(
-        Comparison, run(tracks[0].corpus(texts, refusals=EVERY_BYTE_REFUSALS), tracks, settings, outputs)
+        Comparison, score_corpus(runs[0].corpus(texts, refusals=EVERY_BYTE_REFUSALS), runs, settings, outputs)
     )
 
 
-def on_one_track(pair: Sequence[LoadedModel], texts: Any, options: Options, outputs: Outputs) -> Comparison:
+def in_one_run(pair: Sequence[LoadedModel], texts: Any, options: Options, outputs: Outputs) -> Comparison:
     """For models that read alike."""
     base, other = pair
-    encoders = _encoders(pair)
+    tokenizers = _tokenizers(pair)
     # A GGUF file stands for its source, whose template a converter may leave out or rewrite.
-    if other.own_encoder and bool(other.own_encoder.gguf_name) == bool(encoders[0].gguf_name):
-        encoders.append(other.own_encoder)
-    templates = [encoder.tokenizer.chat_template for encoder in encoders]
+    if other.own_tokenizer and bool(other.own_tokenizer.gguf_name) == bool(tokenizers[0].gguf_name):
+        tokenizers.append(other.own_tokenizer)
+    templates = [tokenizer.hf.chat_template for tokenizer in tokenizers]
     if (
         templates
         and not (templates[0] or base.rules or options.chat_template)
@@ -88,13 +88,13 @@ def on_one_track(pair: Sequence[LoadedModel], texts: Any, options: Options, outp
     ):
         # The base has no template by which to know a text that the other's wrote.
         base = replace(base, tokenizer=replace(base.tokenizer, chat_template=templates[-1]))
-    track, refusals = Track.of([base, other], options), {}
+    run, refusals = Run.of([base, other], options), {}
     if len(set(map(str, templates))) > 1 and options.chat_template is None:
         refusals["chat"] = (
             "The models' chat templates differ, so they would not score the same text. "
             f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
         )
-    return cast(Comparison, run(track.corpus(texts, refusals=refusals), [track], options, outputs))
+    return cast(Comparison, score_corpus(run.corpus(texts, refusals=refusals), [run], options, outputs))
 
 
 def _reference(model: Any, trust_remote_code: bool) -> Reference | None:
@@ -113,26 +113,26 @@ def _with_reference(side: Side, reference: Reference, texts: Source, options: di
 def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> PplError:
     return PplError(
         f'The reference in "{reference.folder}" was saved with another tokenizer: '
-        f"{tokenizer_difference(*_encoders(pair))}. KL needs the same tokens. To rank {pair[1].model.name} "
+        f"{tokenizer_difference(*_tokenizers(pair))}. KL needs the same tokens. To rank {pair[1].model.name} "
         "by bits per byte, use `leaderboard`."
     )
 
 
-def _encoders(pair: Sequence[LoadedModel]) -> list[Encoder]:
-    return [encoder for each in pair if (encoder := each.tokenizer.encoder_if_any)]
+def _tokenizers(pair: Sequence[LoadedModel]) -> list[TextTokenizer]:
+    return [tokenizer for each in pair if (tokenizer := each.tokenizer.loaded_if_any)]
 
 
 def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     """Whether the two would make the same tokens and windows of a text."""
-    if len(encoders := _encoders(pair)) < 2:
+    if len(tokenizers := _tokenizers(pair)) < 2:
         return True
-    first, second = encoders
+    first, second = tokenizers
     uses_prefix = (
         first.adds_bos or second.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
     )
     same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
     if options.protocol == SLIDING.name:
-        same_start |= all(each.adds_bos or each.has_bos_in_template for each in encoders)
+        same_start |= all(each.adds_bos or each.has_bos_in_template for each in tokenizers)
     same_start &= first.added[0][1:] == second.added[0][1:]
     if PROTOCOLS[options.protocol].calls_tokenizer:
         same_start = first.added == second.added
@@ -140,12 +140,12 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     return first.digest == second.digest and (options.bos == "never" or (same_start and same_prefix))
 
 
-def track_of_every_byte(loaded: LoadedModel, options: Options) -> Track:
+def run_of_every_byte(loaded: LoadedModel, options: Options) -> Run:
     """With its own tokens and windows, and a prefix token, so that the first token is scored too."""
-    track = Track.of([loaded], options)
-    rules = track.rules
+    run = Run.of([loaded], options)
+    rules = run.rules
     rules.check_scores_all(_EVERY_BYTE)
     if rules.protocol is not SLIDING or rules.bos != "auto":
-        return track
-    bos = "document" if rules.overlaps and not takes_bos(track.tokenizer.encoder, rules) else "window"
-    return replace(track, rules=replace(rules, bos=bos))
+        return run
+    bos = "document" if rules.overlaps and not takes_bos(run.tokenizer.loaded, rules) else "window"
+    return replace(run, rules=replace(rules, bos=bos))

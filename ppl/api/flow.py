@@ -15,10 +15,10 @@ from ppl.errors import PplError, option, record_warnings, recorded_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.model.sharding import check_shared_run
 from ppl.report.progress import Progress
-from ppl.scoring.bodies import Body
-from ppl.scoring.shares import rounds
-from ppl.scoring.team import Team, join_team
-from ppl.scoring.track import Track, model_numbers
+from ppl.scoring.processes import Processes, join_processes
+from ppl.scoring.rank_slices import rounds
+from ppl.scoring.run import Run, model_numbers
+from ppl.scoring.runner import ModelRunner
 
 if TYPE_CHECKING:
     from ppl.storage.parts import Parts
@@ -34,8 +34,8 @@ class Job:
     """What to score, and who takes part."""
 
     corpus: Corpus
-    tracks: Sequence[Track]
-    team: Team
+    runs: Sequence[Run]
+    processes: Processes
     progress: Progress
 
 
@@ -43,34 +43,36 @@ def flow(
     job: Job, collectors: Sequence[Collector] = (), parts: "Parts | None" = None, by_document: bool = False
 ) -> Generator[DocumentSums, None, Evaluation]:
     """Score a corpus, and return the totals. With `by_document`, yield the documents' sums on the way."""
-    corpus, tracks, team, numbers = job.corpus, job.tracks, job.team, model_numbers(job.tracks)
-    totals = [Totals() for track in tracks for _ in track.models]
-    # They last for the job, so that a prefix which all its units share is read once.
-    bodies = [[Body(model, track.batcher) for model in track.running] for track in tracks]
-    units = corpus.units() if parts is None else parts.verified(corpus.units())
+    corpus, runs, processes, numbers = job.corpus, job.runs, job.processes, model_numbers(job.runs)
+    totals = [Totals() for run in runs for _ in run.models]
+    # They last for the job, so that a prefix which all its chunks share is read once.
+    runners = [[ModelRunner(model, run.budget) for model in run.running] for run in runs]
+    chunks = corpus.chunks() if parts is None else parts.verified(corpus.chunks())
     # Documents → token ids → windows, on a thread that is one task ahead of the models.
-    for round, tasks in prefetch(partial(tasks_of, tracks, parts), rounds(units, team.rank, team.size)):
-        adder = DocumentAdder(round.units, len(totals))
+    for round, tasks in prefetch(
+        partial(tasks_of, runs, parts), rounds(chunks, processes.rank, processes.world_size)
+    ):
+        adder = DocumentAdder(round.chunks, len(totals))
         listening = [*collectors, adder] if by_document else collectors
         for task in tasks:
             for collector in collectors:
                 collector.add_counts(numbers[task.number], task.group_counts)
             # Windows → batches → model body → fused op → token figures, which `parts` saves.
-            for figures, counts in score_task(task, bodies[task.number], parts, team, job.progress):
-                scored = Scored(task.share.unit, task.number, numbers[task.number], figures)
+            for scores, counts in score_task(task, runners[task.number], parts, processes, job.progress):
+                scored = Scored(task.rank_slice.chunk, task.number, numbers[task.number], scores)
                 # Token figures → totals.
                 for at, model in enumerate(scored.models):
-                    totals[model] += Totals.of(figures, at, counts)
+                    totals[model] += Totals.of(scores, at, counts)
                 job.progress.show(totals[scored.models[-1]])
-                for collector in listening if len(figures) else ():
+                for collector in listening if len(scores) else ():
                     collector.add(scored)
-        team.advance(_MOST_LEAD)
+        processes.advance(_MOST_LEAD)
         if by_document:
-            sums = adder.of_whole_team(team)
+            sums = adder.of_all_processes(processes)
             for collector in collectors:
                 collector.add_documents(sums)
             yield sums
-    return Evaluation(corpus, tracks, _merged(job, totals, collectors))
+    return Evaluation(corpus, runs, _merged(job, totals, collectors))
 
 
 def to_end(steps: Generator[DocumentSums, None, Evaluation]) -> Evaluation:
@@ -83,11 +85,11 @@ def to_end(steps: Generator[DocumentSums, None, Evaluation]) -> Evaluation:
 
 @contextmanager
 def started(
-    corpus: Corpus, tracks: Sequence[Track], distributed: bool = False, progress: bool = False
+    corpus: Corpus, runs: Sequence[Run], distributed: bool = False, progress: bool = False
 ) -> Iterator[Job]:
     """Check the models again, meet the other processes and open the progress bar."""
-    models = [model for track in tracks for model in track.models]
-    running = [model for track in tracks for model in track.running]
+    models = [model for run in runs for model in run.models]
+    running = [model for run in runs for model in run.running]
     for model in running:
         check_shared_run(model.module, distributed)
         model.refresh()
@@ -98,11 +100,11 @@ def started(
         )
     with (
         _rare_full_collections(),
-        join_team(distributed, sharded[0].idle_pass if sharded else None) as team,
-        Progress(progress and team.rank == 0, corpus.estimated_size, team.size) as bar,
+        join_processes(distributed, sharded[0].idle_pass if sharded else None) as processes,
+        Progress(progress and processes.rank == 0, corpus.estimated_size, processes.world_size) as bar,
     ):
         try:
-            yield Job(corpus, tracks, team, bar)
+            yield Job(corpus, runs, processes, bar)
         except MemoryError:
             raise PplError(
                 "Out of memory while reading or tokenizing. A document takes about 15 times its size, "
@@ -130,12 +132,12 @@ def _rare_full_collections() -> Iterator[None]:
 
 def _merged(job: Job, totals: list[Totals], collectors: Sequence[Collector]) -> list[Totals]:
     """The totals of all processes. Each collector takes in those of the other processes too."""
-    about = job.corpus.digest, [track.rules for track in job.tracks]
-    gathered = job.team.gather((totals, collectors, recorded_warnings()), about)
+    about = job.corpus.digest, [run.rules for run in job.runs]
+    gathered = job.processes.gather((totals, collectors, recorded_warnings()), about)
     for rank, (_, theirs, warnings) in enumerate(gathered):
         record_warnings(warnings)
         for collector, other in zip(collectors, theirs, strict=True):
-            if rank != job.team.rank:
+            if rank != job.processes.rank:
                 collector.merge(other)
     return [
         sum(by_process, Totals()) for by_process in zip(*(totals for totals, *_ in gathered), strict=True)

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ppl.analysis.standings import Entry, Standing, ranked
-from ppl.api.comparing import EVERY_BYTE_REFUSALS, on_one_track, read_alike, track_of_every_byte
+from ppl.analysis.leaderboard_rows import Entry, LeaderboardRow, ranked
+from ppl.api.comparing import EVERY_BYTE_REFUSALS, in_one_run, read_alike, run_of_every_byte
 from ppl.api.entrants import Entrant, digest, entrants_of
 from ppl.api.kept_weights import KeptWeights
 from ppl.api.pairs import Side, common_dtype, load_base, load_pair, with_a_base
 from ppl.api.references import new_reference, read_against
-from ppl.api.running import Location, Outputs, run
+from ppl.api.running import Location, Outputs, score_corpus
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
@@ -29,8 +29,8 @@ from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
 from ppl.report.outputs import PageFile, check_outputs
-from ppl.scoring.team import join_team
-from ppl.scoring.track import LoadedModel, Track
+from ppl.scoring.processes import join_processes
+from ppl.scoring.run import LoadedModel, Run
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import DEFAULT_RULES, Manifest, is_saved_run
@@ -59,7 +59,7 @@ def leaderboard(
     base, *others = entrants_of(models, settings.revision, out)
     page = None if html is None else PageFile(html, out)
     with _temporary_folder(settings.distributed) if out is None else nullcontext(out) as folder:
-        contest = _Contest(folder, out is None, base, others, texts, tokenizer, options)
+        contest = _Board(folder, out is None, base, others, texts, tokenizer, options)
         board = contest.leaderboard()
     if page is not None and is_first_process(settings.distributed):
         # Imported late: matplotlib would slow every start.
@@ -73,13 +73,13 @@ def leaderboard(
 def _temporary_folder(distributed: bool) -> Iterator[Path]:
     """The first process's. Each deletes it, since one that is stopped later than the first may write there again."""
     with ExitStack() as stack:
-        with join_team(distributed) as team:
+        with join_processes(distributed) as processes:
             own = stack.enter_context(files.temporary(Path(tempfile.mkdtemp(prefix="ppl-"))))
-            shared = stack.enter_context(files.temporary(team.gather(own)[0]))
+            shared = stack.enter_context(files.temporary(processes.gather(own)[0]))
         yield shared
 
 
-class _Contest:
+class _Board:
     """One call's work, in a folder that holds the base's reference and a comparison for each other model."""
 
     def __init__(
@@ -117,15 +117,15 @@ class _Contest:
                 raise
             except PplError as error:
                 warnings.warn(f"{entrant.label} is left unranked. {error}", PplWarning, stacklevel=3)
-                entries.append(Entry(Standing(entrant.label, error=str(error))))
+                entries.append(Entry(LeaderboardRow(entrant.label, error=str(error))))
         self._kept.release()
-        comparisons = [entry.standing.comparison for entry in entries]
+        comparisons = [entry.board_row.comparison for entry in entries]
         # A comparison's base has the groups of this call, which the reference may have been saved without.
         bases = (each.base for each in comparisons if each and each.per == "token")
         saved = self._reference.result
         base = replace(next(bases, saved), model=self._base_label, warnings=saved.warnings)
         blocks = read_blocks(self._reference.folder)
-        rows = ranked([Entry(Standing(self._base_label, base), blocks, blocks), *entries])
+        rows = ranked([Entry(LeaderboardRow(self._base_label, base), blocks, blocks), *entries])
         # No process may delete a temporary folder that another is still reading.
         self._of_first_process(None)
         return Leaderboard(base, comparisons, rows)
@@ -163,15 +163,15 @@ class _Contest:
         self._say(f"Base: {self._base.label}")
         if (folder / files.MANIFEST).exists():
             with files.reading(folder / files.MANIFEST):
-                dtype = Manifest.read(folder).tracks[0]["models"][0]["dtype"]
+                dtype = Manifest.read(folder).runs[0]["models"][0]["dtype"]
         others = [Side(each.model, None, options) for each in self._others]
         base = Side(self._base.model, self._tokenizer, options, kept=self._kept)
         loaded = load_base(base.in_dtype(dtype or common_dtype([base, *others])), others)
-        track = Track.of([loaded], options)
-        outputs = self._outputs(folder, reference=new_reference(track, self._texts, folder, options))
+        run = Run.of([loaded], options)
+        outputs = self._outputs(folder, reference=new_reference(run, self._texts, folder, options))
         # Only now: its own name has told whether it is a GGUF file.
         loaded.model.name = self._base.label
-        run(track.corpus(self._texts), [track], options, outputs)
+        score_corpus(run.corpus(self._texts), [run], options, outputs)
 
     def _entry(self, entrant: Entrant, heading: str) -> Entry:
         stem = entrant.key(self._settings, self._digest)
@@ -189,7 +189,7 @@ class _Contest:
         base, other = replace(saved.base, model=self._base_label), replace(saved.other, model=entrant.label)
         base_blocks, blocks = (read_blocks(folder / side) for side in files.SIDES)
         return Entry(
-            Standing(entrant.label, other, replace(saved, base=base, other=other)), blocks, base_blocks
+            LeaderboardRow(entrant.label, other, replace(saved, base=base, other=other)), blocks, base_blocks
         )
 
     def _finished(self, entrant: Entrant, stem: str, state: str | None) -> Path | None:
@@ -206,20 +206,20 @@ class _Contest:
         # A live model has no files, so its weights tell whether it is new.
         folder = self._folder / files.MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
         if read_alike(pair, self._settings):
-            on_one_track(pair, self._texts, self._settings, self._outputs(folder))
+            in_one_run(pair, self._texts, self._settings, self._outputs(folder))
             return folder
-        base = track_of_every_byte(pair[0], self._settings)
+        base = run_of_every_byte(pair[0], self._settings)
         base.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
         saved = self._reference.rules
-        has_bos = takes_bos(base.tokenizer.encoder, saved)
+        has_bos = takes_bos(base.tokenizer.loaded, saved)
         if (bos := base.rules.bos_rule(has_bos)) != saved.bos_rule(has_bos):
             # The reference lacks each document's first token, so the base needs another. It is made once.
             del pair, base
             reference = self._base_on_every_byte(bos)
             pair = self._together(lambda: self._pair(entrant, reference))
-            base = track_of_every_byte(pair[0], self._settings)
-        tracks = [base, track_of_every_byte(pair[1], _within_context(self._settings, pair[1]))]
-        run(base.corpus(self._texts), tracks, self._settings, self._outputs(folder))
+            base = run_of_every_byte(pair[0], self._settings)
+        runs = [base, run_of_every_byte(pair[1], _within_context(self._settings, pair[1]))]
+        score_corpus(base.corpus(self._texts), runs, self._settings, self._outputs(folder))
         return folder
 
     def _base_on_every_byte(self, bos: str) -> Reference:
@@ -263,8 +263,8 @@ class _Contest:
         return self._gathered(value)[0]
 
     def _gathered(self, value: _Value) -> list[_Value]:
-        with join_team(self._settings.distributed) as team:
-            return team.gather(value)
+        with join_processes(self._settings.distributed) as processes:
+            return processes.gather(value)
 
     def _say(self, heading: str) -> None:
         if self._settings.progress and is_first_process(self._settings.distributed):

@@ -18,10 +18,10 @@ from ppl.model.loading import load_model, refuse_load_options, refuse_skipped_qu
 from ppl.model.overrides import without_hub_kernels
 from ppl.model.sharding import check_shared_run
 from ppl.model.sizes import size_on_disk
-from ppl.scoring.track import LoadedModel
-from ppl.tokenizing.encoder import Encoder
+from ppl.scoring.run import LoadedModel
 from ppl.tokenizing.fit import warn_of_another_vocabulary
-from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_encoder
+from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_tokenizer
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 
 def load(
@@ -37,7 +37,7 @@ def load(
     `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
     """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
-    encoder = None if tokenizer is None else encoder_of(tokenizer, options)
+    text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
     if is_name(model):
         name = str(model)
@@ -69,12 +69,12 @@ def load(
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
-    if encoder is not None:
-        saved = own.encoder_if_any if is_name(model) else None
-        warn_of_another_vocabulary(encoder, saved, causal.input_vocabulary, causal.name)
+    if text_tokenizer is not None:
+        saved = own.loaded_if_any if is_name(model) else None
+        warn_of_another_vocabulary(text_tokenizer, saved, causal.input_vocabulary, causal.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
-    encoder = encoder or (own.encoder_if_any if is_name(model) else None)
-    chosen = own if encoder is None else ModelTokenizer.of(encoder)
+    text_tokenizer = text_tokenizer or (own.loaded_if_any if is_name(model) else None)
+    chosen = own if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
     return LoadedModel(causal, replace(chosen, chat_template=chat_template))
 
 
@@ -87,10 +87,10 @@ def checkpoint_of(name: Any, options: Options) -> Checkpoint:
     return Checkpoint(str(name), options.revision, options.trust_remote_code, base)
 
 
-def encoder_of(tokenizer: Any, options: Options) -> Encoder:
+def resolve_tokenizer(tokenizer: Any, options: Options) -> TextTokenizer:
     if type(tokenizer).__name__ == "MistralCommonBackend":
         # It gives no offsets and cannot read a spelled special token, so its file is loaded in the usual way.
         tokenizer = Path(tokenizer._tokenizer_path).parent
     if is_name(tokenizer):
-        return load_encoder(Checkpoint(str(tokenizer), None, options.trust_remote_code))
-    return Encoder.of(tokenizer)
+        return load_tokenizer(Checkpoint(str(tokenizer), None, options.trust_remote_code))
+    return TextTokenizer.of(tokenizer)

@@ -15,10 +15,10 @@ from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.causal import CausalModel
-from ppl.model.paths import FusedPath
+from ppl.model.heads import FusedHead
 from ppl.model.placement import choose_device
-from ppl.scoring.track import LoadedModel
-from ppl.tokenizing.encoder import Encoder
+from ppl.scoring.run import LoadedModel
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:
     from ppl.api.kept_weights import KeptWeights
@@ -127,7 +127,7 @@ def load_base(base: Side, others: Sequence[Side]) -> LoadedModel:
 
 def _device_of_head(loaded: LoadedModel) -> torch.device:
     path = loaded.model.path
-    return path.head.weight.device if isinstance(path, FusedPath) else loaded.model.device
+    return path.head.weight.device if isinstance(path, FusedHead) else loaded.model.device
 
 
 def with_a_base(side: Side, partner: Side) -> Side:
@@ -191,7 +191,7 @@ def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool)
 
     Two tokenizers allow no KL, and a converter or another version of a library may write one down in another way.
     """
-    lent, own = base.tokenizer.encoder_if_any, other.tokenizer.encoder_if_any
+    lent, own = base.tokenizer.loaded_if_any, other.tokenizer.loaded_if_any
     if lent is None:
         return other
     borrowing = replace(other, tokenizer=replace(other.tokenizer, source=lent))
@@ -206,20 +206,20 @@ def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool)
     if not _have_one_vocabulary(lent, own):
         return other
     # A GGUF file is run with its own tokenizer wherever it goes, so that is checked even if one was given.
-    return borrowing if was_given and not own.gguf_name else replace(borrowing, own_encoder=own)
+    return borrowing if was_given and not own.gguf_name else replace(borrowing, own_tokenizer=own)
 
 
-def _have_one_vocabulary(*encoders: Encoder) -> bool:
+def _have_one_vocabulary(*tokenizers: TextTokenizer) -> bool:
     """A converter to GGUF pads the vocabulary, and may write the spaces in an added token plainly."""
-    is_converted = bool(encoders[0].gguf_name) != bool(encoders[1].gguf_name)
+    is_converted = bool(tokenizers[0].gguf_name) != bool(tokenizers[1].gguf_name)
     fewer, more = sorted(
         (
             {
                 (token.replace("▁", " "), id)
-                for token, id in each.tokenizer.get_vocab().items()
+                for token, id in each.hf.get_vocab().items()
                 if is_converted or id not in each.special_tokens
             }
-            for each in encoders
+            for each in tokenizers
         ),
         key=len,
     )

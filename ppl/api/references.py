@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ppl.api.loading import encoder_of
+from ppl.api.loading import resolve_tokenizer
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
@@ -18,7 +18,7 @@ from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
 from ppl.model.stored import head_matrix
 from ppl.results import binary_units
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
 from ppl.storage.reference import NewReference, Reference, text_digest, tokenizer_files
@@ -29,23 +29,23 @@ from ppl.tokenizing.loading import load_chat_template
 _SPARE_BYTES, _SPARE_BYTES_PER_TOKEN = 1 << 20, 8
 
 
-def new_reference(track: Track, texts: Source, out: str | PathLike[str], options: Options) -> NewReference:
+def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Options) -> NewReference:
     """Tokenizes the whole text to find the reference's size, and stops as soon as that is above the disk's room."""
-    (loaded,), (model,), folder = track.loaded, track.running, Path(out)
+    (loaded,), (model,), folder = run.loaded, run.running, Path(out)
     if model.is_sharded:
         raise PplError("A sharded model cannot be saved as a reference. Give its checkpoint's name.")
     # Its owner may have adapted its head since it was loaded.
     model.refresh()
     head = head_matrix(model)
-    saved_tokenizer = tokenizer_files(loaded.tokenizer.encoder_if_any, options.trust_remote_code)
+    saved_tokenizer = tokenizer_files(loaded.tokenizer.loaded_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
     row_bytes = head.hidden_size * model.forward.dtype.itemsize
     is_complete, room = (folder / files.RESULT).exists(), _room(folder)
-    units, tokens = [], 0
-    for unit in () if is_complete else track.corpus(texts).units():
-        units.append(text_digest(unit))
-        tokenized = tokenize(unit.documents, track.tokenizer, track.rules)
-        tokens += WindowTable(tokenized, track.rules, unit.start).scored_tokens
+    chunks, tokens = [], 0
+    for chunk in () if is_complete else run.corpus(texts).chunks():
+        chunks.append(text_digest(chunk))
+        tokenized = tokenize(chunk.documents, run.tokenizer, run.rules)
+        tokens += WindowTable(tokenized, run.rules, chunk.start).scored_tokens
         if (needed := fixed + _SPARE_BYTES + tokens * (row_bytes + _SPARE_BYTES_PER_TOKEN)) > room:
             raise PplError(
                 f'The reference needs at least {binary_units(needed)} of disk, and "{out}" has room for '
@@ -58,7 +58,7 @@ def new_reference(track: Track, texts: Source, out: str | PathLike[str], options
             f"The reference takes {size} on disk, for {tokens:,} scored tokens.", file=sys.stderr, flush=True
         )
     from_gguf = model.model_bytes is not None and Checkpoint(model.name).is_gguf
-    return NewReference(loaded, head, from_gguf, saved_tokenizer, units)
+    return NewReference(loaded, head, from_gguf, saved_tokenizer, chunks)
 
 
 def _room(folder: Path) -> int:
@@ -72,13 +72,13 @@ def _room(folder: Path) -> int:
 def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:
     """The corpus, read to its end, if it is the reference's. `options` are those that the reference has completed."""
     settings = Options.parse(options)
-    encoder = None if tokenizer is None else encoder_of(tokenizer, settings)
-    reference.read_with(encoder, load_chat_template(settings.chat_template))
-    corpus = Track.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
-    expected = iter(reference.units)
-    for unit in corpus.units():
-        if text_digest(unit) != next(expected, None):
-            first, last = unit.documents[0], unit.documents[-1]
+    text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, settings)
+    reference.read_with(text_tokenizer, load_chat_template(settings.chat_template))
+    corpus = Run.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
+    expected = iter(reference.chunks)
+    for chunk in corpus.chunks():
+        if text_digest(chunk) != next(expected, None):
+            first, last = chunk.documents[0], chunk.documents[-1]
             where = first.name if first is last else f"documents {first.index:,} to {last.index:,}"
             raise _another_text(reference, corpus, f"differs in {where}")
     if next(expected, None):

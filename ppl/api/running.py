@@ -17,7 +17,7 @@ from ppl.core.options import Options
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.results import Result
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from ppl.storage.states import StatesWriter
 
 if TYPE_CHECKING:
@@ -48,30 +48,32 @@ class Outputs:
 
 
 @recording_warnings()
-def run(corpus: Corpus, tracks: Sequence[Track], options: Options, outputs: Outputs) -> Result | Comparison:
+def score_corpus(
+    corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs
+) -> Result | Comparison:
     """One model gives a result, and two give a comparison."""
     if outputs.save_tokens or outputs.html is not None:
-        tracks = [replace(track, statistics=True) for track in tracks]
+        runs = [replace(run, statistics=True) for run in runs]
     page = None
     if outputs.html is not None:
         # Imported late, like the run folder: matplotlib and pyarrow would slow every start.
         from ppl.report.page import Page
 
-        page = Page(outputs.html, tracks, outputs.out)
-    with started(corpus, tracks, options.distributed, options.progress) as job:
+        page = Page(outputs.html, runs, outputs.out)
+    with started(corpus, runs, options.distributed, options.progress) as job:
         outcome = _outcome(job, outputs, [] if page is None else [page.collector])
-    if page is not None and job.team.rank == 0:
+    if page is not None and job.processes.rank == 0:
         page.write(outcome)
     return outcome
 
 
 def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result | Comparison:
-    models = sum(len(track.loaded) for track in job.tracks)
+    models = sum(len(run.loaded) for run in job.runs)
     differences = Differences(other=1)
     breakdowns: list[Groups | Positions] = [Groups()] if job.corpus.group_by else []
     breakdowns += [Positions(models)] if outputs.by_position else []
 
-    own_ids = OwnIdsCheck(job.tracks[0])
+    own_ids = OwnIdsCheck(job.runs[0])
     job.corpus.checks.append(own_ids)
 
     def evaluate(parts: "Parts | None" = None) -> Evaluation:
@@ -95,20 +97,20 @@ def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result 
     from ppl.storage import stored_breakdowns
     from ppl.storage.folder import RunFolder
 
-    folder = RunFolder(outputs.out, job.tracks, outputs.save_tokens, outputs.reference, outputs.is_temporary)
-    with folder.claimed(job.team) as parts:
-        job.corpus.checks.append(folder.check_unit)
+    folder = RunFolder(outputs.out, job.runs, outputs.save_tokens, outputs.reference, outputs.is_temporary)
+    with folder.claimed(job.processes) as parts:
+        job.corpus.checks.append(folder.check_chunk)
         if parts is not None:
             parts.by_token = bool(breakdowns)
             with nullcontext() if outputs.reference is None else StatesWriter(folder.path) as parts.states:
                 evaluation = evaluate(parts)
             # Every process has saved its states before the first marks the run complete.
-            job.team.gather(None)
+            job.processes.gather(None)
             outcome = conclude(evaluation)
-            if job.team.rank == 0:
+            if job.processes.rank == 0:
                 results = [outcome] if isinstance(outcome, Result) else [outcome.base, outcome.other]
                 folder.merge(parts, job.corpus, results, outcome.to_dict())
-            job.team.gather(None)
+            job.processes.gather(None)
             return outcome
         # A complete folder no longer has each token's figures. A page or a new breakdown needs them scored again.
         if not stored_breakdowns.are_saved(folder.path, job.corpus.group_by, outputs.by_position):

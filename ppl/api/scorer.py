@@ -10,7 +10,7 @@ from ppl.api.choosing import choose
 from ppl.api.flow import flow, started, to_end
 from ppl.api.loading import load
 from ppl.api.references import new_reference
-from ppl.api.running import Location, Outputs, run
+from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.word_scores import word_scores
 from ppl.choices import Choices
 from ppl.core.options import Options
@@ -20,7 +20,7 @@ from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.report.outputs import check_outputs
 from ppl.results import CompletionScore, DocumentScore, Result
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from ppl.storage.overwriting import run_names
 from ppl.tokens import TokenScores, WordScore
 
@@ -31,9 +31,9 @@ class Scorer:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         self.options = Options.parse(options)
         with recording_warnings():
-            self.track = Track.of([load(model, tokenizer, self.options)], self.options)
+            self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
-        (self.model,) = self.track.models
+        (self.model,) = self.run.models
 
     @recording_warnings()
     def score(
@@ -52,19 +52,19 @@ class Scorer:
         outputs = Outputs(out, save_tokens, html, by_position)
         if save_reference and out is not None:
             texts = held(texts)
-            outputs = replace(outputs, reference=new_reference(self.track, texts, out, self.options))
-        return cast(Result, run(self.track.corpus(texts), [self.track], self.options, outputs))
+            outputs = replace(outputs, reference=new_reference(self.run, texts, out, self.options))
+        return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
         """Each document's figures, lazily and in input order."""
-        for sums in self._sums_by_document(texts, self.track):
+        for sums in self._sums_by_document(texts, self.run):
             for document, (nll,), (tokens,) in zip(sums.documents, sums.nll, sums.tokens, strict=True):
                 yield DocumentScore(document.index, float(nll), int(tokens), document.id)
 
     def completions(self, pairs: Iterable[Any]) -> Iterator[CompletionScore]:
         """The score of each (prompt, completion)'s completion alone, lazily and in input order."""
         rows = pairs if isinstance(pairs, Source) else map(_completion, pairs)
-        for sums in self._sums_by_document(rows, replace(self.track, statistics=True)):
+        for sums in self._sums_by_document(rows, replace(self.run, statistics=True)):
             for (nll,), (tokens,), (misses,) in zip(sums.nll, sums.tokens, sums.misses, strict=True):
                 yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=not misses)
 
@@ -75,26 +75,24 @@ class Scorer:
         `separator` goes before each choice. `chat` makes the prompt a user's turn, and each choice the assistant's.
         """
         record_warnings(self._load_warnings)
-        return replace(choose(self.track, self.options, items, separator, chat), warnings=recorded_warnings())
+        return replace(choose(self.run, self.options, items, separator, chat), warnings=recorded_warnings())
 
     @recording_warnings()
     def tokens(self, text: Any) -> TokenScores:
         """One document, token by token."""
         record_warnings(self._load_warnings)
-        transcript, track = Transcript(), replace(self.track, statistics=True)
-        with started(self.track.corpus(text), [track], progress=self.options.progress) as job:
+        transcript, run = Transcript(), replace(self.run, statistics=True)
+        with started(self.run.corpus(text), [run], progress=self.options.progress) as job:
             evaluation = to_end(flow(job, [transcript]))
         evaluation.warn_of_reading()
-        return TokenScores(transcript.tokens(track), evaluation.result(0).with_warnings(recorded_warnings()))
+        return TokenScores(transcript.tokens(run), evaluation.result(0).with_warnings(recorded_warnings()))
 
     def words(self, texts: Any, *, bow_correction: bool = False) -> Iterator[WordScore]:
         """Each word's log-probability, lazily and in input order. docs/words.md explains the correction."""
-        return word_scores(self.track, self.options, texts, bow_correction)
+        return word_scores(self.run, self.options, texts, bow_correction)
 
-    def _sums_by_document(self, texts: Any, track: Track) -> Iterator[DocumentSums]:
-        with started(
-            self.track.corpus(texts), [track], self.options.distributed, self.options.progress
-        ) as job:
+    def _sums_by_document(self, texts: Any, run: Run) -> Iterator[DocumentSums]:
+        with started(self.run.corpus(texts), [run], self.options.distributed, self.options.progress) as job:
             evaluation = yield from flow(job, by_document=True)
         evaluation.warn()
 

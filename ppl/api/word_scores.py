@@ -11,7 +11,7 @@ from ppl.api.flow import flow, started
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, warn
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from ppl.tokens import WordScore
 
 _REFUSALS = {
@@ -19,11 +19,11 @@ _REFUSALS = {
 }
 
 
-def word_scores(track: Track, options: Options, texts: Any, bow_correction: bool) -> Iterator[WordScore]:
+def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) -> Iterator[WordScore]:
     """Bad options are refused at once, and not at the first word."""
-    rules = track.rules
-    prefix = track.tokenizer.encoder.prefix
-    lacks_prefix = prefix is None or prefix >= track.models[0].input_vocabulary
+    rules = run.rules
+    prefix = run.tokenizer.loaded.prefix
+    lacks_prefix = prefix is None or prefix >= run.models[0].input_vocabulary
     if lacks_prefix and rules.protocol is SLIDING and rules.bos in ("auto", "never"):
         if not rules.overlaps:
             raise PplError(
@@ -39,28 +39,28 @@ def word_scores(track: Track, options: Options, texts: Any, bow_correction: bool
     if rules.protocol is SLIDING and rules.bos != "never":
         rules = replace(rules, bos=rules.bos if rules.overlaps else "window", scores_first_token=True)
     if bow_correction:
-        rules, track = replace(rules, reads_last_token=True), replace(track, word_starts=_word_starts(track))
-    return _words(replace(track, rules=rules), options, texts)
+        rules, run = replace(rules, reads_last_token=True), replace(run, word_starts=_word_starts(run))
+    return _words(replace(run, rules=rules), options, texts)
 
 
-def _words(track: Track, options: Options, texts: Any) -> Iterator[WordScore]:
-    collector, corpus = WordSums(track), track.corpus(texts, refusals=_REFUSALS)
-    with started(corpus, [track], options.distributed, options.progress) as job:
+def _words(run: Run, options: Options, texts: Any) -> Iterator[WordScore]:
+    collector, corpus = WordSums(run), run.corpus(texts, refusals=_REFUSALS)
+    with started(corpus, [run], options.distributed, options.progress) as job:
         rounds = flow(job, [collector], by_document=True)
         try:
             while True:
-                yield from collector.words(next(rounds).documents, job.team)
+                yield from collector.words(next(rounds).documents, job.processes)
         except StopIteration as end:
             evaluation = end.value
     replace(evaluation, totals=[collector.without_added(evaluation.totals[0])]).warn()
 
 
-def _word_starts(track: Track) -> np.ndarray:
+def _word_starts(run: Run) -> np.ndarray:
     """For each column of the head, whether its token starts a word."""
-    ids = track.tokenizer.encoder.word_starts
+    ids = run.tokenizer.loaded.word_starts
     if not len(ids):
         raise PplError(
             f"{option('bow_correction')} is for tokenizers that put the space at a word's start, "
             "and this one does not. Leave it out."
         )
-    return np.isin(np.arange(track.models[0].path.width), ids)
+    return np.isin(np.arange(run.models[0].path.width), ids)

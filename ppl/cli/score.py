@@ -58,7 +58,7 @@ def score(
             save_reference=save_reference,
         )
         if prints(options):
-            is_joined = scorer.track.rules.protocol.text == "joined"
+            is_joined = scorer.run.rules.protocol.text == "joined"
             with standard_output() as console:
                 documents = [source] if shown and is_joined else shown
                 _show_tokens(scorer, documents, Console(stderr=True) if outputs.json else console)

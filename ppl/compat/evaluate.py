@@ -11,9 +11,9 @@ from ppl.core.protocols import SLIDING, Rules
 from ppl.errors import PplError
 from ppl.inputs.documents import utf8
 from ppl.results import CompletionScore, exp
-from ppl.scoring.batching import Batcher
-from ppl.scoring.track import Track
-from ppl.tokenizing.encoder import Encoder
+from ppl.scoring.batching import BatchBudget
+from ppl.scoring.run import Run
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 
 def compute(
@@ -43,14 +43,14 @@ def compute(
     loaded = load(model_id, tokenizer, Options.parse(loading), as_loaded=True)
 
     # evaluate reads with the tokenizer that transformers builds.
-    encoder = loaded.tokenizer.encoder
-    rows = _token_ids(texts, encoder.rebuilt or encoder, add_start_token, max_length)
+    text_tokenizer = loaded.tokenizer.loaded
+    rows = _token_ids(texts, text_tokenizer.rebuilt or text_tokenizer, add_start_token, max_length)
     window = max(map(len, rows))
     rules = Rules(SLIDING, window, window, "never")
-    track = Track([loaded], rules, Batcher(batch_size * (window - 1)))
-    check_context(track, window - 1)
+    run = Run([loaded], rules, BatchBudget(batch_size * (window - 1)))
+    check_context(run, window - 1)
     answers: dict[int, CompletionScore] = {}
-    answer_requests([Request(ids, context=1) for ids in rows], track, answers.__setitem__)
+    answer_requests([Request(ids, context=1) for ids in rows], run, answers.__setitem__)
     scores = [answers[index] for index in range(len(rows))]
     perplexities = [exp(-score.logprob / score.tokens) for score in scores]
     logprob, tokens = sum(score.logprob for score in scores), sum(score.tokens for score in scores)
@@ -76,9 +76,9 @@ def _texts(predictions: Any) -> list[bytes]:
 
 
 def _token_ids(
-    texts: list[bytes], encoder: Encoder, add_start_token: bool, max_length: int | None
+    texts: list[bytes], tokenizer: TextTokenizer, add_start_token: bool, max_length: int | None
 ) -> list[list[int]]:
-    bos = encoder.tokenizer.bos_token_id
+    bos = tokenizer.hf.bos_token_id
     if add_start_token and max_length and bos is None:
         raise PplError("The tokenizer has no BOS token to start a text with. Pass add_start_token=False.")
     # Without max_length, evaluate lets a tokenizer that has no BOS go on without one.
@@ -86,8 +86,8 @@ def _token_ids(
     kept = slice(None)
     if max_length:
         room = max_length - len(start)
-        kept = slice(-room, None) if encoder.tokenizer.truncation_side == "left" else slice(room)
-    rows = [start + encoded.ids[kept].tolist() for encoded in encoder.encode(texts, parse_special=True)]
+        kept = slice(-room, None) if tokenizer.hf.truncation_side == "left" else slice(room)
+    rows = [start + encoded.ids[kept].tolist() for encoded in tokenizer.encode(texts, parse_special=True)]
     for index, ids in enumerate(rows):
         if len(ids) < 2:
             needed = "one token" if start else "two tokens, since no start token comes before it"

@@ -15,10 +15,10 @@ from ppl.inputs.documents import utf8
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
 from ppl.model.stored import Model
 from ppl.results import CompletionScore
-from ppl.scoring.batching import Batcher, default_batch_tokens
-from ppl.scoring.track import LoadedModel, Track
-from ppl.tokenizing.encoder import Encoder
+from ppl.scoring.batching import BatchBudget, default_batch_tokens
+from ppl.scoring.run import LoadedModel, Run
 from ppl.tokenizing.loading import ModelTokenizer
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 with importing("lm_eval", "lm-eval"):
     from lm_eval.__main__ import cli_evaluate
@@ -127,8 +127,8 @@ class FusedLM(HFLM):
     def _own_split(self, context: str, continuation: str) -> tuple[Ids, Ids]:
         """A token that straddles the join belongs to the continuation."""
         text = utf8(context + continuation)
-        (encoded,) = self._encoder.encode([text], parse_special=True)
-        ids, cut = encoded.ids.tolist(), self._encoder.tokens_before(text, encoded, len(utf8(context)))
+        (encoded,) = self._tokenizer.encode([text], parse_special=True)
+        ids, cut = encoded.ids.tolist(), self._tokenizer.tokens_before(text, encoded, len(utf8(context)))
         # Keep whatever lm-eval puts in front, such as a BOS.
         whole = self.tok_encode(context + continuation)
         added = next((at for at in range(len(whole)) if whole[at : at + len(ids)] == ids), 0)
@@ -152,13 +152,13 @@ class FusedLM(HFLM):
         longest_input = min(max(len(request.ids) - (not is_rolling) for request in requests), self.max_length)
         # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
         loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
-        batcher = Batcher(self._batch_tokens(model, longest_input))
+        budget = BatchBudget(self._batch_tokens(model, longest_input))
         shares = self.share_prefixes and self.logits_cache
-        track = Track([loaded], rules, batcher, statistics=not is_rolling, shares_prefixes=shares)
-        check_context(track, longest_input)
+        run = Run([loaded], rules, budget, statistics=not is_rolling, shares_prefixes=shares)
+        check_context(run, longest_input)
         label = f"Running loglikelihood{'_rolling' * is_rolling} requests"
         with tqdm(desc=label, total=len(requests), disable=quiet or self.rank != 0) as bar:
-            answer_requests(requests, track, lambda index, score: (answer(index, score), bar.update()))
+            answer_requests(requests, run, lambda index, score: (answer(index, score), bar.update()))
 
     def _batch_tokens(self, model: Model, longest_input: int) -> int:
         """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
@@ -174,8 +174,8 @@ class FusedLM(HFLM):
         return self._checked[1]
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder.of(self.tokenizer)
+    def _tokenizer(self) -> TextTokenizer:
+        return TextTokenizer.of(self.tokenizer)
 
 
 def _asks_for_kernels(options: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from ppl.analysis.collector import Collector, Scored
 from ppl.api.flow import flow, started, to_end
 from ppl.inputs.documents import Document
 from ppl.results import CompletionScore
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class _Answers(Collector):
         self._hand_on(np.arange(len(requests)))
 
     def add(self, scored: Scored) -> None:
-        figures = scored.figures.of_model(0)
+        figures = scored.scores.of_model(0)
         np.add.at(self._nll, figures["document"], figures["nll"])
         np.subtract.at(self._left, figures["document"], 1)
         if "argmax" in figures:
@@ -52,16 +52,16 @@ class _Answers(Collector):
 
 
 def answer_requests(
-    requests: Sequence[Request], track: Track, answer: Callable[[int, CompletionScore], object]
+    requests: Sequence[Request], run: Run, answer: Callable[[int, CompletionScore], object]
 ) -> None:
     """Call `answer` with each request's index and score, in no set order. `is_greedy` needs statistics."""
     documents = [request.document(index) for index, request in enumerate(requests)]
-    # They are all in memory anyway, and one unit sorts best into batches.
-    corpus = track.corpus(documents, as_one_unit=True)
-    with started(corpus, [track]) as job:
+    # They are all in memory anyway, and one chunk sorts best into batches.
+    corpus = run.corpus(documents, as_one_chunk=True)
+    with started(corpus, [run]) as job:
         to_end(flow(job, [_Answers(requests, answer)]))
 
 
-def check_context(track: Track, longest_input: int) -> None:
-    for model in track.running:
+def check_context(run: Run, longest_input: int) -> None:
+    for model in run.running:
         model.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")

@@ -1,4 +1,4 @@
-"""One pass over the input: its documents in numbered units, and what is known of them so far."""
+"""One pass over the input: its documents in numbered chunks, and what is known of them so far."""
 
 import hashlib
 import warnings
@@ -22,16 +22,16 @@ from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
 from ppl.inputs.shapes import read_row
 
-# Units start small, for an early first result, and double to a size that sorts well into batches.
-# Run folders number their work by unit, so these sizes are part of their format.
-_FIRST_UNIT_BYTES = 1 << 14
-_FIRST_UNIT_DOCUMENTS = 64
-_UNIT_DOUBLINGS = 6
+# Chunks start small, for an early first result, and double to a size that sorts well into batches.
+# Run folders number their work by chunk, so these sizes are part of their format.
+_FIRST_CHUNK_BYTES = 1 << 14
+_FIRST_CHUNK_DOCUMENTS = 64
+_CHUNK_DOUBLINGS = 6
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """How one field divides the documents of a unit. Each array has an entry for each document."""
+    """How one field divides the documents of a chunk. Each array has an entry for each document."""
 
     field: str
     # The number of its group.
@@ -41,22 +41,22 @@ class Grouping:
     indices: np.ndarray
 
     def split(self, documents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """For each group, which of these places in the unit are its own."""
+        """For each group, which of these places in the chunk are its own."""
         order = np.argsort(self.groups[documents], kind="stable")
         groups, firsts = np.unique(self.groups[documents][order], return_index=True)
         return zip(groups.tolist(), np.split(order, firsts[1:]), strict=True)
 
 
 @dataclass(frozen=True)
-class Unit:
-    """Neighbouring documents. Units depend on the text alone, not on tokenizer, batch size or processes."""
+class Chunk:
+    """Neighbouring documents. Chunks depend on the text alone, not on tokenizer, batch size or processes."""
 
     number: int
     documents: list[Document]
-    # The bytes of the corpus before this unit, and in it.
+    # The bytes of the corpus before this chunk, and in it.
     start: int
     size: int
-    # The digest of the corpus up to this unit's end.
+    # The digest of the corpus up to this chunk's end.
     digest: str
     groupings: Sequence[Grouping] = ()
     # How the input was read: `Source.reading`.
@@ -95,7 +95,7 @@ class Tally:
 
 
 class Corpus(Tally):
-    """Reads the input once, as units of documents. Its counts and digests cover what has been read so far."""
+    """Reads the input once, as chunks of documents. Its counts and digests cover what has been read so far."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Corpus(Tally):
         chat: Callable[[int, Chat, str | None], Document],
         vocabulary: int,
         refusals: Mapping[str, str] | None = None,
-        as_one_unit: bool = False,
+        as_one_chunk: bool = False,
         starts_small: bool = True,
     ) -> None:
         """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused."""
@@ -118,18 +118,18 @@ class Corpus(Tally):
                 f"{cause} makes one document of all rows, so {option('group_by')} has nothing to divide. "
                 "Score each row by itself, or each group in a run of its own."
             )
-        # For the documents of the next unit, and each field in turn: the three entries of a `Grouping`.
+        # For the documents of the next chunk, and each field in turn: the three entries of a `Grouping`.
         self._in_groups: list[tuple[int, int, int]] = []
         self._protocol = protocol
         self._chat = chat
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
-        self._as_one_unit, self._starts_small = as_one_unit, starts_small
+        self._as_one_chunk, self._starts_small = as_one_chunk, starts_small
         self._layout_hash = hashlib.sha256()
         self._exhausted = False
-        self.unit_count = 0
-        # Each may refuse a unit, as it is about to be scored.
-        self.checks: list[Callable[[Unit], None]] = []
+        self.chunk_count = 0
+        # Each may refuse a chunk, as it is about to be scored.
+        self.checks: list[Callable[[Chunk], None]] = []
 
     @property
     def digest(self) -> str:
@@ -140,37 +140,37 @@ class Corpus(Tally):
         fraction = 1.0 if self._exhausted else self._source.fraction()
         return self.size / fraction if fraction else None
 
-    def units(self) -> Iterator[Unit]:
+    def chunks(self) -> Iterator[Chunk]:
         start = 0
         documents: list[Document] = []
         for document in self._prepared():
             documents.append(document)
             self._take(document)
-            doublings = min(self.unit_count, _UNIT_DOUBLINGS) if self._starts_small else _UNIT_DOUBLINGS
-            if not self._as_one_unit and (
-                self.size - start >= _FIRST_UNIT_BYTES << doublings
-                or len(documents) == _FIRST_UNIT_DOCUMENTS << doublings
+            doublings = min(self.chunk_count, _CHUNK_DOUBLINGS) if self._starts_small else _CHUNK_DOUBLINGS
+            if not self._as_one_chunk and (
+                self.size - start >= _FIRST_CHUNK_BYTES << doublings
+                or len(documents) == _FIRST_CHUNK_DOCUMENTS << doublings
             ):
-                yield self._unit(documents, start)
+                yield self._chunk(documents, start)
                 start, documents = self.size, []
         self._exhausted = True
         if documents:
-            yield self._unit(documents, start)
+            yield self._chunk(documents, start)
 
     def read_through(self) -> None:
-        for _ in self.units():
+        for _ in self.chunks():
             pass
 
-    def _unit(self, documents: list[Document], start: int) -> Unit:
-        self.unit_count += 1
+    def _chunk(self, documents: list[Document], start: int) -> Chunk:
+        self.chunk_count += 1
         entries = np.array(self._in_groups, np.int64).reshape(len(documents), len(self.group_by), 3)
         self._in_groups = []
         groupings = [Grouping(field, *entries[:, at].T) for at, field in enumerate(self.group_by)]
         size, reading = self.size - start, self._source.reading
-        unit = Unit(self.unit_count - 1, documents, start, size, self.digest, groupings, reading)
+        chunk = Chunk(self.chunk_count - 1, documents, start, size, self.digest, groupings, reading)
         for check in self.checks:
-            check(unit)
-        return unit
+            check(chunk)
+        return chunk
 
     def _take(self, document: Document) -> None:
         fingerprint = document.fingerprint()

@@ -8,10 +8,10 @@ from ppl.core.options import dtype_name
 from ppl.errors import PplError, not_causal, warn
 from ppl.model import live
 from ppl.model.checks import Sample
-from ppl.model.continuing import Continuer
 from ppl.model.forward import Forward
-from ppl.model.paths import LogitsPath
-from ppl.model.probe import find_path, find_transform
+from ppl.model.heads import LogitsHead
+from ppl.model.prefill import Prefiller
+from ppl.model.probe import find_head_impl, find_transform
 from ppl.model.sharding import ShardedForward, is_sharded
 
 
@@ -59,7 +59,7 @@ class CausalModel:
 
     def states(self, inputs: Tensor) -> Tensor:
         """(batch, time, ...): what its path takes rows of."""
-        takes_logits = isinstance(self.path, LogitsPath)
+        takes_logits = isinstance(self.path, LogitsHead)
         return self.forward.logits(inputs) if takes_logits else self.forward.head_inputs(inputs)
 
     def idle_pass(self) -> None:
@@ -87,15 +87,15 @@ class CausalModel:
         sample = Sample(forward, self.context)
         sample.check_language_model()
         transform = find_transform(forward, sample.inputs)
-        self.path = find_path(forward, sample, transform, self._wanted_backend)
+        self.path = find_head_impl(forward, sample, transform, self._wanted_backend)
         self.forward = forward
-        self.can_batch = not isinstance(self.path, LogitsPath) and sample.survives_batching(self.path)
+        self.can_batch = not isinstance(self.path, LogitsHead) and sample.survives_batching(self.path)
         self.dtype = dtype_name(min(forward.dtype, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize))
         self.input_vocabulary = live.input_vocabulary(self.module) or self.path.width
         self.rope_switches = live.rope_switches(self.module)
         self.longest_batched = live.longest_batched(self.module)
         self.matrix_size = live.mean_matrix_size(self.module)
-        self.continuer = Continuer(forward, self.path, self.name, sample.eps, self._longest_continued())
+        self.prefiller = Prefiller(forward, self.path, self.name, sample.eps, self._longest_continued())
         self._layout, self._probe_inputs, self._transform = _layout(forward), sample.inputs, transform
         forward.release()
         if self.rounded_logits:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppl.errors import PplError, first_line, is_out_of_memory, not_causal
 from ppl.model import live
 from ppl.model.forward import Forward
-from ppl.model.paths import Path
+from ppl.model.heads import HeadImpl
 from ppl.model.rounding import FLOAT32_NOISE, MASKED, Tolerance, errors
 
 _LENGTH = 10
@@ -44,7 +44,7 @@ class Sample:
         if leak > max(4 * _distance(twin, first), self.eps, FLOAT32_NOISE):
             raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
-    def survives_batching(self, path: Path) -> bool:
+    def survives_batching(self, path: HeadImpl) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         batched = self.rows.flip(0)[: self._shared]
         tolerance = Tolerance(self._forward, path, self.eps, roundings=32)
@@ -61,18 +61,18 @@ class Sample:
         (hidden,) = self._head_inputs
         return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
 
-    def is_given_by(self, path: Path) -> bool:
+    def is_given_by(self, path: HeadImpl) -> bool:
         has_states = self._forward.head_inputs(self.inputs).shape[:2] == self.inputs.shape
         return has_states and self._close(path.logits(self.rows).cpu(), self._expected)
 
-    def is_scored_by(self, path: Path) -> bool:
+    def is_scored_by(self, path: HeadImpl) -> bool:
         """Whether the backend gives the right log-probabilities, on a path that gives the right logits."""
         # Half are first choices, so that an error in the sum shows as well as one in the target.
         targets = self.inputs.flatten() % self.width
         targets[::2] = self._expected[::2].argmax(-1)
         # The path's logits rather than the model's, whose rounding would hide a small error.
         expected = path.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
-        actual = path.figures(self.rows, targets, statistics=False)["logprob"].cpu()
+        actual = path.scores(self.rows, targets, statistics=False)["logprob"].cpu()
         return self._close(actual[:, None], expected, max(1e-4, _matmul_eps(self._forward.device)))
 
     def narrowest_dtype(self, *stages: Tensor) -> torch.dtype:
@@ -150,7 +150,7 @@ def _ordinary_tokens(model: nn.Module) -> Tensor:
 
 
 def _matmul_eps(device: torch.device) -> float:
-    """The rounding of float32 products where the user has allowed TF32 or bfloat16 for them, or else 0."""
+    """The rounding of float32 matmuls where the user has allowed TF32 or bfloat16 for them, or else 0."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0.0)
 

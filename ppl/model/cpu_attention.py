@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fused_logprobs.chunked import onednn
-from fused_logprobs.chunked.contest import Call, Contest, sample
+from fused_logprobs.chunked.autotuning import Autotuner, Call, sample
 
 QUERY_BLOCK = 192
 # Attention in blocks must leave out this much of the work to repay its extra calls and copy.
@@ -45,7 +45,7 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> T
     """With oneDNN's matmuls, where PyTorch's kernel has MKL's. The heads that share a key head go together."""
     batch, heads, length, size = query.shape
     padded, key_heads = length + -length % _LENGTH_MULTIPLE, key.shape[1]
-    # (batch, key heads, tokens, ...), in units that make the softmax's exponentials powers of two.
+    # (batch, key heads, tokens, ...), in chunks that make the softmax's exponentials powers of two.
     queries = query.new_empty(batch, key_heads, padded, heads // key_heads, size)
     factor = (size**-0.5 if scale is None else scale) * math.log2(math.e)
     torch.mul(query.unflatten(1, (key_heads, -1)).transpose(2, 3), factor, out=queries[:, :, :length])
@@ -87,7 +87,7 @@ def _causal_kernels() -> tuple[Call, Call]:
     )
 
 
-_CAUSAL = Contest(_causal_kernels)
+_CAUSAL = Autotuner(_causal_kernels)
 
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, **options: Any) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fused_logprobs.chunked.products import product
+from fused_logprobs.chunked.matmuls import product
 
 
 def is_dense(tensor: object) -> bool:

@@ -56,9 +56,9 @@ class Forward:
         """Free what was kept from the last pass."""
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def eval_mode(self) -> Iterator[None]:
         with (
-            live.borrowed(self.model, self.device, self._without_adapter),
+            live.eval_mode(self.model, self.device, self._without_adapter),
             eager_attention(live.text_config(self.model)) if self._needs_eager else nullcontext(),
         ):
             yield
@@ -124,7 +124,7 @@ class Forward:
 
     def _output(self, inputs: Tensor, **arguments: Any) -> Any:
         inputs = inputs.to(self.device)
-        with self.borrowed(), without_needless_waits():
+        with self.eval_mode(), without_needless_waits():
             return (
                 self.model(input_ids=inputs, **arguments)
                 if self._by_name

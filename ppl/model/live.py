@@ -36,7 +36,7 @@ def unwrap(model: Any) -> nn.Module:
 
 
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device, without_adapter: bool) -> Iterator[None]:
+def eval_mode(model: nn.Module, device: torch.device, without_adapter: bool) -> Iterator[None]:
     """Evaluation mode with no gradients, autocast or compilation. All is put back afterwards."""
     training = [module for module in model.modules() if module.training]
     with ExitStack() as stack:

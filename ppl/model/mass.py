@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from fused_logprobs import Head, token_logprobs
-from ppl.model.paths import FusedPath, Path, in_chunks
+from ppl.model.heads import FusedHead, HeadImpl, in_chunks
 from ppl.model.transfers import to_device
 
 
-def log_mass(path: Path, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor) -> Tensor:
+def log_mass(
+    path: HeadImpl, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor
+) -> Tensor:
     """For each row, the log of the summed probability of the columns that `is_member` marks.
 
     `logprobs` are those of `targets` in these rows, which saves a pass over the head.
     """
     marks = to_device(is_member, logprobs.device)
-    if isinstance(path, FusedPath):
+    if isinstance(path, FusedHead):
         rows, targets = rows.to(marks.device), targets.to(marks.device)
         members = _log_sum_exp(path, rows, marks)
         # A bias may rule a target out, and its -inf then says nothing of the sum.
@@ -34,7 +36,7 @@ def log_mass(path: Path, rows: Tensor, is_member: np.ndarray, targets: Tensor, l
         return in_chunks(of_chunk, rows, path.width)["mass"]
 
 
-def _log_sum_exp(path: FusedPath, rows: Tensor, marks: Tensor) -> Tensor:
+def _log_sum_exp(path: FusedHead, rows: Tensor, marks: Tensor) -> Tensor:
     """Of the marked logits, without storing them: one logit less its log-probability, once a bias hides the rest."""
     head = path.head
     bias = torch.zeros(len(marks), device=marks.device) if head.bias is None else head.bias.float()
@@ -48,7 +50,7 @@ def _log_sum_exp(path: FusedPath, rows: Tensor, marks: Tensor) -> Tensor:
     return total + torch.log1p(-(~marks).sum() * torch.exp(-head.softcap - total))
 
 
-def _logits(path: FusedPath, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
+def _logits(path: FusedHead, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
     """One logit of each row."""
     outputs = (rows.float() * head.weight[columns]).sum(-1, keepdim=True)
     return path.transform(outputs if head.bias is None else outputs + head.bias[columns, None])[:, 0]

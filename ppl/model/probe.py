@@ -11,7 +11,7 @@ from fused_logprobs import resolve_backend
 from ppl.errors import PplError, first_line, is_out_of_memory, option
 from ppl.model.checks import Sample
 from ppl.model.forward import Forward
-from ppl.model.paths import FusedPath, LogitsPath, Path, ReplayPath, Transform
+from ppl.model.heads import FusedHead, HeadImpl, LogitsHead, ReplayHead, Transform
 from ppl.model.sharding import ShardedForward
 from ppl.model.spot_checks import disagreement
 
@@ -24,17 +24,17 @@ _PATTERN = 16381
 _Answer = TypeVar("_Answer")
 
 
-def find_path(forward: Forward, sample: Sample, transform: Transform | None, backend: str) -> Path:
+def find_head_impl(forward: Forward, sample: Sample, transform: Transform | None, backend: str) -> HeadImpl:
     # With a NaN nothing can be checked. The last path will report where it arises in the user's text.
     if forward.head is not None and not sample.logits.isnan().any():
         for path in _candidates(forward, sample, transform, backend):
             if _attempt(partial(sample.is_given_by, path)):
                 _check_kernel(path, sample, forward.device)
-                if isinstance(path, ReplayPath):
+                if isinstance(path, ReplayHead):
                     stages = path.head_outputs(sample.rows), path.logits(sample.rows)
                     path.logits_dtype = sample.narrowest_dtype(*stages)
                 return path
-    path = LogitsPath(sample.width, backend)
+    path = LogitsHead(sample.width, backend)
     path.logits_dtype = min(torch.float32, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize)
     return path
 
@@ -46,9 +46,9 @@ def find_transform(forward: Forward, inputs: Tensor) -> Transform | None:
 
 def _candidates(
     forward: Forward, sample: Sample, transform: Transform | None, backend: str
-) -> Iterator[Path]:
+) -> Iterator[HeadImpl]:
     if transform is not None and forward.has_plain_head:
-        yield FusedPath(forward.head_parameters, transform, backend)
+        yield FusedHead(forward.head_parameters, transform, backend)
     if isinstance(forward, ShardedForward):
         # Its head cannot be replayed outside a forward pass, which every process must join.
         return
@@ -56,7 +56,7 @@ def _candidates(
     for widen in (True, False):
         dtype = torch.float32 if widen else None
         if transform or _attempt(partial(_goes_row_by_row, forward, sample, models_own, dtype)):
-            yield ReplayPath(forward, sample.width, backend, transform or models_own, widen)
+            yield ReplayHead(forward, sample.width, backend, transform or models_own, widen)
 
 
 def _rest_of_model(forward: Forward, any_token: Tensor, outputs: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:
     )
 
 
-def _check_kernel(path: Path, sample: Sample, device: torch.device) -> None:
+def _check_kernel(path: HeadImpl, sample: Sample, device: torch.device) -> None:
     """The path is right, so a wrong figure here is the backend's."""
     backend = resolve_backend(path.backend, device, torch.float32)
     try:

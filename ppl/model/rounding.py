@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppl.model import live
 from ppl.model.forward import Forward
-from ppl.model.paths import Path
+from ppl.model.heads import HeadImpl
 
 # A logit below this marks a forbidden token. It is left out when rounding errors are measured.
 MASKED = -1e4
@@ -24,7 +24,7 @@ _NOISE_MARGIN, _MOST_NOISE = 4, 0.2
 class Tolerance:
     """How far rounding may move one model's logits, as `errors` measures it."""
 
-    def __init__(self, forward: Forward, path: Path, eps: float, roundings: int) -> None:
+    def __init__(self, forward: Forward, path: HeadImpl, eps: float, roundings: int) -> None:
         self._forward, self._path, self._eps = forward, path, eps
         self._of_size = self._of_spread = max(roundings * eps, FLOAT32_NOISE)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.activations import NewGELUActivation
 
-from fused_logprobs.chunked.contest import Call, Contest, expect_work, sample
+from fused_logprobs.chunked.autotuning import Autotuner, Call, expect_work, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
 from ppl.model import cpu_attention, onednn
 from ppl.model.float32 import is_dense
@@ -89,4 +89,4 @@ def _gelus() -> tuple[Call, Call]:
     return lambda: functional.gelu(input, approximate="tanh"), lambda: _sigmoid_gelu(input)
 
 
-_GELUS = Contest(_gelus)
+_GELUS = Autotuner(_gelus)

@@ -16,7 +16,7 @@ _ROWS = 16
 _ABSOLUTE, _RELATIVE = 1e-3, 4e-4
 
 # A column for each figure, such as "logprob", on the model's device.
-DeviceFigures = dict[str, Tensor]
+DeviceScores = dict[str, Tensor]
 Rows = slice | Tensor
 
 
@@ -37,22 +37,22 @@ class SpotChecks:
     def run(
         self,
         kernel: str,
-        figures_of: Callable[[Rows, str], DeviceFigures],
+        scores_of: Callable[[Rows, str], DeviceScores],
         logits_of: Callable[[Rows], Tensor],
-    ) -> DeviceFigures:
-        """`figures_of` takes some of the batch's rows, and a backend."""
-        figures = figures_of(slice(None), self._backend)
-        count, device = len(figures["logprob"]), figures["logprob"].device
+    ) -> DeviceScores:
+        """`scores_of` takes some of the batch's rows, and a backend."""
+        scores = scores_of(slice(None), self._backend)
+        count, device = len(scores["logprob"]), scores["logprob"].device
         launch = kernel, (count - 1).bit_length()
         if launch in self._passed or resolve_backend(self._backend, device, torch.float32) == "torch":
-            return figures
+            return scores
         rows = torch.arange(_ROWS, device=device) * (count - 1) // (_ROWS - 1)
         allowed = _ABSOLUTE + _RELATIVE * logits_of(rows).nan_to_num(0, 0, 0).abs().amax(-1)
-        for name, expected in figures_of(rows, "torch").items():
+        for name, expected in scores_of(rows, "torch").items():
             # Ranks and first choices may differ at near-ties. The loop reports a model's own NaN.
             if expected.is_floating_point():
-                is_right = (figures[name][rows] - expected).abs() <= allowed
+                is_right = (scores[name][rows] - expected).abs() <= allowed
                 if not (is_right | ~expected.isfinite()).all():
                     raise disagreement("triton", device)
         self._passed.add(launch)
-        return figures
+        return scores

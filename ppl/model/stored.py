@@ -11,7 +11,7 @@ from fused_logprobs import Head
 from ppl.errors import PplError, option
 from ppl.model.causal import CausalModel, backend_for
 from ppl.model.checks import Sample
-from ppl.model.paths import FusedPath, ReplayPath, Transform
+from ppl.model.heads import FusedHead, ReplayHead, Transform
 
 _PROBED_ROWS = 256
 # Relative to a row's largest logit. It is what float32 can lose by adding in another order.
@@ -21,9 +21,9 @@ _TOLERANCE = 2e-5
 def head_matrix(model: CausalModel) -> Head:
     """The model's head as a weight and a bias. A quantized or adapted one is multiplied out, in float32."""
     path = model.path
-    if isinstance(path, FusedPath):
+    if isinstance(path, FusedHead):
         return path.head
-    if isinstance(path, ReplayPath) and isinstance(path.after, Transform) and not model.rounded_logits:
+    if isinstance(path, ReplayHead) and isinstance(path.after, Transform) and not model.rounded_logits:
         rows = Sample(path.forward, model.context).rows
         with path.held():
             head = _multiplied_out(path, path.after, rows)
@@ -37,7 +37,7 @@ def head_matrix(model: CausalModel) -> Head:
     )
 
 
-def _multiplied_out(path: ReplayPath, after: Transform, like: Tensor) -> Head:
+def _multiplied_out(path: ReplayHead, after: Transform, like: Tensor) -> Head:
     """What the head makes of 0 is its bias, and each unit vector then gives a column of its weight."""
 
     def outputs(rows: Tensor) -> Tensor:
@@ -51,16 +51,16 @@ def _multiplied_out(path: ReplayPath, after: Transform, like: Tensor) -> Head:
     return Head(weight, bias if bias.any() else None, after.scale, after.softcap)
 
 
-def _gives(head: Head, path: ReplayPath, rows: Tensor) -> bool:
+def _gives(head: Head, path: ReplayHead, rows: Tensor) -> bool:
     expected = path.logits(rows).cpu()
-    errors = _path_of(head, "torch").logits(rows.float().cpu()) - expected
+    errors = _fused_head(head, "torch").logits(rows.float().cpu()) - expected
     # A softcap hides how large the product was, but not its rounding.
-    uncapped = _path_of(replace(head, softcap=None), "torch").logits(rows.float().cpu())
+    uncapped = _fused_head(replace(head, softcap=None), "torch").logits(rows.float().cpu())
     return bool((errors.abs() <= _TOLERANCE * uncapped.abs().amax(-1, keepdim=True)).all())
 
 
-def _path_of(head: Head, backend: str) -> FusedPath:
-    return FusedPath(
+def _fused_head(head: Head, backend: str) -> FusedHead:
+    return FusedHead(
         lambda: (head.weight, head.bias), Transform(head.vocab_size, head.scale, head.softcap), backend
     )
 
@@ -82,7 +82,7 @@ class ModelFacts:
 
 
 class StoredModel(ModelFacts):
-    """Stands in a track for the model that a reference was saved from."""
+    """Stands in a run for the model that a reference was saved from."""
 
     # A head that rounds its logits is never saved.
     rounded_logits = None
@@ -100,8 +100,8 @@ class StoredModel(ModelFacts):
         self.folder, self.identity, self.device = folder, identity, device
         self.backend = backend_for(backend, device, head.weight.dtype)
         bias = None if head.bias is None else head.bias.to(device)
-        self.path = _path_of(replace(head, weight=head.weight.to(device), bias=bias), backend)
+        self.path = _fused_head(replace(head, weight=head.weight.to(device), bias=bias), backend)
 
 
-# Any model of a track.
+# Any model of a run.
 Model = CausalModel | StoredModel

@@ -12,8 +12,8 @@ from ppl.core.utf8 import character_start
 from ppl.inputs.documents import Document
 from ppl.report.characters import BROKEN, token_name
 from ppl.report.wording import document_name
-from ppl.scoring.figures import Figures
-from ppl.tokenizing.encoder import Encoder
+from ppl.scoring.token_table import TokenTable
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 # Documents are cut into stretches of this size. A passage is the tokens that start in one of them.
 PASSAGE_BYTES = 512
@@ -37,12 +37,12 @@ class Excerpt:
     name: str
     text: bytes
     ids: np.ndarray | None
-    rows: Figures
+    rows: TokenTable
     # Whether the document goes on before it, and after it.
     is_cut: tuple[bool, bool]
 
     @classmethod
-    def of(cls, document: Document, rows: Figures, start: int, stop: int, bos: int | None) -> "Excerpt":
+    def of(cls, document: Document, rows: TokenTable, start: int, stop: int, bos: int | None) -> "Excerpt":
         """A copy of these bytes, so that the document can be freed."""
         start, stop = (character_start(document.text, at) for at in (max(start, 0), min(stop, document.size)))
         sizes, ids, origin = rows["bytes"], None, start
@@ -58,24 +58,24 @@ class Excerpt:
         columns["short_context"] = short_contexts(rows)
         name = document_name(document.index, document.id, place_of(document))
         is_cut = start > 0, stop < document.size
-        return cls(document.index, name, document.text[start:stop], ids, Figures(columns), is_cut)
+        return cls(document.index, name, document.text[start:stop], ids, TokenTable(columns), is_cut)
 
     def take(self, rows: np.ndarray | slice) -> "Excerpt":
         return replace(self, rows=self.rows.take(rows))
 
     def joined(self, other: "Excerpt") -> "Excerpt":
         """The same stretch, with the rows of both."""
-        rows = Figures.concatenate([self.rows, other.rows])
+        rows = TokenTable.concatenate([self.rows, other.rows])
         return replace(self, rows=rows.take(np.argsort(rows["position"])))
 
 
 class Speller:
     """Gives token ids their text, or their number where there is no tokenizer."""
 
-    def __init__(self, encoder: Encoder | None) -> None:
-        self._encoder = encoder
+    def __init__(self, tokenizer: TextTokenizer | None) -> None:
+        self._tokenizer = tokenizer
         self._text = cache(
-            lambda id: encoder.token_text(id)[:_LONGEST_DECODED_TOKEN] if encoder else f"⟨{id}⟩"
+            lambda id: tokenizer.token_text(id)[:_LONGEST_DECODED_TOKEN] if tokenizer else f"⟨{id}⟩"
         )
 
     def spelled(self, excerpt: Excerpt) -> Excerpt:
@@ -86,15 +86,15 @@ class Speller:
             texts = [text.encode(errors="replace") for text in self._texts_of(excerpt.ids.tolist())]
             text, edges = b"".join(texts), np.cumsum([0, *map(len, texts)])
             columns |= {name: edges[columns[name] // BYTES_PER_ID] for name in ("start", "stop", "read_from")}
-        return replace(excerpt, text=text, ids=None, rows=Figures(columns))
+        return replace(excerpt, text=text, ids=None, rows=TokenTable(columns))
 
     def _texts_of(self, ids: list[int]) -> list[str]:
         """Where several tokens make one character, the last of them gets it and the others get no text."""
         texts = [self._text(id) for id in ids]
         first = 0
         for stop, text in enumerate(texts.copy(), 1):
-            if BROKEN in text and self._encoder is not None:
-                together = self._encoder.tokenizer.decode(ids[first:stop], clean_up_tokenization_spaces=False)
+            if BROKEN in text and self._tokenizer is not None:
+                together = self._tokenizer.hf.decode(ids[first:stop], clean_up_tokenization_spaces=False)
                 if together.endswith(BROKEN) and stop - first < _MOST_DECODED_TOGETHER:
                     continue
                 texts[first:stop] = [""] * (stop - first - 1) + [together]

@@ -8,28 +8,28 @@ from ppl.report.gathering import PASSAGES, PageCollector, Reason
 from ppl.report.model_notes import LEFT_OUT
 from ppl.report.passages import Passage, aligned, passage, surprise, total_gap
 from ppl.results import exp
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 
 # Tokens can have no bytes, so the size of a passage does not bound their count.
 _MOST_TOKENS = PASSAGE_BYTES
 
 
 class Findings:
-    """The passages and figures of a page: of one model, of two on one track, or of two on a track each."""
+    """The passages and figures of a page: of one model, of two on one run, or of two on a run each."""
 
-    def __init__(self, tracks: Sequence[Track], collector: PageCollector) -> None:
-        self._tracks = collector.tracks
-        self._spellers = [Speller(track.any_encoder) for track in tracks]
+    def __init__(self, runs: Sequence[Run], collector: PageCollector) -> None:
+        self._runs = collector.runs
+        self._spellers = [Speller(run.any_tokenizer) for run in runs]
         # These two have an entry for each model.
-        self.notes = [model for track in self._tracks for model in track.models]
+        self.notes = [model for run in self._runs for model in run.models]
         self.surprises = [
             [surprise(speller.spelled(excerpt)) for excerpt in model.surprises.best_first().values()]
-            for track, speller in zip(self._tracks, self._spellers, strict=True)
-            for model in track.models
+            for run, speller in zip(self._runs, self._spellers, strict=True)
+            for model in run.models
         ]
-        self.has_whole_text = all(notes.is_whole for notes in self._tracks)
+        self.has_whole_text = all(notes.is_whole for notes in self._runs)
         # Whether the telling passages are those of a sample, not of the whole corpus.
-        self.is_sampled = len(tracks) > 1 and self._tracks[0].passages[Reason.SAMPLED].is_full
+        self.is_sampled = len(runs) > 1 and self._runs[0].passages[Reason.SAMPLED].is_full
         self.least_tokens = collector.documents.least_tokens
         self._ranked = collector.documents.highest_first()
         half = (len(self._ranked) + 1) // 2
@@ -39,10 +39,10 @@ class Findings:
         """With `whole`, every document. Without, the most telling passages, for each reason that has any."""
         if whole:
             return {Reason.WHOLE: self._whole_text()}
-        if len(self._tracks) > 1:
+        if len(self._runs) > 1:
             chosen = self._from_sample()
         else:
-            kept = self._tracks[0].passages.items()
+            kept = self._runs[0].passages.items()
             chosen = {reason: [[excerpt] for excerpt in top.best_first().values()] for reason, top in kept}
         return {reason: list(map(self._short_passage, each)) for reason, each in chosen.items() if each}
 
@@ -50,20 +50,20 @@ class Findings:
         """How these ranked documents begin, by their indices."""
         kept, openings = {document.index: document.openings for document in self._ranked}, {}
         for index in listed:
-            by_track: Sequence[Excerpt] | None = [excerpt for excerpt in kept.get(index, ()) if excerpt]
-            if by_track and len(self._tracks) > 1:
-                by_track = aligned(*by_track) if len(by_track) > 1 else None
-            if by_track:
-                openings[index] = self._short_passage(by_track)
+            by_run: Sequence[Excerpt] | None = [excerpt for excerpt in kept.get(index, ()) if excerpt]
+            if by_run and len(self._runs) > 1:
+                by_run = aligned(*by_run) if len(by_run) > 1 else None
+            if by_run:
+                openings[index] = self._short_passage(by_run)
         return openings
 
     def ratios_without(self, ratio: float) -> dict[int, float]:
         """The ratio without the tokens that did most to move it from 1. It needs one tokenizer."""
-        means = self._tracks[0].gaps.means_without_largest(ratio - 1, LEFT_OUT)
+        means = self._runs[0].gaps.means_without_largest(ratio - 1, LEFT_OUT)
         return {count: exp(mean) for count, mean in means.items()}
 
     def _from_sample(self) -> dict[Reason, list[Sequence[Excerpt]]]:
-        base, other = (notes.passages[Reason.SAMPLED].best_first() for notes in self._tracks)
+        base, other = (notes.passages[Reason.SAMPLED].best_first() for notes in self._runs)
         pairs = filter(None, (aligned(base[place], other[place]) for place in base if place in other))
         ascending = sorted(pairs, key=lambda pair: total_gap(*pair))
         return {
@@ -72,18 +72,18 @@ class Findings:
         }
 
     def _whole_text(self) -> list[Passage]:
-        by_track = [notes.whole_documents() for notes in self._tracks]
-        shared = (index for index in by_track[0] if index in by_track[-1])
-        return [passage(self._by_model([documents[index] for documents in by_track])) for index in shared]
+        by_run = [notes.whole_documents() for notes in self._runs]
+        shared = (index for index in by_run[0] if index in by_run[-1])
+        return [passage(self._by_model([documents[index] for documents in by_run])) for index in shared]
 
-    def _short_passage(self, by_track: Sequence[Excerpt]) -> Passage:
-        bounded = [excerpt.take(slice(_MOST_TOKENS)) for excerpt in by_track]
+    def _short_passage(self, by_run: Sequence[Excerpt]) -> Passage:
+        bounded = [excerpt.take(slice(_MOST_TOKENS)) for excerpt in by_run]
         return passage(self._by_model(bounded), with_margins=False)
 
-    def _by_model(self, by_track: Sequence[Excerpt]) -> list[Excerpt]:
-        """From an excerpt for each track to a spelled one for each model."""
+    def _by_model(self, by_run: Sequence[Excerpt]) -> list[Excerpt]:
+        """From an excerpt for each run to a spelled one for each model."""
         return [
             speller.spelled(replace(excerpt, rows=excerpt.rows.of_model(at)))
-            for excerpt, track, speller in zip(by_track, self._tracks, self._spellers, strict=True)
-            for at in range(len(track.models))
+            for excerpt, run, speller in zip(by_run, self._runs, self._spellers, strict=True)
+            for at in range(len(run.models))
         ]

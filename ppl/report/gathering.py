@@ -12,12 +12,12 @@ from ppl.analysis.collector import Collector, DocumentSums, Scored
 from ppl.analysis.gaps import LargestGaps, gaps_between
 from ppl.analysis.top import Top
 from ppl.analysis.window_starts import short_contexts
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.model_notes import LEFT_OUT, ModelNotes
 from ppl.report.ranked_documents import RankedDocuments
-from ppl.scoring.figures import Figures, run_starts
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable, run_starts
 
 # A corpus of up to this size is shown whole.
 WHOLE_BYTES = 1 << 16
@@ -33,47 +33,47 @@ class Reason(Enum):
     EASY = auto()
     BASE_BETTER = auto()
     OTHER_BETTER = auto()
-    # Two tracks may score a passage on different processes, so they keep the same sample to compare later.
+    # Two runs may score a passage on different processes, so they keep the same sample to compare later.
     SAMPLED = auto()
 
 
-class TrackNotes:
-    """The text that the page may show of one track, and the notes on its models."""
+class RunNotes:
+    """The text that the page may show of one run, and the notes on its models."""
 
-    def __init__(self, models: int, is_only_track: bool, bos: int | None) -> None:
+    def __init__(self, models: int, is_only_run: bool, bos: int | None) -> None:
         """`bos` is the id that serves as the prefix where a document of ids begins with it."""
-        self._is_only_track, self._bos = is_only_track, bos
+        self._is_only_run, self._bos = is_only_run, bos
         self.models = [ModelNotes() for _ in range(models)]
         self.gaps: LargestGaps[int] = LargestGaps(max(LEFT_OUT))
-        kept = PASSAGES if is_only_track else SAMPLED_PASSAGES
+        kept = PASSAGES if is_only_run else SAMPLED_PASSAGES
         self.passages: dict[Reason, Top[Excerpt]] = defaultdict(partial(Top, kept, Excerpt.joined))
         # All figures are kept, until the corpus turns out to be large.
         self.is_whole = True
-        self._whole: list[tuple[Unit, Figures]] = []
+        self._whole: list[tuple[Chunk, TokenTable]] = []
 
-    def add(self, unit: Unit, figures: Figures) -> None:
-        self.is_whole &= unit.start + unit.size <= WHOLE_BYTES
+    def add(self, chunk: Chunk, scores: TokenTable) -> None:
+        self.is_whole &= chunk.start + chunk.size <= WHOLE_BYTES
         if self.is_whole:
-            self._whole.append((unit, figures))
+            self._whole.append((chunk, scores))
         for at, notes in enumerate(self.models):
-            own = figures.of_model(at)
-            notes.add(own, partial(self._cut, unit, own))
+            own = scores.of_model(at)
+            notes.add(own, partial(self._cut, chunk, own))
         if len(self.models) > 1:
-            self.gaps.offer(gaps_between(*figures["nll"].T), figures["document"], figures["position"], int)
+            self.gaps.offer(gaps_between(*scores["nll"].T), scores["document"], scores["position"], int)
 
         # A passage also ends with its window, since the next window may come later.
-        stretches = figures["offset"] // PASSAGE_BYTES
-        starts = run_starts(figures["window"], stretches)
-        stops, documents = np.append(starts[1:], len(figures)), figures["document"][starts]
-        if self._is_only_track:
-            places, merits = figures["position"][starts], _merits(figures, starts)
+        stretches = scores["offset"] // PASSAGE_BYTES
+        starts = run_starts(scores["window"], stretches)
+        stops, documents = np.append(starts[1:], len(scores)), scores["document"][starts]
+        if self._is_only_run:
+            places, merits = scores["position"][starts], _merits(scores, starts)
         else:
             places, merits = stretches[starts], {Reason.SAMPLED: _draws(documents, stretches[starts])}
-        cut = partial(self._cut, unit, figures)
+        cut = partial(self._cut, chunk, scores)
         for reason, merit in merits.items():
             self.passages[reason].offer(merit, documents, places, lambda at: cut(starts[at], stops[at]))
 
-    def merge(self, other: "TrackNotes") -> None:
+    def merge(self, other: "RunNotes") -> None:
         self.is_whole &= other.is_whole
         self._whole += other._whole
         self.gaps.merge(other.gaps)
@@ -84,8 +84,8 @@ class TrackNotes:
 
     def whole_documents(self) -> dict[int, Excerpt]:
         """Each document that has a scored token, by its index."""
-        documents = {document.index: document for unit, _ in self._whole for document in unit.documents}
-        rows = Figures.concatenate([figures for _, figures in self._whole])
+        documents = {document.index: document for chunk, _ in self._whole for document in chunk.documents}
+        rows = TokenTable.concatenate([scores for _, scores in self._whole])
         order = np.lexsort((rows["position"], rows["document"]))
         indices, starts = np.unique(rows["document"][order], return_index=True)
         return {
@@ -93,43 +93,42 @@ class TrackNotes:
             for index, own in zip(indices.tolist(), np.split(order, starts[1:]), strict=True)
         }
 
-    def _cut(self, unit: Unit, figures: Figures, first: int, stop: int) -> Excerpt:
+    def _cut(self, chunk: Chunk, scores: TokenTable, first: int, stop: int) -> Excerpt:
         """Rows of one passage, with the text of their whole stretch."""
-        rows = figures.take(slice(first, stop))
+        rows = scores.take(slice(first, stop))
         start = int(rows["offset"][0]) // PASSAGE_BYTES * PASSAGE_BYTES
         span = start - MARGIN_BYTES, start + PASSAGE_BYTES + MARGIN_BYTES
-        return Excerpt.of(unit.document(rows["document"][0]), rows, *span, self._bos)
+        return Excerpt.of(chunk.document(rows["document"][0]), rows, *span, self._bos)
 
 
 class PageCollector(Collector):
-    """Notes on each track and on the documents, for the page. It lists documents in a run that sums by them."""
+    """Notes on each run and on the documents, for the page. It lists documents in a run that sums by them."""
 
-    def __init__(self, tracks: Sequence[Track]) -> None:
-        bos_by_track = [None if track.rules.bos == "never" else track.tokenizer.bos for track in tracks]
-        self.tracks = [
-            TrackNotes(len(track.loaded), len(tracks) == 1, bos)
-            for track, bos in zip(tracks, bos_by_track, strict=True)
+    def __init__(self, runs: Sequence[Run]) -> None:
+        bos_by_run = [None if run.rules.bos == "never" else run.tokenizer.bos for run in runs]
+        self.runs = [
+            RunNotes(len(run.loaded), len(runs) == 1, bos) for run, bos in zip(runs, bos_by_run, strict=True)
         ]
-        self.documents = RankedDocuments(bos_by_track)
+        self.documents = RankedDocuments(bos_by_run)
 
     def add(self, scored: Scored) -> None:
-        self.tracks[scored.track].add(scored.unit, scored.figures)
+        self.runs[scored.run].add(scored.chunk, scored.scores)
         self.documents.add(scored)
 
     def add_documents(self, sums: DocumentSums) -> None:
         self.documents.add_documents(sums)
 
     def merge(self, other: "PageCollector") -> None:
-        for notes, theirs in zip(self.tracks, other.tracks, strict=True):
+        for notes, theirs in zip(self.runs, other.runs, strict=True):
             notes.merge(theirs)
         self.documents.merge(other.documents)
 
 
-def _merits(figures: Figures, starts: np.ndarray) -> dict[Reason, np.ndarray]:
+def _merits(scores: TokenTable, starts: np.ndarray) -> dict[Reason, np.ndarray]:
     """How well each passage fits each reason, or NaN if not at all."""
     # The tokens at a window's start do not count, or those passages would win for lack of context.
-    counts = short_contexts(figures) == 0
-    nll = np.where(counts[:, None], figures["nll"], 0.0)
+    counts = short_contexts(scores) == 0
+    nll = np.where(counts[:, None], scores["nll"], 0.0)
     if nll.shape[1] == 1:
         cost, tokens = np.add.reduceat(nll[:, 0], starts), np.add.reduceat(counts.astype(int), starts)
         # A short passage counts as if it were longer, so that it is the costliest only where there is little else.
@@ -142,6 +141,6 @@ def _merits(figures: Figures, starts: np.ndarray) -> dict[Reason, np.ndarray]:
 
 
 def _draws(documents: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    """A random number for each passage, seeded by its place, so that every track and process draws the same."""
+    """A random number for each passage, seeded by its place, so that every run and process draws the same."""
     places = zip(documents.tolist(), stretches.tolist(), strict=True)
     return np.array([random.Random(document << 32 | stretch).random() for document, stretch in places])

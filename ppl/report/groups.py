@@ -37,7 +37,7 @@ def macro_averages(groups: Mapping[str, Group]) -> list[float]:
 
 
 def perplexities(group: Group) -> list[float]:
-    """Each model's, in the unit by which they can be compared."""
+    """Each model's, in the chunk by which they can be compared."""
     if isinstance(group, Result):
         return [group.perplexity]
     sides = group.base, group.other

@@ -9,7 +9,7 @@ from ppl.analysis.top import Top
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
 from ppl.results import exp
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 # The page gives each figure again without this many of its worst tokens.
 LEFT_OUT = (1, 10, 100, 1000)
@@ -41,18 +41,18 @@ class ModelNotes:
         self.losses: Top[int] = Top(max(LEFT_OUT))
         self.surprises: Top[Excerpt] = Top(_SURPRISES)
 
-    def add(self, figures: Figures, cut: Callable[[int, int], Excerpt]) -> None:
+    def add(self, scores: TokenTable, cut: Callable[[int, int], Excerpt]) -> None:
         """`cut` makes an excerpt of a range of the rows."""
-        nll, context, finite = figures["nll"], figures["context"], np.isfinite(figures["nll"])
-        self.first_choices += int(np.count_nonzero(figures["argmax"] == figures["token"]))
+        nll, context, finite = scores["nll"], scores["context"], np.isfinite(scores["nll"])
+        self.first_choices += int(np.count_nonzero(scores["argmax"] == scores["token"]))
         self.infinite_losses += int(np.count_nonzero(~finite))
         self._longest_context = max(self._longest_context, int(context.max()))
         self.spread += np.bincount((nll / LN2).clip(0, MOST_BITS).astype(np.int64), minlength=MOST_BITS + 1)
         _, doublings = np.frexp(context[finite] - 1.0)
-        summed = np.ones_like(nll), figures["bytes"], nll, context
+        summed = np.ones_like(nll), scores["bytes"], nll, context
         self._by_context += [np.bincount(doublings, column[finite], _DOUBLINGS) for column in summed]
-        self.losses.offer(nll, figures["document"], figures["position"], int)
-        self.surprises.offer(nll, figures["document"], figures["position"], lambda row: cut(row, row + 1))
+        self.losses.offer(nll, scores["document"], scores["position"], int)
+        self.surprises.offer(nll, scores["document"], scores["position"], lambda row: cut(row, row + 1))
 
     def merge(self, other: "ModelNotes") -> None:
         self.first_choices += other.first_choices

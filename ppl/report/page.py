@@ -9,25 +9,25 @@ from ppl.report.gathering import PageCollector
 from ppl.report.outputs import PageFile
 from ppl.report.rendering import render
 from ppl.results import Result
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 
 MOST_BYTES = 5_000_000
 
 
 class Page:
-    """A page to write once its collector has seen the run. A page on two saved runs has no tracks."""
+    """A page to write once its collector has seen the run. A page on two saved runs has no runs."""
 
     def __init__(
-        self, path: str | PathLike[str], tracks: Sequence[Track], out: str | PathLike[str] | None = None
+        self, path: str | PathLike[str], runs: Sequence[Run], out: str | PathLike[str] | None = None
     ) -> None:
         self._file = PageFile(path, out)
-        self._tracks = tracks
-        self.collector = PageCollector(tracks)
+        self._runs = runs
+        self.collector = PageCollector(runs)
 
     def write(self, outcome: Result | Comparison) -> None:
         comparison = outcome if isinstance(outcome, Comparison) else None
         results = [outcome] if isinstance(outcome, Result) else [outcome.base, outcome.other]
-        findings = Findings(self._tracks, self.collector) if self._tracks else None
+        findings = Findings(self._runs, self.collector) if self._runs else None
         whole = findings is not None and findings.has_whole_text
         html = render(results, comparison, findings, whole)
         if len(html) >= MOST_BYTES:

@@ -11,7 +11,7 @@ from ppl.core.utf8 import text_between, widened
 from ppl.report.characters import clusters, printable, shortened, shortened_from_left, token_name
 from ppl.report.excerpts import Excerpt
 from ppl.report.notation import LN2
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 BEFORE, _AFTER = 44, 16
 MOST_IN_TOKEN = 40
@@ -180,7 +180,7 @@ def _name(text: bytes, start: int, stop: int) -> str:
     return name if whole == (start, stop) or not name.startswith('"') else f"part of {name}"
 
 
-def _common_edges(all_rows: Sequence[Figures], size: int) -> np.ndarray:
+def _common_edges(all_rows: Sequence[TokenTable], size: int) -> np.ndarray:
     """The bytes at which a token starts or stops, and that lie inside no token of either model."""
     edges = np.unique(
         np.concatenate([[0, size], *(rows[end] for rows in all_rows for end in ("start", "stop"))])

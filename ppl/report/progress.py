@@ -8,7 +8,7 @@ from rich.console import Console
 
 from ppl.analysis.totals import Totals
 from ppl.results import exp
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 # Where standard error is a log file, a line this often stands in for the bar.
 _LOG_SECONDS = 30
@@ -44,10 +44,10 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, size: float, figures: Figures, is_new: bool) -> None:
+    def advance(self, size: float, scores: TokenTable, is_new: bool) -> None:
         """`size` bytes of the corpus are done. Figures that were saved earlier do not count toward the speed."""
         self._done += size
-        self._new_tokens += is_new * int(figures["tokens"].sum())
+        self._new_tokens += is_new * int(scores["tokens"].sum())
 
     def show(self, totals: Totals) -> None:
         """`totals` are those of the model that is being scored."""

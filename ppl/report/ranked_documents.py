@@ -14,7 +14,7 @@ from ppl.core.intervals import BYTES_PER_ID
 from ppl.inputs.documents import Document
 from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.results import exp
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 _LISTED = 10
 
@@ -28,7 +28,7 @@ class RankedDocument:
     place: str | None
     nll: float
     tokens: int
-    # One for each track, or None where this process scored none of them.
+    # One for each run, or None where this process scored none of them.
     openings: Sequence[Excerpt | None]
 
     @property
@@ -48,25 +48,25 @@ class RankedDocuments(Collector):
     Every process sees the same sums, so all keep the same documents, each with the tokens that it scored.
     """
 
-    def __init__(self, bos_by_track: Sequence[int | None]) -> None:
-        self._bos_by_track = bos_by_track
-        # The openings of all the documents of this round, by track.
-        self._round: list[list[Figures]] = [[] for _ in bos_by_track]
+    def __init__(self, bos_by_run: Sequence[int | None]) -> None:
+        self._bos_by_run = bos_by_run
+        # The openings of all the documents of this round, by run.
+        self._round: list[list[TokenTable]] = [[] for _ in bos_by_run]
         # By the ranking's direction, and by the least count of tokens that it takes.
         self._tops: dict[tuple[int, int], Top[RankedDocument]] = defaultdict(
             partial(Top, _LISTED, RankedDocument.joined)
         )
 
     def add(self, scored: Scored) -> None:
-        indices, owners = np.unique(scored.figures["document"], return_inverse=True)
-        firsts = np.array([_first_scored_byte(scored.unit.document(index)) for index in indices.tolist()])
-        self._round[scored.track].append(
-            scored.figures.take(scored.figures["offset"] < firsts[owners] + PASSAGE_BYTES)
+        indices, owners = np.unique(scored.scores["document"], return_inverse=True)
+        firsts = np.array([_first_scored_byte(scored.chunk.document(index)) for index in indices.tolist()])
+        self._round[scored.run].append(
+            scored.scores.take(scored.scores["offset"] < firsts[owners] + PASSAGE_BYTES)
         )
 
     def add_documents(self, sums: DocumentSums) -> None:
-        by_track = [Figures.concatenate(held) for held in self._round]
-        self._round = [[] for _ in by_track]
+        by_run = [TokenTable.concatenate(held) for held in self._round]
+        self._round = [[] for _ in by_run]
         indices, nll, tokens = (
             np.array([each.index for each in sums.documents]),
             sums.nll[:, -1],
@@ -75,7 +75,7 @@ class RankedDocuments(Collector):
 
         def ranked(at: int) -> RankedDocument:
             document = sums.documents[at]
-            openings = list(map(partial(_opening, document), by_track, self._bos_by_track))
+            openings = list(map(partial(_opening, document), by_run, self._bos_by_run))
             return RankedDocument(
                 document.index, document.id, place_of(document), float(nll[at]), int(tokens[at]), openings
             )
@@ -111,8 +111,8 @@ def _first_scored_byte(document: Document) -> int:
     return next((start for start, stop in document.spans if stop > start), 0)
 
 
-def _opening(document: Document, figures: Figures, bos: int | None) -> Excerpt | None:
-    rows = figures.take(figures["document"] == document.index)
+def _opening(document: Document, scores: TokenTable, bos: int | None) -> Excerpt | None:
+    rows = scores.take(scores["document"] == document.index)
     if not len(rows):
         return None
     first, rows = _first_scored_byte(document), rows.take(np.argsort(rows["position"]))

@@ -16,7 +16,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from ppl.analysis.standings import Standing
+from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report import colours
 from ppl.report.characters import shortened_from_left
 from ppl.report.charts import new_axes, svg_of
@@ -47,30 +47,30 @@ class _Point:
     interval: Interval | None
 
 
-def charts(standings: Sequence[Standing]) -> Iterator[Chart]:
+def charts(board_rows: Sequence[LeaderboardRow]) -> Iterator[Chart]:
     """Checkpoints that are all of one size get only the plot by step."""
-    runs = _runs(standings)
-    sized = [each for each in standings if _size_point(each)]
+    runs = _runs(board_rows)
+    sized = [each for each in board_rows if _size_point(each)]
     if sized and (not runs or len({each.result.model_bytes for each in sized if each.result}) > 1):
         caption = "Lower and further left is better. Bars are 95% intervals."
         yield Chart("by-size", "Mean KL against size", caption, _by_size(sized))
     if runs:
         caption = "Bars are the paired 95% intervals against the base."
-        yield Chart("by-step", "Perplexity against step", caption, _by_step(runs, standings))
+        yield Chart("by-step", "Perplexity against step", caption, _by_step(runs, board_rows))
 
 
-def _size_point(standing: Standing) -> _Point | None:
-    comparison = standing.comparison
+def _size_point(board_row: LeaderboardRow) -> _Point | None:
+    comparison = board_row.comparison
     if comparison is None or comparison.kl is None or comparison.other.model_bytes is None:
         return None
     point = _Point(comparison.other.model_bytes, comparison.kl, comparison.kl_interval)
     return point if isfinite(point.y) else None
 
 
-def _runs(standings: Sequence[Standing]) -> dict[str, list[_Point]]:
+def _runs(board_rows: Sequence[LeaderboardRow]) -> dict[str, list[_Point]]:
     """The models whose names differ only in a step, by what is left of the name."""
     runs = defaultdict(list)
-    for each in standings:
+    for each in board_rows:
         step = last_step(each.model)
         if step and each.result and not each.is_by_byte and isfinite(each.result.perplexity):
             interval = None
@@ -84,14 +84,14 @@ def _runs(standings: Sequence[Standing]) -> dict[str, list[_Point]]:
     return dict(sorted(runs.items())) if sum(map(len, runs.values())) > 1 else {}
 
 
-def _by_size(standings: Sequence[Standing]) -> Markup:
-    points = list(filter(None, map(_size_point, standings)))
+def _by_size(board_rows: Sequence[LeaderboardRow]) -> Markup:
+    points = list(filter(None, map(_size_point, board_rows)))
     power = min((int(max(point.x for point in points)).bit_length() - 1) // 10, 3)
     points = [_Point(point.x / 1024**power, point.y, point.interval) for point in points]
-    names = _distinct_parts([each.model for each in standings])
+    names = _distinct_parts([each.model for each in board_rows])
     with _axes("by-size") as axes:
         _plot(axes, points, color=colours.OTHER, marker="o", linestyle="none")
-        for point, name, each in zip(points, names, standings, strict=True):
+        for point, name, each in zip(points, names, board_rows, strict=True):
             label = name if len(points) <= _MOST_NAMED else str(each.rank)
             axes.annotate(
                 label, (point.x, point.y), (7, 0), textcoords="offset points", va="center", fontsize=9
@@ -113,8 +113,8 @@ def last_step(name: str) -> re.Match[str] | None:
     return next(reversed(list(_STEP.finditer(name))), None)
 
 
-def _by_step(runs: dict[str, list[_Point]], standings: Sequence[Standing]) -> Markup:
-    (base,) = (each.result for each in standings if each.is_base and each.result)
+def _by_step(runs: dict[str, list[_Point]], board_rows: Sequence[LeaderboardRow]) -> Markup:
+    (base,) = (each.result for each in board_rows if each.is_base and each.result)
     with _axes("by-step") as axes:
         lines = [
             _plot(axes, sorted(points, key=lambda point: point.x), color=colour, marker=marker)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ppl.analysis.standings import Standing
+from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report.characters import printable, spreadsheet_text
 from ppl.report.ranking_tables import notes, tables
 from ppl.report.wording import scored_documents
@@ -16,23 +16,23 @@ _INTERVALS = ("ratio_interval", "kl_interval")
 _PERCENTILES = ("50", "90", "99", "99.9", "100")
 
 
-def as_text(standings: Sequence[Standing], base: Result) -> str:
-    blocks = ["\n".join([table.title, *table.aligned()]) for table in tables(standings)]
-    return "\n\n".join([*blocks, "\n".join([*notes(standings), f"{_extent(base)} {base.signature}"])])
+def as_text(board_rows: Sequence[LeaderboardRow], base: Result) -> str:
+    blocks = ["\n".join([table.title, *table.aligned()]) for table in tables(board_rows)]
+    return "\n\n".join([*blocks, "\n".join([*notes(board_rows), f"{_extent(base)} {base.signature}"])])
 
 
 def _extent(base: Result) -> str:
     return f"{base.tokens:,} tokens scored in {scored_documents(base)}:"
 
 
-def as_markdown(standings: Sequence[Standing], base: Result) -> str:
+def as_markdown(board_rows: Sequence[LeaderboardRow], base: Result) -> str:
     blocks = []
-    for table in tables(standings):
+    for table in tables(board_rows):
         rule = ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
         rows = [map(_escaped, table.header), rule, *(map(_escaped, row) for row in table.rows)]
         blocks += [f"**{_escaped(table.title)}**", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
     # A note starts with a name, which must not begin a list or a heading.
-    blocks += [re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escaped(note.strip())) for note in notes(standings)]
+    blocks += [re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escaped(note.strip())) for note in notes(board_rows)]
     return "\n\n".join([*blocks, f"{_extent(base)} `{base.signature}`"]) + "\n"
 
 
@@ -42,12 +42,12 @@ def _escaped(text: str) -> str:
     return re.sub(marks, r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def as_csv(standings: Sequence[Standing]) -> str:
+def as_csv(board_rows: Sequence[LeaderboardRow]) -> str:
     """A row for each model, at full precision. With groups, a row for each model in each group follows."""
-    records = [_flat(each) for each in standings]
+    records = [_flat(each) for each in board_rows]
     in_groups = [
-        _flat(Standing(each.model, group.other, group)) | {"field": field, "group": value}
-        for each in standings
+        _flat(LeaderboardRow(each.model, group.other, group)) | {"field": field, "group": value}
+        for each in board_rows
         for field, groups in ((each.comparison and each.comparison.groups) or {}).items()
         for value, group in groups.items()
     ]
@@ -60,9 +60,9 @@ def as_csv(standings: Sequence[Standing]) -> str:
     return text.getvalue()
 
 
-def _flat(standing: Standing) -> dict[str, Any]:
+def _flat(board_row: LeaderboardRow) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    for name, value in standing.to_dict().items():
+    for name, value in board_row.to_dict().items():
         if name in _INTERVALS:
             stem = name.removesuffix("interval")
             record[stem + "low"], record[stem + "high"] = value or (None, None)

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from ppl.analysis.standings import Standing
+from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report.ranking_charts import charts
 from ppl.report.ranking_tables import notes, tables
 from ppl.report.rendering import environment
 from ppl.results import Result
 
 
-def as_page(standings: Sequence[Standing], base: Result) -> bytes:
+def as_page(board_rows: Sequence[LeaderboardRow], base: Result) -> bytes:
     template = environment().get_template("ranking.html")
     return template.render(
         results=[base],
         comparison=None,
-        count=len(standings) - 1,
-        plots=list(charts(standings)),
-        tables=list(tables(standings)),
-        notes=list(notes(standings)),
+        count=len(board_rows) - 1,
+        plots=list(charts(board_rows)),
+        tables=list(tables(board_rows)),
+        notes=list(notes(board_rows)),
     ).encode()

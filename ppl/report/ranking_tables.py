@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ppl.analysis.standings import Standing
+from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.comparison import Comparison
 from ppl.report.characters import printable
 from ppl.report.notation import NO_FIGURE, counted, figure, fixed, interval
@@ -13,9 +13,9 @@ _TIE = "≈"
 _PERCENTILES = {"50": "Median", "99": "99%", "99.9": "99.9%", "100": "Max"}
 
 
-def tables(standings: Sequence[Standing]) -> Iterator[Table]:
-    yield _ranking(standings)
-    compared = [(_name(each), each.comparison) for each in standings if each.comparison]
+def tables(board_rows: Sequence[LeaderboardRow]) -> Iterator[Table]:
+    yield _ranking(board_rows)
+    compared = [(_name(each), each.comparison) for each in board_rows if each.comparison]
     if rows := [(label, *_divergence(each)) for label, each in compared if each.kl is not None]:
         header = "Mean KL", "95% interval", *_PERCENTILES.values(), "Top-1", "Mean Δp", "RMS Δp"
         yield Table(("Model", *header), rows, title="Divergence from the base")
@@ -23,31 +23,31 @@ def tables(standings: Sequence[Standing]) -> Iterator[Table]:
         yield _groups(field, compared)
 
 
-def notes(standings: Sequence[Standing]) -> Iterator[str]:
+def notes(board_rows: Sequence[LeaderboardRow]) -> Iterator[str]:
     """Sentences that go under the tables. They are printable too."""
-    if any(each.tied_with_above for each in standings):
-        has_intervals = any(each.comparison and each.comparison.ratio_interval for each in standings)
+    if any(each.tied_with_above for each in board_rows):
+        has_intervals = any(each.comparison and each.comparison.ratio_interval for each in board_rows)
         yield f"{_TIE} marks a model that cannot be told from the one above it" + (
             ", by the paired 95% interval." if has_intervals else ": an interval needs about 5 KB of text."
         )
-    if by_byte := next((each.comparison for each in standings if each.is_by_byte), None):
+    if by_byte := next((each.comparison for each in board_rows if each.is_by_byte), None):
         yield (
             "A model with another tokenizer has its ratio per byte, and no KL. All are ranked by their bits per byte "
             f"less the base's on the same bytes. On every byte, the base has {figure(by_byte.base.bits_per_byte, 5)}."
         )
-    for each in standings:
+    for each in board_rows:
         if each.error is not None:
             yield printable(f"{each.model} failed: {each.error}")
-    for warning in dict.fromkeys(warning for each in standings for warning in each.warnings):
+    for warning in dict.fromkeys(warning for each in board_rows for warning in each.warnings):
         yield printable(f"Warning: {warning}")
 
 
-def _name(standing: Standing) -> str:
-    return printable(standing.model) + " (base)" * standing.is_base
+def _name(board_row: LeaderboardRow) -> str:
+    return printable(board_row.model) + " (base)" * board_row.is_base
 
 
-def _ranking(standings: Sequence[Standing]) -> Table:
-    has_bytes = any(each.is_by_byte for each in standings)
+def _ranking(board_rows: Sequence[LeaderboardRow]) -> Table:
+    has_bytes = any(each.is_by_byte for each in board_rows)
     header = [
         "Rank",
         "Model",
@@ -59,7 +59,7 @@ def _ranking(standings: Sequence[Standing]) -> Table:
         "95% interval",
     ]
     rows = []
-    for each in standings:
+    for each in board_rows:
         if (result := each.result) is None:
             rows.append(["failed", _name(each), *[NO_FIGURE] * (len(header) - 2)])
             continue

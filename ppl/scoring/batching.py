@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 GPU_BATCH_TOKENS = 16384
-# Enough rows for the products to run at full speed. Larger activations are paged in afresh for each layer.
+# Enough rows for the matmuls to run at full speed. Larger activations are paged in afresh for each layer.
 CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
 # What a forward pass costs, in tokens, since all the weights must be fetched.
@@ -33,13 +33,13 @@ def pass_tokens(device: torch.device, dtype: str, matrix_size: float) -> int:
 
 
 @dataclass
-class Batcher:
+class BatchBudget:
     """Holds the limits on a batch, which lack of memory lowers for good."""
 
-    budget: int
+    tokens: int
     may_keep_prefixes: bool = True
     # A longer input goes through the body in pieces of this many tokens.
-    piece: int = sys.maxsize
+    prefill_tokens: int = sys.maxsize
 
     def take(
         self,
@@ -54,7 +54,7 @@ class Batcher:
         A model changes its RoPE past each of the lengths in `switches`, so no batch has inputs on both sides.
         """
         width = int(lengths[0])
-        lengths = lengths[: most or max(1, self.budget // width)]
+        lengths = lengths[: most or max(1, self.tokens // width)]
         floor = max((switch for switch in switches if switch < width), default=-1)
         computed = width * np.arange(1, len(lengths) + 1)
         padding = computed - lengths.cumsum()

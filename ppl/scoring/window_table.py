@@ -1,4 +1,4 @@
-"""A unit's token ids and windows, as flat arrays from which batches are gathered."""
+"""A chunk's token ids and windows, as flat arrays from which batches are gathered."""
 
 import hashlib
 import sys
@@ -169,7 +169,7 @@ class WindowTable:
         return inputs
 
     def targets(self, windows: np.ndarray) -> dict[str, np.ndarray]:
-        """The columns of `Figures` that are known before the model runs."""
+        """The columns of `TokenTable` that are known before the model runs."""
         counts = self.stop[windows] - self.first_target[windows]
         window = np.repeat(windows, counts)
         at = np.arange(len(window)) + np.repeat(self.stop[windows] - counts.cumsum(), counts)

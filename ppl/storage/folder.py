@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 
 from ppl.comparison import Comparison
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Corpus, Unit
+from ppl.inputs.corpus import Chunk, Corpus
 from ppl.model.identity import identity
 from ppl.results import Result
-from ppl.scoring.team import Team
-from ppl.scoring.track import Track
+from ppl.scoring.processes import Processes
+from ppl.scoring.run import Run
 from ppl.storage import files
 from ppl.storage.earlier_runs import EarlierReading
 from ppl.storage.integrity import read_result
@@ -33,70 +33,70 @@ _LOCK = ".lock"
 
 
 class RunFolder:
-    """The folder in which these tracks' run is saved."""
+    """The folder in which these runs' run is saved."""
 
     def __init__(
         self,
         path: str | PathLike[str],
-        tracks: Sequence[Track],
+        runs: Sequence[Run],
         save_tokens: bool,
         reference: NewReference | None = None,
         is_temporary: bool = False,
     ) -> None:
         """Nothing is resumed in a temporary folder, so it does without the slow digest of each model's weights."""
         self.path = Path(path)
-        self._tracks = tracks
+        self._runs = runs
         self._save_tokens = save_tokens
         self._reference = reference
         self._scratch = self.path / files.PARTS
-        # If an earlier version began the run: how it read each track's text, and how far it came.
+        # If an earlier version began the run: how it read each run's text, and how far it came.
         self._earlier: list[EarlierReading] = []
-        self._last_earlier_unit: float = -1
+        self._last_earlier_chunk: float = -1
         self._manifest = Manifest(
-            [_settings(track, with_weights=not is_temporary) for track in tracks],
-            tracks[0].statistics,
+            [_settings(run, with_weights=not is_temporary) for run in runs],
+            runs[0].statistics,
             reference=None if reference is None else {},
         )
-        models = sum(len(track.loaded) for track in tracks)
+        models = sum(len(run.loaded) for run in runs)
         self._sides = [self.path] if models == 1 else [self.path / side for side in files.SIDES]
         self._names = run_names(reference is not None, path) if models == 1 else COMPARISON
 
     @contextmanager
-    def claimed(self, team: Team) -> Iterator[Parts | None]:
+    def claimed(self, processes: Processes) -> Iterator[Parts | None]:
         """The run's parts, or None if it is complete. The first process holds the lock for all."""
         with ExitStack() as stack:
             is_new = False
-            if team.rank == 0:
+            if processes.rank == 0:
                 stack.enter_context(self._locked())
                 if is_new := not (self.path / files.MANIFEST).exists():
                     replace(self._manifest, mark=secrets.token_hex(4)).write(self.path, self.path)
-            team.gather(None)
+            processes.gather(None)
             if not (self.path / files.MANIFEST).exists():
                 raise PplError(
-                    f'Process {team.rank} cannot see "{self.path}". Use a folder that all machines share.'
+                    f'Process {processes.rank} cannot see "{self.path}". Use a folder that all machines share.'
                 )
             is_complete = (self.path / files.RESULT).exists()
             stored = Manifest.read(self.path)
             self._refuse_another_run(stored, is_complete)
-            parts = None if is_complete else Parts(self.path, stored.mark, self._tracks)
-            self._last_earlier_unit = math.inf if parts is None else parts.last_begun
+            parts = None if is_complete else Parts(self.path, stored.mark, self._runs)
+            self._last_earlier_chunk = math.inf if parts is None else parts.last_begun
             # No process writes until all have seen what was there.
-            team.gather(None)
+            processes.gather(None)
             try:
                 yield parts
             except Exception:
                 # A new run that fails before it has scored anything leaves the folder free for another.
-                if is_new and team.size == 1 and parts is not None and not parts.has_saved:
+                if is_new and processes.world_size == 1 and parts is not None and not parts.has_saved:
                     shutil.rmtree(self._scratch, ignore_errors=True)
                     if self._reference is not None:
                         shutil.rmtree(self.path / files.REFERENCE, ignore_errors=True)
                     (self.path / files.MANIFEST).unlink()
                 raise
 
-    def check_unit(self, unit: Unit) -> None:
+    def check_chunk(self, chunk: Chunk) -> None:
         """Figures that an earlier version got from other ids or windows are never mixed in or passed on."""
-        for earlier in self._earlier if unit.number <= self._last_earlier_unit else ():
-            if document := earlier.misread(unit.documents):
+        for earlier in self._earlier if chunk.number <= self._last_earlier_chunk else ():
+            if document := earlier.misread(chunk.documents):
                 raise PplError(
                     f'"{self.path}" was saved by an earlier version, which misread {document.name}: it now gets '
                     f"other token ids or windows. Score the text again into another {option('out')} folder."
@@ -120,7 +120,7 @@ class RunFolder:
 
     def merge(self, parts: Parts, corpus: Corpus, results: Sequence[Result], outcome: dict[str, Any]) -> None:
         """result.json comes last, so a folder that has it is whole."""
-        self._write_tables(parts, corpus.unit_count, [outcome, *(each.to_dict() for each in results)])
+        self._write_tables(parts, corpus.chunk_count, [outcome, *(each.to_dict() for each in results)])
         stored = Manifest.read(self.path)
         if stored.input not in (None, corpus.digest) and not self._save_tokens:
             # A complete run's result was deleted, and this text has replaced its other tables.
@@ -130,16 +130,16 @@ class RunFolder:
         if self._reference is not None:
             manifest = replace(manifest, reference=self._reference.write(self.path))
         if len(self._sides) > 1:
-            own = [track | {"models": [model]} for track in manifest.tracks for model in track["models"]]
-            for side, track, result in zip(self._sides, own, results, strict=True):
-                replace(manifest, tracks=[track]).write(side, self._scratch)
+            own = [run | {"models": [model]} for run in manifest.runs for model in run["models"]]
+            for side, run, result in zip(self._sides, own, results, strict=True):
+                replace(manifest, runs=[run]).write(side, self._scratch)
                 files.write_json(side / files.RESULT, result.to_dict(), self._scratch)
         manifest.write(self.path, self._scratch)
         files.write_json(self.path / files.RESULT, outcome, self._scratch)
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _write_tables(self, parts: Parts, units: int, results: list[dict[str, Any]]) -> None:
-        encoders = [each.tokenizer.encoder_if_any for track in self._tracks for each in track.loaded]
+    def _write_tables(self, parts: Parts, chunks: int, results: list[dict[str, Any]]) -> None:
+        tokenizers = [each.tokenizer.loaded_if_any for run in self._runs for each in run.loaded]
         with ExitStack() as stack:
             sides = [
                 stack.enter_context(
@@ -147,17 +147,17 @@ class RunFolder:
                         side,
                         self._scratch,
                         self._save_tokens,
-                        encoder.token_text if encoder else None,
+                        tokenizer.token_text if tokenizer else None,
                         results,
                     )
                 )
-                for side, encoder in zip(self._sides, encoders, strict=True)
+                for side, tokenizer in zip(self._sides, tokenizers, strict=True)
             ]
-            for number in range(units):
+            for number in range(chunks):
                 documents, saved = parts.finished(number)
                 models = [(work, model) for work in saved for model in range(work.models)]
                 for tables, (work, model) in zip(sides, models, strict=True):
-                    tables.add(documents, (figures.of_model(model) for figures in work.figures(work.windows)))
+                    tables.add(documents, (figures.of_model(model) for figures in work.scores(work.windows)))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -207,17 +207,17 @@ class RunFolder:
                 self._scratch.mkdir(exist_ok=True)
 
     def _accept_earlier_readings(self, stored: Manifest) -> None:
-        """Their tokenizers' digests are let pass, and `check_unit` compares the ids themselves."""
-        for track, settings in zip(self._tracks, stored.tracks, strict=False):
+        """Their tokenizers' digests are let pass, and `check_chunk` compares the ids themselves."""
+        for run, settings in zip(self._runs, stored.runs, strict=False):
             if is_of_earlier_rules(settings):
-                self._earlier.append(EarlierReading(track, settings, stored.format))
-                if self._earlier[-1].encoder:
-                    settings["tokenizer"][0] = track.tokenizer.encoder.digest
+                self._earlier.append(EarlierReading(run, settings, stored.format))
+                if self._earlier[-1].tokenizer:
+                    settings["tokenizer"][0] = run.tokenizer.loaded.digest
 
 
-def _settings(track: Track, with_weights: bool) -> dict[str, Any]:
+def _settings(run: Run, with_weights: bool) -> dict[str, Any]:
     """What must not change while a run is resumed."""
-    rules, encoder = track.rules, track.tokenizer.encoder_if_any
+    rules, tokenizer = run.rules, run.tokenizer.loaded_if_any
     return {
         "protocol": rules.protocol.name,
         "window": rules.window,
@@ -225,7 +225,7 @@ def _settings(track: Track, with_weights: bool) -> dict[str, Any]:
         "bos": rules.bos,
         "special_tokens": rules.changed_reading,
         **{name: getattr(rules, name) for name in DEFAULT_RULES},
-        "tokenizer": encoder and [encoder.digest, encoder.adds_bos, encoder.prefix],
-        "added": [] if encoder is None else [id for ids in added_tokens(encoder, rules) for id in ids],
-        "models": [identity(model, with_weights) for model in track.models],
+        "tokenizer": tokenizer and [tokenizer.digest, tokenizer.adds_bos, tokenizer.prefix],
+        "added": [] if tokenizer is None else [id for ids in added_tokens(tokenizer, rules) for id in ids],
+        "models": [identity(model, with_weights) for model in run.models],
     }

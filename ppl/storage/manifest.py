@@ -21,8 +21,8 @@ DEFAULT_RULES = {"prompted_window": "window", "finds_markup": "special_tokens", 
 class Manifest:
     """All that must be the same for a folder's run to be resumed or read back."""
 
-    # Each track's rules, tokenizer and models.
-    tracks: list[dict[str, Any]]
+    # Each run's rules, tokenizer and models.
+    runs: list[dict[str, Any]]
     # Whether parts hold each token's entropy, rank and first choice.
     statistics: bool = False
     # The digest of the whole input, once the run is complete.
@@ -43,32 +43,33 @@ class Manifest:
                     f'"{folder}" is in format {stored["format"]}, and this version of fused-ppl reads up to '
                     f"{FORMAT}. Upgrade it."
                 )
-            return cls(**stored)
+            return cls(stored.pop("tracks"), **stored)
 
     def write(self, folder: Path, scratch: Path) -> None:
-        write_json(folder / MANIFEST, asdict(self), scratch)
+        fields = asdict(self)
+        write_json(folder / MANIFEST, {"tracks": fields.pop("runs")} | fields, scratch)
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
         """Phrases that go on from "the folder holds a run with"."""
-        counts = [sum(len(track["models"]) for track in side.tracks) for side in (self, wanted)]
+        counts = [sum(len(run["models"]) for run in side.runs) for side in (self, wanted)]
         if counts[0] != counts[1]:
             yield "one model, not two" if counts[0] == 1 else "two models, not one"
             return
-        if len(self.tracks) != len(wanted.tracks):
+        if len(self.runs) != len(wanted.runs):
             yield "other models"
             return
-        for stored, track in zip(self.tracks, wanted.tracks, strict=True):
+        for stored, run in zip(self.runs, wanted.runs, strict=True):
             for name in RULES:
-                if stored.get(name) != track[name]:
-                    yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {track[name] or 'unset'})"
+                if stored.get(name) != run[name]:
+                    yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {run[name] or 'unset'})"
             for rule, name in DEFAULT_RULES.items():
-                if stored.get(name) == track[name] and stored.get(rule, track[rule]) != track[rule]:
+                if stored.get(name) == run[name] and stored.get(rule, run[rule]) != run[rule]:
                     yield f"another protocol ({option(name)} {'left out' if stored[rule] else 'given'})"
-            for models in zip(stored["models"], track["models"], strict=True):
+            for models in zip(stored["models"], run["models"], strict=True):
                 yield from _model_differences(*models)
-            if stored["tokenizer"] != track["tokenizer"]:
+            if stored["tokenizer"] != run["tokenizer"]:
                 yield "another tokenizer"
-            elif stored.get("added", []) != track["added"]:
+            elif stored.get("added", []) != run["added"]:
                 yield "other tokens added to each text"
 
     def earlier_faults(self, model_name: str | None) -> Iterator[str]:
@@ -77,22 +78,22 @@ class Manifest:
             return
         if (model_name or "").lower().endswith(".gguf"):
             yield "skipped any RoPE scaling in a GGUF file, and could misread its tokenizer"
-        for track in self.tracks:
-            _, adds_bos, _ = track["tokenizer"] or (None, False, None)
-            if adds_bos and track["protocol"] == LM_EVAL.name:
+        for run in self.runs:
+            _, adds_bos, _ = run["tokenizer"] or (None, False, None)
+            if adds_bos and run["protocol"] == LM_EVAL.name:
                 yield "gave each text one BOS where lm-eval gives two"
-            if any(model["adapter"].get("alora_invocation_tokens") for model in track["models"]):
+            if any(model["adapter"].get("alora_invocation_tokens") for model in run["models"]):
                 yield "let an activated LoRA see later tokens"
 
 
-def stored_rules(track: dict[str, Any]) -> Rules:
-    """The rules of one of a manifest's tracks."""
-    given = {name: track[name] for name in (*RULES[1:], *DEFAULT_RULES) if name in track}
-    return Rules(PROTOCOLS[track["protocol"]], **given)
+def stored_rules(run: dict[str, Any]) -> Rules:
+    """The rules of one of a manifest's runs."""
+    given = {name: run[name] for name in (*RULES[1:], *DEFAULT_RULES) if name in run}
+    return Rules(PROTOCOLS[run["protocol"]], **given)
 
 
-def is_of_earlier_rules(track: dict[str, Any]) -> bool:
-    return track.keys().isdisjoint(DEFAULT_RULES)
+def is_of_earlier_rules(run: dict[str, Any]) -> bool:
+    return run.keys().isdisjoint(DEFAULT_RULES)
 
 
 def named_folder(name: str | os.PathLike[str]) -> Path:

@@ -24,7 +24,7 @@ LEADERBOARD = (files.BASE, files.BASE_ON_EVERY_BYTE, files.MODELS)
 # What a killed run or the system leaves in a folder that is otherwise empty.
 _LEFTOVER = re.compile(r"\.lock|\.\w+\.draft|\.tmp\w+|\.nfs\w+|\.DS_Store|\._.+|desktop\.ini|Thumbs\.db")
 # A tool that syncs folders may add a copy, such as "00000001 (1)".
-_UNIT = re.compile(r"\d{8}\b.*")
+_CHUNK = re.compile(r"\d{8}\b.*")
 _LEADERBOARD_ROW = re.compile(r".+-[0-9a-f]{10}-[0-9a-f]{10}(-\w+)?")
 # Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
 _URL = re.compile(r"[a-z][a-z0-9]+:/")
@@ -90,7 +90,7 @@ def _is_of_run(path: Path) -> bool:
     manifest, entries = Manifest.read(path.parent), _list_folder(path)
     if path.name == files.PARTS:
         # It is deleted whole.
-        return entries is not None and all(map(_UNIT.fullmatch, entries))
+        return entries is not None and all(map(_CHUNK.fullmatch, entries))
     if path.name in files.SIDES:
         if (path / files.MANIFEST).exists():
             return Manifest.read(path).mark == manifest.mark

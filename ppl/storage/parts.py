@@ -1,4 +1,4 @@
-"""The work of an unfinished run: a folder for each unit, and a file for each second or so of scoring."""
+"""The work of an unfinished run: a folder for each chunk, and a file for each second or so of scoring."""
 
 import hashlib
 import io
@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Unit
-from ppl.scoring.figures import Figures
-from ppl.scoring.track import Track
+from ppl.inputs.corpus import Chunk
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable
 from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
 from ppl.storage.integrity import check_footer
@@ -31,7 +31,7 @@ _CHECKSUM = re.compile("[0-9a-f]{64}")
 
 @dataclass(frozen=True)
 class SavedWork:
-    """What is saved of one unit on one track. Its counts are None if no part has them."""
+    """What is saved of one chunk on one run. Its counts are None if no part has them."""
 
     counts: Counts | None
     models: int
@@ -46,7 +46,7 @@ class SavedWork:
     def is_whole(self) -> bool:
         return self.counts is not None and len(self.windows) == self.counts.windows
 
-    def figures(self, windows: np.ndarray) -> Iterator[Figures]:
+    def scores(self, windows: np.ndarray) -> Iterator[TokenTable]:
         """Those of these windows, in the text's order. Only a few parts are in memory at once."""
         windows = np.sort(windows)
         step = max(map(len, self.parts.values()), default=1) or 1
@@ -57,21 +57,21 @@ class SavedWork:
             if not all("context" in table for table in tables):
                 # The run may have begun with a breakdown, and gone on without.
                 tables = [table.compacted() for table in tables if len(table)]
-            yield Figures.concatenate(tables).in_text_order()
+            yield TokenTable.concatenate(tables).in_text_order()
 
-    def _take(self, path: Path, windows: np.ndarray) -> Figures:
+    def _take(self, path: Path, windows: np.ndarray) -> TokenTable:
         if (table := _read(path)) is None:
             raise _work_missing(path.parent)
-        figures = _figures(table, self.models)
-        return figures.take(np.isin(figures["window"], windows))
+        scores = _figures(table, self.models)
+        return scores.take(np.isin(scores["window"], windows))
 
 
 class Parts:
     """Reads and writes the `parts` folder of an unfinished run."""
 
-    def __init__(self, folder: Path, mark: str | None, tracks: Sequence[Track]) -> None:
+    def __init__(self, folder: Path, mark: str | None, runs: Sequence[Run]) -> None:
         self._root = folder / PARTS
-        self._tracks = tracks
+        self._runs = runs
         self._mark = "" if mark is None else f"-{mark}"
         self._lists = f"{_DOCUMENTS}{self._mark}*.parquet"
         # Whether this process has saved any token's figures.
@@ -80,19 +80,19 @@ class Parts:
         self.states: StatesWriter | None = None
         # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
         self.by_token = False
-        # The digests are cumulative, so a unit's vouches for all before it.
+        # The digests are cumulative, so a chunk's vouches for all before it.
         begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{self._lists}"))
         self.last_begun = max(begun, default=-1)
 
-    def verified(self, units: Iterator[Unit]) -> Iterator[Unit]:
-        """The same units, checked against the saved digests. One that has none waits for a later one's."""
-        waiting: list[Unit] = []
+    def verified(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """The same chunks, checked against the saved digests. One that has none waits for a later one's."""
+        waiting: list[Chunk] = []
         reached = -1
-        for unit in units:
-            reached = unit.number
-            waiting.append(unit)
+        for chunk in chunks:
+            reached = chunk.number
+            waiting.append(chunk)
             documents = self._documents(reached) if reached <= self.last_begun else None
-            if documents is not None and documents.schema.metadata[b"digest"].decode() != unit.digest:
+            if documents is not None and documents.schema.metadata[b"digest"].decode() != chunk.digest:
                 raise another_input(self._root.parent)
             if documents is not None or reached >= self.last_begun:
                 yield from waiting
@@ -100,31 +100,31 @@ class Parts:
         if reached < self.last_begun:
             raise another_input(self._root.parent)
 
-    def begin(self, unit: Unit) -> None:
-        """Save the unit's digest and its documents, before any of its figures.
+    def begin(self, chunk: Chunk) -> None:
+        """Save the chunk's digest and its documents, before any of its figures.
 
         An earlier attempt may have had other groups or paths. Its list is then replaced.
         """
-        table = listed_documents(unit)
-        saved = self._documents(unit.number)
+        table = listed_documents(chunk)
+        saved = self._documents(chunk.number)
         if saved is None or not saved.equals(table, check_metadata=True):
-            earlier = set(self._folder(unit.number).glob(self._lists))
-            for path in earlier - {self._write(unit.number, _DOCUMENTS, table)}:
+            earlier = set(self._folder(chunk.number).glob(self._lists))
+            for path in earlier - {self._write(chunk.number, _DOCUMENTS, table)}:
                 path.unlink(missing_ok=True)
 
-    def save(self, unit: int, track: int, counts: Counts | None, figures: Figures) -> None:
+    def save(self, chunk: int, run: int, counts: Counts | None, scores: TokenTable) -> None:
         """A long text has no counts until all of it is tokenized."""
-        models = len(self._tracks[track].loaded)
-        if len(figures) and models == 1 and not (self._tracks[track].statistics or self.by_token):
-            figures = figures.compacted()
-        table = pa.table(_flat_columns(figures), metadata={"facts": json.dumps(counts and asdict(counts))})
-        self._write(unit, str(track), table)
-        self.has_saved |= len(figures) > 0
+        models = len(self._runs[run].loaded)
+        if len(scores) and models == 1 and not (self._runs[run].statistics or self.by_token):
+            scores = scores.compacted()
+        table = pa.table(_flat_columns(scores), metadata={"facts": json.dumps(counts and asdict(counts))})
+        self._write(chunk, str(run), table)
+        self.has_saved |= len(scores) > 0
 
-    def load(self, unit: int, track: int) -> SavedWork:
+    def load(self, chunk: int, run: int) -> SavedWork:
         counts, parts = None, {}
         seen: set[int] = set()
-        for path in sorted(self._folder(unit).glob(f"{track}{self._mark}-*.parquet")):
+        for path in sorted(self._folder(chunk).glob(f"{run}{self._mark}-*.parquet")):
             if (table := _read(path, ["window", "context"])) is not None:
                 if self.by_token and len(table) and "context" not in table.column_names:
                     continue
@@ -134,29 +134,29 @@ class Parts:
                 windows = set(np.unique(table["window"]).tolist()) - seen
                 parts[path] = np.array(sorted(windows), int)
                 seen |= windows
-        return SavedWork(counts, len(self._tracks[track].loaded), parts)
+        return SavedWork(counts, len(self._runs[run].loaded), parts)
 
-    def finished(self, unit: int) -> tuple[pa.Table, list[SavedWork]]:
-        """A unit's documents, and its work on each track."""
-        documents = self._documents(unit)
-        saved = [self.load(unit, track) for track in range(len(self._tracks))]
+    def finished(self, chunk: int) -> tuple[pa.Table, list[SavedWork]]:
+        """A chunk's documents, and its work on each run."""
+        documents = self._documents(chunk)
+        saved = [self.load(chunk, run) for run in range(len(self._runs))]
         if documents is None or not all(work.is_whole for work in saved):
-            raise _work_missing(self._folder(unit))
+            raise _work_missing(self._folder(chunk))
         return documents, saved
 
-    def _documents(self, unit: int) -> pa.Table | None:
-        tables = map(_read, self._folder(unit).glob(self._lists))
+    def _documents(self, chunk: int) -> pa.Table | None:
+        tables = map(_read, self._folder(chunk).glob(self._lists))
         return next((table for table in tables if table is not None), None)
 
     def _folder(self, number: int) -> Path:
         return self._root / f"{number:08}"
 
-    def _write(self, unit: int, stem: str, table: pa.Table) -> Path:
+    def _write(self, chunk: int, stem: str, table: pa.Table) -> Path:
         """The file's name holds its checksum, which covers the footer too."""
         content = io.BytesIO()
         pq.write_table(table, content, write_page_checksum=True, write_statistics=False)
         checksum = hashlib.sha256(content.getbuffer()).hexdigest()
-        path = self._folder(unit) / f"{stem}{self._mark}-{checksum}.parquet"
+        path = self._folder(chunk) / f"{stem}{self._mark}-{checksum}.parquet"
         with atomic(path, self._root) as file:
             file.write(content.getbuffer())
         return path
@@ -175,19 +175,19 @@ def another_input(folder: Path) -> PplError:
     )
 
 
-def _flat_columns(figures: Figures) -> dict[str, np.ndarray]:
-    columns = {name: column for name, column in figures.columns.items() if column.ndim == 1}
-    for name, column in figures.columns.items():
+def _flat_columns(scores: TokenTable) -> dict[str, np.ndarray]:
+    columns = {name: column for name, column in scores.columns.items() if column.ndim == 1}
+    for name, column in scores.columns.items():
         if column.ndim == 2:
             prefixes = _PREFIXES[-column.shape[1] :]
             columns |= {prefix + name: own for prefix, own in zip(prefixes, column.T, strict=True)}
     return columns
 
 
-def _figures(table: pa.Table, models: int) -> Figures:
+def _figures(table: pa.Table, models: int) -> TokenTable:
     columns = {name: table[name].to_numpy() for name in table.column_names if name != "misses"}
     if not len(table):
-        return Figures(columns)
+        return TokenTable(columns)
     if models > 1:
         # Format 1 lacks these two.
         columns = {
@@ -197,7 +197,7 @@ def _figures(table: pa.Table, models: int) -> Figures:
     for name in _BY_MODEL:
         if name in columns:
             columns[name] = np.stack([columns.pop(prefix + name) for prefix in _PREFIXES[-models:]], 1)
-    return Figures(columns)
+    return TokenTable(columns)
 
 
 def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:

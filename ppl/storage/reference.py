@@ -17,27 +17,27 @@ from ppl.core.options import Options
 from ppl.core.protocols import PROTOCOLS
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, first_line, option, record_warnings
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.model.stored import ModelFacts, StoredModel
 from ppl.results import Result
-from ppl.scoring.track import LoadedModel
+from ppl.scoring.run import LoadedModel
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import RULES, Manifest, named_folder, stored_rules
 from ppl.storage.states import UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
-from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.loading import ModelTokenizer
-from ppl.tokenizing.saving import save_encoder, saved_encoder
+from ppl.tokenizing.saving import read_tokenizer, save_tokenizer
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 _FACTS = "reference.json"
 _HEAD = "head.safetensors"
 _TOKENIZER = "tokenizer"
 
 
-def text_digest(unit: Unit) -> str:
-    """Unlike the unit's own, it leaves out the documents' ids, so the text may be given under another file name."""
-    return hashlib.sha256(b"".join(each.fingerprint() for each in unit.documents if each.size)).hexdigest()
+def text_digest(chunk: Chunk) -> str:
+    """Unlike the chunk's own, it leaves out the documents' ids, so the text may be given under another file name."""
+    return hashlib.sha256(b"".join(each.fingerprint() for each in chunk.documents if each.size)).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class NewReference:
     head: Head
     from_gguf: bool
     tokenizer_files: dict[str, bytes]
-    # The `text_digest` of each unit.
-    units: list[str]
+    # The `text_digest` of each chunk.
+    chunks: list[str]
 
     def write(self, folder: Path) -> dict[str, str]:
         """Returns each file's checksum."""
@@ -60,7 +60,7 @@ class NewReference:
             "from_gguf": self.from_gguf,
             "head": {"scale": head.scale, "softcap": head.softcap},
             "tokenizer": {name: getattr(tokenizer, name) for name in ("bos", "prefix", "chat_template")},
-            "units": self.units,
+            "units": self.chunks,
         }
         contents = {f"{_TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
         contents[_FACTS] = json.dumps(facts, indent=2).encode()
@@ -73,14 +73,14 @@ class NewReference:
         return {name: str(files.checksum(own / name)) for name in (*contents, _HEAD)}
 
 
-def tokenizer_files(encoder: Encoder | None, trust_remote_code: bool) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: TextTokenizer | None, trust_remote_code: bool) -> dict[str, bytes]:
     """The tokenizer as a reference keeps it. It is read back now, when a fault has cost no scoring."""
-    if encoder is None:
+    if tokenizer is None:
         return {}
     with tempfile.TemporaryDirectory() as folder:
         try:
-            save_encoder(encoder, Path(folder))
-            difference = tokenizer_difference(encoder, saved_encoder(Path(folder), trust_remote_code))
+            save_tokenizer(tokenizer, Path(folder))
+            difference = tokenizer_difference(tokenizer, read_tokenizer(Path(folder), trust_remote_code))
         # A tokenizer's own code may fail in any way.
         except Exception as error:
             difference = first_line(error)
@@ -92,7 +92,7 @@ def tokenizer_files(encoder: Encoder | None, trust_remote_code: bool) -> dict[st
         return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
 
 
-def tokenizer_difference(first: Encoder, second: Encoder) -> str | None:
+def tokenizer_difference(first: TextTokenizer, second: TextTokenizer) -> str | None:
     aspects = {
         "digest": "the vocabulary or the rules for splitting differ",
         "added": "the tokens added to each text differ",
@@ -124,27 +124,27 @@ class Reference:
             for name in (_FACTS, _HEAD, *manifest.reference.keys() - {_FACTS, _HEAD}):
                 if files.checksum(own / name) != manifest.reference[name]:
                     raise damaged(own / name, self.folder)
-            (self._track,) = manifest.tracks
-            self.rules = stored_rules(self._track)
+            (self._run,) = manifest.runs
+            self.rules = stored_rules(self._run)
             self.result = Result.from_dict(read_result(self.folder))
         facts = files.read_json(own / _FACTS)
         self.model, self.from_gguf = ModelFacts(**facts["model"]), facts["from_gguf"]
-        self.units: list[str] = facts["units"]
+        self.chunks: list[str] = facts["units"]
         tensors = safetensors.torch.load_file(own / _HEAD)
         self._head = Head(tensors["weight"], tensors.get("bias"), **facts["head"])
-        encoder = None
-        if self._track["tokenizer"] is not None:
-            encoder = saved_encoder(own / _TOKENIZER, trust_remote_code)
+        tokenizer = None
+        if self._run["tokenizer"] is not None:
+            tokenizer = read_tokenizer(own / _TOKENIZER, trust_remote_code)
             # It is slow to work out, and was seen to be this one when the files were saved.
-            encoder.digest = self._track["tokenizer"][0]
-            encoder.gguf_name = self.model.name if self.from_gguf else None
-        self.tokenizer = ModelTokenizer(encoder, **facts["tokenizer"])
+            tokenizer.digest = self._run["tokenizer"][0]
+            tokenizer.gguf_name = self.model.name if self.from_gguf else None
+        self.tokenizer = ModelTokenizer(tokenizer, **facts["tokenizer"])
         # Tells this model and protocol from any other.
-        self.digest = hashlib.sha256(json.dumps(self._track, sort_keys=True).encode()).hexdigest()
+        self.digest = hashlib.sha256(json.dumps(self._run, sort_keys=True).encode()).hexdigest()
 
     def completed(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options with the reference's protocol. One that was given must mean the same."""
-        given, stored = Options.parse(options), {name: self._track[name] for name in RULES}
+        given, stored = Options.parse(options), {name: self._run[name] for name in RULES}
         parses = PROTOCOLS[stored["protocol"]].parses_special_tokens
         in_effect = {"special_tokens": "parse" if parses else "text"} | signature_fields(
             self.result.signature
@@ -165,23 +165,23 @@ class Reference:
         # These give the same rules again, if the base has to be scored once more.
         if self.rules.prompted_window:
             stored["window"] = None
-        if not self._track.get("finds_markup", True):
+        if not self._run.get("finds_markup", True):
             stored["special_tokens"] = "parse" if self.rules.parses_special_tokens else "text"
         template = options.get("chat_template") or self.tokenizer.chat_template
         return dict(options) | stored | {"chat_template": template}
 
     def loaded(self, device: torch.device, backend: str) -> LoadedModel:
-        (identity,) = self._track["models"]
+        (identity,) = self._run["models"]
         record_warnings(self.result.warnings)
         model = StoredModel(self.folder, self.model, identity, self._head, device, backend)
         return LoadedModel(model, self.tokenizer, self.rules)
 
-    def read_with(self, encoder: Encoder | None, chat_template: str | None) -> None:
+    def read_with(self, tokenizer: TextTokenizer | None, chat_template: str | None) -> None:
         """Use the tokenizer and the template that the user names, as they may have done for the reference."""
-        own = self.tokenizer.encoder_if_any
-        if encoder and own and (difference := tokenizer_difference(own, encoder)):
+        own = self.tokenizer.loaded_if_any
+        if tokenizer and own and (difference := tokenizer_difference(own, tokenizer)):
             raise UnusableReferenceError(
                 f'The reference in "{self.folder}" was saved with another tokenizer: {difference}. '
                 f"Leave {option('tokenizer')} out to take the reference's."
             )
-        self.tokenizer = replace(self.tokenizer, source=encoder or own, chat_template=chat_template)
+        self.tokenizer = replace(self.tokenizer, source=tokenizer or own, chat_template=chat_template)

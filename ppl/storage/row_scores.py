@@ -88,7 +88,7 @@ class RowScores:
 
         corpus = Corpus(source, SLIDING, refuse_a_chat, vocabulary=sys.maxsize)
         checksums, sizes, nll, tokens = np.full(count, SKIPPED), *np.zeros((3, count))
-        for document in (document for unit in corpus.units() for document in unit.documents):
+        for document in (document for chunk in corpus.chunks() for document in chunk.documents):
             if document.index >= count or document.index != document.origin.row:
                 raise another
             checksums[document.index], sizes[document.index] = document.origin.checksum, document.size

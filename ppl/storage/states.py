@@ -1,4 +1,4 @@
-"""A reference's hidden states: a folder for each unit, and a file for each batch, in which windows are looked up."""
+"""A reference's hidden states: a folder for each chunk, and a file for each batch, in which windows are looked up."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from torch import Tensor
 from ppl.errors import PplError, option
 from ppl.model.stored import Model, StoredModel
 from ppl.model.transfers import start_copy_to_host, to_device
-from ppl.scoring.figures import run_starts
+from ppl.scoring.token_table import run_starts
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
@@ -47,11 +47,11 @@ class _Place:
     stop: int
 
 
-class UnitStates:
-    """What a run folder holds of one unit. A file counts only if it matches its checksum and these token ids."""
+class ChunkStates:
+    """What a run folder holds of one chunk. A file counts only if it matches its checksum and these token ids."""
 
-    def __init__(self, folder: Path, unit: int, table: WindowTable) -> None:
-        self._folder, self._own = folder, folder / files.REFERENCE / f"{unit:08}"
+    def __init__(self, folder: Path, chunk: int, table: WindowTable) -> None:
+        self._folder, self._own = folder, folder / files.REFERENCE / f"{chunk:08}"
         self._mark, self._digest = Manifest.read(folder).mark, table.digest()
         self._has_other_tokens = False
         self._places: dict[int, _Place] = {}
@@ -135,16 +135,16 @@ class StatesWriter:
         waiting.append((self._pool.submit(copy_context().run, save), size))
 
 
-class TrackStates:
-    """The states of one unit that a track reads from references, and those that it saves as one."""
+class RunStates:
+    """The states of one chunk that a run reads from references, and those that it saves as one."""
 
     def __init__(
-        self, models: Sequence[Model], unit: int, table: WindowTable, writer: StatesWriter | None
+        self, models: Sequence[Model], chunk: int, table: WindowTable, writer: StatesWriter | None
     ) -> None:
         self._writer = writer
-        self.saved = None if writer is None else UnitStates(writer.folder, unit, table)
+        self.saved = None if writer is None else ChunkStates(writer.folder, chunk, table)
         self._stored = [
-            (number, model, UnitStates(model.folder, unit, table))
+            (number, model, ChunkStates(model.folder, chunk, table))
             for number, model in enumerate(models)
             if isinstance(model, StoredModel)
         ]

@@ -1,4 +1,4 @@
-"""One model's final tables, written unit by unit and read back in batches."""
+"""One model's final tables, written chunk by chunk and read back in batches."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.core.intervals import BlockSums
-from ppl.inputs.corpus import Unit
-from ppl.scoring.figures import Figures
+from ppl.inputs.corpus import Chunk
+from ppl.scoring.token_table import TokenTable
 from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic
 from ppl.storage.integrity import reading_table, seal, seal_metadata
 
@@ -34,9 +34,9 @@ _READING = b"reading"
 _Append = Callable[[pa.Table | Mapping[str, object]], None]
 
 
-def listed_documents(unit: Unit) -> pa.Table:
-    """The columns of a unit's documents that are known before they are scored."""
-    documents, origins = unit.documents, [document.origin for document in unit.documents]
+def listed_documents(chunk: Chunk) -> pa.Table:
+    """The columns of a chunk's documents that are known before they are scored."""
+    documents, origins = chunk.documents, [document.origin for document in chunk.documents]
     columns = {
         "index": pa.array([document.index for document in documents], _WHOLE),
         "id": pa.array([document.id for document in documents], _TEXT),
@@ -45,33 +45,31 @@ def listed_documents(unit: Unit) -> pa.Table:
         "row": pa.array([origin.row for origin in origins], _WHOLE),
         "checksum": pa.array([origin.checksum for origin in origins], pa.uint32()),
     }
-    if unit.groupings:
-        kind = pa.struct([(grouping.field, _TEXT) for grouping in unit.groupings])
+    if chunk.groupings:
+        kind = pa.struct([(grouping.field, _TEXT) for grouping in chunk.groupings])
         columns["groups"] = pa.array([origin.groups for origin in origins], kind)
-    return pa.table(columns, metadata={b"digest": unit.digest, _READING: json.dumps(unit.reading or {})})
+    return pa.table(columns, metadata={b"digest": chunk.digest, _READING: json.dumps(chunk.reading or {})})
 
 
 class Tables:
-    """Writes one model's final tables, a unit at a time."""
+    """Writes one model's final tables, a chunk at a time."""
 
     def __init__(self, append: dict[str, _Append], token_text: Callable[[int], str] | None) -> None:
         self._append = append
         self._token_text = cache(token_text or (lambda _: None))
-        # A block can reach into the next unit, so the last block waits for the figures that follow.
-        self.open_block = Figures.concatenate([])
+        # A block can reach into the next chunk, so the last block waits for the figures that follow.
+        self.open_block = TokenTable.concatenate([])
 
-    def add(self, documents: pa.Table, in_text_order: Iterable[Figures]) -> None:
+    def add(self, documents: pa.Table, in_text_order: Iterable[TokenTable]) -> None:
         nll, tokens, size = sums = np.zeros((3, len(documents)))
-        for figures in in_text_order:
-            owners = np.searchsorted(documents["index"].to_numpy(), figures["document"])
-            sums += [
-                np.bincount(owners, figures[name], len(documents)) for name in ("nll", "tokens", "bytes")
-            ]
-            blocks = Figures.concatenate([self.open_block, figures]).compacted(by=["block"])
+        for scores in in_text_order:
+            owners = np.searchsorted(documents["index"].to_numpy(), scores["document"])
+            sums += [np.bincount(owners, scores[name], len(documents)) for name in ("nll", "tokens", "bytes")]
+            blocks = TokenTable.concatenate([self.open_block, scores]).compacted(by=["block"])
             self._append[BLOCKS](blocks.take(slice(-1)).columns)
             self.open_block = blocks.take(slice(-1, None))
             if TOKENS in self._append:
-                self._add_tokens(figures)
+                self._add_tokens(scores)
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
         listed = dict(zip(documents.column_names, documents.columns, strict=True))
@@ -84,11 +82,11 @@ class Tables:
         columns |= {"perplexity": perplexity, "bytes": size.astype(np.int64)} | listed
         self._append[DOCUMENTS](pa.table(columns, metadata={_READING: documents.schema.metadata[_READING]}))
 
-    def _add_tokens(self, figures: Figures) -> None:
-        ids, places = np.unique(figures["token"], return_inverse=True)
+    def _add_tokens(self, scores: TokenTable) -> None:
+        ids, places = np.unique(scores["token"], return_inverse=True)
         texts = pa.array(map(self._token_text, ids.tolist()), _TEXT).take(places)
-        columns = {"index": figures["document"], "logprob": 0.0 - figures["nll"], "text": texts}
-        self._append[TOKENS](figures.columns | columns)
+        columns = {"index": scores["document"], "logprob": 0.0 - scores["nll"], "text": texts}
+        self._append[TOKENS](scores.columns | columns)
 
 
 @contextmanager

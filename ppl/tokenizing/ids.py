@@ -9,9 +9,9 @@ import numpy as np
 from ppl.core.protocols import LLAMA_CPP, LM_EVAL, Rules
 from ppl.errors import PplError, option, warn
 from ppl.inputs.documents import Document
-from ppl.tokenizing.encoder import LONG_TEXT_BYTES, Encoder
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.pieces import Encoded
+from ppl.tokenizing.tokenizer import LONG_TEXT_BYTES, TextTokenizer
 
 _FIRST_EDGE = np.zeros(1, np.int32)
 
@@ -41,23 +41,26 @@ def tokenize_gradually(
     """The documents' ids, and whether they are whole. A long text at the end first comes as ever longer beginnings."""
     *earlier, last = documents
     is_long = last.kind == "text" and len(last.text) > LONG_TEXT_BYTES
-    if not is_long or (settled := _TextRules.of(tokenizer.encoder, rules)).own_bos_bytes(last):
+    if not is_long or (settled := _TextRules.of(tokenizer.loaded, rules)).own_bos_bytes(last):
         yield tokenize(documents, tokenizer, rules), True
         return
-    encoder, tokenized = tokenizer.encoder, tokenize(earlier, tokenizer, rules)
-    _check_guess(encoder, rules)
+    text_tokenizer, tokenized = tokenizer.loaded, tokenize(earlier, tokenizer, rules)
+    _check_guess(text_tokenizer, rules)
     is_markup = _is_markup(last, 0, tokenizer, rules)
-    for encoded in encoder.encode_gradually(last.text, is_markup or rules.parses_special_tokens):
+    for encoded in text_tokenizer.encode_gradually(last.text, is_markup or rules.parses_special_tokens):
         is_whole = not len(encoded.ids) or encoded.ends[-1] == len(last.text)
-        yield [*tokenized, _check_prefix(_text(last, encoded, encoder, settled, is_markup))], bool(is_whole)
+        yield (
+            [*tokenized, _check_prefix(_text(last, encoded, text_tokenizer, settled, is_markup))],
+            bool(is_whole),
+        )
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
     if any(document.text for document in documents):
-        _check_guess(tokenizer.encoder, rules)
+        _check_guess(tokenizer.loaded, rules)
     # Documents of a kind are encoded in one call, which is much faster than a call for each.
     chats = [document.text for document in documents if document.text and document.kind == "chat"]
-    markups = iter(tokenizer.encoder.encode(chats, parse_special=True) if chats else [])
+    markups = iter(tokenizer.loaded.encode(chats, parse_special=True) if chats else [])
     plain = [document for document in documents if document.text and document.kind != "chat"]
     texts = iter(_texts(plain, tokenizer, rules) if plain else [])
 
@@ -68,30 +71,33 @@ def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Ru
             given = Tokenized(document, document.ids, mask=document.mask, prefix=tokenizer.prefix)
             return _with_own_bos(given, tokenizer.bos, rules)
         if document.kind == "chat":
-            encoder, literals = tokenizer.encoder, () if rules.parses_special_tokens else document.literals
-            encoded = _with_literals(document.text, next(markups), literals, encoder)
-            return _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules)
+            text_tokenizer, literals = (
+                tokenizer.loaded,
+                () if rules.parses_special_tokens else document.literals,
+            )
+            encoded = _with_literals(document.text, next(markups), literals, text_tokenizer)
+            return _with_own_bos(_marked(document, text_tokenizer, encoded), text_tokenizer.bos, rules)
         return next(texts)
 
     return [_check_prefix(tokenized(document)) for document in documents]
 
 
-def takes_bos(encoder: Encoder, rules: Rules) -> bool:
+def takes_bos(tokenizer: TextTokenizer, rules: Rules) -> bool:
     """Whether the model expects a BOS before a plain text."""
-    return encoder.adds_bos or (rules.follows_template and encoder.has_bos_in_template)
+    return tokenizer.adds_bos or (rules.follows_template and tokenizer.has_bos_in_template)
 
 
-def text_prefix(encoder: Encoder, rules: Rules) -> int | None:
+def text_prefix(tokenizer: TextTokenizer, rules: Rules) -> int | None:
     """The prefix token of a text. lm-eval goes by the tokenizer's names, and not by what it puts first."""
     if rules.protocol is not LM_EVAL:
-        return encoder.prefix
-    named = encoder.tokenizer
+        return tokenizer.prefix
+    named = tokenizer.hf
     return named.eos_token_id if named.bos_token_id is None else named.bos_token_id
 
 
-def added_tokens(encoder: Encoder, rules: Rules) -> tuple[list[int], list[int]]:
+def added_tokens(tokenizer: TextTokenizer, rules: Rules) -> tuple[list[int], list[int]]:
     """The tokenizer's own ids that go between the prefix and a text, and those that go after the text."""
-    before, after = ([], []) if rules.bos == "never" else encoder.added
+    before, after = ([], []) if rules.bos == "never" else tokenizer.added
     # lm-eval puts its prefix token in front of the tokenizer's own BOS.
     return before[rules.protocol is not LM_EVAL :], after if rules.protocol.calls_tokenizer else []
 
@@ -111,16 +117,16 @@ class _TextRules:
     bare_start: bytes | None
 
     @classmethod
-    def of(cls, encoder: Encoder, rules: Rules) -> "_TextRules":
-        usual, prefix = rules.bos_rule(takes_bos(encoder, rules)), text_prefix(encoder, rules)
+    def of(cls, tokenizer: TextTokenizer, rules: Rules) -> "_TextRules":
+        usual, prefix = rules.bos_rule(takes_bos(tokenizer, rules)), text_prefix(tokenizer, rules)
         text_rule = "document" if usual == "never" and rules.scores_first_token else usual
         return cls(
             rules,
             {"text": text_rule, "completion": usual},
             prefix,
-            added_tokens(encoder, rules),
-            None if rules.protocol.calls_tokenizer else encoder.spelling(encoder.bos),
-            encoder.spelling(prefix) if rules.protocol is LM_EVAL else None,
+            added_tokens(tokenizer, rules),
+            None if rules.protocol.calls_tokenizer else tokenizer.spelling(tokenizer.bos),
+            tokenizer.spelling(prefix) if rules.protocol is LM_EVAL else None,
         )
 
     def own_bos_bytes(self, document: Document) -> int:
@@ -134,20 +140,20 @@ class _TextRules:
 
 
 def _texts(documents: list[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
-    encoder = tokenizer.encoder
-    settled = _TextRules.of(encoder, rules)
+    text_tokenizer = tokenizer.loaded
+    settled = _TextRules.of(text_tokenizer, rules)
     starts = [settled.own_bos_bytes(document) for document in documents]
     readings = [_is_markup(it, start, tokenizer, rules) for it, start in zip(documents, starts, strict=True)]
     rows = list(zip(documents, starts, readings, strict=True))
     plain = [document.text for document, start, is_markup in rows if not (start or is_markup)]
     markup = [document.text for document, start, is_markup in rows if is_markup and not start]
-    encodings = iter(encoder.encode(plain, rules.parses_special_tokens))
-    markups = iter(encoder.encode(markup, parse_special=True) if markup else [])
+    encodings = iter(text_tokenizer.encode(plain, rules.parses_special_tokens))
+    markups = iter(text_tokenizer.encode(markup, parse_special=True) if markup else [])
     return [
         _text(
             document,
             None if start else next(markups if is_markup else encodings),
-            encoder,
+            text_tokenizer,
             settled,
             is_markup,
         )
@@ -157,25 +163,29 @@ def _texts(documents: list[Document], tokenizer: ModelTokenizer, rules: Rules) -
 
 def _is_markup(document: Document, start: int, tokenizer: ModelTokenizer, rules: Rules) -> bool | None:
     """None if there is nothing to decide. Any BOS of the text's own ends at `start`."""
-    if rules.finds_markup and tokenizer.encoder.spelled_special.search(document.text, start):
+    if rules.finds_markup and tokenizer.loaded.spelled_special.search(document.text, start):
         return tokenizer.is_markup(document.text)
     return None
 
 
 def _text(
-    document: Document, encoded: Encoded | None, encoder: Encoder, settled: _TextRules, is_markup: bool | None
+    document: Document,
+    encoded: Encoded | None,
+    tokenizer: TextTokenizer,
+    settled: _TextRules,
+    is_markup: bool | None,
 ) -> Tokenized:
     """`encoded` is None if the text begins with its own BOS."""
     rules, rule = settled.rules, settled.bos_rules[document.kind]
     if encoded is None:
         start = settled.own_bos_bytes(document)
         parses = is_markup or rules.parses_special_tokens
-        spelled = () if parses else encoder.spelled_special.finditer(document.text, start)
-        (whole,) = encoder.encode([document.text], parse_special=True)
-        encoded = _with_literals(document.text, whole, [match.start() for match in spelled], encoder)
-        item = _with_own_bos(_marked(document, encoder, encoded), encoder.bos, rules, rule)
+        spelled = () if parses else tokenizer.spelled_special.finditer(document.text, start)
+        (whole,) = tokenizer.encode([document.text], parse_special=True)
+        encoded = _with_literals(document.text, whole, [match.start() for match in spelled], tokenizer)
+        item = _with_own_bos(_marked(document, tokenizer, encoded), tokenizer.bos, rules, rule)
     else:
-        item = _marked(document, encoder, encoded, rule, settled.prefix)
+        item = _marked(document, tokenizer, encoded, rule, settled.prefix)
         if any(settled.added) and not (settled.bare_start and document.text.startswith(settled.bare_start)):
             item = _with_added(item, *settled.added, are_scored=rules.protocol.calls_tokenizer)
     if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
@@ -184,38 +194,38 @@ def _text(
     return _with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item
 
 
-def _check_guess(encoder: Encoder, rules: Rules) -> None:
+def _check_guess(tokenizer: TextTokenizer, rules: Rules) -> None:
     """Only the protocol that is to give llama.cpp's figure may use llama.cpp's guess."""
-    if not encoder.is_guess:
+    if not tokenizer.is_guess:
         return
-    problem = f'"{encoder.gguf_name}" does not say how its tokenizer cuts text into words'
+    problem = f'"{tokenizer.gguf_name}" does not say how its tokenizer cuts text into words'
     remedy = f"Name the original model's tokenizer with {option('tokenizer')}."
     if rules.protocol is not LLAMA_CPP:
         raise PplError(f"{problem}. {remedy}")
     warn(f"{problem}, so llama.cpp's guess is used. {remedy}")
 
 
-def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], encoder: Encoder) -> Encoded:
+def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], tokenizer: TextTokenizer) -> Encoded:
     """`whole` has every special token in the text as markup. Those at the bytes in `literals` become text."""
     if not literals:
         return whole
     # Each stretch between two tokens of markup is encoded again, as text, if it holds a literal.
     edges = np.concatenate([[0], whole.ends])
     literal = np.diff(np.searchsorted(literals, edges)) > 0
-    markup = np.flatnonzero(np.isin(whole.ids, list(encoder.special_tokens)) & ~literal)
+    markup = np.flatnonzero(np.isin(whole.ids, list(tokenizer.special_tokens)) & ~literal)
     parts = []
     for start, stop in pairwise(sorted({0, *markup, *(markup + 1), len(whole.ids)})):
         part = Encoded(whole.ids[start:stop], whole.ends[start:stop] - edges[start])
         if literal[start:stop].any():
             stretch = text[edges[start] : edges[stop]]
-            part = encoder.encode_after_special(stretch) if start else encoder.encode([stretch])[0]
+            part = tokenizer.encode_after_special(stretch) if start else tokenizer.encode([stretch])[0]
         parts.append((part.ids, part.ends + edges[start]))
     return Encoded(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
 def _marked(
     document: Document,
-    encoder: Encoder,
+    tokenizer: TextTokenizer,
     encoded: Encoded,
     bos_rule: str | None = None,
     prefix: int | None = None,
@@ -225,11 +235,11 @@ def _marked(
     if document.kind != "text":
         mask = np.zeros(len(encoded.ids), bool)
         for span in document.spans:
-            start, stop = (encoder.tokens_before(document.text, encoded, at) for at in span)
+            start, stop = (tokenizer.tokens_before(document.text, encoded, at) for at in span)
             mask[start:stop] = True
     edges = np.concatenate((_FIRST_EDGE, encoded.ends))
     return Tokenized(
-        document, encoded.ids, edges, mask, bos_rule, encoder.prefix if prefix is None else prefix
+        document, encoded.ids, edges, mask, bos_rule, tokenizer.prefix if prefix is None else prefix
     )
 
 
@@ -277,13 +287,15 @@ def was_misread_in_format_1(document: Document, tokenizer: ModelTokenizer, rules
     """Whether the release that wrote run folders of format 1 may have given this document other ids."""
     if not document.text:
         return False
-    encoder = tokenizer.encoder
-    starts = filter(None, map(encoder.spelling, (encoder.bos, text_prefix(encoder, rules))))
-    takes_prefix = rules.bos_rule(encoder.adds_bos) != "never"
+    text_tokenizer = tokenizer.loaded
+    starts = filter(
+        None, map(text_tokenizer.spelling, (text_tokenizer.bos, text_prefix(text_tokenizer, rules)))
+    )
+    takes_prefix = rules.bos_rule(text_tokenizer.adds_bos) != "never"
     if document.literals or (
         document.kind != "chat" and takes_prefix and document.text.startswith(tuple(starts))
     ):
         # It encoded the stretch after a special token as if a text began there.
-        alone, after = encoder.encode([b"a"])[0], encoder.encode_after_special(b"a")
+        alone, after = text_tokenizer.encode([b"a"])[0], text_tokenizer.encode_after_special(b"a")
         return rules.protocol.calls_tokenizer or alone.ids.tolist() != after.ids.tolist()
     return False

@@ -18,17 +18,17 @@ from ppl.errors import PplError, first_line, option
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
 from ppl.tokenizing.chat import ChatTemplate
-from ppl.tokenizing.encoder import Encoder
 from ppl.tokenizing.gguf import lacks_pre_tokenizer, tokenizer_of
 from ppl.tokenizing.markup import markup_pattern
 from ppl.tokenizing.saved_rules import with_saved_rules
+from ppl.tokenizing.tokenizer import TextTokenizer
 
 
 @dataclass(frozen=True)
 class ModelTokenizer:
     """A model's tokenizer. Token ids need none, so a checkpoint's is loaded only when it is asked for."""
 
-    source: Encoder | Checkpoint | Origin | None
+    source: TextTokenizer | Checkpoint | Origin | None
     # The BOS and the prefix token of documents that come as token ids.
     bos: int | None = None
     prefix: int | None = None
@@ -36,31 +36,29 @@ class ModelTokenizer:
     chat_template: str | None = None
 
     @classmethod
-    def of(cls, encoder: Encoder) -> "ModelTokenizer":
-        return cls(encoder, encoder.bos, encoder.prefix)
+    def of(cls, tokenizer: TextTokenizer) -> "ModelTokenizer":
+        return cls(tokenizer, tokenizer.bos, tokenizer.prefix)
 
     @cached_property
-    def encoder(self) -> Encoder:
+    def loaded(self) -> TextTokenizer:
         if self.source is None:
             raise PplError(
                 f"This model has no tokenizer to read text with. Pass {option('tokenizer')}, or give token ids."
             )
         if isinstance(self.source, Origin):
-            return _encoder_of_live_model(self.source)
-        return self.source if isinstance(self.source, Encoder) else load_encoder(self.source)
+            return _tokenizer_of_live_model(self.source)
+        return self.source if isinstance(self.source, TextTokenizer) else load_tokenizer(self.source)
 
     @cached_property
-    def encoder_if_any(self) -> Encoder | None:
+    def loaded_if_any(self) -> TextTokenizer | None:
         try:
-            return self.encoder
+            return self.loaded
         except PplError:
             return None
 
     @cached_property
     def _chat(self) -> ChatTemplate:
-        return ChatTemplate(
-            self.encoder.tokenizer, list(self.encoder.special_tokens.values()), self.chat_template
-        )
+        return ChatTemplate(self.loaded.hf, list(self.loaded.special_tokens.values()), self.chat_template)
 
     def chat_document(self, index: int, chat: Chat, id: str | None) -> Document:
         return self._chat.document(index, chat, id)
@@ -73,7 +71,7 @@ class ModelTokenizer:
     def _markup(self) -> re.Pattern[bytes] | None:
         # A template that is missing or broken has written nothing.
         with suppress(PplError):
-            return markup_pattern(self._chat.render_trial, self.encoder.spelling(self.encoder.bos) or b"")
+            return markup_pattern(self._chat.render_trial, self.loaded.spelling(self.loaded.bos) or b"")
         return None
 
 
@@ -93,16 +91,16 @@ def load_chat_template(given: str | os.PathLike[str] | None) -> str | None:
     return template
 
 
-def load_encoder(checkpoint: Checkpoint) -> Encoder:
+def load_tokenizer(checkpoint: Checkpoint) -> TextTokenizer:
     """The tokenizer saved with a model. An adapter that has none takes its base's."""
     with checkpoint.explaining_errors("tokenizer"):
         if checkpoint.is_gguf:
             file = checkpoint.read_gguf()
-            encoder = Encoder.of(tokenizer_of(file))
-            encoder.gguf_name, encoder.is_guess = file.name, lacks_pre_tokenizer(file)
-            return encoder
+            text_tokenizer = TextTokenizer.of(tokenizer_of(file))
+            text_tokenizer.gguf_name, text_tokenizer.is_guess = file.name, lacks_pre_tokenizer(file)
+            return text_tokenizer
         if checkpoint.is_adapter("tokenizer") and not _has_tokenizer(checkpoint):
-            return load_encoder(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
+            return load_tokenizer(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
         source, keywords = checkpoint.locate()
         # With mistral-common installed, a tekken.json would otherwise give a tokenizer without offsets.
         tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -121,22 +119,24 @@ def load_encoder(checkpoint: Checkpoint) -> Encoder:
         # A class that comes with the model is its publisher's word too.
         is_own_code = type(tokenizer).__module__.startswith("transformers_modules.")
         if is_own_code or (saved := checkpoint.file("tokenizer.json")) is None:
-            return Encoder.of(tokenizer)
+            return TextTokenizer.of(tokenizer)
         config = checkpoint.file("config.json")
         model_type = "" if config is None else json.loads(config.read_bytes()).get("model_type", "")
-        return with_saved_rules(Encoder.of(tokenizer), saved, model_type)
+        return with_saved_rules(TextTokenizer.of(tokenizer), saved, model_type)
 
 
-def _encoder_of_live_model(origin: Origin) -> Encoder:
+def _tokenizer_of_live_model(origin: Origin) -> TextTokenizer:
     # A revision that the caller names settles it.
     candidates = [] if origin.named.revision else origin.candidates()
-    encoders = [encoder for each in candidates if (encoder := ModelTokenizer(each).encoder_if_any)]
-    if any((each.digest, each.added) != (encoders[0].digest, encoders[0].added) for each in encoders[1:]):
+    tokenizers = [tokenizer for each in candidates if (tokenizer := ModelTokenizer(each).loaded_if_any)]
+    if any(
+        (each.digest, each.added) != (tokenizers[0].digest, tokenizers[0].added) for each in tokenizers[1:]
+    ):
         raise PplError(
             f'"{origin.named.name}" has revisions or subfolders with different tokenizers, and a live model does '
             f"not say which it came from. Pass its own with {option('tokenizer')}."
         )
-    return encoders[0] if encoders else load_encoder(origin.named)
+    return tokenizers[0] if tokenizers else load_tokenizer(origin.named)
 
 
 def _has_tokenizer(checkpoint: Checkpoint) -> bool:

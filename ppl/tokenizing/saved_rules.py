@@ -10,23 +10,23 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ppl.tokenizing.encoder import Encoder, RustEncoder
 from ppl.tokenizing.gguf import TEKKEN_PATTERN
+from ppl.tokenizing.tokenizer import FastTokenizer, TextTokenizer
 
 _MISTRAL_FAMILIES = ("mistral", "ministral", "pixtral", "voxtral")
 _LEAST_TEKKEN_VOCABULARY = 100_000
 
 
-def with_saved_rules(rebuilt: Encoder, file: Path, model_type: str) -> Encoder:
+def with_saved_rules(rebuilt: TextTokenizer, file: Path, model_type: str) -> TextTokenizer:
     """`rebuilt` itself if it has the file's rules, so that it keeps the digest of the same tokenizer passed live."""
-    tokenizer, saved = rebuilt.tokenizer, Tokenizer.from_file(str(file))
+    tokenizer, saved = rebuilt.hf, Tokenizer.from_file(str(file))
     _correct_mistral_pattern(saved, model_type)
     # tokenizer_config.json may add tokens that the file lacks.
     saved.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
-    if isinstance(rebuilt, RustEncoder) and _have_same_rules(saved, tokenizer.backend_tokenizer):
+    if isinstance(rebuilt, FastTokenizer) and _have_same_rules(saved, tokenizer.backend_tokenizer):
         return rebuilt
     roles = {name: token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
-    corrected = Encoder.of(
+    corrected = TextTokenizer.of(
         PreTrainedTokenizerFast(tokenizer_object=saved, chat_template=tokenizer.chat_template, **roles)
     )
     corrected.rebuilt = rebuilt

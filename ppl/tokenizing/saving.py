@@ -6,17 +6,17 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerFast
 
 from ppl.checkpoints.locating import Checkpoint
-from ppl.tokenizing.encoder import Encoder, RustEncoder
-from ppl.tokenizing.loading import load_encoder
+from ppl.tokenizing.loading import load_tokenizer
+from ppl.tokenizing.tokenizer import FastTokenizer, TextTokenizer
 
 _DEFINITION = "tokenizer.json"
 _SETTINGS = "settings.json"
 
 
-def save_encoder(encoder: Encoder, folder: Path) -> None:
+def save_tokenizer(text_tokenizer: TextTokenizer, folder: Path) -> None:
     """A fast tokenizer is saved without its class, which would build it anew and might be the model's own code."""
-    tokenizer = encoder.tokenizer
-    if not isinstance(encoder, RustEncoder):
+    tokenizer = text_tokenizer.hf
+    if not isinstance(text_tokenizer, FastTokenizer):
         tokenizer.save_pretrained(folder)
         return
     tokenizer.backend_tokenizer.save(str(folder / _DEFINITION), pretty=False)
@@ -24,10 +24,10 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
     (folder / _SETTINGS).write_text(json.dumps(settings))
 
 
-def saved_encoder(folder: Path, trust_remote_code: bool) -> Encoder:
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> TextTokenizer:
     if not (folder / _SETTINGS).exists():
-        return load_encoder(Checkpoint(str(folder.absolute()), None, trust_remote_code))
+        return load_tokenizer(Checkpoint(str(folder.absolute()), None, trust_remote_code))
     settings = json.loads((folder / _SETTINGS).read_bytes())
     # Only these: transformers takes other keywords for files to read.
     known = {name: value for name, value in settings.items() if name.endswith(("_token", "chat_template"))}
-    return Encoder.of(PreTrainedTokenizerFast(tokenizer_file=str(folder / _DEFINITION), **known))
+    return TextTokenizer.of(PreTrainedTokenizerFast(tokenizer_file=str(folder / _DEFINITION), **known))

@@ -12,7 +12,7 @@ import pytest
 import ppl
 from ppl.cli import main
 from ppl.inputs.readers import limits
-from ppl.tokenizing.encoder import LONG_TEXT_BYTES, RustEncoder
+from ppl.tokenizing.tokenizer import LONG_TEXT_BYTES, FastTokenizer
 from tests import processes, tiny
 from tests.storage.corpus import Batches
 
@@ -122,18 +122,18 @@ def test_lack_of_memory_for_a_document_gets_a_message():
 
 
 def test_ctrl_c_ends_the_tokenizing_of_a_huge_document(monkeypatch):
-    pieces_done, interrupted, encode = [], threading.Event(), RustEncoder._in_one_call
+    pieces_done, interrupted, encode = [], threading.Event(), FastTokenizer._in_one_call
 
-    def counting(encoder, backend, texts):
+    def counting(tokenizer, backend, texts):
         if any(len(text) > 100 for text in texts):
             pieces_done.append(interrupted.wait(processes.PATIENCE))
-        return encode(encoder, backend, texts)
+        return encode(tokenizer, backend, texts)
 
     def interrupt(_):
         raise KeyboardInterrupt
 
     scorer = ppl.Scorer(tiny.model(), tiny.tokenizer())
-    monkeypatch.setattr(RustEncoder, "_in_one_call", counting)
+    monkeypatch.setattr(FastTokenizer, "_in_one_call", counting)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     with Batches(interrupt), pytest.raises(KeyboardInterrupt):
         scorer.score([*["the river"] * 64, "the river " * LONG_TEXT_BYTES])

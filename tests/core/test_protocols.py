@@ -69,7 +69,7 @@ def test_lm_eval_predicts_a_whole_window_at_a_time(tokenizer):
     ],
 )
 def test_default_windows(protocol, context, window):
-    assert ppl.Scorer(tiny.model(context=context), protocol=protocol).track.rules.window == window
+    assert ppl.Scorer(tiny.model(context=context), protocol=protocol).run.rules.window == window
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_more_passes_make_no_more_waits(saved, job):
     """The clock stands still, so results come back once. Each size of batch has one spot check besides."""
     runs = []
     # Cheap passes, so that these few short items share their prefixes.
-    cheap = mock.patch("ppl.scoring.plans.pass_tokens", return_value=8)
+    cheap = mock.patch("ppl.scoring.schedule.pass_tokens", return_value=8)
     for count in (12, 24):
         with simulated.running() as machine, clock(lambda: 0.0), cheap:
             JOBS[job](saved, count, batch_tokens=300 if "choose" in job else 64)
@@ -55,7 +55,7 @@ def test_more_passes_make_no_more_waits(saved, job):
 def test_forks_of_a_sliding_cache_make_no_waits(saved):
     """Here every item has a prefix of its own, and so a new cache."""
     items = [{"prompt": tiny.prose(40, seed), "choices": [" cold a", " warm river"]} for seed in range(8)]
-    with simulated.running() as machine, mock.patch("ppl.scoring.plans.pass_tokens", return_value=8):
+    with simulated.running() as machine, mock.patch("ppl.scoring.schedule.pass_tokens", return_value=8):
         scorer = ppl.Scorer(saved / "sliding", batch_tokens=300)
         scorer.choose(items)
         machine.waits.clear()
@@ -155,7 +155,7 @@ def like_hellaswag(count):
 @pytest.mark.parametrize("may_pack", [True, False])
 def test_items_like_hellaswags_take_passes_of_8000_tokens_and_share_only_where_it_pays(may_pack):
     items = like_hellaswag(600)
-    with mock.patch("ppl.model.continuing.longest_packed", return_value=512 * may_pack):
+    with mock.patch("ppl.model.prefill.longest_packed", return_value=512 * may_pack):
         shared, whole = (
             passes(gemma_270m, lambda scorer: scorer.choose(items), share_prefixes=shares)
             for shares in (True, False)

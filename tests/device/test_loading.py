@@ -204,5 +204,5 @@ def test_a_prefix_is_shared_on_mps():
         scorer = ppl.Scorer(tiny.model(context=512).to("mps"), bos="never")
         with reference.body_inputs(scorer.model.module) as shapes:
             scorer.score(texts)
-    assert scorer.model.continuer.fault is None
+    assert scorer.model.prefiller.fault is None
     assert sum(rows * width for rows, width in shapes) < sum(map(len, texts)) / 5

@@ -179,7 +179,7 @@ def test_what_cannot_work_is_refused_before_any_row_is_asked_for(paths, flags, m
 
 def documents(source):
     corpus = Corpus(source, PROTOCOLS["sliding"], chat=None, vocabulary=100)
-    return [document.text for unit in corpus.units() for document in unit.documents], corpus.skipped_rows
+    return [document.text for chunk in corpus.chunks() for document in chunk.documents], corpus.skipped_rows
 
 
 def test_a_lone_surrogate_stops_the_corpus_or_is_skipped_and_counted():

@@ -8,7 +8,7 @@ import torch
 
 from ppl.analysis.collector import Collector
 from ppl.api.flow import flow, started, to_end
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 # Close enough in length for the batcher to pad them into one batch.
 LENGTHS = (24, 21, 17, 12)
@@ -63,12 +63,12 @@ def own_nll(model, texts):
 
 def our_nll(scorer, texts):
     """The same from the flow itself. The public `tokens` would not batch documents."""
-    recorder, track = Recorder(), scorer.track
-    with started(track.corpus(texts), [track]) as job:
+    recorder, run = Recorder(), scorer.run
+    with started(run.corpus(texts), [run]) as job:
         (result,) = to_end(flow(job, [recorder])).results()
-    figures = Figures.concatenate([scored.figures for scored in recorder.scored]).of_model(0)
-    assert math.isclose(result.nll, figures["nll"].sum())
-    return figures["nll"][np.lexsort((figures["position"], figures["document"]))]
+    scores = TokenTable.concatenate([scored.scores for scored in recorder.scored]).of_model(0)
+    assert math.isclose(result.nll, scores["nll"].sum())
+    return scores["nll"][np.lexsort((scores["position"], scores["document"]))]
 
 
 class Recorder(Collector):

@@ -24,7 +24,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import ppl
-from ppl.model.continuing import WRONG_FROM_CACHE
+from ppl.model.prefill import WRONG_FROM_CACHE
 from tests.model import architectures, reference
 
 TOLERANCE = 1e-4
@@ -48,7 +48,7 @@ def judge(model, from_disk=False):
     """Short documents of unequal length in one batch, then two that fill the window, then some that begin alike."""
     try:
         scorer = _reloaded(model) if from_disk else ppl.Scorer(model, bos="never")
-        window = min(scorer.track.rules.window, _LONGEST)
+        window = min(scorer.run.rules.window, _LONGEST)
         texts = reference.documents((window, window - 5, *reference.LENGTHS))
         error = reference.largest_error(scorer, model, texts)
         sharing_error, shares = _with_shared_prefixes(scorer, model)
@@ -61,7 +61,7 @@ def judge(model, from_disk=False):
     if (leak := _leak(model)) > 10 * TOLERANCE:
         return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
     detail = "" if scorer.model.can_batch else "one window at a time"
-    packs = shares and scorer.model.continuer.longest_packed > 0
+    packs = shares and scorer.model.prefiller.longest_packed > 0
     return Outcome(scorer.model.path.name, detail, max(error, sharing_error), shares, packs)
 
 
@@ -71,10 +71,10 @@ def _with_shared_prefixes(scorer, model):
     A model that reads packed rows does so without a cache, then after a cached header, and then forks alone.
     """
     found = [_sharing_error(scorer, model)]
-    if scorer.model.continuer.longest_packed:
-        scorer.track.batcher.budget = 150
+    if scorer.model.prefiller.longest_packed:
+        scorer.run.budget.tokens = 150
         found.append(_sharing_error(scorer, model))
-        with mock.patch("ppl.model.continuing.longest_packed", return_value=0):
+        with mock.patch("ppl.model.prefill.longest_packed", return_value=0):
             found.append(_sharing_error(scorer, model))
     return max(error for error, _ in found), found[0][1]
 

@@ -49,7 +49,7 @@ def test_heads_are_ungrouped_where_no_fused_kernel_takes_them(
     """The model stays on the CPU, and is only borrowed as it would be on `device`."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     model = grouped_model().to(dtype)
-    with SeenAttention() as during, live.borrowed(model, torch.device(device), without_adapter=False):
+    with SeenAttention() as during, live.eval_mode(model, torch.device(device), without_adapter=False):
         found = model(IDS).logits
     with SeenAttention() as afterwards:
         expected = model(IDS).logits

@@ -29,7 +29,7 @@ def llama(context=32, **rope):
 )
 def test_scaling_widens_the_context_and_a_window_past_it_runs_with_a_warning(settings, widest):
     model, texts = llama(**settings), reference.documents((80,))
-    assert ppl.Scorer(model, window=widest).track.rules.window == widest
+    assert ppl.Scorer(model, window=widest).run.rules.window == widest
     with pytest.warns(ppl.PplWarning, match=rf"context \({widest} tokens\).*`window`"):
         scorer = ppl.Scorer(model, window=80)
     assert reference.largest_error(scorer, model, texts) < 1e-4

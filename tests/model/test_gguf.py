@@ -15,7 +15,7 @@ import ppl
 from benchmarks.suites import gguf_file, llama_cpp
 from ppl.checkpoints.locating import Checkpoint
 from ppl.cli.commands import app
-from ppl.tokenizing.loading import load_encoder
+from ppl.tokenizing.loading import load_tokenizer
 from tests import tiny
 from tests.model import architectures, reference
 from tests.storage.corpus import watched
@@ -202,7 +202,7 @@ SENTENCEPIECE = {
 
 
 def tokenizer_with(keys, folder):
-    return load_encoder(Checkpoint(str(write(folder / "tiny.gguf", keys=keys)))).tokenizer
+    return load_tokenizer(Checkpoint(str(write(folder / "tiny.gguf", keys=keys)))).hf
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ppl
-from ppl.model import float32, paths
+from ppl.model import float32, heads
 from tests import tiny
 from tests.model import architectures, reference
 from tests.model.shrinking import VOCABULARY
@@ -86,7 +86,7 @@ def test_any_scale_softcap_and_slice_is_fused(scale, cap, width, lengths):
 
 @pytest.mark.parametrize("name", ["capped, then scaled", "a forbidden token", "a running mean"])
 def test_every_path_gives_the_same_statistics(name, monkeypatch):
-    monkeypatch.setattr(paths, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(heads, "_CHUNK_LOGITS", 1)
     model, (ids,) = with_tail(TAILS[name][1]), reference.documents((40,))
     logits = reference.own_logits(model, ids)
     tokens = ppl.Scorer(model).tokens(ids)
@@ -112,7 +112,7 @@ def test_any_two_paths_give_the_kl_divergence(name):
 
 def test_a_replay_never_holds_a_batchs_logits(monkeypatch):
     vocabulary, rows = 20_000, 100
-    monkeypatch.setattr(paths, "_CHUNK_LOGITS", rows * vocabulary)
+    monkeypatch.setattr(heads, "_CHUNK_LOGITS", rows * vocabulary)
     model = architectures.build("llama", vocab_size=vocabulary)
     model.lm_head.register_forward_hook(lambda _, __, outputs: outputs.clamp(max=20))
     scorer, texts = ppl.Scorer(model), reference.documents([128] * 8)
@@ -205,8 +205,8 @@ def test_a_noisy_body_does_not_cost_the_fused_path():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_wrong_kernel_is_caught_at_load(dtype, monkeypatch):
-    right = paths.token_logprobs
-    monkeypatch.setattr(paths, "token_logprobs", lambda *given, **named: right(*given, **named) - 0.05)
+    right = heads.token_logprobs
+    monkeypatch.setattr(heads, "token_logprobs", lambda *given, **named: right(*given, **named) - 0.05)
     with pytest.raises(ppl.PplError, match="torch backend disagrees"):
         ppl.Scorer(architectures.build("llama").to(dtype))
 
@@ -219,6 +219,6 @@ def test_a_linear_layer_is_widened_block_by_block(rows, width, has_bias):
     )
     expected = hidden.double() @ weight.double().T + has_bias * bias.double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fused_logprobs.chunked.products.WIDENED_ELEMENTS", 56)
+        patch.setattr("fused_logprobs.chunked.matmuls.WIDENED_ELEMENTS", 56)
         actual = float32.linear(hidden, weight, bias if has_bias else None)
     assert torch.allclose(actual.double(), expected, atol=1e-5)

@@ -9,9 +9,9 @@ import torch
 import ppl
 from ppl.api.loading import load
 from ppl.core.options import Options
-from ppl.model import float32, paths
+from ppl.model import float32, heads
 from ppl.model.identity import identity
-from ppl.scoring.track import Track
+from ppl.scoring.run import Run
 from tests.model import architectures, reference
 from tests.model.state import snapshot
 
@@ -63,7 +63,7 @@ def test_an_adapter_can_be_left_out(name):
     model, texts = adapted(name).requires_grad_(False), reference.documents()
     before, expected = snapshot(model)["parameters"], reference.own_nll(model, texts)
     scorer = ppl.Scorer(model)
-    scorer.track = Track.of([load(model, None, Options(), without_adapter=True)], Options())
+    scorer.run = Run.of([load(model, None, Options(), without_adapter=True)], Options())
     assert reference.largest_error(scorer, architectures.build("llama")) < 1e-4
     assert snapshot(model)["parameters"] == before
     assert (reference.own_nll(model, texts) == expected).all()
@@ -121,7 +121,7 @@ def test_an_offloaded_head_is_not_read_again_for_each_chunk_of_rows(body, tmp_pa
     whole, texts = architectures.build("gemma2"), reference.documents((40, 40))
     model = dispatch_model(copy.deepcopy(whole), {"model": body, "lm_head": "disk"}, offload_dir=tmp_path)
     scorer, weights = ppl.Scorer(model), []
-    monkeypatch.setattr(paths, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(heads, "_CHUNK_LOGITS", 1)
     right = float32.linear
     monkeypatch.setattr(float32, "linear", lambda *given: weights.append(given[1]) or right(*given))
     assert reference.largest_error(scorer, whole, texts) < 1e-4

@@ -95,7 +95,7 @@ def test_the_callers_default_device_is_ignored():
 @pytest.mark.parametrize("others", [[], [SDPBackend.FLASH_ATTENTION]])
 def test_cudnn_attention_is_off_on_a_gpu_unless_the_caller_has_ruled_flash_attention_out(others):
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *others]):
-        with live.borrowed(nn.Identity(), torch.device("cuda"), without_adapter=False):
+        with live.eval_mode(nn.Identity(), torch.device("cuda"), without_adapter=False):
             assert torch.backends.cuda.cudnn_sdp_enabled() == (not others)
         assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ppl
+from ppl.model.heads import LogitsHead
 from ppl.model.mass import log_mass
-from ppl.model.paths import LogitsPath
 from tests import tiny
 from tests.model.architectures import build
 
@@ -41,7 +41,7 @@ def test_the_mass_is_that_of_the_models_own_logits(make, backend):
     path, states = checked.path, checked.states
     assert path.name == "fused"
     if backend == "logits":
-        path, states = LogitsPath(path.width, "torch"), checked.forward.logits
+        path, states = LogitsHead(path.width, "torch"), checked.forward.logits
     ids, is_member = IDS.to(model.device), torch.arange(path.width) % 3 != 1
     logprobs = model(ids).logits[0].double().log_softmax(-1)
     expected = logprobs.cpu()[:, is_member].logsumexp(-1)

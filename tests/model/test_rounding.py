@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ppl
-from ppl.model import continuing
+from ppl.model import prefill
 from tests.model import architectures, reference
 
 TASK = reference.branching()
@@ -30,14 +30,14 @@ EVERY_MODEL = pytest.mark.parametrize("make", [with_an_offset, pytest.param(pyth
 
 @pytest.fixture
 def forks_only(monkeypatch):
-    monkeypatch.setattr(continuing, "longest_packed", lambda model: 0)
+    monkeypatch.setattr(prefill, "longest_packed", lambda model: 0)
 
 
 def fault_after_sharing(model):
     scorer = ppl.Scorer(model, bos="never")
     with warnings.catch_warnings(action="ignore"), reference.body_inputs(model) as shapes:
         scorer.score(TASK)
-    fault = scorer.model.continuer.fault
+    fault = scorer.model.prefiller.fault
     assert fault or sum(rows * width for rows, width in shapes) < sum(map(len, TASK)) / 2
     return fault
 
@@ -46,9 +46,9 @@ def fault_after_sharing(model):
 @pytest.mark.usefixtures("forks_only")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_sound_cache_passes_and_one_with_its_rows_mixed_up_does_not(make, dtype, monkeypatch):
-    model, forked = make(dtype), continuing.forked
+    model, forked = make(dtype), prefill.forked
     assert fault_after_sharing(model) is None
-    monkeypatch.setattr(continuing, "forked", lambda cache, rows: forked(cache, 0 * rows))
+    monkeypatch.setattr(prefill, "forked", lambda cache, rows: forked(cache, 0 * rows))
     assert "logits differ" in fault_after_sharing(model)
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 from torch.profiler import profile
 
 import ppl
-from fused_logprobs.chunked import contest, onednn
+from fused_logprobs.chunked import autotuning, onednn
 from ppl.model import cpu_attention, shortcuts
 from tests.model import architectures, reference
 
@@ -24,7 +24,7 @@ def at_any_size_on_any_cpu():
         patch.setattr(cpu_attention, "QUERY_BLOCK", 4)
         patch.setattr(cpu_attention, "CAUSAL_BLOCK", 24)
         patch.setattr(cpu_attention, "LEAST_QUERIES", 1)
-        patch.setattr(contest.Contest, "rival_wins", lambda _: True)
+        patch.setattr(autotuning.Autotuner, "rival_wins", lambda _: True)
         yield
 
 
@@ -109,7 +109,7 @@ def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
 
 
 def test_a_layer_stays_with_pytorch_where_onednn_is_no_faster(monkeypatch):
-    monkeypatch.setattr(contest.Contest, "rival_wins", lambda _: False)
+    monkeypatch.setattr(autotuning.Autotuner, "rival_wins", lambda _: False)
     model = ppl.Scorer(architectures.build("gpt2")).model
     assert with_onednn_calls(lambda: model.states(torch.tensor(reference.documents((8,)))))[1] == 0
 

@@ -1,4 +1,4 @@
-"""Print the facts of a product that uses plain TF32, has too few registers and is not pipelined."""
+"""Print the facts of a matmul that uses plain TF32, has too few registers and is not pipelined."""
 
 import json
 from dataclasses import asdict

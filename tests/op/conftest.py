@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fused_logprobs.chunked import blocks, contest, onednn
+from fused_logprobs.chunked import autotuning, blocks, onednn
 from fused_logprobs.gpu import cards
 from tests.op.support import Backend
 
@@ -17,7 +17,7 @@ def backend(request, monkeypatch):
     if request.param.startswith("torch"):
         monkeypatch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
         monkeypatch.setattr(onednn, "LEAST_ROWS", 1)
-        monkeypatch.setattr(contest.Contest, "rival_wins", lambda _: request.param == "torch-onednn")
+        monkeypatch.setattr(autotuning.Autotuner, "rival_wins", lambda _: request.param == "torch-onednn")
         monkeypatch.setattr(blocks, "CPU_BLOCK", (48, 200))
         return Backend("torch", "cpu")
     if request.param == "gpu-torch":

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from fused_logprobs import token_logprobs, token_stats
-from fused_logprobs.chunked import blocks, contest, functions, onednn
+from fused_logprobs.chunked import autotuning, blocks, functions, onednn
 from tests.op.support import DTYPES, Backend, check_divergence, check_head, check_logprobs, draw
 
 CPU = Backend("torch", "cpu")
@@ -20,7 +20,7 @@ needs_onednn = pytest.mark.skipif(not onednn.is_enabled(), reason="needs oneDNN"
 def favour_onednn(patch, favoured=True):
     patch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
     patch.setattr(onednn, "LEAST_ROWS", 1)
-    patch.setattr(contest.Contest, "rival_wins", lambda _: favoured)
+    patch.setattr(autotuning.Autotuner, "rival_wins", lambda _: favoured)
 
 
 @given(
@@ -83,14 +83,14 @@ def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each(monkeypatch, fun
 def race(monkeypatch):
     """Makes a contest between two calls that take given times on a fake clock, in a process that has done no work."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(contest, "time", clock)
-    monkeypatch.setattr(contest, "_work", 0)
+    monkeypatch.setattr(autotuning, "time", clock)
+    monkeypatch.setattr(autotuning, "_work", 0)
 
     def taking(seconds):
         times = itertools.chain(seconds, itertools.repeat(seconds[-1]))
         return lambda: setattr(clock, "now", clock.now + next(times))
 
-    return clock, lambda usual, rival: contest.Contest(lambda: (taking(usual), taking(rival)))
+    return clock, lambda usual, rival: autotuning.Autotuner(lambda: (taking(usual), taking(rival)))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def race(monkeypatch):
 def test_a_rival_is_chosen_only_if_it_is_clearly_faster_and_is_timed_once(race, usual, rival, rival_wins):
     clock, make = race
     choice = make(usual, rival)
-    contest.expect_work(1024, contest.LEAST_WORK)
+    autotuning.expect_work(1024, autotuning.LEAST_WORK)
     assert choice.rival_wins() is rival_wins
     spent = clock.now
     assert (choice.rival_wins(), clock.now) == (rival_wins, spent)
@@ -123,9 +123,9 @@ def test_the_ops_sample_has_a_whole_block_for_every_round_of_the_closest_contest
         shapes.append(call().shape)
         return next(seconds)
 
-    monkeypatch.setattr(contest, "_seconds", wins_every_other_round)
-    monkeypatch.setattr(contest, "_work", contest.LEAST_WORK)
-    assert contest.Contest(blocks.IN_BLOCKS.entrants).rival_wins()
+    monkeypatch.setattr(autotuning, "_seconds", wins_every_other_round)
+    monkeypatch.setattr(autotuning, "_work", autotuning.LEAST_WORK)
+    assert autotuning.Autotuner(blocks.IN_BLOCKS.candidates).rival_wins()
     assert shapes == [blocks.CPU_BLOCK] * 14
 
 
@@ -135,7 +135,7 @@ def test_the_op_times_nothing_until_its_calls_add_up_to_enough_work(race, monkey
     hidden, head, targets = draw(100, 700, 72)
     monkeypatch.setattr(blocks, "IN_BLOCKS", make([2], [1]))
     monkeypatch.setattr(onednn, "LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(contest, "LEAST_WORK", 2 * 100 * 700 * 72)
+    monkeypatch.setattr(autotuning, "LEAST_WORK", 2 * 100 * 700 * 72)
 
     def uses_onednn(rows):
         with profile() as profiler:
@@ -150,7 +150,7 @@ def test_the_op_times_nothing_until_its_calls_add_up_to_enough_work(race, monkey
 
 def test_deterministic_algorithms_leave_nothing_to_a_timing(race):
     clock, make = race
-    contest.expect_work(1024, contest.LEAST_WORK)
+    autotuning.expect_work(1024, autotuning.LEAST_WORK)
     torch.use_deterministic_algorithms(True)
     try:
         assert (make([2], [1]).rival_wins(), clock.now) == (False, 0)

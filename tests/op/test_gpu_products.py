@@ -1,4 +1,4 @@
-"""The PyTorch path on a GPU. Meta tensors show which products it asks for, and a real card checks their values."""
+"""The PyTorch path on a GPU. Meta tensors show which matmuls it asks for, and a real card checks their values."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ FLOAT32, FLOAT16, BFLOAT16 = torch.float32, torch.float16, torch.bfloat16
 
 
 class Products(TorchDispatchMode):
-    """Notes the dtypes of each product's inputs and result, and the result's size."""
+    """Notes the dtypes of each matmul's inputs and result, and the result's size."""
 
     def __init__(self):
         super().__init__()

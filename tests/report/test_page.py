@@ -9,11 +9,11 @@ import pytest
 
 import ppl
 from ppl.api.flow import flow, started, to_end
-from ppl.inputs.corpus import Unit
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.report.gathering import TrackNotes
+from ppl.report.gathering import RunNotes
 from ppl.report.page import Page
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 from tests import tiny
 from tests.model.reference import Recorder
 
@@ -68,15 +68,16 @@ def test_a_short_text_of_very_many_tokens_stays_under_5_mb(tmp_path):
 
 @pytest.mark.parametrize("models", [1, 2])
 def test_the_pages_memory_does_not_grow_with_the_corpus(models):
-    notes, random, count = TrackNotes(models, True, None), np.random.default_rng(0), 20_000
+    notes, random, count = RunNotes(models, True, None), np.random.default_rng(0), 20_000
     at, sizes = np.arange(count), []
     for number in range(30):
-        unit = Unit(number, [Document(number, "text", b"word" * count)], 4 * count * number, 4 * count, "")
+        chunk = Chunk(number, [Document(number, "text", b"word" * count)], 4 * count * number, 4 * count, "")
         columns = {"window": at // 500, "document": at * 0 + number, "position": at, "offset": 4 * at}
         columns |= {"bytes": at * 0 + 4, "context": at % 500 + 1, "token": at % 7}
         each = at.repeat(models).reshape(count, models)
         notes.add(
-            unit, Figures(columns | {"nll": random.exponential(3, each.shape), "rank": each, "argmax": each})
+            chunk,
+            TokenTable(columns | {"nll": random.exponential(3, each.shape), "rank": each, "argmax": each}),
         )
         sizes.append(len(pickle.dumps(notes)))
     assert max(sizes) < min(1.1 * sizes[0], 300_000)
@@ -86,10 +87,10 @@ def replayed(recorded, sums, collector, processes, random):
     """The windows are dealt at random to processes, whose collectors are then pickled and merged."""
     first, *others = collectors = [pickle.loads(pickle.dumps(collector)) for _ in range(processes)]
     for at in random.permutation(len(recorded)):
-        figures = recorded[at].figures
+        figures = recorded[at].scores
         owners = random.integers(processes, size=figures["window"].max() + 1)[figures["window"]]
         for owner in np.unique(owners):
-            collectors[owner].add(replace(recorded[at], figures=figures.take(owners == owner)))
+            collectors[owner].add(replace(recorded[at], scores=figures.take(owners == owner)))
     for each in collectors:
         each.add_documents(sums)
     for other in others:
@@ -102,20 +103,20 @@ def replayed(recorded, sums, collector, processes, random):
 def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypatch, kind, words):
     monkeypatch.setattr("ppl.report.gathering.SAMPLED_PASSAGES", 20)
     base, other = (
-        replace(ppl.Scorer(model, tokenizer, bos="window", stride=64).track, statistics=True)
+        replace(ppl.Scorer(model, tokenizer, bos="window", stride=64).run, statistics=True)
         for model, tokenizer in ((tiny.model(0), tiny.tokenizer()), (tiny.model(1), tiny.tokenizer(280)))
     )
     pair = replace(base, loaded=[*base.loaded, *other.loaded])
-    tracks = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
+    runs = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
     path, random, recorder = tmp_path / "page.html", np.random.default_rng(0), Recorder()
     corpus = base.corpus([tiny.prose(100, 1), tiny.prose(40, 2), tiny.prose(words)])
-    with started(corpus, tracks) as job:
+    with started(corpus, runs) as job:
         steps = flow(job, [recorder], by_document=True)
         sums, results = next(steps), to_end(steps).results()
 
     pages = []
     for processes in (1, 3):
-        page = Page(path, tracks)
+        page = Page(path, runs)
         page.collector = replayed(recorder.scored, sums, page.collector, processes, random)
         page.write(
             results[0]

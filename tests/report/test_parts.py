@@ -14,7 +14,7 @@ from ppl.report.excerpts import Excerpt, Speller
 from ppl.report.groups import GroupTable
 from ppl.report.passages import passage
 from ppl.results import Result
-from ppl.scoring.figures import Figures
+from ppl.scoring.token_table import TokenTable
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
@@ -75,7 +75,7 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
         at = np.arange(len(edges) - 1)
         # Each token's loss is its size, so a cell's tokens should cost both models alike.
         columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
-        rows = Figures(columns | {"position": at, "rank": at, "argmax": at, "short_context": 0 * at})
+        rows = TokenTable(columns | {"position": at, "rank": at, "argmax": at, "short_context": 0 * at})
         readings.append(Speller(None).spelled(Excerpt(0, "", encoded, None, rows, (False, False))))
         all_edges.append(set(edges.tolist()))
     cells = passage(readings).cells

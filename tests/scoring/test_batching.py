@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl.scoring.batching import Batcher
+from ppl.scoring.batching import BatchBudget
 
 
 @given(
@@ -12,11 +12,11 @@ from ppl.scoring.batching import Batcher
 )
 def test_a_batch_keeps_to_its_budget_and_to_one_side_of_each_switch(lengths, budget, switches):
     lengths = np.sort(lengths)[::-1]
-    batch = lengths[: Batcher(budget).take(lengths, 32, switches)]
+    batch = lengths[: BatchBudget(budget).take(lengths, 32, switches)]
     assert len(batch) == 1 or 0 < len(batch) * batch.max() <= budget
     assert all(batch.max() <= switch or batch.min() > switch for switch in switches)
 
 
 @given(length=st.integers(1, 300), count=st.integers(1, 50))
 def test_inputs_of_one_length_fill_the_budget(length, count):
-    assert Batcher(length * count).take(np.full(60, length), 32) == count
+    assert BatchBudget(length * count).take(np.full(60, length), 32) == count

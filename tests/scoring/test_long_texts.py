@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ppl
 from ppl.scoring import window_table
-from ppl.tokenizing.encoder import RustEncoder
+from ppl.tokenizing.tokenizer import FastTokenizer
 from tests import processes, tiny
 from tests.storage.corpus import Batches, interrupted, watched
 
@@ -19,21 +19,21 @@ MODEL, TEXT = tiny.model(), tiny.prose(3000)
 
 def in_stages(patch):
     patch.setattr("ppl.tokenizing.ids.LONG_TEXT_BYTES", 1000)
-    patch.setattr("ppl.tokenizing.encoder.LONG_TEXT_BYTES", 1000)
+    patch.setattr("ppl.tokenizing.tokenizer.LONG_TEXT_BYTES", 1000)
     patch.setattr("ppl.tokenizing.pieces.PIECE_BYTES", 512)
     patch.setattr("os.cpu_count", lambda: 1)
 
 
 def test_the_first_batch_comes_before_the_text_is_all_tokenized(monkeypatch):
     in_stages(monkeypatch)
-    has_begun, encode = threading.Event(), RustEncoder._in_one_call
+    has_begun, encode = threading.Event(), FastTokenizer._in_one_call
 
-    def with_the_end_held_back(encoder, backend, texts):
+    def with_the_end_held_back(tokenizer, backend, texts):
         assert not any(b"THE END" in text for text in texts) or has_begun.wait(processes.PATIENCE / 10)
-        return encode(encoder, backend, texts)
+        return encode(tokenizer, backend, texts)
 
     scorer = ppl.Scorer(MODEL, tiny.tokenizer())
-    monkeypatch.setattr(RustEncoder, "_in_one_call", with_the_end_held_back)
+    monkeypatch.setattr(FastTokenizer, "_in_one_call", with_the_end_held_back)
     with Batches(lambda _: has_begun.set()):
         result = scorer.score(TEXT + " THE END")
     nll, tokens = tiny.plain_sliding(MODEL, tiny.tokenizer()(TEXT + " THE END").input_ids, 64, 32)

@@ -15,7 +15,7 @@ from tests.analysis.outcomes import assert_same
 from tests.storage.corpus import TEXTS, Batches, assert_whole, expected, interrupted, scorer
 
 LONG = tiny.prose(2000)
-# Of one size, so that whole units go to a process.
+# Of one size, so that whole chunks go to a process.
 EVEN = [[1 + row % 300, 1 + row * 7 % 299, 1 + row * row % 293] for row in range(64 * 63 + 4096 * 4)]
 
 
@@ -72,13 +72,13 @@ def test_one_document_spreads(tmp_path):
         assert result["scored here"] == pytest.approx(tokens / 2, abs=64)
 
 
-def even_units(rank, out, batches):
+def even_chunks(rank, out, batches):
     return score_under(batches, ppl.Scorer(tiny.model(), distributed=True), EVEN, out=out)
 
 
 def test_units_of_one_size_give_the_figures_of_one_process(tmp_path):
     alone = ppl.perplexity(tiny.model(), EVEN)
-    results = team(2, even_units, tmp_path)
+    results = team(2, even_chunks, tmp_path)
     assert sum(result["scored here"] for result in results) == 2 * len(EVEN)
     for result in results:
         assert [result["nll"], *result["interval"]] == pytest.approx([alone.nll, *alone.interval], rel=1e-6)

@@ -46,7 +46,7 @@ def random_tree(generator, start=(), depth=4):
 @pytest.fixture
 def forks_only(monkeypatch):
     """As for a model that cannot read packed rows."""
-    monkeypatch.setattr("ppl.model.continuing.longest_packed", lambda model: 0)
+    monkeypatch.setattr("ppl.model.prefill.longest_packed", lambda model: 0)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_a_header_and_its_questions_are_each_read_about_once_across_batches(is_p
 
 @pytest.mark.parametrize(("header", "questions"), [(380, 6), (380, 20), (3000, 20), (3000, 22)])
 def test_a_new_scorer_reads_few_shot_items_about_once_and_one_branch_again(header, questions, monkeypatch):
-    """In units of the size that `choose` takes. With 22 questions, the second unit is a part of the last."""
+    """In chunks of the size that `choose` takes. With 22 questions, the second chunk is a part of the last."""
     monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_BYTES", 1 << 20)
     monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_DOCUMENTS", 4096)
     lengths = np.random.default_rng(0).integers(30, 70, questions).tolist()
@@ -294,12 +294,12 @@ def test_lm_evals_model_shares_too():
 def test_many_copies_of_a_document_do_not_reach_the_head_at_once(endings, monkeypatch):
     """They may differ in their last tokens, which one packed row can hold."""
     texts = [[*TASK[0][:100], 20 + number % endings, 17] for number in range(200)]
-    model, figures_by_model = tiny.model(context=128), loop.figures_by_model
+    model, scores_by_model = tiny.model(context=128), loop.scores_by_model
 
     def with_little_room(paths, rows, *others):
         if len(rows[0]) > 16 * 128:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return figures_by_model(paths, rows, *others)
+        return scores_by_model(paths, rows, *others)
 
     monkeypatch.setattr(loop, "figures_by_model", with_little_room)
     with reference.body_inputs(model) as shapes:

@@ -1,4 +1,4 @@
-"""A corpus of several units, the figures that plain logits give it, and ways to break off its run."""
+"""A corpus of several chunks, the figures that plain logits give it, and ways to break off its run."""
 
 import time
 from functools import cache

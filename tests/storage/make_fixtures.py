@@ -65,7 +65,7 @@ if __name__ == "__main__":
         if not complete.exists():
             run(name, complete, rows)
         if not unfinished.exists():
-            # A bad row stops the run, after the first unit of 64 documents has been saved.
+            # A bad row stops the run, after the first chunk of 64 documents has been saved.
             with contextlib.suppress(ppl.PplError):
                 run(name, unfinished, [*rows[:70], 0.5])
         for folder in (complete, unfinished):

@@ -70,17 +70,17 @@ def test_a_run_that_is_resumed_or_made_afresh_ends_as_the_release_ended_it(store
 def as_format_2(folder, **settings):
     """As it was released, which was before any rule depended on an option's being left out."""
     manifest = json.loads((folder / "run.json").read_text())
-    for track in manifest["tracks"]:
-        del track["prompted_window"], track["finds_markup"], track["follows_template"]
-        track.update(settings)
+    for run in manifest["tracks"]:
+        del run["prompted_window"], run["finds_markup"], run["follows_template"]
+        run.update(settings)
     (folder / "run.json").write_text(json.dumps(manifest))
 
 
 def as_format_1(folder):
     as_format_2(folder)
     manifest = json.loads((folder / "run.json").read_text())
-    for track in manifest["tracks"]:
-        del track["added"], track["special_tokens"]
+    for run in manifest["tracks"]:
+        del run["added"], run["special_tokens"]
     (folder / "run.json").write_text(json.dumps(manifest | {"format": 1}))
 
 

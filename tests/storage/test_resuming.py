@@ -122,7 +122,7 @@ def run_with_small_files(folder, limit):
 
 
 def test_a_write_that_the_system_cuts_short_is_a_clear_error_and_the_run_resumes(tmp_path):
-    # Too small for the second unit's part, and then for tokens.parquet alone.
+    # Too small for the second chunk's part, and then for tokens.parquet alone.
     scorer().score(TEXTS, out=tmp_path / "unbroken", save_tokens=True)
     for limit in (60_000, (tmp_path / "unbroken" / "tokens.parquet").stat().st_size - 1000):
         with processes.child(run_with_small_files, tmp_path / "run", limit) as process:

@@ -11,7 +11,7 @@ import ppl
 from ppl.checkpoints.locating import Checkpoint
 from ppl.compat.evaluate import compute
 from ppl.core.signature import signature_fields
-from ppl.tokenizing.loading import load_encoder
+from ppl.tokenizing.loading import load_tokenizer
 from tests import tiny
 from tests.storage.corpus import watched
 from tests.storage.test_released_formats import as_format_2
@@ -73,8 +73,8 @@ def save(folder, backend, tokenizer_class="GPT2Tokenizer"):
 
 
 def read(name, text):
-    encoder = load_encoder(Checkpoint(name)) if isinstance(name, str) else name
-    return encoder.added[0] + encoder.encode([text.encode()])[0].ids.tolist()
+    tokenizer = load_tokenizer(Checkpoint(name)) if isinstance(name, str) else name
+    return tokenizer.added[0] + tokenizer.encode([text.encode()])[0].ids.tolist()
 
 
 @pytest.mark.parametrize(
@@ -83,15 +83,15 @@ def read(name, text):
 @pytest.mark.parametrize("build", [byte_level, digits_apart, lower_case_with_bos])
 def test_the_ids_are_the_files_whatever_class_it_is_labelled_with(build, label, tmp_path):
     saved = build()
-    encoder = load_encoder(Checkpoint(save(tmp_path, saved, label)))
-    assert [read(encoder, text) for text in texts()] == [saved.encode(text).ids for text in texts()]
+    tokenizer = load_tokenizer(Checkpoint(save(tmp_path, saved, label)))
+    assert [read(tokenizer, text) for text in texts()] == [saved.encode(text).ids for text in texts()]
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_a_real_tokenizer_gives_the_ids_of_the_tokenizers_library(name):
-    saved, encoder = Tokenizer.from_pretrained(name), load_encoder(Checkpoint(name))
-    assert [read(encoder, text) for text in texts()] == [saved.encode(text).ids for text in texts()]
+    saved, tokenizer = Tokenizer.from_pretrained(name), load_tokenizer(Checkpoint(name))
+    assert [read(tokenizer, text) for text in texts()] == [saved.encode(text).ids for text in texts()]
 
 
 @pytest.mark.parametrize("protocol", ["sliding", "lm-eval"])

@@ -1,6 +1,6 @@
 """A CPU's quickest way to log-probabilities: measure every logit from the target's, not from the maximum.
 
-The target's logit is known beforehand, so the product can subtract it as it writes a block. That spares the
+The target's logit is known beforehand, so the matmul can subtract it as it writes a block. That spares the
 two passes that find and subtract a running maximum. The sum overflows only for a wildly unlikely target.
 """
 
@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fused_logprobs.chunked.blocks import block_shape, product_blocks
+from fused_logprobs.chunked.blocks import block_shape, matmul_blocks
 from fused_logprobs.chunked.running import LOG2_E
 from fused_logprobs.head import Head
 
@@ -25,7 +25,7 @@ def anchored_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     places = (columns % width).unsqueeze(1)
     # For each block: its sum, and its weight at the place that each target has in its own block.
     totals, picks = anchors.new_empty(2, math.ceil(head.vocab_size / width), len(targets))
-    blocks = product_blocks(hidden, head.weight, -anchors)
+    blocks = matmul_blocks(hidden, head.weight, -anchors)
     for total, pick, block in zip(totals, picks.unsqueeze(2), blocks, strict=True):
         # Scaling the hidden states instead would spare a pass, but add an error that grows with the logits.
         weights = block.mul_(head.scale * LOG2_E).exp2_()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.chunked import onednn
-from fused_logprobs.chunked.contest import MOST_CALLS, Call, Contest, sample
+from fused_logprobs.chunked.autotuning import MOST_CALLS, Autotuner, Call, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
-from fused_logprobs.chunked.products import multiplies_in_16_bits, product
+from fused_logprobs.chunked.matmuls import multiplies_in_16_bits, product
 from fused_logprobs.head import Head
 
 CPU_BLOCK = (1024, 1024)
@@ -23,7 +23,7 @@ def block_shape(device: torch.device) -> tuple[int, int]:
     return CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
 
 
-def product_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Iterator[Tensor]:
+def matmul_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Iterator[Tensor]:
     """Yield hidden @ weight.T from left to right, in float32. A block is the caller's until it asks for the next.
 
     On a CPU, `offsets` may give a value to add to each row.
@@ -63,7 +63,7 @@ def _libraries() -> tuple[Call, Call]:
     return mm_blocks(*inputs).__next__, onednn_blocks(*inputs).__next__
 
 
-IN_BLOCKS = Contest(_libraries)
+IN_BLOCKS = Autotuner(_libraries)
 
 
 def _gpu_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
@@ -74,9 +74,9 @@ def _gpu_blocks(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
 
 
 def logit_blocks(hidden: Tensor, head: Head) -> Iterator[Tensor]:
-    """Like `product_blocks`, with the head's bias, scale and softcap."""
+    """Like `matmul_blocks`, with the head's bias, scale and softcap."""
     start = 0
-    for products in product_blocks(hidden, head.weight):
+    for products in matmul_blocks(hidden, head.weight):
         stop = start + products.shape[1]
         yield finish_logits(products, head, slice(start, stop))
         start = stop
@@ -93,7 +93,7 @@ def finish_logits(products: Tensor, head: Head, columns: slice | Tensor) -> Tens
 
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast and any reduced-precision setting for float32 products."""
+    """Suspend autocast and any reduced-precision setting for float32 matmuls."""
     with contextlib.ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))

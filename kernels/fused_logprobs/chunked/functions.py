@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.chunked.anchored import anchored_logprobs
+from fused_logprobs.chunked.autotuning import expect_work
 from fused_logprobs.chunked.blocks import block_shape, finish_logits, full_precision, logit_blocks
-from fused_logprobs.chunked.contest import expect_work
 from fused_logprobs.chunked.running import RunningSoftmax
 from fused_logprobs.head import Head
 from fused_logprobs.results import TokenDivergence, TokenStats

@@ -12,6 +12,6 @@ def keep_freed_memory() -> None:
 
     glibc hands freed memory back to the system once it holds twice the largest block that was ever freed. So
     a loop whose temporaries are the largest so far may lose them at each step, and a page fault for each
-    4 KiB can cost as much as the product that fills it. These zeros are never touched, so they cost nothing.
+    4 KiB can cost as much as the matmul that fills it. These zeros are never touched, so they cost nothing.
     """
     bytes(_LARGE_BLOCK)

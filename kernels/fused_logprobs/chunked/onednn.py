@@ -1,17 +1,17 @@
-"""Float32 products through oneDNN. `torch.mm` calls MKL on x86, which is half as fast on some CPUs."""
+"""Float32 matmuls through oneDNN. `torch.mm` calls MKL on x86, which is half as fast on some CPUs."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fused_logprobs.chunked.contest import Call, Contest, sample
+from fused_logprobs.chunked.autotuning import Autotuner, Call, sample
 
 # oneDNN generates code for each shape that it meets, and keeps hundreds of kilobytes for each.
 ROW_MULTIPLE = 32
 # A batch of full windows lacks one row for each. It comes again and again, so its own code is cheaper than copies.
 _FULL_BATCH, _MOST_WINDOWS = 1024, 4
-# A smaller product would not repay the generating.
+# A smaller matmul would not repay the generating.
 LEAST_MULTIPLICATIONS = 1 << 25
 # Padding would more than double the work for fewer.
 LEAST_ROWS = ROW_MULTIPLE // 2
@@ -27,11 +27,11 @@ def is_enabled() -> bool:
     )
 
 
-def is_faster(rows: int, weight: Tensor, contest: Contest | None = None) -> bool:
+def is_faster(rows: int, weight: Tensor, autotuner: Autotuner | None = None) -> bool:
     """Whether to multiply that many rows by an (outputs, inputs) weight here, rather than with `torch.mm`."""
     if rows < LEAST_ROWS or rows * weight.numel() < LEAST_MULTIPLICATIONS or not is_enabled():
         return False
-    return (contest or (BY_COLUMNS if weight.stride(0) == 1 else BY_ROWS)).rival_wins()
+    return (autotuner or (BY_COLUMNS if weight.stride(0) == 1 else BY_ROWS)).rival_wins()
 
 
 def padded(rows: Tensor) -> Tensor:
@@ -58,4 +58,7 @@ def _libraries(by_rows: bool) -> tuple[Call, Call]:
 
 
 # oneDNN's speed depends on how the weight is stored, so each way has a contest of its own.
-BY_ROWS, BY_COLUMNS = Contest(partial(_libraries, by_rows=True)), Contest(partial(_libraries, by_rows=False))
+BY_ROWS, BY_COLUMNS = (
+    Autotuner(partial(_libraries, by_rows=True)),
+    Autotuner(partial(_libraries, by_rows=False)),
+)

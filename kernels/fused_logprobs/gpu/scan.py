@@ -8,7 +8,7 @@
 import triton
 import triton.language as tl
 
-from fused_logprobs.gpu.product import (
+from fused_logprobs.gpu.matmul import (
     end_paired_tiles,
     finish_logits,
     load_rows,
@@ -144,7 +144,7 @@ def scan_two_heads(
 def find_thresholds(hidden, weight, head, targets, thresholds, row_count, tile):
     """Each target's logit, which the rank needs before the scan.
 
-    It is the diagonal of a product with the targets' rows of the weight, so that it is summed as the scan is.
+    It is the diagonal of a matmul with the targets' rows of the weight, so that it is summed as the scan is.
     """
     offsets = tl.arange(0, tile.rows)
     rows = tl.program_id(0) * tile.rows + offsets

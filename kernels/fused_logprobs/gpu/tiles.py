@@ -32,9 +32,9 @@ class Tile:
     flatten: bool = False
     """Load the next tile's operands during this tile's softmax. Two heads of one hidden size then share a loop."""
     registers: int | None = None
-    """A cap for each thread, so that two programs share a processor: one's softmax overlaps the other's product."""
+    """A cap for each thread, so that two programs share a processor: one's softmax overlaps the other's matmul."""
     tf32x3: bool = False
-    """Multiply float32 as three TF32 products on tensor cores, which keeps its accuracy."""
+    """Multiply float32 as three TF32 matmuls on tensor cores, which keeps its accuracy."""
 
     def operand_bytes(self, kernel: Kernel, itemsize: int) -> int:
         """The shared memory that the pipeline's buffers take. Without TMA one stage is often in registers."""

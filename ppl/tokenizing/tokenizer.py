@@ -21,20 +21,20 @@ LONG_TEXT_BYTES = 1 << 17
 _SPACE_MARKS = ("Ġ", "▁", " ")
 
 
-class Encoder(ABC):
+class TextTokenizer(ABC):
     """Our view of a transformers tokenizer: ids with their bytes, special tokens and a digest."""
 
     # The tokenizer that transformers builds from the same files, if that has other rules.
-    rebuilt: "Encoder | None" = None
+    rebuilt: "TextTokenizer | None" = None
     # The GGUF file that it comes from, and whether that file leaves its pre-tokenizer to a guess.
     gguf_name: str | None = None
     is_guess = False
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.hf = tokenizer
 
     @staticmethod
-    def of(tokenizer: Any) -> "Encoder":
+    def of(tokenizer: Any) -> "TextTokenizer":
         if not hasattr(tokenizer, "bos_token_id"):
             # A multimodal model's processor holds its tokenizer.
             tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
@@ -42,7 +42,9 @@ class Encoder(ABC):
             raise PplError(
                 f"The tokenizer must be a name, a folder or a transformers tokenizer, not {type(tokenizer).__name__}."
             )
-        return RustEncoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else PythonEncoder(tokenizer)
+        return (
+            FastTokenizer(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else SlowTokenizer(tokenizer)
+        )
 
     @cached_property
     def added(self) -> tuple[list[int], list[int]]:
@@ -58,17 +60,17 @@ class Encoder(ABC):
     @cached_property
     def has_bos_in_template(self) -> bool:
         """Whether its chat template writes a BOS. One that is also the EOS only separates documents."""
-        has_own_bos = self.bos not in (None, self.tokenizer.eos_token_id)
-        return has_own_bos and "bos_token" in str(getattr(self.tokenizer, "chat_template", None))
+        has_own_bos = self.bos not in (None, self.hf.eos_token_id)
+        return has_own_bos and "bos_token" in str(getattr(self.hf, "chat_template", None))
 
     @cached_property
     def bos(self) -> int | None:
         """The token that the tokenizer puts first, whatever its name. If there is none, the BOS that it names."""
-        return self.added[0][0] if self.adds_bos else self.tokenizer.bos_token_id
+        return self.added[0][0] if self.adds_bos else self.hf.bos_token_id
 
     @cached_property
     def prefix(self) -> int | None:
-        return self.tokenizer.eos_token_id if self.bos is None else self.bos
+        return self.hf.eos_token_id if self.bos is None else self.bos
 
     @cached_property
     def spelled_special(self) -> re.Pattern[bytes]:
@@ -78,7 +80,7 @@ class Encoder(ABC):
 
     def spelling(self, id: int | None) -> bytes | None:
         """How a text would spell out this special token."""
-        return None if id is None else str(self.tokenizer.convert_ids_to_tokens(id)).encode()
+        return None if id is None else str(self.hf.convert_ids_to_tokens(id)).encode()
 
     @cached_property
     def digest(self) -> str:
@@ -87,18 +89,18 @@ class Encoder(ABC):
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        added = getattr(self.hf, "added_tokens_decoder", {})
         return {id: token.content for id, token in added.items() if token.special}
 
     @cached_property
     def word_starts(self) -> np.ndarray:
         """The ids of the tokens that begin with a space. There are none if the tokenizer marks words in another way."""
         second = self.encode([b"a a"])[0].ids[len(self._anchor)]
-        mark = str(self.tokenizer.convert_ids_to_tokens(int(second)))[0]
+        mark = str(self.hf.convert_ids_to_tokens(int(second)))[0]
         if mark not in _SPACE_MARKS:
             return np.zeros(0, int)
-        marked = [id for token, id in self.tokenizer.get_vocab().items() if token.startswith(mark)]
-        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        marked = [id for token, id in self.hf.get_vocab().items() if token.startswith(mark)]
+        added = getattr(self.hf, "added_tokens_decoder", {})
         return np.unique(marked + [id for id, token in added.items() if token.lstrip])
 
     def token_text(self, id: int) -> str:
@@ -106,8 +108,7 @@ class Encoder(ABC):
         anchor = self._anchor
         try:
             before, both = (
-                self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-                for ids in (anchor, [*anchor, id])
+                self.hf.decode(ids, clean_up_tokenization_spaces=False) for ids in (anchor, [*anchor, id])
             )
         except (IndexError, KeyError, ValueError):
             before = both = ""
@@ -144,7 +145,7 @@ class Encoder(ABC):
     def _digest(self) -> str: ...
 
 
-class RustEncoder(Encoder):
+class FastTokenizer(TextTokenizer):
     """For fast tokenizers."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -215,7 +216,7 @@ class RustEncoder(Encoder):
         return self._definition.digest
 
 
-class PythonEncoder(Encoder):
+class SlowTokenizer(TextTokenizer):
     """For tokenizers that give no offsets. Sizes come from each token's own text."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -247,15 +248,15 @@ class PythonEncoder(Encoder):
         return self._ids(b"a", False)
 
     def _ids(self, text: bytes, parse_special: bool) -> list[int]:
-        return self.tokenizer.encode(
+        return self.hf.encode(
             text.decode(), add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
         )
 
     def _with_special_tokens(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text)
+        return self.hf.encode(text)
 
     def _digest(self) -> str:
-        return digest_of([type(self.tokenizer).__name__, self.tokenizer.get_vocab()])
+        return digest_of([type(self.hf).__name__, self.hf.get_vocab()])
 
 
 def _with_offsets(backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:

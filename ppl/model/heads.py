@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
 from ppl.model import float32, live
 from ppl.model.forward import Forward
-from ppl.model.spot_checks import DeviceFigures, Rows, SpotChecks
+from ppl.model.spot_checks import DeviceScores, Rows, SpotChecks
 
 # The most logits that a replay holds at once: 64 MiB in float32.
 _CHUNK_LOGITS = 1 << 24
@@ -34,7 +34,7 @@ class Transform:
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
 
-class Path(ABC):
+class HeadImpl(ABC):
     """One way from rows of a model's states to their figures."""
 
     name: str
@@ -53,22 +53,22 @@ class Path(ABC):
         """Keep what `logits` needs in memory, for several calls to it."""
         return nullcontext()
 
-    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceFigures:
-        def of_chunk(chunk: slice) -> DeviceFigures:
+    def scores(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceScores:
+        def of_chunk(chunk: slice) -> DeviceScores:
             logits = self.logits(rows[chunk])
             wanted = targets[chunk].to(logits.device)
-            figures = {"logprob": logit_logprobs(logits, wanted, backend=self.backend)}
+            scores = {"logprob": logit_logprobs(logits, wanted, backend=self.backend)}
             if statistics:
-                figures["entropy"] = torch.special.entr(logits.softmax(-1)).sum(-1)
-                figures["rank"] = (logits > logits.gather(1, wanted[:, None])).sum(-1)
-                figures["argmax"] = logits.argmax(-1)
-            return figures
+                scores["entropy"] = torch.special.entr(logits.softmax(-1)).sum(-1)
+                scores["rank"] = (logits > logits.gather(1, wanted[:, None])).sum(-1)
+                scores["argmax"] = logits.argmax(-1)
+            return scores
 
         with self.held():
             return in_chunks(of_chunk, rows, self.width)
 
 
-class FusedPath(Path):
+class FusedHead(HeadImpl):
     """The op reads the head's weight, and no logits exist."""
 
     name = "fused"
@@ -93,11 +93,11 @@ class FusedPath(Path):
         head = self.head
         return self.transform(float32.linear(rows.to(head.weight.device), head.weight, head.bias))
 
-    def figures(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceFigures:
+    def scores(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceScores:
         head = self.head
         rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
 
-        def of_rows(some: Rows, backend: str) -> DeviceFigures:
+        def of_rows(some: Rows, backend: str) -> DeviceScores:
             if statistics:
                 return token_stats(rows[some], head, targets[some], backend=backend)._asdict()
             return {"logprob": token_logprobs(rows[some], head, targets[some], backend=backend)}
@@ -106,7 +106,7 @@ class FusedPath(Path):
         return self.spot_checks.run(kernel, of_rows, lambda some: self.logits(rows[some]))
 
 
-class ReplayPath(Path):
+class ReplayHead(HeadImpl):
     """The model's own head runs on a few rows at a time."""
 
     name = "replay"
@@ -127,7 +127,7 @@ class ReplayPath(Path):
     def head_outputs(self, rows: Tensor) -> Tensor:
         """(1, rows, V), before whatever the model does after its head."""
         assert self.forward.head is not None
-        with self.forward.borrowed(), float32.Float32Linears() if self._widen else nullcontext():
+        with self.forward.eval_mode(), float32.Float32Linears() if self._widen else nullcontext():
             outputs = self.forward.head(rows[None])
         return outputs.float() if self._widen else outputs
 
@@ -135,7 +135,7 @@ class ReplayPath(Path):
         return self.after(self.head_outputs(rows))[0].float()
 
 
-class LogitsPath(Path):
+class LogitsHead(HeadImpl):
     """The model's own logits, one window at a time: right for any model, but all the window's logits are in memory."""
 
     name = "logits"
@@ -144,49 +144,51 @@ class LogitsPath(Path):
         return rows.float()
 
 
-def figures_by_model(
-    paths: Sequence[Path], rows: Sequence[Tensor], targets: Tensor, statistics: bool
-) -> list[DeviceFigures]:
+def scores_by_model(
+    paths: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
+) -> list[DeviceScores]:
     """Each model's figures. With several models, each also has its first choices and KL(first model ‖ itself)."""
     first, *others = zip(paths, rows, strict=True)
     if not others:
-        return [paths[0].figures(rows[0], targets, statistics)]
+        return [paths[0].scores(rows[0], targets, statistics)]
     pairs = [_divergence(*first, *other, targets) for other in others]
     base = {"logprob": pairs[0]["base_logprob"], "argmax": pairs[0]["base_argmax"]}
     base["kl"] = torch.zeros_like(pairs[0]["kl"])
     by_model = [base, *({name: pair[name] for name in base} for pair in pairs)]
     return [
-        path.figures(own, targets, True) | paired if statistics else paired
+        path.scores(own, targets, True) | paired if statistics else paired
         for path, own, paired in zip(paths, rows, by_model, strict=True)
     ]
 
 
-def _divergence(base: Path, base_rows: Tensor, other: Path, rows: Tensor, targets: Tensor) -> DeviceFigures:
+def _divergence(
+    base: HeadImpl, base_rows: Tensor, other: HeadImpl, rows: Tensor, targets: Tensor
+) -> DeviceScores:
     """The fields of a `TokenDivergence`, on any two paths."""
-    if isinstance(base, FusedPath) and isinstance(other, FusedPath):
+    if isinstance(base, FusedHead) and isinstance(other, FusedHead):
         device = other.head.weight.device
         if base.head.weight.device == device:
             return _fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
 
-    def of_chunk(chunk: slice) -> DeviceFigures:
+    def of_chunk(chunk: slice) -> DeviceScores:
         logits = other.logits(rows[chunk])
         both = (base.logits(base_rows[chunk]).to(logits.device), logits)
         wanted = targets[chunk].to(logits.device)
         p, q = (side[:, : min(base.width, other.width)].log_softmax(-1) for side in both)
-        figures = {"kl": torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)}
+        scores = {"kl": torch.where(p == -torch.inf, 0.0, p.exp() * (p - q)).sum(-1).clamp_min(0)}
         for prefix, side in zip(("base_", ""), both, strict=True):
-            figures[prefix + "logprob"] = logit_logprobs(side, wanted, backend=other.backend)
-            figures[prefix + "argmax"] = side.argmax(-1)
-        return figures
+            scores[prefix + "logprob"] = logit_logprobs(side, wanted, backend=other.backend)
+            scores[prefix + "argmax"] = side.argmax(-1)
+        return scores
 
     with base.held(), other.held():
         return in_chunks(of_chunk, rows, base.width + other.width)
 
 
 def _fused_pair(
-    base: FusedPath, base_rows: Tensor, other: FusedPath, rows: Tensor, targets: Tensor
-) -> DeviceFigures:
-    def of_rows(some: Rows, backend: str) -> DeviceFigures:
+    base: FusedHead, base_rows: Tensor, other: FusedHead, rows: Tensor, targets: Tensor
+) -> DeviceScores:
+    def of_rows(some: Rows, backend: str) -> DeviceScores:
         sides = base_rows[some], base.head, rows[some], other.head
         return token_divergence(*sides, targets[some], backend=backend)._asdict()
 
@@ -196,7 +198,7 @@ def _fused_pair(
     return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
-def in_chunks(figures_of: Callable[[slice], DeviceFigures], rows: Tensor, width: int) -> DeviceFigures:
+def in_chunks(scores_of: Callable[[slice], DeviceScores], rows: Tensor, width: int) -> DeviceScores:
     step = max(_LEAST_CHUNK_ROWS, (_GPU_CHUNK_LOGITS if rows.is_cuda else _CHUNK_LOGITS) // width)
-    chunks = [figures_of(slice(start, start + step)) for start in range(0, len(rows), step)]
+    chunks = [scores_of(slice(start, start + step)) for start in range(0, len(rows), step)]
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}

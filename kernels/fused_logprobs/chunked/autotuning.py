@@ -31,10 +31,10 @@ def expect_work(rows: int, weights: int) -> None:
 
 
 @dataclass(frozen=True)
-class Contest:
+class Autotuner:
     """PyTorch's usual way against a rival. It is timed once, when the process has met enough work to repay that."""
 
-    entrants: Callable[[], tuple[Call, Call]]
+    candidates: Callable[[], tuple[Call, Call]]
     """Makes sample inputs, and returns the usual way and the rival as calls on them."""
     verdicts: dict[int, bool] = field(default_factory=dict)
     """For each number of threads."""
@@ -44,7 +44,7 @@ class Contest:
             return False
         threads = torch.get_num_threads()
         if threads not in self.verdicts:
-            self.verdicts[threads] = _rival_is_faster(*self.entrants())
+            self.verdicts[threads] = _rival_is_faster(*self.candidates())
         return self.verdicts[threads]
 
 

@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 import ppl
-from ppl.tokenizing.encoder import LONG_TEXT_BYTES, Encoder, RustEncoder
+from ppl.tokenizing.tokenizer import LONG_TEXT_BYTES, FastTokenizer, TextTokenizer
 from tests import tiny
 
 _generator = np.random.default_rng(0)
@@ -80,45 +80,45 @@ def with_a_long_added_token():
         real("HuggingFaceTB/SmolLM2-135M-Instruct"),
     ],
 )
-def encoder(request):
-    return Encoder.of(PreTrainedTokenizerFast(tokenizer_object=request.param()))
+def tokenizer(request):
+    return TextTokenizer.of(PreTrainedTokenizerFast(tokenizer_object=request.param()))
 
 
 @pytest.fixture
 def tokenized_texts(monkeypatch):
     """The texts of each call of the tokenizer's library."""
-    calls, encode = [], RustEncoder._in_one_call
-    monkeypatch.setattr(RustEncoder, "_in_one_call", lambda *call: calls.append(call[-1]) or encode(*call))
+    calls, encode = [], FastTokenizer._in_one_call
+    monkeypatch.setattr(FastTokenizer, "_in_one_call", lambda *call: calls.append(call[-1]) or encode(*call))
     return calls
 
 
-def library_ids(encoder, text):
-    return encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+def library_ids(tokenizer, text):
+    return tokenizer.hf.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def test_pieces_give_the_ids_and_bytes_of_one_call(encoder, monkeypatch, tokenized_texts):
-    wholes = {name: encoder.encode([text.encode()])[0] for name, text in TEXTS.items()}
-    monkeypatch.setattr("ppl.tokenizing.encoder.LONG_TEXT_BYTES", 0)
+def test_pieces_give_the_ids_and_bytes_of_one_call(tokenizer, monkeypatch, tokenized_texts):
+    wholes = {name: tokenizer.encode([text.encode()])[0] for name, text in TEXTS.items()}
+    monkeypatch.setattr("ppl.tokenizing.tokenizer.LONG_TEXT_BYTES", 0)
     monkeypatch.setattr("ppl.tokenizing.pieces.PIECE_BYTES", 2100)
     for name, text in TEXTS.items():
         tokenized_texts.clear()
-        (encoded,) = encoder.encode([text.encode()])
-        assert encoded.ids.tolist() == library_ids(encoder, text), name
+        (encoded,) = tokenizer.encode([text.encode()])
+        assert encoded.ids.tolist() == library_ids(tokenizer, text), name
         assert encoded.ends.tolist() == wholes[name].ends.tolist(), name
         # The library spreads the texts of one call over all cores.
         assert max(map(len, tokenized_texts)) >= 8 or name != "prose"
 
 
-def test_texts_that_begin_alike_get_the_ids_and_bytes_of_each_alone(encoder):
+def test_texts_that_begin_alike_get_the_ids_and_bytes_of_each_alone(tokenizer):
     generator = np.random.default_rng(1)
     texts = [
         text[: generator.integers(200, 2500)] + ending
         for text in TEXTS.values()
         for ending in ("", "s", " river", "\n\n", "0", "12", "===", "界", "  a")
     ]
-    for text, encoded in zip(texts, encoder.encode([text.encode() for text in texts]), strict=True):
-        assert encoded.ids.tolist() == library_ids(encoder, text)
-        assert encoded.ends.tolist() == encoder.encode([text.encode()])[0].ends.tolist()
+    for text, encoded in zip(texts, tokenizer.encode([text.encode() for text in texts]), strict=True):
+        assert encoded.ids.tolist() == library_ids(tokenizer, text)
+        assert encoded.ends.tolist() == tokenizer.encode([text.encode()])[0].ends.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.*did not fit in one window")
@@ -135,22 +135,22 @@ def test_a_few_shot_header_is_tokenized_about_once(tokenized_texts):
 
 def test_a_huge_document_gives_the_ids_of_one_call():
     tokenizer, text = tiny.tokenizer(), tiny.prose(LONG_TEXT_BYTES // 2)
-    (encoded,) = Encoder.of(tokenizer).encode([text.encode()])
+    (encoded,) = TextTokenizer.of(tokenizer).encode([text.encode()])
     assert encoded.ids.tolist() == tokenizer(text).input_ids
     assert encoded.ends[-1] == len(text.encode()) > 2 * LONG_TEXT_BYTES
 
 
-ENCODERS = [
-    Encoder.of(tiny.tokenizer()),
-    Encoder.of(PreTrainedTokenizerFast(tokenizer_object=sentencepiece_like())),
-    Encoder.of(ByT5Tokenizer()),
+TOKENIZERS = [
+    TextTokenizer.of(tiny.tokenizer()),
+    TextTokenizer.of(PreTrainedTokenizerFast(tokenizer_object=sentencepiece_like())),
+    TextTokenizer.of(ByT5Tokenizer()),
 ]
 
 
-@given(st.sampled_from(ENCODERS), st.text(min_size=1))
-def test_the_tokens_share_out_all_of_the_bytes(encoder, text):
-    (encoded,) = encoder.encode([text.encode()])
-    assert encoded.ids.tolist() == encoder.tokenizer.encode(
+@given(st.sampled_from(TOKENIZERS), st.text(min_size=1))
+def test_the_tokens_share_out_all_of_the_bytes(tokenizer, text):
+    (encoded,) = tokenizer.encode([text.encode()])
+    assert encoded.ids.tolist() == tokenizer.hf.encode(
         text, add_special_tokens=False, split_special_tokens=True
     )
     assert encoded.ends[-1] == len(text.encode())
@@ -162,19 +162,23 @@ def test_tokens_that_split_a_character_get_a_byte_each():
         models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
     )
     text = tiny.prose(60).encode()
-    (encoded,) = Encoder.of(PreTrainedTokenizerFast(tokenizer_object=only_bytes)).encode([text])
+    (encoded,) = TextTokenizer.of(PreTrainedTokenizerFast(tokenizer_object=only_bytes)).encode([text])
     assert encoded.ids.tolist() == list(text)
     assert encoded.ends.tolist() == list(range(1, len(text) + 1))
 
 
 def test_tokenizers_that_were_equal_each_keep_their_own_changes():
     same, renamed, grown = tiny.tokenizer(), tiny.tokenizer(), tiny.tokenizer()
-    before = Encoder.of(grown)
+    before = TextTokenizer.of(grown)
     renamed.bos_token = renamed.eos_token = None
     grown.add_tokens(["the river"])
-    for encoder, tokenizer in ((before, same), (Encoder.of(renamed), renamed), (Encoder.of(grown), grown)):
-        assert encoder.encode([b"the river"])[0].ids.tolist() == tokenizer("the river").input_ids
-        assert encoder.bos == tokenizer.bos_token_id
+    for text_tokenizer, tokenizer in (
+        (before, same),
+        (TextTokenizer.of(renamed), renamed),
+        (TextTokenizer.of(grown), grown),
+    ):
+        assert text_tokenizer.encode([b"the river"])[0].ids.tolist() == tokenizer("the river").input_ids
+        assert text_tokenizer.bos == tokenizer.bos_token_id
 
 
 def test_the_digest_follows_the_rules_of_a_tokenizer_and_not_its_padding():
@@ -182,4 +186,4 @@ def test_the_digest_follows_the_rules_of_a_tokenizer_and_not_its_padding():
     padded.add_special_tokens({"pad_token": "<pad>"})
     padded(["a", "a b"], padding=True)
     lowering.backend_tokenizer.normalizer = normalizers.Lowercase()
-    assert Encoder.of(padded).digest == ENCODERS[0].digest != Encoder.of(lowering).digest
+    assert TextTokenizer.of(padded).digest == TOKENIZERS[0].digest != TextTokenizer.of(lowering).digest

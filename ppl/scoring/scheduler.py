@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ppl.model.cache import ACTIVATIONS, CacheSize
-from ppl.scoring.batching import Batcher
+from ppl.scoring.batching import BatchBudget
 from ppl.scoring.packing import PAIRS_PER_TOKEN, WIDEST_ROW, cut_into_rows
 from ppl.scoring.prefixes import CACHED_PER_TOKEN, Prefix, SortedInputs
 
@@ -20,7 +20,7 @@ Branch = tuple[int, Prefix]
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """The model reads tokens [start, stop) of each window in `sources`.
 
     At a `level` above 0, each window goes on from the row `parents` of the latest prefix pass one level lower.
@@ -48,12 +48,12 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Planner:
+class Scheduler:
     """Makes passes that keep to the batch's budget, of which the caches take their part."""
 
     # How many tokens the model reads in each window of the table.
     lengths: np.ndarray
-    batcher: Batcher
+    budget: BatchBudget
     # A forward pass costs as much as this many tokens do.
     pass_tokens: int
     # No batch has inputs on both sides of a length in `switches`, nor two that are above `longest_batched`.
@@ -68,9 +68,9 @@ class Planner:
 
     def passes(
         self, prefixes: Sequence[Prefix], level: int = 0, start: int = 0, held: float = 0
-    ) -> Iterator[Pass]:
+    ) -> Iterator[ForwardPass]:
         """Read all that goes on from these prefixes, which are the rows of one pass that stopped at `start`."""
-        room = max(self.batcher.budget - held, self.batcher.budget / 4)
+        room = max(self.budget.tokens - held, self.budget.tokens / 4)
         branches: list[Branch] = []
         # By the row that they go on from: the windows that take a row each, and those that are packed.
         alone: dict[int, list[int]] = defaultdict(list)
@@ -109,7 +109,7 @@ class Planner:
                 # One pass more reads the prefixes, and another their branches.
                 if level < _MOST_LEVELS and saving > 2 * self.pass_tokens:
                     sources = np.array([member.source for member in members])
-                    yield Pass(sources, np.array(rows), level, start, stop, is_prefix=True)
+                    yield ForwardPass(sources, np.array(rows), level, start, stop, is_prefix=True)
                     kept = len(group) * self.cache.kept(start, stop)
                     yield from self.passes(members, level + 1, stop, held + kept)
                 else:
@@ -142,7 +142,7 @@ class Planner:
 
     def _to_the_end(
         self, sources: np.ndarray, parents: np.ndarray, level: int, start: int, room: float
-    ) -> Iterator[Pass]:
+    ) -> Iterator[ForwardPass]:
         # Longest first: there is little padding, and a batch that is too large fails at once.
         order = np.lexsort((sources, -self.lengths[sources]))
         sources, parents, widths = sources[order], parents[order], self.lengths[sources[order]] - start
@@ -152,16 +152,16 @@ class Planner:
             if level:
                 count = self._rows_that_fit(widths[done:], start, room)
             elif width <= self.longest_batched:
-                count = self.batcher.take(widths[done:], self.pass_tokens, self.switches)
+                count = self.budget.take(widths[done:], self.pass_tokens, self.switches)
             else:
                 count = 1
             batch = slice(done, done + count)
-            yield Pass(sources[batch], parents[batch], level, start, start + width)
+            yield ForwardPass(sources[batch], parents[batch], level, start, start + width)
             done += count
 
     def _packed(
         self, windows: dict[int, list[int]], level: int, start: int, room: float, widest: int
-    ) -> Iterator[Pass]:
+    ) -> Iterator[ForwardPass]:
         # Many windows can stand in few tokens, so their states and their ids must fit the budget too.
         loads = np.maximum(self.scored, self.lengths / _IDS_PER_STATE) / (ACTIVATIONS * room)
         rows: list[tuple[int, int, np.ndarray]] = []
@@ -181,11 +181,13 @@ class Planner:
             _, parents, members = zip(*rows[done : done + count], strict=True)
             numbers = np.repeat(np.arange(len(members)), [len(each) for each in members])
             stop = start + int(widths[done])
-            yield Pass(np.concatenate(members), np.array(parents)[numbers], level, start, stop, rows=numbers)
+            yield ForwardPass(
+                np.concatenate(members), np.array(parents)[numbers], level, start, stop, rows=numbers
+            )
             done += len(members)
 
     def _rows_that_fit(self, widths: np.ndarray, start: int, room: float) -> int:
         width = int(widths[0])
         most = room // max(width + (self.cache.taken(start, start + width) if start else 0), 1)
         # A window that ends with its prefix needs no pass, so it must not pad one.
-        return self.batcher.take(widths, self.pass_tokens, [0], max(int(most), 1))
+        return self.budget.take(widths, self.pass_tokens, [0], max(int(most), 1))

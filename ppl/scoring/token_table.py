@@ -10,11 +10,11 @@ _SUMS = ("tokens", "bytes", "nll", "squares")
 
 
 @dataclass(frozen=True)
-class Figures:
+class TokenTable:
     """Columns with a row for each scored token. A window's rows are together, in the text's order.
 
     These say which token a row is:
-      window     the window's number in its unit
+      window     the window's number in its chunk
       document   the document's index in the input
       block      the block of the corpus in which the token starts
       tokens     1, or in a compacted table the count of tokens that the row stands for
@@ -30,7 +30,7 @@ class Figures:
       entropy, rank  only with statistics
       argmax         the first choice; with statistics, or with several models
       kl             KL(first model ‖ this model); with several models
-      word_start_mass   the log of the probability that a word starts here; if the track has `word_starts`
+      word_start_mass   the log of the probability that a word starts here; if the run has `word_starts`
     """
 
     columns: dict[str, np.ndarray]
@@ -45,7 +45,7 @@ class Figures:
         return len(self["nll"])
 
     @classmethod
-    def concatenate(cls, tables: Sequence["Figures"]) -> "Figures":
+    def concatenate(cls, tables: Sequence["TokenTable"]) -> "TokenTable":
         tables = [table for table in tables if len(table)]
         if not tables:
             return cls({name: np.zeros(0, int) for name in _KEYS + _SUMS})
@@ -53,24 +53,24 @@ class Figures:
         names = (name for name in tables[0].columns if all(name in table for table in tables))
         return cls({name: np.concatenate([table[name] for table in tables]) for name in names})
 
-    def take(self, rows: np.ndarray | slice) -> "Figures":
-        return Figures({name: column[rows] for name, column in self.columns.items()})
+    def take(self, rows: np.ndarray | slice) -> "TokenTable":
+        return TokenTable({name: column[rows] for name, column in self.columns.items()})
 
-    def of_model(self, model: int) -> "Figures":
+    def of_model(self, model: int) -> "TokenTable":
         """One model's figures, in which every column is flat."""
-        return Figures({name: it[:, model] if it.ndim == 2 else it for name, it in self.columns.items()})
+        return TokenTable({name: it[:, model] if it.ndim == 2 else it for name, it in self.columns.items()})
 
-    def in_text_order(self) -> "Figures":
+    def in_text_order(self) -> "TokenTable":
         return self.take(np.argsort(self["window"], kind="stable"))
 
     def window_numbers(self) -> np.ndarray:
         return self["window"][run_starts(self["window"])]
 
-    def compacted(self, by: Sequence[str] = ("window", "block")) -> "Figures":
+    def compacted(self, by: Sequence[str] = ("window", "block")) -> "TokenTable":
         """One row of sums for each stretch of tokens that agree in the columns `by`."""
         starts = run_starts(*(self[name] for name in by))
         keys = {name: self[name][starts] for name in _KEYS}
-        return Figures(keys | {name: np.add.reduceat(self[name], starts) for name in _SUMS})
+        return TokenTable(keys | {name: np.add.reduceat(self[name], starts) for name in _SUMS})
 
 
 def run_starts(*keys: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def paired_logit_tiles(
 def end_paired_tiles(head):
     """On Hopper, wait for the tensor cores once more. They are idle by now, so this costs nothing.
 
-    Triton waits for two tiles of products with two instructions in a row. ptxas then loses track of them, and
+    Triton waits for two tiles of matmuls with two instructions in a row. ptxas then loses track of them, and
     would make each tensor-core instruction of the loop wait for the one before.
     """
     if not head.upcast:  # noqa: SIM102 (the interpreter always upcasts, and has no target to ask about)

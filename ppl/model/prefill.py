@@ -13,7 +13,7 @@ from ppl.model import live
 from ppl.model.cache import CacheSize, forked
 from ppl.model.checks import random_tokens
 from ppl.model.forward import Forward
-from ppl.model.paths import Path
+from ppl.model.heads import HeadImpl
 from ppl.model.rounding import Tolerance
 from ppl.model.tree_attention import longest_packed, read_trees
 
@@ -38,10 +38,10 @@ class PackingFault(Exception):
     """The model does not follow a packed row's mask and positions. Its cache is forked instead."""
 
 
-class Continuer:
+class Prefiller:
     """Runs a model's body on the rest of an input, given the cache of its beginning."""
 
-    def __init__(self, forward: Forward, path: Path, name: str, eps: float, longest: int) -> None:
+    def __init__(self, forward: Forward, path: HeadImpl, name: str, eps: float, longest: int) -> None:
         self._forward, self._name = forward, name
         self._tolerance = Tolerance(forward, path, eps, roundings=8)
         # The longest input that may be read from a cache. It falls to 0 at the first fault.
@@ -51,7 +51,7 @@ class Continuer:
         self._may_pack, self._packing_is_checked = True, False
         # For forks and for packed rows: the longest cached part and the longest input that a check has covered.
         self._checked = {False: (0, 0), True: (0, 0)}
-        self._checked_in_pieces = 0
+        self._checked_in_chunks = 0
 
     @property
     def longest_packed(self) -> int:
@@ -95,24 +95,26 @@ class Continuer:
                 self._check(torch.from_numpy(ids)[None], positions, states_at(positions))
             self._checked[is_packed] = max(cached, checked[0]), max(len(ids), checked[1])
 
-    def in_pieces(self, inputs: Tensor, piece: int) -> Tensor:
+    def chunked_prefill(self, inputs: Tensor, prefill_tokens: int) -> Tensor:
         """The head's inputs for one long row. As much as fits is checked whole, and the rest by other cuts."""
         self.size()
         with self._faults():
-            shorter = piece - piece // 4 - 1
-            if not self._checked_in_pieces:
-                head, positions = inputs[:, :piece], _spread(shorter, piece)
-                self._check(head, positions, self._pieces(head, shorter)[0, positions])
-            states = self._pieces(inputs, piece)
-            if inputs.shape[1] > _RECHECK_GROWTH * self._checked_in_pieces:
+            shorter = prefill_tokens - prefill_tokens // 4 - 1
+            if not self._checked_in_chunks:
+                head, positions = inputs[:, :prefill_tokens], _spread(shorter, prefill_tokens)
+                self._check(head, positions, self._prefill_in_chunks(head, shorter)[0, positions])
+            states = self._prefill_in_chunks(inputs, prefill_tokens)
+            if inputs.shape[1] > _RECHECK_GROWTH * self._checked_in_chunks:
                 positions = _spread(shorter, inputs.shape[1])
-                self._compare(states[0, positions], lambda: self._pieces(inputs, shorter)[0, positions])
-                self._checked_in_pieces = inputs.shape[1]
+                self._compare(
+                    states[0, positions], lambda: self._prefill_in_chunks(inputs, shorter)[0, positions]
+                )
+                self._checked_in_chunks = inputs.shape[1]
             return states
 
-    def _pieces(self, inputs: Tensor, piece: int) -> Tensor:
+    def _prefill_in_chunks(self, inputs: Tensor, prefill_tokens: int) -> Tensor:
         cache, parts = None, []
-        for ids in inputs.split(piece, 1):
+        for ids in inputs.split(prefill_tokens, 1):
             states, cache = self._forward.continued(ids, cache)
             parts.append(states)
         return torch.cat(parts, 1)

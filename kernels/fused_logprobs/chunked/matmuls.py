@@ -1,4 +1,4 @@
-"""Matrix products with float32 results, whatever the inputs' dtypes."""
+"""Matmuls with float32 results, whatever the inputs' dtypes."""
 
 import torch
 from torch import Tensor

@@ -17,12 +17,12 @@ from fused_logprobs.chunked.heap import keep_freed_memory
 
 
 @dataclass(frozen=True)
-class Floor:
+class LowerBound:
     call: Callable[[], Tensor]
     check: Callable[[Tensor], None]
 
 
-def bare_product(inputs: Inputs) -> Floor:
+def bare_matmul(inputs: Inputs) -> LowerBound:
     """One library call that stores the logits."""
 
     @functools.cache
@@ -34,25 +34,25 @@ def bare_product(inputs: Inputs) -> Floor:
     def check(products: Tensor) -> None:
         _check_last_product(products[-1, inputs.head.vocab_size - 1], inputs)
 
-    return Floor(lambda: inputs.hidden @ weight().T, check)
+    return LowerBound(lambda: inputs.hidden @ weight().T, check)
 
 
-def onednn_product(inputs: Inputs) -> Floor:
+def onednn_matmul(inputs: Inputs) -> LowerBound:
     """The same through oneDNN. On x86, the other is MKL's."""
 
     def call() -> Tensor:
         require_onednn()
         return onednn.linear(inputs.hidden, inputs.head.weight)
 
-    return Floor(call, lambda products: _check_last_product(products[-1, -1], inputs))
+    return LowerBound(call, lambda products: _check_last_product(products[-1, -1], inputs))
 
 
-def blocked_products(inputs: Inputs) -> Floor:
-    """The PyTorch path's products on a CPU, with nothing done to them."""
+def blocked_matmuls(inputs: Inputs) -> LowerBound:
+    """The PyTorch path's matmuls on a CPU, with nothing done to them."""
     return _in_blocks(inputs, lambda hidden: mm_blocks(hidden, inputs.head.weight, None))
 
 
-def onednn_blocked_products(inputs: Inputs) -> Floor:
+def onednn_blocked_matmuls(inputs: Inputs) -> LowerBound:
     def blocks(hidden: Tensor) -> Iterator[Tensor]:
         require_onednn()
         # With offsets it takes its quicker way, which packs the hidden states once.
@@ -61,25 +61,25 @@ def onednn_blocked_products(inputs: Inputs) -> Floor:
     return _in_blocks(inputs, blocks)
 
 
-def weight_read(inputs: Inputs) -> Floor:
+def weight_read(inputs: Inputs) -> LowerBound:
     """One pass over the weight's bytes, by PyTorch's best-tuned reduction."""
     words = inputs.head.weight.view(torch.float32)
 
     def check(total: Tensor) -> None:
         assert abs(total - words.sum(1).double().sum()) <= 1e-3 * words.norm()
 
-    return Floor(words.sum, check)
+    return LowerBound(words.sum, check)
 
 
 MATMULS = {
-    names.BARE_MATMUL: bare_product,
-    names.ONEDNN_MATMUL: onednn_product,
-    names.BLOCKED_MATMUL: blocked_products,
-    names.ONEDNN_BLOCKED_MATMUL: onednn_blocked_products,
+    names.BARE_MATMUL: bare_matmul,
+    names.ONEDNN_MATMUL: onednn_matmul,
+    names.BLOCKED_MATMUL: blocked_matmuls,
+    names.ONEDNN_BLOCKED_MATMUL: onednn_blocked_matmuls,
 }
 
 
-def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) -> Floor:
+def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) -> LowerBound:
     def call() -> Tensor:
         keep_freed_memory()
         for hidden in inputs.hidden.float().split(CPU_BLOCK[0]):
@@ -87,7 +87,7 @@ def _in_blocks(inputs: Inputs, blocks_of: Callable[[Tensor], Iterator[Tensor]]) 
                 last = products[-1, -1]
         return last
 
-    return Floor(call, lambda last: _check_last_product(last, inputs))
+    return LowerBound(call, lambda last: _check_last_product(last, inputs))
 
 
 def require_onednn() -> None:

@@ -28,11 +28,11 @@ class PeerStoppedError(PplError):
     """Another process stopped, and has said why itself if it could."""
 
 
-class Team:
+class Processes:
     """The processes that share a run. This base class is a single process."""
 
     rank = 0
-    size = 1
+    world_size = 1
     # Whether a batch that ran out of memory may be tried again.
     may_retry = True
 
@@ -50,11 +50,11 @@ class Team:
         return [value]
 
 
-class DistributedTeam(Team):
+class DistributedProcesses(Processes):
     """A thread on each process exchanges a heartbeat over gloo, however long a batch takes."""
 
     def __init__(self, heartbeats: dist.ProcessGroup) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._heartbeats = heartbeats
         self._step = self._slowest = 0
         self._leaving = False
@@ -75,7 +75,7 @@ class DistributedTeam(Team):
         self._step += _STEPS_PER_GATHER - self._step % _STEPS_PER_GATHER
         # Wait by heartbeat first: a caller's NCCL group would wait for a dead process until it timed out.
         self._wait_for(self._step)
-        gathered = [(about, value)] * self.size
+        gathered = [(about, value)] * self.world_size
         try:
             dist.all_gather_object(gathered, gathered[0])
         except RuntimeError as error:
@@ -113,7 +113,7 @@ class DistributedTeam(Team):
             self._hurry.clear()
 
 
-class LockstepTeam(DistributedTeam):
+class LockstepProcesses(DistributedProcesses):
     """For a sharded model, whose every forward pass needs every process. One with no batch runs an idle pass."""
 
     # A pass that was broken off leaves the others in the middle of theirs.
@@ -156,21 +156,23 @@ class LockstepTeam(DistributedTeam):
 
 
 @contextmanager
-def join_team(distributed: bool, idle_pass: Callable[[], None] | None = None) -> Iterator[Team]:
+def join_processes(distributed: bool, idle_pass: Callable[[], None] | None = None) -> Iterator[Processes]:
     """A sharded model needs `idle_pass`, which runs a forward pass on no input of its own."""
     if distributed and not dist.is_initialized():
         _start_process_group()
     if not distributed or dist.get_world_size() == 1:
-        yield Team()
+        yield Processes()
         return
     # Others may still be loading the model, for longer than the heartbeat's timeout.
     dist.barrier()
     heartbeats = dist.new_group(backend="gloo", timeout=_SILENCE)
-    team = DistributedTeam(heartbeats) if idle_pass is None else LockstepTeam(heartbeats, idle_pass)
+    processes = (
+        DistributedProcesses(heartbeats) if idle_pass is None else LockstepProcesses(heartbeats, idle_pass)
+    )
     try:
-        yield team
+        yield processes
     finally:
-        team.leave()
+        processes.leave()
         dist.destroy_process_group(heartbeats)
 
 

@@ -18,7 +18,7 @@ _OF_COMPARISON = (
 
 
 @dataclass(frozen=True)
-class Standing:
+class LeaderboardRow:
     """One row of a leaderboard. The base has no comparison, and a model that failed has only its error."""
 
     model: str
@@ -44,45 +44,45 @@ class Standing:
 
     def to_dict(self) -> dict[str, Any]:
         """The row's figures, ready for strict JSON. Every row has the same keys."""
-        figures = {name: getattr(self, name) for name in ("rank", "model", "is_base", "tied_with_above")}
-        figures |= {name: getattr(self.result, name, None) for name in _OF_RESULT}
-        figures |= {name: getattr(self.comparison, name, None) for name in _OF_COMPARISON}
-        return json_ready(figures | {"error": self.error, "warnings": self.warnings})
+        scores = {name: getattr(self, name) for name in ("rank", "model", "is_base", "tied_with_above")}
+        scores |= {name: getattr(self.result, name, None) for name in _OF_RESULT}
+        scores |= {name: getattr(self.comparison, name, None) for name in _OF_COMPARISON}
+        return json_ready(scores | {"error": self.error, "warnings": self.warnings})
 
 
 @dataclass(frozen=True)
 class Entry:
     """A row without its rank, with the sums by block of its model and of the base on the same bytes."""
 
-    standing: Standing
+    board_row: LeaderboardRow
     blocks: BlockSums | None = None
     base_blocks: BlockSums | None = None
 
 
-def ranked(entries: Sequence[Entry]) -> tuple[Standing, ...]:
+def ranked(entries: Sequence[Entry]) -> tuple[LeaderboardRow, ...]:
     """Best first, and the failures last.
 
     Each loss is taken less the base's on the same bytes, since a model with another tokenizer scores the first
     token of each document, which the others may leave out.
     """
-    per: Per = "bytes" if any(entry.standing.is_by_byte for entry in entries) else "tokens"
-    scored = sorted((each for each in entries if each.standing.result), key=lambda each: _order(each, per))
-    standings = [
-        replace(entry.standing, rank=at + 1, tied_with_above=at > 0 and _is_tie(scored[at - 1], entry, per))
+    per: Per = "bytes" if any(entry.board_row.is_by_byte for entry in entries) else "tokens"
+    scored = sorted((each for each in entries if each.board_row.result), key=lambda each: _order(each, per))
+    board_rows = [
+        replace(entry.board_row, rank=at + 1, tied_with_above=at > 0 and _is_tie(scored[at - 1], entry, per))
         for at, entry in enumerate(scored)
     ]
-    return (*standings, *(entry.standing for entry in entries if entry.standing.result is None))
+    return (*board_rows, *(entry.board_row for entry in entries if entry.board_row.result is None))
 
 
 def _order(entry: Entry, per: Per) -> tuple[float, float]:
     """Against a base of infinite loss, all gaps are alike, and each model's own loss decides."""
-    result = entry.standing.result
+    result = entry.board_row.result
     assert result is not None
     return _gap(entry, per), result.nll / getattr(result, per)
 
 
 def _gap(entry: Entry, per: Per) -> float:
-    if (comparison := entry.standing.comparison) is None:
+    if (comparison := entry.board_row.comparison) is None:
         return 0.0
     base, other = (side.nll / getattr(side, per) for side in (comparison.base, comparison.other))
     return math.inf if math.isnan(other - base) else other - base

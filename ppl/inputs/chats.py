@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.errors import BadRowError
+from ppl.errors import BadRowError, option
 from ppl.inputs.documents import is_sequence
 
 Message = dict[str, Any]
@@ -19,6 +19,12 @@ OTHER_ROLE_NAMES = {
 }
 # The fields of a row that may come with its messages.
 BESIDE_CHAT = ("tools", "functions", "chat_template_kwargs", "system")
+# The keys by which trainers leave a turn out of the loss, each with the value that does so.
+_LOSS_MARKS = {
+    **dict.fromkeys(["weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"], False),
+    **dict.fromkeys(["train", "training", "trainable"], False),
+    "masked": True,
+}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _NOT_A_CHAT = 'a chat must be a list of messages, each with "role" and "content", or with "from" and "value".'
@@ -32,7 +38,7 @@ class Chat:
     scored: list[int]
     # What else the template is given, such as `tools` and `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
-    # A line for each text in the row that is in none of the messages.
+    # A line for each part of the row that is not followed.
     omissions: tuple[str, ...] = ()
 
 
@@ -57,26 +63,58 @@ def chat_of(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReadi
     context, messages = ([message_of(each, is_padded) for each in part] for part in (before, saved))
     if _holds_its_prompt(messages, context, isinstance(prompt, str)):
         first = 0 if isinstance(prompt, str) else len(context)
+        check_repeats_prompt(messages, prompt)
     else:
         first, messages, saved = len(context), context + messages, before + saved
-    # ShareGPT's files may keep the system prompt beside the messages.
-    system = row.get("system")
-    if saved[0].get("from", "system") != "system" and isinstance(system, str) and system:
+    system = _system_prompt(row)
+    is_unread = bool(system) and not any(
+        _holds(each, system) for each in messages[:1] + _system_turns(messages)
+    )
+    # ShareGPT's field always counts. Elsewhere it may only repeat a text that was merged into the first turn.
+    if system and (is_unread or "from" in saved[0]) and messages[0]["role"] not in ("system", "developer"):
+        is_unread = False
         opening = {"role": "system", "content": system}
         first, messages, saved = first + 1, [opening, *messages], [opening, *saved]
     turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
     scored = [turn for turn in turns[-1 if reading.last_turn else 0 :] if _is_scored(saved[turn])]
-    return Chat(messages, scored, _variables(row, is_padded), tuple(_omissions(messages, system, prompt)))
+    return Chat(messages, scored, _variables(row, is_padded), tuple(_omissions(messages, saved, is_unread)))
 
 
-def _omissions(messages: list[Message], system: Any, prompt: Any) -> Iterator[str]:
-    def is_missing(text: Any) -> bool:
-        return isinstance(text, str) and not any(text.strip() in str(each["content"]) for each in messages)
+def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
+    """A whole chat takes the place of its row's prompt, so it must hold that text."""
+    if isinstance(prompt, str) and not any(_holds(message, prompt) for message in messages):
+        raise BadRowError(
+            "its messages begin with a user's turn of their own, and do not repeat its prompt. Put the prompt "
+            f"into the messages. To score them without it, remove the field, or read the file with "
+            f"{option('prompt_field', '')}."
+        )
 
-    if is_missing(system):
-        yield 'Chats whose "system" field is not read (make it the first message, with the role "system")'
-    if is_missing(prompt):
-        yield "Chats whose prompt is not read, since their messages begin with another turn of the user's"
+
+def _holds(message: Message, text: str) -> bool:
+    content = str(message["content"])
+    return text in content or "".join(text.split()) in "".join(content.split())
+
+
+def _system_turns(messages: list[Message]) -> list[Message]:
+    return [message for message in messages if message["role"] in ("system", "developer")]
+
+
+def _system_prompt(row: Mapping[str, Any]) -> str:
+    """The one that is saved beside the messages: a text, or a list of text parts."""
+    system = row.get("system")
+    if is_sequence(system):
+        return "".join(_text_of(part) or "" for part in _plain(system, True))
+    return system if isinstance(system, str) else ""
+
+
+def _omissions(
+    messages: list[Message], saved: list[Mapping[str, Any]], has_two_systems: bool
+) -> Iterator[str]:
+    if has_two_systems:
+        yield 'Chats whose own system message takes the place of their "system" field'
+    for message, marks in zip(messages, saved, strict=True):
+        if message["role"] != "assistant" and (marks.get("train") is True or marks.get("trainable") is True):
+            yield "Turns that are marked for training but not scored, since they are not the assistant's"
 
 
 def _holds_its_prompt(messages: list[Message], prompt: list[Message], was_text: bool) -> bool:
@@ -166,10 +204,23 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _is_scored(saved: Mapping[str, Any]) -> bool:
-    weight = saved.get("weight")
-    if weight not in (None, 0, 1):
-        raise BadRowError(f'a message\'s "weight" must be 0 or 1, not {weight!r:.60}.')
-    return weight != 0
+    marks = {key: _plain(saved[key], True) for key in _LOSS_MARKS if saved.get(key) is not None}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            raise BadRowError(
+                f'a message\'s "{key}" must be 0 or 1, false or true, not {value!r:.60}. '
+                "A turn is scored whole or not at all. If the key means something else, rename it."
+            )
+    if any(value == _LOSS_MARKS[key] for key, value in marks.items()):
+        return False
+    # Axolotl marks ranges of a turn's text.
+    ranges = _plain(saved.get("train_detail"), True)
+    if isinstance(ranges, list) and any(isinstance(it, dict) and not it.get("train") for it in ranges):
+        raise BadRowError(
+            'a message\'s "train_detail" leaves part of it out, and a turn is scored whole or not at all. '
+            'Remove that key, or save the row as "input_ids" with "labels".'
+        )
+    return True
 
 
 def _variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:

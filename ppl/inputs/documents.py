@@ -138,7 +138,9 @@ def ids_documents(index: int, fields: Mapping[str, Any], id: str | None) -> list
         if not np.isin(columns[name], (0, 1)).all():
             raise BadRowError(f"{name} must hold only 0 and 1.")
         mask &= columns[name] == 1
-    edges = [0, *_packed_starts(lengths, columns.get("position_ids"), kept), len(ids)]
+    # A packed row's attention mask may number its documents, as in 1, 1, 1, 2, 2, 3.
+    numbered = (np.flatnonzero(np.diff(columns.get("attention_mask", ()))) + 1).tolist()
+    edges = [0, *sorted({*numbered, *_packed_starts(lengths, columns.get("position_ids"), kept)}), len(ids)]
     return [
         Document(number, "ids", ids=ids[a:b], mask=None if mask[a:b].all() else mask[a:b], id=id)
         for number, (a, b) in enumerate(pairwise(edges), index)

@@ -287,8 +287,12 @@ def test_a_span_that_is_not_certain_is_refused(template, message):
         ),
         (TEMPLATE, {"messages": [user("Q")]}, "no assistant's turn"),
         (TEMPLATE, {"messages": [assistant("A")]}, "no prompt"),
-        (TEMPLATE, {"messages": TWO_TURNS, "system": "Be brief."}, '"system" field is not read'),
-        (TEMPLATE, {"prompt": "Some context.", "chosen": TWO_TURNS}, "prompt is not read"),
+        (
+            TEMPLATE,
+            {"messages": [{"role": "system", "content": "S"}, *TWO_TURNS], "system": "T"},
+            "own system",
+        ),
+        (TEMPLATE, {"messages": [user("Q") | {"train": True}, assistant("A")]}, "marked for training"),
     ],
 )
 def test_what_is_left_out_is_counted(template, row, warning):

@@ -1,6 +1,5 @@
 """Multiple choice: each choice goes through the flow as a completion, and an item's scores are put together."""
 
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,11 +9,11 @@ from ppl.analysis.collector import Collector, DocumentSums
 from ppl.api.flow import flow, started, to_end
 from ppl.choices import Choices, ItemScore
 from ppl.core.options import Options
-from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
 from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
-from ppl.inputs.items import IF_MISSING, AnswerPastEndError, item_of, unread_fields
+from ppl.inputs.items import IF_MISSING, AnswerPastEndError, are_whole_chats, item_of, unread_fields
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import read_row
 from ppl.scoring.track import Track
@@ -45,6 +44,19 @@ def choose(track: Track, options: Options, items: Any, separator: str | None, ch
     return replace(whole, groups=groups)
 
 
+def _check_is_all_read(row: Row) -> None:
+    """For an item from Python. A file's reader has checked its own fields, and gives both keys."""
+    fields = row.content
+    is_found = {role: role in fields for role in IF_MISSING}
+    for role, name in unread_fields(fields, "choices" if "choices" in fields else "chosen", **is_found):
+        if role == "answer" or not are_whole_chats(fields):
+            none = '"answer": 0' if role == "answer" else '"prompt": ""'
+            raise PplError(
+                f'{row.where}: the field "{name}" looks like the {role}. To read it, rename it to "{role}". '
+                f"If {IF_MISSING[role]}, add {none}."
+            )
+
+
 class _Items(Collector):
     """Hands out a document for each choice, and takes their sums back in the same order."""
 
@@ -52,7 +64,6 @@ class _Items(Collector):
         self._track, self._source, self._separator, self._chat = track, source, separator, chat
         self._waiting: deque[tuple[ItemScore, tuple[str, ...]]] = deque()
         self._logprobs: list[float] = []
-        self._warned: set[str] = set()
         self.done: list[ItemScore] = []
         self.groups: dict[str, dict[str, list[ItemScore]]] = {
             name: defaultdict(list) for name in source.group_by
@@ -63,45 +74,29 @@ class _Items(Collector):
         return Collector, ()
 
     def rows(self) -> Iterator[Row]:
-        documents = 0
+        documents, past_end, has_answer_0 = 0, None, False
         for index, row in enumerate(self._source.rows()):
             try:
                 if isinstance(row.content, BadRowError):
                     raise row.content
-                item = item_of(row.content, self._separator or "", self._chat)
+                item = item_of(row.content, self._separator, self._chat)
+                _check_is_all_read(row)
                 contents: list[Any] = [
                     self._document(each, documents + at, row.id) for at, each in enumerate(item.rows)
                 ]
             except BadRowError as error:
                 contents = [error]
-                if isinstance(error, AnswerPastEndError) and self._source.skip_bad_rows:
-                    self._warn(
-                        row,
-                        "the answer is one past the last choice. Answers count from 0. If yours count from 1, "
-                        "the accuracy is wrong, so take 1 from each.",
-                    )
+                if isinstance(error, AnswerPastEndError):
+                    past_end = past_end or f"{row.where}: {error}"
             else:
                 score = ItemScore(index, (), item.bytes, item.answer, row.id)
                 self._waiting.append((score, groups_of(row, self._source.group_by)))
-                self._warn_of_slips(row, item.runs_together)
+                has_answer_0 |= item.answer == 0
             documents += len(contents)
             yield from (Row(content, row.place, row.id) for content in contents)
-
-    def _warn_of_slips(self, row: Row, runs_together: bool) -> None:
-        if runs_together and self._separator is None:
-            self._warn(
-                row,
-                "the choices follow the prompt with no space between. For a space, as lm-eval puts, use "
-                f"{option('separator', ' ')}. For none, use {option('separator', '')}.",
-            )
-        # A reader has warned of its own rows. These come straight from Python.
-        for role, name in unread_fields(row.content, **{role: role in row.content for role in IF_MISSING}):
-            self._warn(row, f'the field "{name}" is not read, so {IF_MISSING[role]}. Rename it to "{role}".')
-
-    def _warn(self, row: Row, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"{row.where}: {message}", PplWarning, stacklevel=1)
+        if past_end and not has_answer_0:
+            # Skipping such rows would keep all the others, each with the wrong choice as its answer.
+            raise PplError(f"{past_end} No answer is 0, so this row is not skipped.")
 
     def _document(self, content: dict[str, Any], index: int, id: str | None) -> Document:
         found = read_row(content, index, id, self._source.chats)

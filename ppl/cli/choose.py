@@ -31,7 +31,7 @@ def choose(
         str | None, Option(help="The field with the right choice. Default: answer, or else the first choice.")
     ] = None,
     separator: Annotated[
-        str | None, Option(help="Put this before each choice. lm-eval puts a space. Default: nothing.")
+        str | None, Option(help="Put this before each choice. Default: a space, where one is needed.")
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write each item's log-probabilities, as JSON Lines.")

@@ -10,6 +10,7 @@ import ppl
 from ppl.cli.choose import choose
 from ppl.cli.compare import compare
 from ppl.cli.filter import filter_rows
+from ppl.cli.flags import StrictCommand
 from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
@@ -29,12 +30,12 @@ def about(version: Annotated[bool, Option("--version", help="Show the version an
         raise Exit
 
 
-app.command()(score)
-app.command()(compare)
-app.command()(leaderboard)
-app.command()(choose)
-app.command("filter")(filter_rows)
-app.command()(words)
+app.command(cls=StrictCommand)(score)
+app.command(cls=StrictCommand)(compare)
+app.command(cls=StrictCommand)(leaderboard)
+app.command(cls=StrictCommand)(choose)
+app.command("filter", cls=StrictCommand)(filter_rows)
+app.command(cls=StrictCommand)(words)
 app.command(
     "lm-eval",
     add_help_option=False,

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand, TyperOption
 
 _input = partial(Option, rich_help_panel="Input", show_default=False)
-# Takes one value. It is collected as a list only so that a repeated flag can get a warning.
-_once = partial(_input, metavar="<str>")
 _rule = partial(Option, rich_help_panel="Protocol", show_default=False)
 _run = partial(Option, rich_help_panel="Model and machine", show_default=False)
 output_flag = partial(Option, rich_help_panel="Output", show_default=False)
@@ -24,20 +23,18 @@ class InputFlags:
     """Where the text comes from, and how its rows are read."""
 
     text: Annotated[list[str] | None, _input(help="Score this text. Repeat it for more documents.")] = None
-    dataset: Annotated[list[str] | None, _once(help="Stream a Hugging Face data set.")] = None
-    subset: Annotated[list[str] | None, _once(help="The data set's subset.")] = None
-    split: Annotated[list[str] | None, _once(help="The data set's split.")] = None
+    dataset: Annotated[str | None, _input(help="Stream a Hugging Face data set.")] = None
+    subset: Annotated[str | None, _input(help="The data set's subset.")] = None
+    split: Annotated[str | None, _input(help="The data set's split.")] = None
     format: Annotated[
-        list[str] | None, _once(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
+        str | None, _input(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
     ] = None
-    field: Annotated[list[str] | None, _once(help="The column to score. Default: text, or the only one.")] = (
-        None
-    )
-    id_field: Annotated[list[str] | None, _once(help="The column that names each document.")] = None
+    field: Annotated[str | None, _input(help="The column to score. Default: text, or the only one.")] = None
+    id_field: Annotated[str | None, _input(help="The column that names each document.")] = None
     group_by: Annotated[
-        list[str] | None, _once(help="Give a result for each value of this column, or of: file. Repeatable.")
+        list[str] | None, _input(help="Give a result for each value of this column, or of: file. Repeatable.")
     ] = None
-    prompt_field: Annotated[list[str] | None, _once(help="Score --field alone, given this column.")] = None
+    prompt_field: Annotated[str | None, _input(help="Score --field alone, given this column.")] = None
     prompt: Annotated[
         str | None, _input(help="Build the prompt from columns: '{instruction}\\n\\n{input}'.")
     ] = None
@@ -99,6 +96,24 @@ class OutputFlags:
         bool, output_flag("--save-tokens", help="Save each token's figures in --out too.")
     ] = False
     html: Annotated[Path | None, output_flag(help="Write a page that shows the text, coloured.")] = None
+
+
+class StrictCommand(TyperCommand):
+    """Refuses two values for a flag that takes one, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = self.make_parser(ctx)
+        flags = [it for it in self.params if isinstance(it, TyperOption) and not (it.multiple or it.is_flag)]
+        for flag in flags:
+            parser.add_option(obj=flag, opts=flag.opts, dest=flag.name, action="append")
+        found, _, _ = parser.parse_args(list(args))
+        for flag in flags:
+            if len(values := dict.fromkeys(found.get(str(flag.name), ()))) > 1:
+                shown = " and ".join(map(repr, values))
+                ctx.fail(
+                    f"{flag.opts[0]} takes one value, and was given {shown}. Give one, or run once for each."
+                )
+        return super().parse_args(ctx, args)
 
 
 def given(flags: Any) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from dataclasses import asdict, replace
 from glob import glob
 from itertools import islice
@@ -13,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError
 from ppl.inputs.readers.paths import MissingFileError
 from ppl.inputs.reading import limited, read
-from ppl.inputs.rows import EncodedText, Row, Source, as_source, names_a_file
+from ppl.inputs.rows import EncodedText, Row, Source, as_source, path_among
 
 _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200
@@ -44,7 +43,7 @@ def source_of(
         raise PplError(
             f'"{outputs.html}" is an input, and the page would overwrite it. Give --html another file.'
         )
-    settings = {name: _last(name, value) for name, value in asdict(flags).items() if name != "text"}
+    settings = {name: value for name, value in asdict(flags).items() if name != "text"}
     if settings["prompt"]:
         settings["prompt"] = unescaped(settings["prompt"])
     try:
@@ -77,15 +76,6 @@ def _is_model(name: str) -> bool:
     return any(next(path.glob(pattern), None) for pattern in _WEIGHTS)
 
 
-def _last(name: str, value: Any) -> Any:
-    if not isinstance(value, list) or name == "group_by":
-        return value
-    if len(set(value)) > 1:
-        message = f'{spelled(name)} takes one value, and was given {len(value)}. Only "{value[-1]}" is used.'
-        warnings.warn(message, PplWarning, stacklevel=1)
-    return value[-1]
-
-
 def short(source: Source) -> tuple[Source, list[Source]]:
     """Holds an input that is short enough to print. Gives it whole, and as one source for each document."""
     rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
@@ -108,9 +98,11 @@ def _typed(files: list[str], flags: InputFlags) -> Source:
     for name in given(flags).keys() - {"text", "lines", "join", "limit"}:
         raise PplError(f"{spelled(name)} is for files and data sets, not for --text. Leave it out.")
     texts = flags.text or []
-    for text in filter(names_a_file, texts):
-        message = f'--text scores the words "{text}". To score the file of that name, leave out --text.'
-        warnings.warn(message, PplWarning, stacklevel=1)
+    if path := path_among(texts):
+        raise PplError(
+            f'"{path}" names a file or a folder. To score what is in it, leave out --text. '
+            "To score the name itself, give it on standard input."
+        )
     if flags.lines:
         texts = [line.removesuffix("\n") for text in texts for line in io.StringIO(text, newline=None)]
     return replace(limited(as_source(iter(texts)), flags.limit), join=flags.join)

@@ -6,10 +6,10 @@ import numpy as np
 import regex
 
 # The scripts that put no spaces between words. Thai, Lao, Khmer and Burmese share a class of line breaking.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
 _OPENING = r"\p{Ps}\p{Pi}"
 _WORD = regex.compile(
-    rf"[{_OPENING}]{{0,8}}[{_UNSPACED}][[\p{{M}}\p{{Lm}}\p{{P}}]--[{_OPENING}]]*|[^\s{_UNSPACED}]+",
+    rf"[{_OPENING}]{{0,8}}[{UNSPACED}][[\p{{M}}\p{{Lm}}\p{{P}}]--[{_OPENING}]]*|[^\s{UNSPACED}]+",
     regex.VERSION1,
 )
 

@@ -1,23 +1,35 @@
 """An item of a multiple-choice task, from the forms in which people save it."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from string import ascii_uppercase
 from typing import Any
 
+import regex
+
+from ppl.core.word_spans import UNSPACED
 from ppl.errors import BadRowError
-from ppl.inputs.chats import BESIDE_CHAT, message_of
+from ppl.inputs.chats import BESIDE_CHAT, check_repeats_prompt, message_of
 from ppl.inputs.documents import is_sequence, shared_length, utf8
 from ppl.inputs.shapes import holds_messages
 
 PREFERENCE_FIELDS = ("chosen", "rejected")
-# What well-known tasks call an item's prompt and its answer.
+# What well-known tasks call an item's prompt and its answer, in lower case and with nothing between the words.
 _OTHER_NAMES = {
-    "prompt": ("question", "question_stem", "ctx", "goal", "query", "instruction", "sentence", "premise"),
-    "answer": ("label", "answerkey", "gold", "target", "answer_index"),
+    "prompt": re.compile(
+        "prompt|question(stem|text)?|ctx|context|goal|query|instruction|inputs?|sentence|premise"
+    ),
+    "answer": re.compile(
+        "(answer|label|gold|target|correct)(s|key|index|idx|id|label|answer|option|choice)?|cop"
+    ),
 }
-IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice counts as right"}
+IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice is always right"}
+# A first choice in one of these fields is right by its name.
+_RIGHT_CHOICES = ("chosen", "good", "sentencegood")
+# No space goes beside white space, a script without spaces, or the full-width punctuation of such a script.
+_TAKES_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3000-\u30ff\uff01-\uff9f]")
 
 
 class AnswerPastEndError(BadRowError):
@@ -31,19 +43,13 @@ class Item:
     rows: list[dict[str, Any]]
     bytes: tuple[int, ...]
     answer: int
-    # Whether every choice begins in the middle of the prompt's last word, or right after its punctuation.
-    runs_together: bool = False
 
 
-def item_of(row: Any, separator: str, chat: bool) -> Item:
+def item_of(row: Any, separator: str | None, chat: bool) -> Item:
     """`chat` makes the prompt a user's turn, and each choice the assistant's. So do messages in either."""
     if not isinstance(row, Mapping) or not ("choices" in row or row.keys() >= set(PREFERENCE_FIELDS)):
         raise BadRowError('an item needs "choices", or else "chosen" and "rejected".')
-    choices: Any = row["choices"] if "choices" in row else [row[name] for name in PREFERENCE_FIELDS]
-    labels = None
-    if isinstance(choices, Mapping):
-        # As in ARC and OpenBookQA.
-        choices, labels = choices.get("text"), choices.get("label")
+    choices, labels = _choices_and_labels(row)
     if not is_sequence(choices) or holds_messages(choices) or len(choices) < 2:
         raise BadRowError("an item needs a list of two or more choices.")
     choices = [_choice(choice, at) for at, choice in enumerate(choices)]
@@ -53,20 +59,42 @@ def item_of(row: Any, separator: str, chat: bool) -> Item:
     prompt = utf8(prompt).decode()
     # The prompt's last white space is scored, as in lm-eval: it may join one choice's token and not another's.
     context = prompt.rstrip()
-    between = prompt[len(context) :] + separator
-    rows = [{"prompt": context, "completion": between + choice} for choice in choices]
-    is_joined = (
-        bool(context) and not between and context[-1].isascii() and all(c[0].isalnum() for c in choices)
-    )
-    return Item(rows, tuple(len(utf8(choice)) for choice in choices), answer, is_joined)
+    completions = (prompt[len(context) :] + _separator(prompt, it, separator) + it for it in choices)
+    rows = [{"prompt": context, "completion": completion} for completion in completions]
+    return Item(rows, tuple(len(utf8(choice)) for choice in choices), answer)
 
 
-def unread_fields(names: Iterable[Any], **is_found: bool) -> Iterator[tuple[str, str]]:
-    """The fields that look like a missing prompt or answer, each after its role."""
+def unread_fields(names: Iterable[Any], first_choice: str, **is_found: bool) -> Iterator[tuple[str, str]]:
+    """The fields that look like a missing prompt or answer, each after its role. `first_choice` is a field."""
+    is_found["answer"] |= _squeezed(first_choice) in _RIGHT_CHOICES
     for name in names:
         for role, known in _OTHER_NAMES.items():
-            if not is_found[role] and str(name).strip().casefold() in known:
+            if not is_found[role] and known.fullmatch(_squeezed(name)):
                 yield role, name
+
+
+def are_whole_chats(row: Mapping[str, Any]) -> bool:
+    """Whether each choice holds its own prompt, as a turn before its answer."""
+    choices, _ = _choices_and_labels(row)
+    return is_sequence(choices) and all(
+        is_sequence(it) and holds_messages(it) and len(it) > 1 for it in choices
+    )
+
+
+def _squeezed(name: Any) -> str:
+    return re.sub(r"[\W_]", "", str(name).casefold())
+
+
+def _choices_and_labels(row: Mapping[str, Any]) -> tuple[Any, Any]:
+    choices = row["choices"] if "choices" in row else [row[name] for name in PREFERENCE_FIELDS]
+    # ARC and OpenBookQA save them as a mapping.
+    return (choices.get("text"), choices.get("label")) if isinstance(choices, Mapping) else (choices, None)
+
+
+def _separator(prompt: str, choice: str, given: str | None) -> str:
+    if given is not None:
+        return given
+    return " " if prompt and not _TAKES_NO_SPACE.search(prompt[-1] + choice[0]) else ""
 
 
 def _choice(choice: Any, at: int) -> Any:
@@ -91,6 +119,7 @@ def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, A
         prompt = utf8(prompt).decode()
         repeats_prompt = not prompt or turns[0][0].get("role") != "assistant"
     if shared and repeats_prompt:
+        check_repeats_prompt([message_of(turn, is_padded=True) for turn in turns[0]], prompt)
         prompt, turns = turns[0][:shared], [own[shared:] for own in turns]
     if not len(prompt):
         raise BadRowError("a choice between chat turns needs a prompt, or chats that begin alike.")
@@ -132,5 +161,7 @@ def _answer(answer: Any, choices: list[Any], labels: Any) -> int:
         raise (AnswerPastEndError if is_past_end else BadRowError)(
             f"the answer {answer!r:.60} is none of its {len(choices)} choices. "
             f"Give a number from 0 to {len(choices) - 1}, a letter from A, or the choice's text."
+            + " If your answers count from 1, take 1 from each."
+            * is_past_end
         )
     return found.pop()

@@ -2,10 +2,11 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
@@ -13,16 +14,19 @@ from ppl.inputs.chats import ChatReading
 from ppl.inputs.groups import FILE, group_fields
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.dataset import open_dataset
+from ppl.inputs.readers.first_bytes import not_text
 from ppl.inputs.readers.formats import READERS, file_source
 from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.paths import find_files
+from ppl.inputs.readers.paths import ABOUT_THE_DATA, find_files
+from ppl.inputs.readers.sniffing import check_start
 from ppl.inputs.rows import Source, counted
 
 PathLike = str | os.PathLike[str]
 _ROWS_SEARCHED = 1000
 # The options that a run folder does not need in order to read the same rows again.
-_NOT_SAVED = ("group_by", "choices", "answer_field")
+_NOT_SAVED = ("group_by", "choices", "answer_field", "strict")
+_CHECKSUMS = re.compile(r"(md5|sha\d*|check)sums?(\.txt)?|.*\.(md5|sha\d+)", re.IGNORECASE)
 
 
 def read(
@@ -55,7 +59,17 @@ def read(
     """
     groups = group_fields(group_by)
     options = ReadOptions(
-        field, id_field, prompt_field, chat, lines, encoding or "UTF-8", format, quotes, prompt, groups
+        field,
+        id_field,
+        prompt_field,
+        chat,
+        lines,
+        encoding or "UTF-8",
+        format,
+        quotes,
+        prompt,
+        groups,
+        strict=True,
     )
     if choices is not None:
         reason = f"does not apply to {option('choices')}, each of which is scored by itself. Leave it out."
@@ -95,8 +109,10 @@ def read(
 def _files_source(
     paths: Sequence[PathLike], exclude: Sequence[PathLike], options: ReadOptions, skip_bad_rows: bool
 ) -> Source:
-    files = input_files(paths, options.format, exclude)
+    by_path = _files_by_path(paths, options.format, exclude)
+    files = list(chain.from_iterable(by_path))
     _check_formats(files, options)
+    _check_texts_beside_tables(by_path)
     if not skip_bad_rows:
         _check_start(files, options)
     if all(file.size is not None for file in files):
@@ -118,6 +134,12 @@ def limited(source: Source, limit: int | None) -> Source:
 def input_files(
     paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]
 ) -> list[InputFile]:
+    return list(chain.from_iterable(_files_by_path(paths, format, exclude)))
+
+
+def _files_by_path(
+    paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]
+) -> list[list[InputFile]]:
     if not paths:
         raise PplError(f"There is no input. Give files, - for standard input, or {option('dataset')}.")
     if not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -127,7 +149,7 @@ def input_files(
     if format is not None and (format := format.lower()) not in READERS:
         raise PplError(f"{option('format')} must be one of {', '.join(READERS)}, not {format!r}.")
     excluded = [Path(path).resolve() for path in exclude]
-    return [file for path in paths for file in find_files(os.fspath(path), format, excluded)]
+    return [find_files(os.fspath(path), format, excluded) for path in paths]
 
 
 def _refuse(reason: str, **values: object) -> None:
@@ -180,10 +202,26 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
     _refuse(reason, choices=options.choices or None)
     if len(texts) == len(files):
         _refuse(reason, field=options.field, id_field=options.id_field)
-    else:
-        # Beside shards, a text file is more often a list of checksums or a note than part of the corpus.
-        message = f"{texts[0].name} is scored as plain text, beside tables. {remedy}"
-        warnings.warn(message, PplWarning, stacklevel=4)
+
+
+def _check_texts_beside_tables(by_path: list[list[InputFile]]) -> None:
+    """Beside shards, a text file is more often a list of checksums or a note than part of the corpus."""
+    if all(file.format == "text" for files in by_path for file in files):
+        return
+    for files in by_path:
+        for name in [file.name for file in files if file.format == "text"][:1]:
+            # A shell turns shards/* into the name of each file, so a README may come by name too.
+            is_a_note = any(pattern.fullmatch(Path(name).name) for pattern in (ABOUT_THE_DATA, _CHECKSUMS))
+            if is_a_note or any(file.format != "text" for file in files):
+                raise PplError(
+                    f"{name} is plain text beside tables, and may not be part of the corpus. To leave it out, give "
+                    "a pattern that matches the tables alone. To score it too, "
+                    f"{'rename it and ' * is_a_note}give it as a path of its own. "
+                    f"To score every file as plain text, use {option('format', 'text')}."
+                )
+    first = next((file for files in by_path for file in files if file.format == "text"), None)
+    if first:
+        warnings.warn(f"{first.name} is scored as plain text, beside tables.", PplWarning, stacklevel=4)
 
 
 def _check_groups(sources: Iterable[Source], fields: Sequence[str]) -> None:
@@ -206,7 +244,12 @@ def _check_start(files: list[InputFile], options: ReadOptions) -> None:
     for file in whole_texts:
         if not file.compressed and (file.size or 0) > limits.TEXT_FILE_BYTES:
             raise PplError(f"{file.name}: {limits.text_file_too_large()}")
-    if files[0].size is None or files[0] in whole_texts[:1]:
+    if files[0].size is None:
+        return
+    if files[0] in whole_texts[:1]:
+        with files[0].open() as opened:
+            if not not_text(opened.start(), options.encoding):
+                check_start(opened, options)
         return
     # Warnings are left to the pass that scores the rows.
     with warnings.catch_warnings(action="ignore"):

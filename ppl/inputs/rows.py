@@ -2,19 +2,21 @@
 
 import math
 import os
-import warnings
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from glob import iglob
 from numbers import Integral
 from typing import Any
 
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError
 from ppl.inputs.chats import ChatReading
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
 from ppl.inputs.shapes import is_one_row
 
 _LONGEST_PATH = 4096
+_LIKE_A_PATH = re.compile(r"\S*(/\S*|\.\w+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,20 +71,29 @@ def as_source(texts: Any) -> Source:
     if isinstance(texts, Source):
         return texts
     documents = _documents_in(texts)
-    if isinstance(documents, list | tuple) and documents and names_a_file(documents[0]):
-        warnings.warn(
-            f"The string {documents[0]!r} is scored as it is, though a file has that name. "
-            f"To score the file, pass ppl.read({documents[0]!r}).",
-            PplWarning,
-            stacklevel=2,
+    if isinstance(documents, list | tuple) and (path := path_among(documents)):
+        raise PplError(
+            f"The string {path!r} names a file or a folder. To score what is in it, pass ppl.read({path!r}). "
+            f"To score the name itself, pass {[{'text': path}]}."
         )
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
     source = counted(lambda: (Row(_plain(each), Place(None, n)) for n, each in enumerate(documents)), total)
     return replace(source, chats=ChatReading(from_arrow=hasattr(texts, "features")))
 
 
-def names_a_file(text: object) -> bool:
-    return isinstance(text, str) and len(text) < _LONGEST_PATH and os.path.isfile(text)  # noqa: PTH113
+def path_among(texts: Sequence[object]) -> str | None:
+    """The first that exists, if these are all paths. Among real texts, a word may be a file's name by chance."""
+    found = None
+    for text in texts:
+        if not (isinstance(text, str) and len(text) < _LONGEST_PATH and re.search(r"\w", text)):
+            return None
+        path = os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111
+        is_like_a_path = _LIKE_A_PATH.fullmatch(text) and text.isprintable()
+        if os.path.exists(path) or (is_like_a_path and next(iglob(path), None)):  # noqa: PTH110, PTH207
+            found = found or text
+        elif not is_like_a_path:
+            return None
+    return found
 
 
 def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:

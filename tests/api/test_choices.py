@@ -123,11 +123,21 @@ def test_a_tie_goes_to_the_first_and_is_counted(scorer):
     assert (found.accuracy, found.ties, found.margin) == (0, 1, 0)
 
 
-def test_choices_that_run_into_their_prompt_get_a_warning_unless_that_is_meant(scorer):
-    item = {"prompt": "Answer:", "choices": ["cold", "warm"]}
-    with pytest.warns(ppl.PplWarning, match="no space between"):
-        warned = scorer.choose([item])
-    assert warned.items == scorer.choose([item], separator="").items
+@pytest.mark.parametrize(
+    ("prompt", "choices", "separator", "scored"),
+    [
+        ("Answer:", ["cold", " warm"], None, [" cold", " warm"]),
+        ("Ответ", ["да", "(нет)"], None, [" да", " (нет)"]),
+        ("Answer:\n", ["cold", "warm"], None, ["\ncold", "\nwarm"]),
+        ("答案：", ["A", "冷"], None, ["A", "冷"]),
+        ("Answer:", ["เย็น", "warm"], None, ["เย็น", " warm"]),
+        ("Answer:", ["cold", "warm"], "", ["cold", "warm"]),
+    ],
+)
+def test_a_choice_gets_a_space_where_its_script_needs_one(scorer, prompt, choices, separator, scored):
+    (item,) = scorer.choose([{"prompt": prompt, "choices": choices}], separator=separator).items
+    assert item.logprobs == pytest.approx([own_logprob(prompt.rstrip(), each) for each in scored], abs=1e-4)
+    assert item.bytes == tuple(len(choice.encode()) for choice in choices)
 
 
 def test_each_shape_of_a_preference_pair_scores_the_last_answers_alone():
@@ -158,13 +168,26 @@ def test_a_prompt_is_kept_before_choices_that_begin_with_the_same_answer():
     assert text.logprobs == pytest.approx(turns.logprobs, abs=1e-4)
 
 
-def test_fields_of_a_data_set_that_look_like_a_prompt_or_an_answer_get_one_warning_each(scorer):
-    rows = [{"question": "the", "choices": [" a", " b"], "answerKey": "B"}] * 3
-    with pytest.warns(ppl.PplWarning, match="is not read") as said:
-        scorer.choose(rows)
-    assert [str(it.message).split('"')[1::2] for it in said if "not read" in str(it.message)] == [
-        ["question", "prompt"],
-        ["answerKey", "answer"],
-    ]
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [("question", "prompt"), ("Prompt", "prompt"), ("answerKey", "answer"), ("gold_index", "answer")],
+)
+def test_a_field_that_looks_like_an_unread_prompt_or_answer_is_refused(scorer, name, role):
+    item = {name: "B", "choices": ["a", "b"]}
+    with pytest.raises(ppl.PplError, match=f'"{name}" looks like the {role}.*rename it to "{role}"'):
+        scorer.choose([item])
+    settled = scorer.choose([item | {"prompt": "", "answer": 0}])
+    assert settled.items[0].logprobs == pytest.approx([own_logprob("", "a"), own_logprob("", "b")], abs=1e-4)
+
+
+def test_a_preference_pair_of_whole_chats_needs_no_other_field(tmp_path):
+    pair = {"chosen": [user("hi"), assistant("hello")], "rejected": [user("hi"), assistant("no")]}
+    row, scorer = pair | {"instruction": "hi", "label": 1}, chats.scorer_with()
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    for items in ([row], ppl.read(tmp_path / "a.jsonl", choices="chosen,rejected")):
+        assert scorer.choose(items).items == scorer.choose([pair]).items
+
+
+def test_a_whole_table_is_refused(scorer):
     with pytest.raises(ppl.PplError, match="Pass its rows"):
-        scorer.choose(pd.DataFrame(rows))
+        scorer.choose(pd.DataFrame(ITEMS))

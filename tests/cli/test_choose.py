@@ -65,11 +65,15 @@ def test_a_bad_row_is_named_or_skipped_whole_and_the_items_are_written(ppl_comma
     assert (lines[-1][0], *lines[-1][-2:]) == (f"{sum(right[2:]) / 3:.2%}", "3", "y")
 
 
-def test_fields_that_look_like_a_prompt_or_an_answer_are_not_ignored_in_silence(ppl_command, model):
-    row = json.dumps({"question": "the", "choices": [" a", " b"], "label": 1})
-    said = ppl_command("choose", model, "--format", "jsonl", input=row).stderr
-    assert "--prompt-field question" in said
-    assert "--answer-field label" in said
+def test_fields_that_look_like_a_prompt_or_an_answer_are_refused_until_a_flag_decides(ppl_command, model):
+    Path("a.jsonl").write_text(json.dumps({"question": "the", "choices": [" a", " b"], "label": 1}))
+    command = ["choose", model, "a.jsonl", "--skip-bad-rows", "--json"]
+    for flags, remedy in ([], "--prompt-field question"), (["--prompt-field", ""], "--answer-field label"):
+        done = ppl_command(*command, *flags)
+        assert (done.exit_code, remedy in done.stderr) == (2, True)
+    for field, answer in ("label", 1), ("", 0):
+        done = ppl_command(*command, "--prompt-field", "question", "--answer-field", field)
+        assert json.loads(done.stdout)["items"][0]["answer"] == answer
 
 
 @pytest.mark.parametrize(
@@ -78,8 +82,8 @@ def test_fields_that_look_like_a_prompt_or_an_answer_are_not_ignored_in_silence(
         (["--choices", "good,worse"], 'no field "worse"'),
         (["--choices", "good,bad", "--field", "good"], "--field"),
         (["--choices", "good,bad", "--join"], "--join"),
-        (["--choices", "good,bad", "-o", "rows.jsonl"], "among the inputs"),
-        (["--choices", "good,bad", "-o", "nowhere/items.jsonl"], "cannot be written"),
+        (["--choices", "good,bad", *FIELDS, "-o", "rows.jsonl"], "among the inputs"),
+        (["--choices", "good,bad", *FIELDS, "-o", "nowhere/items.jsonl"], "cannot be written"),
     ],
 )
 def test_a_slip_is_refused_before_a_model_is_loaded(ppl_command, arguments, cause):
@@ -91,7 +95,6 @@ def test_a_slip_is_refused_before_a_model_is_loaded(ppl_command, arguments, caus
 AWKWARD = ["it's", "a \"b\" 'c' \\", "} {", "array([1], dtype=object)", "two\nlines " * 9]
 
 
-@pytest.mark.filterwarnings("ignore:.*no space between")
 @pytest.mark.parametrize(
     ("row", "choices"),
     [
@@ -121,7 +124,8 @@ def test_an_answer_may_name_the_field_of_its_choice(tmp_path, header, answer, ri
     assert found.items[0].answer == right
 
 
-def test_answers_that_count_from_1_are_not_skipped_in_silence(ppl_command, model):
-    Path("rows.csv").write_text("x,y,answer\ncold,warm,1\ncold,warm,2\n")
-    said = ppl_command("choose", model, "rows.csv", "--choices", "x,y", "--skip-bad-rows").stderr
-    assert "line 3: the answer is one past the last choice" in said
+@pytest.mark.parametrize(("last", "status"), [(1, 2), (0, 0)])
+def test_an_answer_past_the_end_is_skipped_only_if_answers_count_from_0(ppl_command, model, last, status):
+    Path("rows.csv").write_text(f"x,y,answer\ncold,warm,1\ncold,warm,2\ncold,warm,{last}\n")
+    done = ppl_command("choose", model, "rows.csv", "--choices", "x,y", "--skip-bad-rows")
+    assert (done.exit_code, "count from 1" in done.stderr) == (status, bool(status))

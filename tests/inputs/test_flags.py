@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from ppl import PplError, PplWarning
+from ppl import PplError
+from ppl.cli.commands import app
 from ppl.cli.flags import InputFlags, OutputFlags
 from ppl.cli.inputs import check_not_an_input, source_of
 
@@ -19,14 +21,32 @@ def contents(*files, **flags):
     return [row.content for row in source_of(list(files), InputFlags(**flags), OutputFlags(), False).rows()]
 
 
-def test_of_two_fields_the_last_is_scored_with_a_warning():
-    with pytest.warns(PplWarning, match='--field takes one value.*Only "b"'):
-        assert contents("a.csv", field=["a", "b"]) == ["two"]
+@pytest.mark.parametrize(
+    "command",
+    [
+        "score model a.csv --field a --field=b",
+        "score model a.csv --window 8 --field a --window 16",
+        "words model a.csv -o a.tsv --output b.tsv",
+        "choose model a.csv --choices a --choices b",
+        "compare model other a.csv --dtype float16 --dtype float32",
+        "leaderboard model other -i a.csv --limit 1 --limit 2",
+        "filter run a.csv --out kept --keep :50 --keep 50:",
+    ],
+)
+def test_two_values_for_a_flag_that_takes_one_are_refused(command):
+    done = CliRunner().invoke(app, command.split())
+    assert (done.exit_code, "takes one value" in done.stderr) == (2, True)
 
 
-def test_a_text_that_names_a_file_gets_a_warning():
-    with pytest.warns(PplWarning, match="leave out --text"):
-        assert contents(text=["a.csv"]) == ["a.csv"]
+def test_a_flag_may_repeat_its_value_and_a_repeatable_one_takes_several():
+    command = "score model a.csv --field c --field c --group-by a --group-by b"
+    assert 'no field "c"' in CliRunner().invoke(app, command.split()).stderr
+
+
+def test_a_text_that_names_a_file_is_refused_unless_it_is_among_other_texts():
+    with pytest.raises(PplError, match="leave out --text"):
+        contents(text=["a.csv"])
+    assert contents(text=["a.csv", "A table."]) == ["a.csv", "A table."]
 
 
 def test_words_in_place_of_a_file_point_to_the_flag_but_a_mistyped_path_does_not():

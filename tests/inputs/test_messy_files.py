@@ -112,6 +112,8 @@ def test_a_line_of_spaces_in_a_lone_column_is_a_row_only_in_quotes(rows_of):
         ("The first review.\nThe second.\n", "line 1: .* may be a title or a document"),
         ("Our reviews\nbody\nGood.\n", "line 1: .* may be a title or a document"),
         ("Reviews\nid;body\n1;Good.\n", 'line 2: no field "text". Its fields are "id" and "body"'),
+        ("sentence\nphone;text;mail\nHello\n", "line 2: this may be the header, or a row"),
+        ("sentence\nCall, text, or write\nRed, green, or blue\n", "line 2: this may be the header, or a row"),
         ("text,text\na,b\n", 'line 1: the fields "text" and "text"'),
     ],
 )

@@ -6,6 +6,7 @@ import io
 import json
 import re
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,13 +15,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl import PplError, PplWarning, read
+from ppl import PplError, PplWarning, filter_rows, read
 from ppl.errors import BadRowError
 from ppl.inputs.documents import utf8
 from ppl.inputs.rows import as_source
+from tests.chats import scorer_with
 from tests.inputs.test_formats import COMPRESSORS, numbered, serialized
 
-pytestmark = pytest.mark.filterwarnings("error::ppl.PplWarning")
+pytestmark = pytest.mark.filterwarnings("error:(?!The loss is above):ppl.PplWarning")
 TEXTS = ["The kettle is on.", "Un café, déjà."]
 
 
@@ -50,7 +52,7 @@ def remedy(message):
 
 
 def after_the_remedy(path, **flags):
-    with pytest.raises((PplError, PplWarning)) as raised:
+    with pytest.raises(PplError) as raised:
         contents(path, **flags)
     return contents(path, **flags | remedy(raised.value))
 
@@ -101,21 +103,71 @@ def test_a_table_under_another_name_points_to_its_format(name, format):
     assert after_the_remedy(saved(name.format(format), serialized(numbered(TEXTS), format))) == TEXTS
 
 
-def test_a_table_can_still_be_scored_as_text_and_many_give_one_warning():
-    line = '{"text": "a"}\n'
-    paths = saved("part-0", line), saved("part-1", line)
-    with pytest.warns(PplWarning, match="part-0 .*--format jsonl") as caught:
-        assert contents(*paths) == [line, line]
-    assert len(caught) == 1
-    assert contents(*paths, format="text") == [line, line]
+@pytest.mark.parametrize(
+    ("data", "format"),
+    [
+        ("id,body\r\n1,Good.\r\n2,Bad.\r\n", "csv"),
+        ("Our reviews\n\nId;Text\n1;Good.\n2;Bad.\n", "csv"),
+        (",body\n0,Good.\n  \n", "csv"),
+        ("id, body\n1, Good.\n", "csv"),
+        ("id|body\n" + "1|Good.\n" * 1000, "csv"),
+        ('id,text\n1,"' + "Long.\n" * 1000 + '"\n', "csv"),
+        ("1\tGood.\n2\tBad.\n3\tFair.\n", "tsv"),
+        ('\ufeff\n{"body": "' + "Long." * 1000 + '"}\n', "jsonl"),
+        ("[5, 6]\n[7]\n", "jsonl"),
+        ('["Good.", "Bad."]', "json"),
+        ('{\r\n "data": ["Good."]\r\n}', "json"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_rows_under_another_name_are_refused_at_once_unless_they_are_meant_as_text(data, format):
+    with pytest.raises(PplError, match=f"a.txt looks like {format}.*--format {format}.*--format text"):
+        read(saved("a.txt", data))
+    assert contents("a.txt", format="text") == [data.removeprefix("\ufeff").replace("\r\n", "\n")]
+
+
+def test_rows_in_a_later_file_or_in_a_pipe_are_never_skipped_as_one_bad_row(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b'{"text": "a"}\n')))
+    for path in ("-", saved("b.csv.txt", "text\nGood.\n")):
+        with pytest.raises(PplError, match="looks like"):
+            list(read(saved("a.txt", "Prose."), path, skip_bad_rows=True).rows())
 
 
 @pytest.mark.parametrize(
     "text",
-    ["PAR1 is a receptor.", "[1] A note.", "{a, b}", "Images, text, video\n", "text\n", "A line.\n\0 b"],
+    [
+        *("PAR1 is a receptor.", "[1] A note.", "[1, 2] are cited.", "{a, b}", "text\n", "A line.\n\0 b"),
+        *("Images, text, video\n", "Well, yes\nOh, no\nAh, well\n", "apples,\npears,\nplums,\n"),
+        *('["Hello," she said.]', '{"a": 1} is a reply.\nIt is short.\n', '"Yes."\n"No."\n'),
+        *("\tone\n\ttwo\n\tthree\n", "import a.B;\nimport a.C;\n", "|id|text|\n|-|-|\n|1|a|\n"),
+        "2020-01-02\tAnn\n\n\tMend the kettle.\n\n2020-01-01\tAnn\n\n\tBuy a kettle.\n",
+    ],
 )
-def test_ordinary_texts_give_no_warning(text):
+def test_ordinary_texts_are_not_taken_for_tables(text):
     assert contents(saved("a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.ipynb", '{\n "cells": []\n}'), ("a.php", "<html>"), ("jquery.csv.js", "f();")]
+)
+def test_source_files_are_texts(name, text):
+    assert contents(saved(name, text)) == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags"),
+    [
+        ("a.csv", "texto\nBuena comida.\n", {"field": "texto"}),
+        ("a.tsv", 'id\ttext\n1\t"Hello."\n', {"quotes": "parse"}),
+        ("a.txt", "1\tGood.\n2\tBad.\n3\tFair.\n", {"lines": True, "format": "text"}),
+    ],
+)
+def test_filter_finds_the_rows_of_a_run_that_does_not_record_what_settled_them(name, data, flags):
+    source = read(saved(name, data), **flags)
+    options = source.reading["options"] | dict.fromkeys(["field", "quotes", "format"])
+    scorer_with().score(replace(source, reading={"options": options, "limit": None}), out="run")
+    filter_rows("run", name, out="kept", keep=":")
+    assert Path("kept", name).read_text() == data
 
 
 @pytest.mark.parametrize("named", [None, "cp1252", "latin-1"])
@@ -140,9 +192,11 @@ def test_a_zero_byte_in_a_cell_does_not_make_a_file_binary():
     assert contents(saved("a.csv", b"text\ncaf\xe9\0\0\n"), encoding="cp1252") == ["café\0\0"]
 
 
-def test_utf8_that_is_read_in_another_encoding_is_noticed():
-    with pytest.warns(PplWarning, match="looks like UTF-8"):
+def test_utf8_that_is_read_in_another_encoding_is_refused():
+    with pytest.raises(PplError, match=r"looks like UTF-8.*Leave out --encoding"):
         contents(saved("a.txt", "déjà vu, café".encode() + b"\xff"), encoding="cp1252")
+    # These bytes are valid UTF-8 too.
+    assert contents(saved("c.txt", "1 元".encode("gbk")), encoding="gbk") == ["1 元"]
     assert after_the_remedy(saved("b.txt", "\ufeffcafé"), encoding="cp1252") == ["café"]
 
 
@@ -170,11 +224,48 @@ def test_a_short_first_document_is_not_taken_for_a_header(first):
     assert contents(saved("a.csv", "text\n" + rows)) == [first, "pear"]
 
 
-def test_an_unusual_column_name_gets_a_warning_until_it_is_named():
+def test_an_unusual_column_name_is_refused_until_it_is_named():
     path = saved("a.csv", "texto\nBuena comida.\n")
-    with pytest.warns(PplWarning, match="line 1 is not scored.*--field"):
-        assert contents(path) == ["Buena comida."]
+    with pytest.raises(PplError, match=r"line 1: .*--field"):
+        read(path)
     assert contents(path, field="texto") == ["Buena comida."]
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("a.tsv", ["Send an email, text, or letter"]),
+        ("a.tsv", ["Send an email, text, or letter", "Buy eggs, milk, and bread"]),
+        ("a.tsv", ["Hello.", "Call, text, write", "Goodbye."]),
+        ("a.csv", ["Send an email, text, or letter", "Goodbye."]),
+    ],
+)
+def test_a_sentence_that_lists_the_word_text_is_not_taken_for_the_header(name, texts):
+    assert contents(saved(name, "\n".join(["sentence", *texts]))) == texts
+
+
+def test_a_repeated_header_in_one_column_is_a_bad_row_and_a_quoted_one_is_a_text():
+    path = saved("a.csv", 'text\r\nGood.\r\n\ufefftext\r\n"text"\r\n')
+    good, repeated, text = (row.content for row in read(path).rows())
+    assert (good, text, type(repeated)) == ("Good.", "text", BadRowError)
+    assert "--skip-bad-rows" in str(repeated)
+
+
+def test_needless_quotes_in_tsv_enclose_a_cell_if_a_later_row_shows_that_the_file_quotes():
+    assert contents(saved("a.tsv", 'text\n"two\nlines"\nplain\n"a ""b"""\n')) == [
+        "two\nlines",
+        "plain",
+        'a "b"',
+    ]
+
+
+def test_a_text_that_spells_out_messages_is_scored_among_other_texts_or_by_name():
+    chat = json.dumps([{"role": "user", "content": "Hi"}])
+    for texts, flags in (["Prose.", chat], {}), (["", chat], {"field": "text"}):
+        with pytest.warns(PplWarning, match="scored as plain text"):
+            assert contents(saved("a.csv", serialized(numbered(texts), "csv")), **flags) == texts
+    with pytest.raises(PplError, match=r"line 3: .*--chat.*--field text"):
+        contents("a.csv")
 
 
 @pytest.mark.parametrize("name", ["text", "review"])
@@ -290,12 +381,23 @@ def test_messages_in_another_field_point_to_both_flags():
     assert contents(path, chat=True, field="text") == [{"messages": messages}]
 
 
-@pytest.mark.parametrize("texts", ["wiki.txt", ["wiki.txt"]])
-def test_a_string_that_names_a_file_is_scored_with_a_warning(texts):
-    assert [row.content for row in as_source(texts).rows()] == ["wiki.txt"]
-    saved("wiki.txt", "The file.")
-    with pytest.warns(PplWarning, match=r"ppl\.read\('wiki\.txt'\)"):
-        assert [row.content for row in as_source(texts).rows()] == ["wiki.txt"]
+@pytest.mark.parametrize(
+    "texts", ["data/wiki.txt", "data", "data/*.txt", ["data/wiki.txt"], ("mistyped.txt", "data/wiki.txt")]
+)
+def test_paths_in_place_of_texts_are_refused(texts):
+    assert next(as_source(texts).rows()).content in texts
+    Path("data").mkdir()
+    saved("data/wiki.txt", "The file.")
+    with pytest.raises(PplError, match=r"ppl\.read\('data"):
+        as_source(texts)
+
+
+@pytest.mark.parametrize(
+    "texts", [["LICENSE", "plate"], ["A text.", "LICENSE"], [{"text": "LICENSE"}], ["."]]
+)
+def test_a_text_may_be_the_name_of_a_file_by_chance(texts):
+    saved("LICENSE", "The file.")
+    assert [row.content for row in as_source(texts).rows()] == texts
 
 
 def test_a_long_text_takes_little_more_memory_than_its_file():
@@ -340,6 +442,17 @@ def test_a_local_data_set_of_tables_gets_the_checks_that_its_files_get(datasets)
     with pytest.raises(PplError, match=r"train\.tsv, line 2: .*--quotes text"):
         contents(dataset="set")
     assert contents(dataset="set", quotes="text") == ['"It was.', 'It ends."']
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train.jsonl.gz", "train.json", "train.csv.gz"])
+def test_a_local_data_set_has_no_type_guessed(datasets, name):
+    Path("set").mkdir()
+    data = serialized(
+        [{"id": 1, "text": "2020-01-02"}, {"id": 2.5, "text": "2021-03-04"}], name.split(".")[1]
+    )
+    saved(f"set/{name}", gzip.compress(data) if name.endswith(".gz") else data)
+    rows = [(row.id, row.content) for row in read(dataset="set", id_field="id", encoding="utf-8").rows()]
+    assert rows == [("1", "2020-01-02"), ("2.5", "2021-03-04")]
 
 
 def test_a_data_sets_card_may_say_how_to_parse_its_csv_files(datasets):

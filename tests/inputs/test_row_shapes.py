@@ -61,10 +61,30 @@ SHAPES = {
         BOIL,
     ),
     "parts": ({"messages": [user(parts("Te", "a?")), assistant(parts("Yes."))]}, TEA),
-    "weight": (
-        {"messages": [CHAT[0], assistant("Yes.", weight=0), CHAT[2], assistant("No.", weight=1)]},
-        ONLY_MILK,
-    ),
+    **{
+        key: (
+            {
+                "messages": [
+                    CHAT[0],
+                    assistant("Yes.", **{key: out}),
+                    CHAT[2],
+                    assistant("No.", **{key: kept}),
+                ]
+            },
+            ONLY_MILK,
+        )
+        for key, out, kept in [
+            ("weight", 0, 1),
+            ("loss", False, True),
+            ("loss_scale", 0.0, 1.0),
+            ("train", False, None),
+            ("trainable", False, True),
+            ("step_loss_mask", 0, 1),
+            ("masked", True, False),
+        ]
+    },
+    "system": ({"messages": CHAT[:2], "system": "S"}, "<open>system:S<close>" + TEA),
+    "system merged into a turn": ({"messages": CHAT[:2], "system": "Tea"}, TEA),
     "ShareGPT": (
         {"conversations": said(("human", "Tea?"), ("gpt", "Yes.")), "system": "S"},
         "<open>system:S<close>" + TEA,
@@ -162,14 +182,22 @@ def test_an_answer_in_json_is_not_taken_for_messages(tmp_path, answer):
         ({"prompt": "Tea?", "completion": json.dumps(CHAT[1:2])[:-4]}, {"chat": True}),
     ],
 )
-def test_messages_in_a_cell_that_are_scored_as_text_get_a_warning(tmp_path, row, flags):
-    with pytest.warns(ppl.PplWarning, match="looks like a chat's messages.*--chat"):
-        SCORER.score(ppl.read(saved(tmp_path, [row], "csv"), **flags))
+def test_messages_in_a_cell_are_not_scored_as_text(tmp_path, row, flags):
+    with pytest.raises(ppl.PplError, match=r"line 2: .*a chat's messages"):
+        ppl.read(saved(tmp_path, [row], "csv"), **flags)
+
+
+def test_a_prompt_that_a_whole_chat_lacks_is_refused_until_it_is_left_out(tmp_path):
+    row = {"prompt": "Some context.", "chosen": CHAT[:2], "rejected": [CHAT[0], CHAT[3]]}
+    for job in (SCORER.score, SCORER.choose):
+        with pytest.raises(ppl.PplError, match=r"do not repeat its prompt.*--prompt-field ''"):
+            job([row])
+    assert shown(SCORER, ppl.read(saved(tmp_path, [row]), chat=True, prompt_field="")) == TEA
 
 
 def test_a_choice_has_the_bytes_of_its_text_in_whatever_form_it_is_saved():
     choices = [[assistant(parts("Ye", "s."))], said(("gpt", "Né"))]
-    assert item_of({"prompt": "Tea?", "choices": choices}, "", False).bytes == (4, 3)
+    assert item_of({"prompt": "Tea?", "choices": choices}, None, False).bytes == (4, 3)
 
 
 def test_a_null_argument_in_json_stays():
@@ -217,6 +245,8 @@ def test_the_command_reads_a_backslash_n_in_the_prompt_as_a_line_break(tmp_path)
         ({"messages": [CHAT[0], assistant("", tool_calls=[call("f", "{oops")])]}, "arguments must be JSON"),
         ({"messages": [CHAT[0], assistant("", tool_calls=[{"id": "1"}])]}, "needs a function"),
         ({"messages": [CHAT[0], assistant("A", weight=0.5)]}, "0 or 1"),
+        ({"messages": [CHAT[0], assistant("A", loss="false")]}, "0 or 1"),
+        ({"messages": [CHAT[0], assistant("AB", train_detail=[{"end_offset": 0, "train": False}])]}, "whole"),
         ({"messages": [CHAT[0], assistant(4)]}, "content must be text"),
         ({"messages": [CHAT[0], assistant("\ud800")]}, "lone surrogate"),
         ({"messages": [{"speaker": "a", "text": "b"}]}, "list of messages"),
@@ -238,6 +268,8 @@ IDS, MASK = [5, 6, 7, 8, 9, 10, 11], [0, 0, 1, 0, 1, 1, 1]
     "row",
     [
         {"completion_mask": MASK, "position_ids": [0, 1, 2, 0, 1, 2, 3]},
+        {"input_ids": [*IDS, 0], "attention_mask": [1, 1, 1, 2, 2, 2, 2, 0], "completion_mask": [*MASK, 0]},
+        {"completion_mask": MASK, "attention_mask": [1, 1, 1, 2, 2, 2, 2], "position_ids": list(range(7))},
         {"assistant_masks": [bool(bit) for bit in MASK], "seq_lengths": [3, 4]},
         {"assistant_masks": [1, 1, 1, 0, 1, 1, 1], "labels": [5, -100, *IDS[2:]], "seq_lengths": [3, 4]},
         {

@@ -57,10 +57,19 @@ def test_a_readme_is_a_document_among_texts_but_not_beside_tables():
     ]
 
 
-def test_a_text_file_among_tables_gets_a_warning():
+@pytest.mark.parametrize("paths", [["shards"], ["shards/*"], ["shards/SHA256SUMS", "shards/a.jsonl"]])
+def test_a_note_among_tables_is_refused(paths):
     write("shards/SHA256SUMS", "shards/a.jsonl")
-    with pytest.warns(PplWarning, match="shards/SHA256SUMS is scored as plain text"):
-        assert contents("shards") == ["shards/SHA256SUMS", "shards/a.jsonl"]
+    with pytest.raises(PplError, match=r"shards/SHA256SUMS is plain text beside tables.*pattern"):
+        read(*paths)
+
+
+def test_a_text_file_is_scored_with_tables_if_it_is_given_by_itself():
+    write("shards/a.jsonl", "shards/b.txt")
+    with pytest.raises(PplError, match="as a path of its own"):
+        read("shards")
+    with pytest.warns(PplWarning, match="b.txt is scored as plain text"):
+        assert contents("shards/*.jsonl", "shards/b.txt") == ["shards/a.jsonl", "shards/b.txt"]
 
 
 def test_links_are_followed_and_a_broken_one_is_refused():
@@ -195,7 +204,7 @@ def test_a_data_set_is_read_by_subset_and_split(datasets):
     configs = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("en", "fr"))
     Path("set/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
     (row,) = read(dataset="set", subset="en", split="test").rows()
-    assert (row.content, row.where) == ("set/en/test.jsonl", "set (test), row 1")
+    assert (row.content, row.where) == ("set/en/test.jsonl", f"{Path.cwd()}/set/en/test.jsonl, line 1")
     assert contents(dataset="set", subset="fr") == ["set/fr/train.jsonl"]
     for flags, message in [
         ({}, "'en', 'fr'.*--subset"),

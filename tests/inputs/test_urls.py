@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ppl import PplError, PplWarning, read
+from ppl import PplError, read
 from tests.inputs.test_formats import numbered, serialized
 
 pytest.importorskip("aiohttp")
@@ -117,9 +117,10 @@ def test_an_index_page_is_refused(host, path, format):
         read(f"http://{host}{path}", format=format)
 
 
-def test_a_web_page_in_place_of_a_file_gets_a_warning(host):
-    with pytest.warns(PplWarning, match="looks like a web page"):
+def test_a_web_page_in_place_of_a_file_is_refused(host):
+    with pytest.raises(PplError, match=r"looks like a web page.*--format text"):
         contents(f"http://{host}/page.txt")
+    assert "Sign in" in contents(f"http://{host}/page.txt", format="text")[0]
 
 
 def test_a_pattern_matches_the_links_of_index_pages(host):

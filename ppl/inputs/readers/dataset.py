@@ -1,5 +1,6 @@
 """A split of a Hugging Face data set, streamed by the `datasets` package."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +12,17 @@ from ppl.inputs.readers.fields import listed
 from ppl.inputs.readers.layout import find_layout, object_rows
 from ppl.inputs.readers.opening import unreadable, without_secrets
 from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.written_chats import with_chats_refused
 from ppl.inputs.rows import Row, Source, counted
 
 _MOST_CSV_COLUMNS = 10_000
+_TABLE_SUFFIX = re.compile(r"\.([ct]sv|jsonl?|ndjson)(\.(gz|gzip|zstd?|bz2|xz))?$", re.IGNORECASE)
 
 
 def open_dataset(
     name: str, subset: str | None, split: str | None, options: ReadOptions
 ) -> Source | list[str]:
-    """The split's rows, or its paths if it is only a set of local CSV files, which our own reader checks."""
+    """The split's rows, or its paths if it is only a set of local CSV or JSON files, which our readers take."""
     split, data = _choose(_load(name, subset), split, name)
     if isinstance(data, list):
         return data
@@ -35,7 +38,8 @@ def open_dataset(
 
     def rows() -> Iterator[Row]:
         with _explained(name):
-            yield from object_rows(((row, Place(name, n, "row")) for n, row in enumerate(data, 1)), options)
+            values = ((row, Place(name, n, "row")) for n, row in enumerate(data, 1))
+            yield from with_chats_refused(object_rows(values, options), options)
 
     return counted(rows, size)
 
@@ -61,9 +65,9 @@ def _load(name: str, subset: str | None) -> Any:
 
 
 def _splits(builder: Any) -> Any:
+    if _is_plain_files(builder.config):
+        return builder.config.data_files
     if hasattr(builder.config, "converters"):
-        if _is_plain_csv(builder.config):
-            return builder.config.data_files
         # CSV cells stay as they are written. pandas would read "NA" as null, and the id "007" as 7.
         builder.config.converters = dict.fromkeys(range(_MOST_CSV_COLUMNS), str)
         builder.config.na_filter = False
@@ -75,15 +79,16 @@ def _splits(builder: Any) -> Any:
     return builder.as_streaming_dataset()
 
 
-def _is_plain_csv(config: Any) -> bool:
-    """Whether the files are local, and the data set's card says nothing of how to parse them."""
-    paths = [Path(path) for split in config.data_files.values() for path in split]
-    are_tables = all(path.is_file() and path.suffix in (".csv", ".tsv") for path in paths)
-    return (
-        are_tables
-        and config.pd_read_csv_kwargs == type(config)(sep=config.sep).pd_read_csv_kwargs
-        and config.sep in ",\t"
-    )
+def _is_plain_files(config: Any) -> bool:
+    """Whether the files are local tables, and the data set's card says nothing of how to parse them."""
+    paths = [path for split in (config.data_files or {}).values() for path in split]
+    if not (paths and all(_TABLE_SUFFIX.search(path) and Path(path).is_file() for path in paths)):
+        return False
+    if hasattr(config, "converters"):
+        defaults = type(config)(sep=config.sep).pd_read_csv_kwargs
+        return config.pd_read_csv_kwargs == defaults and config.sep in ",\t"
+    # Our reader finds the rows in {"data": [...]} by itself.
+    return getattr(config, "field", "") in (None, "data") and config.encoding == "utf-8"
 
 
 def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:

@@ -4,13 +4,13 @@ import csv
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from ppl.errors import BadRowError, PplError, PplWarning, option
 from ppl.inputs.documents import Place
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
+from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, PIECE_CHARACTERS, bounded_lines, decoded, undecodable
 from ppl.inputs.readers.fields import quoted
 from ppl.inputs.readers.header import Header, find_header, is_filled
 from ppl.inputs.readers.layout import Layout
@@ -20,6 +20,9 @@ from ppl.inputs.readers.values import as_list
 from ppl.inputs.rows import Row
 
 _HEADER_LINES = 50
+# How far to look for a sign that a TSV file quotes its cells.
+_ROWS_AHEAD = 200
+_AROUND_A_LINE = BYTE_ORDER_MARK + "\r\n"
 # A row's cells (None if its quotes are wrong), the lines that it takes, and its place.
 Record = tuple[list[str] | None, list[str], Place]
 
@@ -37,14 +40,20 @@ def delimited_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
         header_line, *below = first_lines[header.last_line - 1 :]
         records = _records(chain(below, lines), header, file.name, options)
         if header.separator == "\t" and options.quotes is None and '"' not in header_line:
-            records = _with_quotes_checked(records, len(header.names))
+            records = _with_quotes_checked(records, len(header.names), options.strict)
         # An Excel that separates cells by semicolons puts no quotes around a comma.
         commas_are_text = (
             header.separator == "," and len(header.names) == 1 and not _has_columns(below, options)
         )
+        # In one column, a repeated header looks like any other row.
+        header_may_repeat = len(header.names) == 1 and options.strict and options.quotes != "text"
         for cells, row_lines, where in records:
             if cells is None:
                 yield Row(_misquoted(), where)
+            elif header_may_repeat and row_lines[0].strip(_AROUND_A_LINE) == header_line.strip(
+                _AROUND_A_LINE
+            ):
+                yield Row(_repeated_header(), where)
             elif _is_row(cells, row_lines, header, file.name):
                 if commas_are_text and len(row_lines) == 1 and row_lines[0][0] != options.quote_character:
                     cells = [row_lines[0].rstrip("\r\n")]
@@ -59,31 +68,41 @@ def _has_columns(lines: list[str], options: ReadOptions) -> bool:
     return widths != {1} and len(widths) == 1 and not any(c.startswith(" ") for row in rows for c in row[1:])
 
 
-def _with_quotes_checked(records: Iterator[Record], width: int) -> Iterator[Record]:
-    """Some programs quote the cells of a TSV file and others do not. Tells the user where it matters."""
+def _with_quotes_checked(records: Iterator[Record], width: int, strict: bool) -> Iterator[Record]:
+    """Some programs quote the cells of a TSV file and others do not. Stops where that matters and is unknown."""
     advice = (
         f"Use {option('quotes', 'text')} if quotes are part of the text, or else {option('quotes', 'parse')}."
     )
-    warned = False
     for record in records:
         cells, lines, where = record
-        # The rows that these lines would be if quotes were part of the text.
-        unparsed = [line.rstrip("\r\n").split("\t") for line in lines if line.strip("\r\n")]
-        if cells and unparsed != [cells]:
-            fits = all(len(row) == width for row in unparsed)
-            if fits and len(unparsed) > 1 and width > 1:
+        if cells and (unparsed := _unparsed(lines)) != [cells]:
+            if len(unparsed) > 1 and width > 1 and all(len(row) == width for row in unparsed):
                 raise PplError(f"{where}: a quote would merge {len(lines)} complete rows into one. {advice}")
-            if not fits or any('""' in line for line in lines):
-                # Only a program that quotes its cells writes such a row.
+            if _shows_quoting(record, width):
                 yield from chain([record], records)
                 return
             # Excel also quotes a cell that holds a comma.
             has_comma = len(lines) == 1 and any("," in cell for cell in set(cells) - set(unparsed[0]))
-            if not (warned or has_comma):
-                message = f"{where}: these quotes are taken to enclose one cell, and are not scored. {advice}"
-                warnings.warn(message, PplWarning, stacklevel=1)
-                warned = True
+            if strict and not has_comma:
+                ahead = list(islice(records, _ROWS_AHEAD))
+                if not any(_shows_quoting(later, width) for later in ahead):
+                    raise PplError(f"{where}: these quotes may enclose a cell, or be part of it. {advice}")
+                yield from chain([record], ahead, records)
+                return
         yield record
+
+
+def _unparsed(lines: list[str]) -> list[list[str]]:
+    """The rows that these lines of TSV would be if quotes were part of the text."""
+    return [line.rstrip("\r\n").split("\t") for line in lines if line.strip("\r\n")]
+
+
+def _shows_quoting(record: Record, width: int) -> bool:
+    """Whether only a program that quotes its cells writes such a row."""
+    cells, lines, _ = record
+    if not cells or (unparsed := _unparsed(lines)) == [cells]:
+        return False
+    return any(len(row) != width for row in unparsed) or any('""' in line for line in lines)
 
 
 def _first_lines(lines: Iterator[str | None], name: str) -> list[str]:
@@ -141,6 +160,13 @@ def _misquoted() -> BadRowError:
     )
 
 
+def _repeated_header() -> BadRowError:
+    return BadRowError(
+        f"this may be the header again, or a text. If it is the header, use {option('skip_bad_rows', True)}. "
+        "If it is a text, put it in quotes, and the header in none."
+    )
+
+
 def _is_row(cells: list[str], row_lines: list[str], header: Header, name: str) -> bool:
     """Whether these cells are data, and not a blank line or a repeated header."""
     if len(cells) != len(header.names):
@@ -148,7 +174,7 @@ def _is_row(cells: list[str], row_lines: list[str], header: Header, name: str) -
     if len(cells) == 1:
         # A table of one column writes an empty text as "", so only a line without quotes is blank.
         if blank := row_lines[-1].isspace():
-            message = f"{name}: lines of spaces alone are no rows. Quote any that is a document."
+            message = f"{name}: lines of spaces alone are blank lines, and no rows."
             warnings.warn(message, PplWarning, stacklevel=1)
         return not blank
     # Files that were joined end to end repeat their header, byte-order mark included.

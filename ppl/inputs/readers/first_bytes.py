@@ -2,21 +2,12 @@
 
 import codecs
 import re
-from pathlib import PurePosixPath
 
 from ppl.errors import BadRowError, option
 from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, is_wide
-from ppl.inputs.readers.opening import FORMATS, PARQUET_START, OpenFile
-from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.opening import PARQUET_START
 
 _WIDE_CODECS = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# How the formats start that a file of another name may hold.
-_STARTS = {
-    "jsonl": re.compile(r'\s*\{"[^"\n]*"\s*:'),
-    "json": re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"'),
-    "tsv": re.compile(r'(?=.*\t)([\w "]*\t)*"?text"?(\t[\w "]*)*\r?\n', re.IGNORECASE),
-    "csv": re.compile(r'(?=.*[,;])([\w "]*[,;])*"?text"?([,;][\w"]*)*\r?\n', re.IGNORECASE),
-}
 
 
 def not_text(start: bytes, encoding: str) -> BadRowError | None:
@@ -61,24 +52,3 @@ def _wide_codec(start: bytes) -> str | None:
         return None
     best = max(_WIDE_CODECS, key=ascii_share)
     return best if ascii_share(best) > 0.1 else None
-
-
-def doubt(start: bytes, file: OpenFile, options: ReadOptions) -> str | None:
-    """A warning for a file that can be read as asked, but was probably meant to be read otherwise."""
-    text = start.decode("utf-8-sig", "replace")
-    sound, broken = len(re.findall("[^\0-\x7f\ufffd]", text)), text.count("\ufffd")
-    if sound > 2 * broken and not codecs.lookup(options.encoding).name.startswith("utf"):
-        return f"{file.name} looks like UTF-8, not {options.encoding}. If so, leave out {option('encoding')}."
-    if file.format != "text" or options.format is not None:
-        return None
-    text = start.decode(options.encoding, "replace").removeprefix(BYTE_ORDER_MARK)
-    suffixes = [suffix.lower() for suffix in PurePosixPath(file.name).suffixes]
-    formats = [FORMATS[suffix] for suffix in suffixes if suffix in FORMATS]
-    formats += [format for format, pattern in _STARTS.items() if pattern.match(text)]
-    if formats:
-        advice = f"looks like {formats[0]}. To score its rows, use {option('format', formats[0])}"
-    elif re.match(r"(?i)\s*<(!doctype )?html", text) and not {".html", ".htm"} & set(suffixes):
-        advice = "looks like a web page. Check that it is the file itself and not a page about it"
-    else:
-        return None
-    return f"{file.name} is scored as plain text, but {advice}. {option('format', 'text')} ends this warning."

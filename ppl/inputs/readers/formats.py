@@ -1,20 +1,20 @@
 """Reads files one after another, each with the reader of its format."""
 
-import warnings
 from collections.abc import Iterator
 
-from ppl.errors import PplError, PplWarning
+from ppl.errors import PplError
 from ppl.inputs.documents import Place
 from ppl.inputs.readers.delimited import delimited_rows
-from ppl.inputs.readers.first_bytes import doubt, not_text
+from ppl.inputs.readers.first_bytes import not_text
 from ppl.inputs.readers.json_values import json_rows
 from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.parquet import parquet_rows
+from ppl.inputs.readers.sniffing import check_start
 from ppl.inputs.readers.text import text_rows
+from ppl.inputs.readers.written_chats import with_chats_refused
 from ppl.inputs.rows import Row, Source
 
-_START_BYTES = 4096
 READERS = {
     "text": text_rows,
     "jsonl": json_rows,
@@ -36,21 +36,11 @@ def file_source(files: list[InputFile], options: ReadOptions) -> Source:
         nonlocal started, position
         if started and pipes:
             raise PplError(f"{pipes[0].name} can be read only once. Save it to a file first.")
-        started, finished, warned = True, 0, False
+        started, finished = True, 0
         for file in files:
             with file.open() as opened:
                 position = (finished, opened)
-                start = b"" if file.format == "parquet" else opened.stream.peek(_START_BYTES)[:_START_BYTES]
-                if error := not_text(start, options.encoding):
-                    if file.format != "text" or options.lines:
-                        raise PplError(f"{file.name}, line 1: {error}")
-                    # The whole file is one row, which can be skipped like any other.
-                    yield Row(error, Place(file.name, 1), file.name)
-                else:
-                    if not warned and (message := doubt(start, opened, options)):
-                        warnings.warn(message, PplWarning, stacklevel=1)
-                        warned = True
-                    yield from READERS[file.format](opened, options)
+                yield from _file_rows(opened, options)
             finished += file.size or 0
             position = (finished, None)
 
@@ -59,3 +49,15 @@ def file_source(files: list[InputFile], options: ReadOptions) -> Source:
         return min(1.0, (finished + (opened.bytes_read() if opened else 0)) / total) if total else None
 
     return Source(rows, fraction)
+
+
+def _file_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    if error := not_text(file.start(), options.encoding):
+        if file.format != "text" or options.lines:
+            raise PplError(f"{file.name}, line 1: {error}")
+        # The whole file is one row, which can be skipped like any other.
+        return iter([Row(error, Place(file.name, 1), file.name)])
+    if options.strict:
+        check_start(file, options)
+    rows = READERS[file.format](file, options)
+    return rows if file.format == "text" else with_chats_refused(rows, options)

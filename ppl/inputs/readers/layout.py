@@ -1,16 +1,15 @@
 """Which fields of a row hold its document, and how their values become a `Row`."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place
 from ppl.inputs.groups import group_value
-from ppl.inputs.items import IF_MISSING, unread_fields
+from ppl.inputs.items import IF_MISSING, are_whole_chats, unread_fields
 from ppl.inputs.readers.fields import find_field, folded, found_fields, no_field, quoted, required_field
 from ppl.inputs.readers.options import TOKEN_IDS, ReadOptions
 from ppl.inputs.readers.values import as_id, as_list, as_messages, as_prompt_text, as_text
@@ -36,6 +35,7 @@ class Layout:
     guessed: bool = False
     # For each of `group_by`: the field that holds it, if there is one, and the keys that lead to it from there.
     groups: tuple[tuple[str | None, Sequence[str]], ...] = ()
+    strict: bool = False
 
     @cached_property
     def names(self) -> list[str]:
@@ -98,7 +98,7 @@ class Layout:
 
     def _turns(self, value: Any, name: str) -> Any:
         """Text, or a list of messages. A chat's table may hold that list written out."""
-        value = as_messages(value) if self.chat else value
+        value = as_messages(value, name, self.strict) if self.chat else value
         is_chat = holds_messages(value) or (self.chat and isinstance(value, list))
         return value if is_chat else as_text(value, name)
 
@@ -109,6 +109,8 @@ class ItemLayout(Layout):
 
     choices: tuple[str, ...] = ()
     answer: str | None = None
+    # The fields that look like a missing prompt or answer, each after its role.
+    unread: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def names(self) -> list[str]:
@@ -118,12 +120,23 @@ class ItemLayout(Layout):
     def lists(self) -> list[str]:
         return []
 
+    def row(self, value_of: Callable[[str], Any], where: Place) -> Row:
+        row = super().row(value_of, where)
+        for role, name in () if isinstance(row.content, BadRowError) else self.unread:
+            if role == "answer" or not are_whole_chats(row.content):
+                # Every row has this fault, so it is not one to skip.
+                raise PplError(
+                    f"{where}: the field {quoted(name)} looks like the {role}. To read it, use "
+                    f"{option(f'{role}_field', name)}. If {IF_MISSING[role]}, use {option(f'{role}_field', '')}."
+                )
+        return row
+
     def _turns(self, value: Any, name: str) -> Any:
-        return super()._turns(as_messages(value), name)
+        return super()._turns(as_messages(value, name, self.strict), name)
 
     def _content(self, value_of: Callable[[str], Any]) -> Any:
-        choices = [value_of(name) for name in self.choices]
-        choices = [self._turns(it, self.document) if isinstance(it, str) else it for it in choices]
+        values = ((name, value_of(name)) for name in self.choices)
+        choices = [self._turns(value, name) if isinstance(value, str) else value for name, value in values]
         # An answer may name its choice's field, as in MMLU's columns A to D. A number still counts from 0.
         labels = [None if name.isdigit() else name for name in self.choices]
         return self._extras(value_of) | {
@@ -142,7 +155,8 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
     prompt = tuple((text, required_field(name, names, keyword)) for text, name in options.prompt_parts)
     groups = tuple(_group_field(name, names) for name in options.group_by)
     if options.choices:
-        return _item_layout(ItemLayout("", prompt, id, options.chat, groups=groups), names, options)
+        layout = ItemLayout("", prompt, id, options.chat, groups=groups, strict=options.strict)
+        return _item_layout(layout, names, options)
     others = [name for name in names if all(name != used for _, used in prompt)]
     document = next(found_fields(options.document_fields, others), None)
     guessed = document is None
@@ -152,27 +166,34 @@ def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
             raise no_field(options.document_fields[0], names, "field")
         document = others[0]
     if options.chat and folded(document) in ANSWER_FIELDS:
-        prompt = prompt or _default_prompt(names)
+        prompt = prompt or _default_prompt(names, options)
     beside = BESIDE_CHAT if options.chat or prompt else BESIDE_IDS if folded(document) == TOKEN_IDS else ()
     extras = tuple(found_fields(beside, [name for name in others if name != document]))
-    return Layout(document, prompt, id, options.chat, extras, guessed, groups)
+    return Layout(document, prompt, id, options.chat, extras, guessed, groups, options.strict)
 
 
 def _item_layout(layout: ItemLayout, names: Sequence[str], options: ReadOptions) -> ItemLayout:
     choices = tuple(str(required_field(name, names, "choices")) for name in options.choices)
     others = [name for name in names if name not in choices]
-    answer = required_field(options.answer_field, names, "answer_field") or find_field("answer", others)
-    prompt = layout.prompt or _default_prompt(others)
-    for role, name in unread_fields(others, prompt=bool(prompt), answer=bool(answer)):
-        remedy = f"To read it, use {option(f'{role}_field', name)}."
-        message = f"The field {quoted(name)} is not read, so {IF_MISSING[role]}. {remedy}"
-        warnings.warn(message, PplWarning, stacklevel=1)
-    extras = tuple(found_fields(BESIDE_CHAT, others))
-    return replace(layout, document=choices[0], prompt=prompt, extras=extras, choices=choices, answer=answer)
+    if options.answer_field is None:
+        answer = find_field("answer", others)
+    else:
+        answer = required_field(options.answer_field or None, names, "answer_field")
+    prompt = layout.prompt or _default_prompt(others, options)
+    unread = unread_fields(
+        [name for name in others if name != answer and all(name != used for _, used in prompt)],
+        choices[0],
+        prompt=bool(prompt) or options.prompt_field == "",
+        answer=bool(answer) or options.answer_field == "",
+    )
+    layout = replace(
+        layout, document=choices[0], prompt=prompt, extras=tuple(found_fields(BESIDE_CHAT, others))
+    )
+    return replace(layout, choices=choices, answer=answer, unread=tuple(unread))
 
 
-def _default_prompt(names: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    return tuple(("", name) for name in found_fields(["prompt"], names))
+def _default_prompt(names: Sequence[str], options: ReadOptions) -> tuple[tuple[str, str], ...]:
+    return () if options.prompt_field == "" else tuple(("", name) for name in found_fields(["prompt"], names))
 
 
 def _group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -212,7 +233,7 @@ def _object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layou
     for name in filter(None, (options.field, *options.choices, *prompts, options.id_field)):
         raise BadRowError(f"this row is not an object, so it has no field {quoted(name)}.")
     # A bare string or list is the document itself.
-    return Layout("", chat=options.chat, guessed=True)
+    return Layout("", chat=options.chat, guessed=True, strict=options.strict)
 
 
 def _disagreement(first: Layout, layout: Layout, where: Place) -> Row:

@@ -20,6 +20,7 @@ FORMATS = {
     **{".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"},
 }
 PARQUET_START = b"PAR1\x15"
+START_BYTES = 4096
 _UNREADABLE_SUFFIXES = {
     *(".zip", ".tar", ".tgz", ".7z", ".rar", ".arrow", ".feather", ".npy", ".pt", ".pkl"),
     *(".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf"),
@@ -60,6 +61,10 @@ class OpenFile:
     bytes_read: Callable[[], float]
     # If the file is compressed, what opens a stream in the same way, given a mode.
     compression: Callable[..., Any] | None = None
+
+    def start(self) -> bytes:
+        """The first bytes of a file of text, which stay to be read."""
+        return b"" if self.format == "parquet" else self.stream.peek(START_BYTES)[:START_BYTES]
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ class ReadOptions:
 
     field: str | None
     id_field: str | None
+    # Here and in `answer_field`, "" says that the rows have none.
     prompt_field: str | None
     chat: bool
     lines: bool
@@ -28,12 +29,14 @@ class ReadOptions:
     group_by: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()
     answer_field: str | None = None
+    # Whether an ambiguous file is refused. Where a run's rows are read again, their checksums settle it.
+    strict: bool = False
 
     @cached_property
     def prompt_parts(self) -> tuple[tuple[str, str | None], ...]:
         """The prompt's template, as pieces of fixed text, each with the field that follows it."""
         if self.prompt is None:
-            return () if self.prompt_field is None else (("", self.prompt_field),)
+            return (("", self.prompt_field),) if self.prompt_field else ()
         try:
             parts = list(Formatter().parse(self.prompt))
         except ValueError:
@@ -61,6 +64,6 @@ class ReadOptions:
         # In rows with a prompt and a completion, "text" usually holds both of them joined.
         if self.prompt is not None:
             return ("completion", "output", "response", "chosen", "text")
-        if self.prompt_field is not None:
+        if self.prompt_field:
             return ("completion", "text", "chosen")
         return (*CHAT_FIELDS, "completion", "chosen") if self.chat else ("text", TOKEN_IDS)

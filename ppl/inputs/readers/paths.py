@@ -16,7 +16,7 @@ from ppl.inputs.readers.urls import remote_files
 
 # Hidden files, markers such as _SUCCESS, and what Windows and editors leave behind.
 _HIDDEN = re.compile(r"[._].*|~\$.*|.*~|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|rst|txt))?", re.IGNORECASE)
+ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|rst|txt))?", re.IGNORECASE)
 
 
 class MissingFileError(PplError):
@@ -48,7 +48,7 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
     if all(file.format == "text" for file in files):
         return files
     # Beside tables, a README describes the corpus. Among texts, it is one of them.
-    return [file for file in files if not _ABOUT_THE_DATA.fullmatch(PurePath(file.name).name)] or files
+    return [file for file in files if not ABOUT_THE_DATA.fullmatch(PurePath(file.name).name)] or files
 
 
 def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:

@@ -3,12 +3,11 @@
 import ast
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ppl.errors import BadRowError, PplWarning, option
+from ppl.errors import BadRowError, option
 from ppl.inputs.chats import OTHER_ROLE_NAMES, ROLES
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.fields import quoted
@@ -20,7 +19,7 @@ _NUMPY_SYNTAX = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?|array\(|,\s*dtype=object\)"""
 )
 # The role must be a chat's, since an answer may be JSON too, as in [{"name": "Ann", "role": "nurse"}].
-_WRITTEN_MESSAGES = re.compile(
+WRITTEN_MESSAGES = re.compile(
     rf"""\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *OTHER_ROLE_NAMES])})["']""",
     re.DOTALL | re.IGNORECASE,
 )
@@ -32,13 +31,6 @@ def as_text(value: object, name: str) -> str | None:
     if isinstance(value, str):
         if len(value) > limits.ROW_CHARACTERS:
             raise limits.row_too_large()
-        if _WRITTEN_MESSAGES.match(value):
-            warnings.warn(
-                f"The field {quoted(name)} looks like a chat's messages, but is scored as plain text. "
-                f"To score a chat, write its messages as JSON and use {option('chat', True)}.",
-                PplWarning,
-                stacklevel=1,
-            )
         return value
     subject = f"the field {quoted(name)}" if name else "this row"
     if isinstance(value, list) and holds_messages(value):
@@ -81,7 +73,15 @@ def _literal(text: str) -> Any:
     return ast.literal_eval(_NUMPY_SYNTAX.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
 
 
-def as_messages(value: Any) -> Any:
+def as_messages(value: Any, name: str, strict: bool) -> Any:
     """The messages that a text spells out. Any other value stays as it is."""
-    is_written = isinstance(value, str) and _WRITTEN_MESSAGES.match(value)
-    return parsed if is_written and holds_messages(parsed := as_list(value)) else value
+    if not (isinstance(value, str) and WRITTEN_MESSAGES.match(value)):
+        return value
+    if holds_messages(parsed := as_list(value)):
+        return parsed
+    if strict:
+        raise BadRowError(
+            f"the field {quoted(name)} starts like a chat's messages, but is not valid JSON. Mend it. "
+            'If it is the text of one turn, save it as a message, with "role" and "content".'
+        )
+    return value

@@ -56,9 +56,9 @@ def record_warnings(messages: Sequence[str]) -> None:
 
 
 @contextmanager
-def recording_warnings() -> Iterator[None]:
-    """Inside this block, `recorded_warnings` gives those of this block and of any around it."""
-    record = dict.fromkeys(recorded_warnings())
+def recording_warnings(record: dict[str, None] | None = None) -> Iterator[None]:
+    """Add this block's warnings to `record`, or else to a new one that begins with those of the block around it."""
+    record = dict.fromkeys(recorded_warnings()) if record is None else record
     token = _records.set((*(_records.get() or ()), record))
     try:
         yield

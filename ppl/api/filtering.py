@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from ppl.analysis.selection import MEASURES, Range, measured, selected
 from ppl.api.saved_runs import saved_result
 from ppl.core.options import whole_number
 from ppl.core.signature import signature_fields
-from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.errors import BadRowError, PplError, option, warn, without_warnings
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, group_fields, groups_of, too_many_groups
 from ppl.inputs.readers.formats import file_source
@@ -87,7 +86,7 @@ def filter_rows(
         _write(found, kept, saved, names, outputs)
     if len(kept) == saved.limit:
         message = f"The run read only the first {saved.limit:,} rows, so any later ones are left out."
-        warnings.warn(message, PplWarning, stacklevel=2)
+        warn(message)
     tokens, taken = saved.tokens, saved.scores[kept]
     return Filtered(
         rows=len(kept),
@@ -242,7 +241,7 @@ def _write(
 def _read_back(copy: InputFile, checksums: list[int], options: ReadOptions) -> None:
     """A file's first rows tell how it is laid out, and other rows may now come first."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with without_warnings():
             rows = list(map(Row.checksum, islice(file_source([copy], options).rows(), _ROWS_READ_BACK)))
         if rows != checksums:
             raise PplError(

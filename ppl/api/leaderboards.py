@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -22,7 +21,7 @@ from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.core.protocols import DEFAULT_WINDOW
-from ppl.errors import PplError, PplWarning, first_line, option, recording_warnings
+from ppl.errors import PplError, first_line, option, recording_warnings, warn
 from ppl.inputs.holding import held
 from ppl.model.identity import identity
 from ppl.model.placement import choose_device
@@ -116,7 +115,7 @@ class _Board:
             except UnusableReferenceError:
                 raise
             except PplError as error:
-                warnings.warn(f"{entrant.label} is left unranked. {error}", PplWarning, stacklevel=3)
+                warn(f"{entrant.label} is left unranked. {error}")
                 entries.append(Entry(LeaderboardRow(entrant.label, error=str(error))))
         self._kept.release()
         comparisons = [entry.board_row.comparison for entry in entries]

@@ -8,6 +8,7 @@ import ppl
 from ppl.cli.choose import choose
 from ppl.cli.compare import compare
 from ppl.cli.filter import filter_rows
+from ppl.cli.flags import StrictCommand
 from ppl.cli.leaderboard import leaderboard
 from ppl.cli.lm_eval import lm_eval
 from ppl.cli.score import score
@@ -33,7 +34,7 @@ for name, command in {
     "filter": filter_rows,
     "words": words,
 }.items():
-    app.command(name)(reserve_standard_output()(command))
+    app.command(name, cls=StrictCommand)(reserve_standard_output()(command))
 app.command(
     "lm-eval",
     add_help_option=False,

@@ -1,7 +1,6 @@
 """One pass over the input: its documents in numbered chunks, and what is known of them so far."""
 
 import hashlib
-import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
-from ppl.errors import BadRowError, PplError, PplWarning, option
+from ppl.errors import BadRowError, PplError, option, record_warnings, warn
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document, Origin, utf8
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, groups_of, too_many_groups
@@ -215,8 +214,9 @@ class Corpus(Tally):
                 yield document
         for field in (field for field, tallies in self.groups.items() if tallies.keys() == {NO_GROUP}):
             omissions[f'Documents with no value in "{field}", which is all of them'] = self.documents
+        record_warnings(list(self._source.warnings))
         for omission, count in omissions.items():
-            warnings.warn(f"{omission}: {count:,}.", PplWarning, stacklevel=1)
+            warn(f"{omission}: {count:,}.")
 
     def _documents_of(self, row: Row, number: int, index: int) -> list[Document]:
         if isinstance(row.content, BadRowError):

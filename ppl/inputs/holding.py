@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from ppl.errors import recording_warnings
 from ppl.inputs.rows import Row, Source, as_source
 
 
@@ -12,13 +13,15 @@ def held(texts: Any) -> Source:
     """A source that every pass reads alike, even from a pipe or a generator. Rows are kept as they are first read."""
     source = as_source(texts)
     fresh, kept = iter(source.rows()), list[Row]()
-    taken = 0
+    taken, warnings = 0, dict(source.warnings)
 
     def rows() -> Iterator[Row]:
         nonlocal taken
         for at in count():
             if at == len(kept):
-                if (row := next(fresh, None)) is None:
+                with recording_warnings(warnings):
+                    row = next(fresh, None)
+                if row is None:
                     return
                 kept.append(row)
             taken = at + 1
@@ -27,4 +30,4 @@ def held(texts: Any) -> Source:
     def fraction() -> float | None:
         return taken / len(kept) if taken < len(kept) else source.fraction()
 
-    return replace(source, rows=rows, fraction=fraction)
+    return replace(source, rows=rows, fraction=fraction, warnings=warnings)

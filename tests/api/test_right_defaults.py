@@ -188,10 +188,11 @@ def test_a_warning_travels_into_every_form_of_the_result(tmp_path):
 def test_a_readers_warnings_reach_the_result_though_they_came_before_scoring(tmp_path):
     (tmp_path / "rows.csv").write_text("Reviews of 2024\nid,text\n1,the river\n2,a stone\n")
     (tmp_path / "note.txt").write_text("a cold light")
-    with pytest.warns(ppl.PplWarning) as caught:
+    with pytest.warns(ppl.PplWarning, match="beside tables") as at_once:
         source = ppl.read(tmp_path / "rows.csv", tmp_path / "note.txt")
+    with pytest.warns(ppl.PplWarning, match="line 1") as later:
         list(source.rows())
-    shown = {str(each.message) for each in caught}
+    shown = {str(each.message) for each in (*at_once, *later)}
     board = ppl.leaderboard({"a": chats.MODEL, "b": chats.MODEL}, source, tokenizer=chats.tokenizer_with())
     for result in (chats.scorer_with().score(source), board.base, board.comparisons[0]):
         assert shown <= set(result.warnings)

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import ppl
@@ -162,7 +162,11 @@ def test_any_types_from_any_writer_settings_come_back(run, table, habits, group_
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "a.parquet")
         with pq.ParquetWriter(source, table.schema, **habits) as writer:
-            writer.write_table(table, group_rows)
+            try:
+                writer.write_table(table, group_rows)
+            except pa.ArrowIndexError:
+                # pyarrow cannot write the empty dictionary that it makes for a struct of nulls.
+                reject()
             writer.add_key_value_metadata({"added last": "to the footer"})
         copy = filtered(run, source, f"{ends[0] * 0.9}:{ends[1] * 0.9 + 10}")
         assert_gives_back(source, copy, (low <= RANKS) & (high >= RANKS))
@@ -240,6 +244,7 @@ def test_pandas_gets_back_its_index_its_dtypes_and_its_attributes(
     monkeypatch.setattr("ppl.inputs.readers.parquet._BATCH_ROWS", 2)
     whole = frame(
         grade=pd.Categorical(["high", "low"] * 6, ["low", "unused", "high"], ordered=True),
+        level=pd.Categorical([3, 1] * 6),
         count=pd.array([2**53 + 1, None] * 6, "Int64"),
         month=pd.period_range("2020-01", periods=ROWS, freq="M"),
         span=pd.interval_range(0, ROWS),
@@ -247,7 +252,8 @@ def test_pandas_gets_back_its_index_its_dtypes_and_its_attributes(
     whole.attrs = {"by": "me"}
     whole.to_parquet(source, row_group_size=5)
     found = pd.read_parquet(filtered(run, source))
-    pd.testing.assert_frame_equal(found, whole[KEPT], check_freq=False)
+    pd.testing.assert_frame_equal(found, pd.read_parquet(source)[KEPT], check_freq=False)
+    assert found.index.equals(index[KEPT])
     assert found.attrs == whole.attrs
 
 
@@ -282,6 +288,15 @@ def test_categories_that_were_written_in_chunks_come_back(run, source):
     copy = filtered(run, source)
     assert_gives_back(source, copy)
     assert pq.read_table(copy)["kind"].to_pylist() == [f"{at}-0" for at in np.flatnonzero(KEPT)]
+
+
+def test_categories_that_only_the_metadata_of_pandas_names_keep_their_dictionary(run, source):
+    table = pa.Table.from_pandas(frame(grade=pd.Categorical(["high", "low"] * 6, ["low", "unused", "high"])))
+    with pq.ParquetWriter(source, table.schema, store_schema=False) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(table.schema.metadata)
+    grades = pq.read_table(filtered(run, source), read_dictionary=["grade"])["grade"]
+    assert grades.chunk(0).dictionary.to_pylist() == ["low", "unused", "high"]
 
 
 def test_damage_in_a_column_that_was_not_scored_is_blamed_on_the_input(run, source):

@@ -67,6 +67,19 @@ def column_chunks(footer: Struct) -> list[list[Struct]]:
     return [[chunk[_COLUMN_METADATA] for chunk in group[_COLUMNS]] for group in footer.get(ROW_GROUPS, [])]
 
 
+def copy_without_statistics(footer: Struct) -> Struct:
+    """With column chunks of its own. Statistics are over half of a footer, and come after field 11 of a chunk."""
+
+    def shorten(chunk: Struct) -> Struct:
+        fields = chunk[_COLUMN_METADATA].items()
+        return chunk | {_COLUMN_METADATA: {field: value for field, value in fields if field.number <= 11}}
+
+    groups = footer.get(ROW_GROUPS, [])
+    return footer | {
+        ROW_GROUPS: [group | {_COLUMNS: list(map(shorten, group[_COLUMNS]))} for group in groups]
+    }
+
+
 def _read(protocol: Any, type: int) -> Any:
     if type != TType.STRUCT:
         return getattr(protocol, f"read{_SCALARS[type]}")()

@@ -41,7 +41,7 @@ def copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes], store_la
         indexes = RangeIndexes(file.schema_arrow, file.metadata.num_rows)
         labels = indexes.columns() if store_labels else {}
 
-        physical = _open_physical(source.stream, file.schema_arrow)
+        physical = _open_physical(source.stream, original, file.schema_arrow)
         schema = pa.schema([*physical.schema_arrow, *(pa.field(name, pa.int64()) for name in labels)])
         sink, tail = SimpleNamespace(write=target.write, closed=False), io.BytesIO()
         with pq.ParquetWriter(sink, schema, **_writer_settings(schema, file.schema, chunks)) as writer:
@@ -58,9 +58,9 @@ def copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes], store_la
         target.write(tail.getvalue()[:start] + footer.serialize_footer(written))
 
 
-def _open_physical(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetFile:
+def _open_physical(stream: IO[bytes], original: footer.Struct, schema: pa.Schema) -> pq.ParquetFile:
     """Without annotations, lists and maps are read as structs and lists that have the same nesting levels."""
-    plain, _ = footer.read_footer(stream)
+    plain = footer.copy_without_statistics(original)
     plain.pop(footer.METADATA, None)
     plain.pop(footer.COLUMN_ORDERS, None)
     plain[footer.SCHEMA] = [
@@ -76,16 +76,23 @@ def _open_physical(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetFile:
         for chunk in chunks:
             if chunk[footer.TYPE] == _INT96:
                 chunk[footer.TYPE] = _FIXED_LEN_BYTE_ARRAY
-    # A categorical column's order and its unused categories are those of its dictionary, so that is copied whole.
-    leaves = (leaf for field in schema for leaf in _leaf_types(field.type))
     return pq.ParquetFile(
         stream,
         metadata=pq.read_metadata(pa.BufferReader(footer.MAGIC + footer.serialize_footer(plain))),
-        read_dictionary=[at for at, leaf in enumerate(leaves) if pa.types.is_dictionary(leaf)],
+        read_dictionary=_categorical_leaves(schema),
         buffer_size=1 << 20,
         pre_buffer=False,
         page_checksum_verification=True,
     )
+
+
+def _categorical_leaves(schema: pa.Schema) -> list[int]:
+    """Their order and their unused categories are those of their dictionaries, which are therefore copied whole."""
+    # fastparquet marks them only in the metadata of pandas.
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    names = [column["name"] for column in described if column["pandas_type"] == "categorical"]
+    leaves = ((field.name, leaf) for field in schema for leaf in _leaf_types(field.type))
+    return [at for at, (name, leaf) in enumerate(leaves) if name in names or pa.types.is_dictionary(leaf)]
 
 
 def _leaf_types(type: pa.DataType) -> Iterator[pa.DataType]:

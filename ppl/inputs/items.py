@@ -26,8 +26,6 @@ _OTHER_NAMES = {
     ),
 }
 IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice is always right"}
-# A first choice in one of these fields is right by its name.
-_RIGHT_CHOICES = ("chosen", "good", "sentencegood")
 # No space goes beside white space, a script without spaces, or the full-width punctuation of such a script.
 _TAKES_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3000-\u30ff\uff01-\uff9f]")
 
@@ -66,7 +64,8 @@ def item_of(row: Any, separator: str | None, chat: bool) -> Item:
 
 def unread_fields(names: Iterable[Any], first_choice: str, **is_found: bool) -> Iterator[tuple[str, str]]:
     """The fields that look like a missing prompt or answer, each after its role. `first_choice` is a field."""
-    is_found["answer"] |= _squeezed(first_choice) in _RIGHT_CHOICES
+    # A preference pair says which choice is right by its name.
+    is_found["answer"] |= _squeezed(first_choice) == "chosen"
     for name in names:
         for role, known in _OTHER_NAMES.items():
             if not is_found[role] and known.fullmatch(_squeezed(name)):

@@ -66,8 +66,8 @@ def test_a_bad_row_is_named_or_skipped_whole_and_the_items_are_written(ppl_comma
 
 
 def test_fields_that_look_like_a_prompt_or_an_answer_are_refused_until_a_flag_decides(ppl_command, model):
-    Path("a.jsonl").write_text(json.dumps({"question": "the", "choices": [" a", " b"], "label": 1}))
-    command = ["choose", model, "a.jsonl", "--skip-bad-rows", "--json"]
+    Path("a.jsonl").write_text(json.dumps({"question": "the", "good": " a", "bad": " b", "label": 1}))
+    command = ["choose", model, "a.jsonl", "--choices", "good,bad", "--skip-bad-rows", "--json"]
     for flags, remedy in ([], "--prompt-field question"), (["--prompt-field", ""], "--answer-field label"):
         done = ppl_command(*command, *flags)
         assert (done.exit_code, remedy in done.stderr) == (2, True)

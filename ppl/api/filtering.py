@@ -1,7 +1,6 @@
 """Keep the rows of a corpus whose saved scores lie in a range. It needs no model."""
 
 import os
-import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ import numpy as np
 from ppl.analysis.selection import MEASURES, Range, measured, selected
 from ppl.api.saved_runs import saved_result
 from ppl.core.options import whole_number
+from ppl.core.paths import is_url, user_path
 from ppl.core.signature import signature_fields
 from ppl.errors import BadRowError, PplError, option, warn, without_warnings
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
@@ -32,8 +32,6 @@ from ppl.storage.tables import read_reading
 
 # The readers settle a file's layout within this many rows.
 _ROWS_READ_BACK = 100
-# Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
-_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 def filter_rows(
@@ -64,7 +62,7 @@ def filter_rows(
     files = input_files(paths, readings[0].get("options", {}).get("format"), folders)
     if field is not None:
         readings = _with_field(readings, field, files)
-    out, names = Path(os.path.expanduser(out)), _output_names(files, paths)  # noqa: PTH111
+    out, names = user_path(out), _output_names(files, paths)
     _check_out(out, names, files)
 
     def scores_of(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
@@ -158,7 +156,7 @@ def _output_names(files: list[InputFile], given: Sequence[PathLike]) -> list[Pat
 
 
 def _check_out(out: Path, names: list[Path], files: list[InputFile]) -> None:
-    if _URL.match(out.as_posix()):
+    if is_url(out):
         raise PplError(f"{option('out')} is a URL. Give a local or mounted folder.")
     inputs = {Path(file.name).resolve() for file in files}
     for target in (out, *(out / name for name in names)):

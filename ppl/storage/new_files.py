@@ -12,7 +12,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from ppl.errors import PplError, option
-from ppl.storage.files import writing_in
+from ppl.storage.files import temporary, writing_in
 
 
 class NewFiles:
@@ -56,7 +56,7 @@ def new_files(folder: Path, names: Sequence[Path]) -> Iterator[NewFiles]:
     with ExitStack() as undo:
         with writing_in(folder):
             _make_folder(folder, undo)
-        with _locked(scratch):
+        with _locked(scratch), temporary(scratch / "files"):
             for name in names:
                 if os.path.lexists(folder / name):
                     raise _taken(folder / name)
@@ -86,8 +86,7 @@ def _locked(scratch: Path) -> Iterator[None]:
         yield
     finally:
         if is_ours:
-            # The drafts go while the lock is held, and the lock's own file after that, as Windows needs.
-            shutil.rmtree(scratch / "files", ignore_errors=True)
+            # The lock's own file goes after the lock, as Windows needs.
             lock.release()
             with suppress(OSError):
                 (scratch / "lock").unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ppl.core.paths import is_url
 from ppl.errors import PplError, option
 from ppl.inputs.readers.opening import is_named_like_a_file
 from ppl.storage import files
@@ -26,8 +27,6 @@ _LEFTOVER = re.compile(r"\.lock|\.\w+\.draft|\.tmp\w+|\.nfs\w+|\.DS_Store|\._.+|
 # A tool that syncs folders may add a copy, such as "00000001 (1)".
 _UNIT = re.compile(r"\d{8}\b.*")
 _LEADERBOARD_ROW = re.compile(r".+-[0-9a-f]{10}-[0-9a-f]{10}(-\w+)?")
-# Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive.
-_URL = re.compile(r"[a-z][a-z0-9]+:/")
 
 
 def run_names(save_reference: bool, out: object) -> tuple[str, ...]:
@@ -70,7 +69,7 @@ def check_folder(out: str | os.PathLike[str], names: Sequence[str], inputs: Inpu
 
 
 def _check_new_folder(folder: Path) -> None:
-    if _URL.match(folder.as_posix()):
+    if is_url(folder):
         raise PplError(
             f"{option('out')} is a URL, and a run is saved only in a folder. Give a local or mounted one."
         )

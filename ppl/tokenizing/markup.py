@@ -7,7 +7,7 @@ from contextlib import suppress
 from ppl.errors import BadRowError
 from ppl.inputs.chats import Message
 from ppl.inputs.documents import shared_length
-from ppl.tokenizing.turns import ANSWER, QUESTION, SEQUEL, SYSTEM
+from ppl.tokenizing.turns import ANSWER, PIECE, QUESTION, SEQUEL, SYSTEM
 
 
 def markup_pattern(render: Callable[[list[Message]], bytes], bos: bytes) -> re.Pattern[bytes]:
@@ -24,19 +24,22 @@ def markup_pattern(render: Callable[[list[Message]], bytes], bos: bytes) -> re.P
     with suppress(BadRowError):
         # A later turn shows the user's header without the system prompt that the template may put first.
         between = after(b"pplANSWER", render([QUESTION, ANSWER, *SEQUEL]))
-        openings.append(between[shared_length(between, closing) :] or openings[0])
-    start = rb"\s*(?:%b)?\s*" % re.escape(bos)
+        if (later := between[shared_length(between, closing) :]).strip().removeprefix(bos):
+            openings.append(later)
+    # The rest of the cue may depend on whether the model is to think.
+    ending = b"".join(PIECE.findall(cue.strip())[:1])
     forms = []
     for opening in openings:
-        if header := _first_line(opening.strip(b" ").removeprefix(bos)):
-            forms.append(start + re.escape(header) + b".*?" + re.escape(_first_line(cue).strip()))
-        elif cue.strip():
+        if header := _header(opening.strip(b" ").removeprefix(bos)):
+            forms.append(rb"\s*(?:%b)?\s*%b.*?%b" % tuple(map(re.escape, (bos, header, ending))))
+        elif ending:
             # With no header, only the whole cue to answer shows the template's hand.
             first = re.escape(bos) if opening.startswith(bos) else b""
             forms.append(first + b".*?" + re.escape(cue.strip()))
     return re.compile(b"|".join(forms) or b"(?!)", re.DOTALL)
 
 
-def _first_line(text: bytes) -> bytes:
-    """What follows it may be a date or a system prompt, which differ from text to text."""
-    return b"".join(text.lstrip().splitlines(keepends=True)[:1]).rstrip(b" ")
+def _header(opening: bytes) -> bytes:
+    """Its first line, up to any prose after a tag. A date or a system prompt differs from text to text."""
+    line = b"".join(opening.lstrip().splitlines(keepends=True)[:1]).rstrip(b" ")
+    return re.sub(rb"(?<=>)\w+ .*", b"", line, flags=re.DOTALL)

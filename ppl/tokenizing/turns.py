@@ -19,7 +19,7 @@ from ppl.tokenizing.tracing import Rendering
 Render = Callable[..., Rendering]
 _WORD = re.compile(rb"ppl[A-Z]+")
 # Markup is compared piece by piece, so that "<think>" and "<tool_call>" have no start in common.
-_PIECE = re.compile(rb"<[^<>\n]*>|\[[^\[\]\n]*\]|[\w\x80-\xff]+|.", re.DOTALL)
+PIECE = re.compile(rb"<[^<>\n]*>|\[[^\[\]\n]*\]|[\w\x80-\xff]+|.", re.DOTALL)
 # A cue often differs with these. A chat may have been written under any of them.
 _MODES = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
 
@@ -247,8 +247,8 @@ def _around_words(rendering: Rendering, number: int, messages: list[Message]) ->
 
 def _part_of_cue(opening: bytes, cue: bytes) -> bytes:
     """The start of a turn, as far as its pieces come in the cue in the same order."""
-    left, length = _PIECE.findall(cue), 0
-    for piece in _PIECE.finditer(opening):
+    left, length = PIECE.findall(cue), 0
+    for piece in PIECE.finditer(opening):
         if piece[0] in (left[:1] if piece[0].isspace() else left):
             left, length = left[left.index(piece[0]) + 1 :], piece.end()
         elif length or not piece[0].isspace():
@@ -257,12 +257,12 @@ def _part_of_cue(opening: bytes, cue: bytes) -> bytes:
 
 
 def _shared_start(first: bytes, *others: bytes) -> bytes:
-    pieces = _PIECE.findall(first)
-    return b"".join(pieces[: min((shared_length(pieces, _PIECE.findall(o)) for o in others), default=None)])
+    pieces = PIECE.findall(first)
+    return b"".join(pieces[: min((shared_length(pieces, PIECE.findall(o)) for o in others), default=None)])
 
 
 def _shared_end(first: bytes, second: bytes) -> bytes:
-    pieces, others = _PIECE.findall(first), _PIECE.findall(second)
+    pieces, others = PIECE.findall(first), PIECE.findall(second)
     return b"".join(pieces[len(pieces) - shared_length(pieces[::-1], others[::-1]) :])
 
 

@@ -186,8 +186,8 @@ def test_a_complete_folder_gives_its_breakdowns_back_and_scores_again_for_new_on
         SCORER.score(ppl.read(moved, group_by="source"), out=tmp_path / "grouped")
 
 
-def test_a_folder_that_is_named_like_a_file_gets_a_warning(tmp_path):
-    with pytest.warns(ppl.PplWarning, match=r'scores\.jsonl" will be one, and not a file'):
+def test_a_folder_that_is_named_like_a_file_is_refused(tmp_path):
+    with pytest.raises(ppl.PplError, match=r'scores\.jsonl" looks like a file'):
         SCORER.score("the river", out=tmp_path / "scores.jsonl")
 
 

@@ -7,9 +7,21 @@ from typing import Any, Literal
 
 from ppl.results import Interval, Result, each_group, exp, json_ready
 
-_SUMMARY = ("ratio", "ratio_interval", "winner", "verdict", "per", "kl", "kl_percentiles", "top1_agreement")
-# Runs of format 1 lack these.
-_LATER = ("kl_interval", "delta_p_mean", "delta_p_rms", "has_other_ids", "warnings")
+_SUMMARY = (
+    "ratio",
+    "ratio_interval",
+    "winner",
+    "verdict",
+    "per",
+    "kl",
+    "kl_percentiles",
+    "top1_agreement",
+    "kl_interval",
+    "delta_p_mean",
+    "delta_p_rms",
+    "has_other_ids",
+    "warnings",
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,10 @@ class Comparison:
     has_other_ids: bool = False
 
     @property
+    def results(self) -> tuple[Result, Result]:
+        return self.base, self.other
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.base.warnings + self.other.warnings))
 
@@ -121,7 +137,7 @@ class Comparison:
         """Every figure, ready for strict JSON."""
         return json_ready(
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
-            | {name: getattr(self, name) for name in (*_SUMMARY, *_LATER)}
+            | {name: getattr(self, name) for name in _SUMMARY}
             | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
             | ({} if self.groups is None else {"groups": each_group(Comparison.to_dict, self.groups)})
         )

@@ -19,7 +19,7 @@ from benchmarks.suites.models import DISTILGPT2, TINY_MODEL, Model, load
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
-from ppl.scoring.batching import GPU_BATCH_TOKENS
+from ppl.model.batches import GPU_BATCH_TOKENS
 
 CPU = torch.device("cpu")
 SCORING, SAVING = "scoring", "saving a reference too"

@@ -1,18 +1,20 @@
-"""Compare one model of a run with the first."""
+"""The comparison of two models, from their totals and from where their predictions diverge."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, DocumentSums, Scored
-from ppl.analysis.gaps import DocumentGaps, TokenGaps, place_of
-from ppl.analysis.totals import Evaluation
+from ppl.analysis.accumulators import Accumulator
+from ppl.analysis.gaps import DocumentGaps, TokenGaps
+from ppl.analysis.totals import Totals
 from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplError, warn
-from ppl.results import each_group
+from ppl.inputs.corpus import Chunk, Tally
+from ppl.results import Result, each_group
 from ppl.scoring.token_table import TokenTable
 
 _MOST_UNSHARED_BYTES = 0.001
@@ -23,8 +25,10 @@ _BINS_PER_POWER = 1000
 _BINS = (_MOST_POWER - _LEAST_POWER) * _BINS_PER_POWER
 
 
-class Agreement:
-    """How closely one model's predictions follow another's, in fixed memory."""
+class Divergence(Accumulator):
+    """How closely the second model of a run follows the first, in fixed memory."""
+
+    needs = frozenset({"kl", "window_offset"})
 
     def __init__(self) -> None:
         # The changes in the true token's probability, and their squares.
@@ -33,8 +37,11 @@ class Agreement:
         # The first bin holds the tokens whose KL is too small to tell from 0.
         self._histogram = np.zeros(_BINS + 1, np.int64)
         self._kl_blocks = BlockSums()
+        self._tokens = TokenGaps()
 
-    def add(self, base: TokenTable, other: TokenTable) -> None:
+    def update(self, chunk: Chunk, tokens: TokenTable) -> None:
+        base, other = tokens.of_model(0), tokens.of_model(1)
+        self._tokens.add(chunk, base, other)
         kl = other["kl"].astype(np.float64)
         changes = np.exp(-other["nll"]) - np.exp(-base["nll"])
         self._sums += changes.sum(), np.square(changes).sum()
@@ -44,19 +51,21 @@ class Agreement:
         self._histogram += np.bincount(bins.astype(np.int64), minlength=_BINS + 1)
         self._kl_blocks.add(other["block"], kl, other["tokens"], other["bytes"])
 
-    def merge(self, other: "Agreement") -> None:
+    def merge(self, other: "Divergence") -> None:
+        self._tokens.merge(other._tokens)
         self._sums += other._sums
         self._largest = max(self._largest, other._largest)
         self._histogram += other._histogram
         self._kl_blocks += other._kl_blocks
 
-    def scores(self) -> dict[str, Any]:
-        """By their names in a `Comparison`."""
+    def fields(self, total_gap: float) -> dict[str, Any]:
+        """Its part of a `Comparison`."""
         change, square = (self._sums / self._histogram.sum()).tolist()
         interval = mean_interval([self._kl_blocks], [], "tokens")
         return {
             "kl_interval": interval and (max(interval[0], 0.0), interval[1]),
             "kl_percentiles": {f"{percent:g}": self._percentile(percent) for percent in _PERCENTILES},
+            "top_tokens": self._tokens.toward(total_gap),
             "delta_p_mean": change,
             "delta_p_rms": math.sqrt(square),
         }
@@ -69,60 +78,57 @@ class Agreement:
         return 10 ** (_LEAST_POWER + (at - 0.5) / _BINS_PER_POWER) if at else 0.0
 
 
-class Differences(Collector):
-    """Where model number `other` differs from model 0. Tokens can be compared only if the two share a run."""
+def pair(
+    results: Sequence[Result],
+    blocks: Sequence[BlockSums],
+    by_byte: bool,
+    documents: DocumentGaps | None = None,
+) -> Comparison:
+    """The comparison of a base and another model on one text, whether they were scored now or earlier."""
+    base, other = results
+    interval = blocks[1].ratio_interval(blocks[0], "bytes" if by_byte else "tokens")
+    top = () if documents is None else documents.toward(other.nll - base.nll)
+    return Comparison(base, other, interval, "byte" if by_byte else "token", top_documents=top)
 
-    def __init__(self, other: int) -> None:
-        self._other = other
-        self._agreement, self._tokens, self._documents = Agreement(), TokenGaps(), DocumentGaps()
 
-    def add(self, scored: Scored) -> None:
-        if 0 in scored.models and self._other in scored.models:
-            base, other = scored.scores.of_model(0), scored.scores.of_model(self._other)
-            self._agreement.add(base, other)
-            self._tokens.add(scored.chunk, base, other)
+def compare_totals(
+    totals: Sequence[Totals], results: Sequence[Result], documents: DocumentGaps, divergence: Divergence
+) -> Comparison:
+    """`totals` are those of one run with both models, or of a run for each. Only the first gives a KL."""
+    by_byte = len(totals) > 1
+    sides = [(totals[0], 0), (totals[-1], int(not by_byte))]
 
-    def add_documents(self, sums: DocumentSums) -> None:
-        documents, nlls = sums.documents, (sums.nll[:, 0], sums.nll[:, self._other])
-        indices = np.array([each.index for each in documents])
-        self._documents.add(indices, lambda at: (documents[at].id, place_of(documents[at])), *nlls)
-
-    def merge(self, other: "Differences") -> None:
-        # Every process has seen every document's sums already.
-        self._agreement.merge(other._agreement)
-        self._tokens.merge(other._tokens)
-
-    def comparison(self, evaluation: Evaluation) -> Comparison:
-        whole = self._of_totals(evaluation)
-        base, other, gap = whole.base, whole.other, whole.other.nll - whole.base.nll
-        groups = each_group(self._of_totals, evaluation.groups)
-        whole = replace(whole, top_documents=self._documents.toward(gap), groups=groups)
-        if whole.per == "token":
-            return replace(whole, **self._agreement.scores(), top_tokens=self._tokens.toward(gap))
-        if base.bytes and other.bytes and base.bytes != other.bytes:
-            problem = (
-                f"The models scored different bytes ({base.bytes:,} and {other.bytes:,}), since a token across "
-                "the end of a prompt is scored whole."
-            )
-            if abs(base.bytes - other.bytes) > _MOST_UNSHARED_BYTES * base.bytes:
-                raise PplError(
-                    f"{problem} That would skew the ratio. Move a prompt's last space or part of a word to its "
-                    "completion."
-                )
-            warn(f"{problem} Each model's loss is divided by its own bytes.")
-        return whole
-
-    def _of_totals(self, evaluation: Evaluation) -> Comparison:
-        """All that follows from the totals, which a group has too."""
-        base, other = evaluation.result(0), evaluation.result(self._other)
-        base_blocks, totals = evaluation.totals[0].blocks, evaluation.totals[self._other]
-        if self._other >= len(evaluation.runs[0].loaded):
-            return Comparison(base, other, totals.blocks.ratio_interval(base_blocks, "bytes"), "byte")
-        interval = totals.blocks.ratio_interval(base_blocks, "tokens")
-        return Comparison(
-            base,
-            other,
-            interval,
-            kl=totals.kl / totals.tokens,
-            top1_agreement=totals.agreeing / totals.tokens,
+    def of_part(
+        tally: Tally | None, results: Sequence[Result], documents: DocumentGaps | None = None
+    ) -> Comparison:
+        base, other = (own.sums(model, tally) for own, model in sides)
+        paired = pair(results, (base.blocks, other.blocks), by_byte, documents)
+        return (
+            paired
+            if by_byte
+            else replace(paired, kl=other.kl / other.tokens, top1_agreement=other.agreeing / other.tokens)
         )
+
+    groups = each_group(
+        lambda tally: of_part(tally, [own.result_of(tally, model) for own, model in sides]),
+        totals[0].groups(),
+    )
+    whole = replace(of_part(None, results, documents), groups=groups)
+    if by_byte:
+        _check_same_bytes(*results)
+        return whole
+    return replace(whole, **divergence.fields(whole.other.nll - whole.base.nll))
+
+
+def _check_same_bytes(base: Result, other: Result) -> None:
+    if not (base.bytes and other.bytes and base.bytes != other.bytes):
+        return
+    problem = (
+        f"The models scored different bytes ({base.bytes:,} and {other.bytes:,}), since a token across "
+        "the end of a prompt is scored whole."
+    )
+    if abs(base.bytes - other.bytes) > _MOST_UNSHARED_BYTES * base.bytes:
+        raise PplError(
+            f"{problem} That would skew the ratio. Move a prompt's last space or part of a word to its completion."
+        )
+    warn(f"{problem} Each model's loss is divided by its own bytes.")

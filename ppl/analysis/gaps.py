@@ -5,8 +5,8 @@ from typing import Generic
 
 import numpy as np
 
+from ppl.analysis.documents import DocumentTable
 from ppl.analysis.top import Item, Top
-from ppl.analysis.window_starts import short_contexts, window_offsets
 from ppl.comparison import DocumentGap, TokenGap
 from ppl.core.utf8 import text_between, widened
 from ppl.inputs.corpus import Chunk
@@ -73,13 +73,18 @@ class DocumentGaps(LargestGaps[DocumentGap]):
 
         self.offer(gaps, indices, np.zeros_like(indices), gap)
 
+    def add_table(self, table: DocumentTable) -> None:
+        documents = table.documents
+        indices = np.array([document.index for document in documents])
+        self.add(indices, lambda at: (documents[at].id, place_of(documents[at])), *table.nll.T)
+
 
 class TokenGaps(LargestGaps[TokenGap]):
     """The tokens on which two models differ most."""
 
     def add(self, chunk: Chunk, base: TokenTable, other: TokenTable) -> None:
         gaps = gaps_between(base["nll"], other["nll"])
-        offsets, contexts = window_offsets(base), short_contexts(base)
+        offsets, contexts = base["window_offset"], base.short_contexts()
 
         def gap(row: int) -> TokenGap:
             index, position, token, start, size = (

@@ -1,5 +1,7 @@
 """Check that a model which reads with the base's tokenizer would get the same ids from its own."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ppl.errors import warn
@@ -13,17 +15,22 @@ class OwnIdsCheck:
     """Sees each chunk of a comparison, until one has a document whose ids differ."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._own = run, run.loaded[-1].own_tokenizer
+        self._run, self._own = run, run.models[-1].own_tokenizer
         self.has_failed = False
 
-    def __call__(self, chunk: Chunk) -> None:
+    def watch(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            self._check(chunk)
+            yield chunk
+
+    def _check(self, chunk: Chunk) -> None:
         if self._own is None or self.has_failed:
             return
         for parses_special in (False, True):
             documents = [it for it in chunk.documents if it.text and self._is_parsed(it) == parses_special]
             if documents and (place := self._first_difference(documents, parses_special)):
                 self.has_failed = True
-                base, other = (model.name for model in self._run.models)
+                base, other = (engine.info.name for engine in self._run.engines)
                 warn(
                     f"The tokenizer of {other} gives other token ids than that of {base}, first {place}. Both "
                     "models read the base's ids, so the figures leave out what that difference costs."

@@ -1,51 +1,29 @@
-"""From token figures to each word's log-probability."""
+"""From the token table to each word's log-probability."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice, pairwise
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, Scored
-from ppl.analysis.totals import Totals
+from ppl.analysis.totals import Sums
 from ppl.core.word_spans import word_spans
 from ppl.inputs.documents import Document
-from ppl.scoring.processes import Processes
 from ppl.scoring.run import Run
-from ppl.scoring.token_table import TokenTable, run_starts
+from ppl.scoring.token_table import TokenTable
 from ppl.tokens import WordScore
 
-_COLUMNS = ("document", "position", "offset", "bytes", "token", "nll", "word_start_mass")
+COLUMNS = ("offset", "token")
 
 
-class WordSums(Collector):
-    """Holds one model's figures until their documents are complete, and then gives them up as words."""
+class WordSums:
+    """Adds up the tokens of a document into its words."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._held: list[TokenTable] = []
-        # The tokens that were put after the texts, which are no part of any word.
-        self._added_nll, self._added_tokens = 0.0, 0
+        # Of the tokens that were put after the texts, which are no part of any word.
+        self.added = Sums()
 
-    def add(self, scored: Scored) -> None:
-        own = scored.scores.of_model(0)
-        self._held.append(TokenTable({name: own[name] for name in _COLUMNS if name in own}))
-
-    def words(self, documents: list[Document], processes: Processes) -> Iterator[WordScore]:
-        """Those of a finished round. Every process gets them all."""
-        rows = TokenTable.concatenate([scores for held in processes.gather(self._held) for scores in held])
-        self._held = []
-        if not len(rows):
-            return
-        rows = rows.take(np.lexsort((rows["position"], rows["document"])))
-        by_index = {document.index: document for document in documents}
-        for first, stop in pairwise([*run_starts(rows["document"]), len(rows)]):
-            yield from self._words_of(by_index[rows["document"][first]], rows.take(slice(first, stop)))
-
-    def without_added(self, totals: Totals) -> Totals:
-        return replace(totals, nll=totals.nll - self._added_nll, tokens=totals.tokens - self._added_tokens)
-
-    def _words_of(self, document: Document, rows: TokenTable) -> Iterator[WordScore]:
+    def words(self, document: Document, rows: TokenTable) -> Iterator[WordScore]:
         lacks_first = document.kind == "text" and self._run.rules.bos == "never"
         if lacks_first:
             rows = _with_first_token(rows)
@@ -62,8 +40,7 @@ class WordSums(Collector):
         )
         edges, logprobs = np.append(firsts, len(own)), 0.0 - np.add.reduceat(own["nll"], firsts)
         if has_added:
-            self._added_nll += float(rows["nll"][-1])
-            self._added_tokens += 1
+            self.added += Sums(nll=float(rows["nll"][-1]), tokens=1)
         if "word_start_mass" in rows:
             may_go_on = has_added and not text[-1].isspace() and not is_special[-1] and own["bytes"][-1] > 0
             logprobs = self._corrected(logprobs, edges, rows, may_go_on)
@@ -79,7 +56,6 @@ class WordSums(Collector):
         `edges` has each word's first row, and then the row after the last word. `may_go_on` says that the text
         ends in a word, which the model could have made longer.
         """
-        assert self._run.word_starts is not None
         firsts = edges[:-1]
         is_marked = self._run.word_starts[rows["token"][firsts]]
         # No word comes before a text's first.

@@ -1,12 +1,11 @@
-"""Multiple choice: each choice goes through the flow as a completion, and an item's scores are put together."""
+"""Multiple choice: each choice is scored as a completion, and an item's scores are put together."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ppl.analysis.collector import Collector, DocumentSums
-from ppl.api.flow import flow, started, to_end
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.choices import Choices, ItemScore
 from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
@@ -16,6 +15,7 @@ from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
 from ppl.inputs.items import IF_MISSING, AnswerPastEndError, are_whole_chats, item_of, unread_fields
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import read_row
+from ppl.pipeline import evaluate, start_jobs
 from ppl.scoring.run import Run
 
 
@@ -32,10 +32,11 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
     scores = _Items(run, source, separator, chat)
     # No result comes early anyway, and a large chunk has more questions of equal length to read together.
     corpus = run.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
-    with started(corpus, [run], options.distributed, options.progress) as job:
-        evaluation = to_end(flow(job, [scores], by_document=True))
-    (result,) = evaluation.results()
-    evaluation.warn_of_reading()
+    with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
+        for table in evaluate(job, documents=DocumentBuffer(1)):
+            scores.add_documents(table)
+    result = job.totals.result()
+    job.totals.warn_of_reading()
     whole = Choices(scores.done, result.signature, result.model, result.skipped_rows, result.cut_documents)
     groups = {
         name: {value: Choices(own, result.signature, result.model) for value, own in sorted(members.items())}
@@ -57,7 +58,7 @@ def _check_is_all_read(row: Row) -> None:
             )
 
 
-class _Items(Collector):
+class _Items:
     """Hands out a document for each choice, and takes their sums back in the same order."""
 
     def __init__(self, run: Run, source: Source, separator: str | None, chat: bool) -> None:
@@ -68,10 +69,6 @@ class _Items(Collector):
         self.groups: dict[str, dict[str, list[ItemScore]]] = {
             name: defaultdict(list) for name in source.group_by
         }
-
-    def __reduce__(self) -> Any:
-        # Every process sees every document's sums, so there is nothing to send to the others.
-        return Collector, ()
 
     def rows(self) -> Iterator[Row]:
         documents, past_end, has_answer_0 = 0, None, False
@@ -107,7 +104,7 @@ class _Items(Collector):
             raise BadRowError("a choice has no turn of the assistant's to score.")
         return document
 
-    def add_documents(self, sums: DocumentSums) -> None:
+    def add_documents(self, sums: DocumentTable) -> None:
         for document, (nll,), (tokens,) in zip(sums.documents, sums.nll, sums.tokens, strict=True):
             if not tokens:
                 raise PplError(

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from ppl.api.pairs import Side, load_pair
+from ppl.api.pairs import load_pair
 from ppl.api.references import read_against
 from ppl.api.running import Location, Outputs, score_corpus
+from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
@@ -52,29 +53,43 @@ def compare(
     outputs = Outputs(check_outputs(texts, out, COMPARISON, html), save_tokens, html, by_position)
     trusts = Options.parse(options).trust_remote_code
     references = [_reference(model, trusts) for model in (base, other)]
-    for reference in filter(None, references):
-        options, texts = reference.completed(options), held(texts)
+    for saved in references:
+        if saved is not None:
+            options, texts = saved.completed(options), held(texts)
     settings = Options.parse(options)
     others = Options.parse(
         options | {"dtype": other_dtype or options.get("dtype"), "revision": other_revision}
     )
-    sides = [Side(base, tokenizer, settings), Side(other, other_tokenizer, others)]
+    specs = [ModelSpec(base, tokenizer, settings), ModelSpec(other, other_tokenizer, others)]
     for at, saved in enumerate(references):
         if saved is not None:
-            sides[at] = _with_reference(sides[at], saved, texts, options)
-    pair = load_pair(*sides)
-    if read_alike(pair, settings):
-        return in_one_run(pair, texts, settings, outputs)
-    for reference in filter(None, references):
+            specs[at] = _with_reference(specs[at], saved, texts, options)
+    pair = load_pair(*specs)
+    reference = references[0] or references[1]
+    if reference and not read_alike(pair, settings):
         raise _another_tokenizer(reference, pair)
-    runs = [run_of_every_byte(each, settings) for each in pair]
-    return cast(
-        Comparison, score_corpus(runs[0].corpus(texts, refusals=EVERY_BYTE_REFUSALS), runs, settings, outputs)
-    )
+    return compare_loaded(pair, texts, settings, outputs)
 
 
-def in_one_run(pair: Sequence[LoadedModel], texts: Any, options: Options, outputs: Outputs) -> Comparison:
-    """For models that read alike."""
+def compare_loaded(
+    pair: Sequence[LoadedModel],
+    texts: Any,
+    options: Options,
+    outputs: Outputs,
+    other_options: Options | None = None,
+) -> Comparison:
+    """In one run if the two read alike. Otherwise each gets a run, and the second takes `other_options`."""
+    if read_alike(pair, options):
+        run, refusals = _shared_run(pair, options)
+        runs = [run]
+    else:
+        runs = [run_of_every_byte(pair[0], options), run_of_every_byte(pair[1], other_options or options)]
+        refusals = EVERY_BYTE_REFUSALS
+    return cast(Comparison, score_corpus(runs[0].corpus(texts, refusals=refusals), runs, options, outputs))
+
+
+def _shared_run(pair: Sequence[LoadedModel], options: Options) -> tuple[Run, dict[str, str]]:
+    """The run of two models that read alike, and the message for each kind of document that it refuses."""
     base, other = pair
     tokenizers = _tokenizers(pair)
     # A GGUF file stands for its source, whose template a converter may leave out or rewrite.
@@ -94,26 +109,28 @@ def in_one_run(pair: Sequence[LoadedModel], texts: Any, options: Options, output
             "The models' chat templates differ, so they would not score the same text. "
             f"Choose one template for both with {option('chat_template')} or {option('tokenizer')}."
         )
-    return cast(Comparison, score_corpus(run.corpus(texts, refusals=refusals), [run], options, outputs))
+    return run, refusals
 
 
 def _reference(model: Any, trust_remote_code: bool) -> Reference | None:
     return Reference(model, trust_remote_code) if is_name(model) and is_saved_run(model) else None
 
 
-def _with_reference(side: Side, reference: Reference, texts: Source, options: dict[str, Any]) -> Side:
-    if side.options.revision is not None:
+def _with_reference(
+    spec: ModelSpec, reference: Reference, texts: Source, options: dict[str, Any]
+) -> ModelSpec:
+    if spec.options.revision is not None:
         raise PplError(
             f'"{reference.folder}" is a saved reference, which has no revisions. Leave the revision out.'
         )
-    read_against(reference, texts, side.tokenizer, options)
-    return replace(side, model=None, reference=reference)
+    read_against(reference, texts, spec.tokenizer, options)
+    return replace(spec, model=None, reference=reference)
 
 
 def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> PplError:
     return PplError(
         f'The reference in "{reference.folder}" was saved with another tokenizer: '
-        f"{tokenizer_difference(*_tokenizers(pair))}. KL needs the same tokens. To rank {pair[1].model.name} "
+        f"{tokenizer_difference(*_tokenizers(pair))}. KL needs the same tokens. To rank {pair[1].engine.info.name} "
         "by bits per byte, use `leaderboard`."
     )
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ppl.analysis.leaderboard_rows import Entry, LeaderboardRow, ranked
-from ppl.api.comparing import EVERY_BYTE_REFUSALS, in_one_run, read_alike, run_of_every_byte
-from ppl.api.entrants import Entrant, digest, entrants_of
+from ppl.api.comparing import EVERY_BYTE_REFUSALS, compare_loaded, read_alike, run_of_every_byte
 from ppl.api.kept_weights import KeptWeights
-from ppl.api.pairs import Side, common_dtype, load_base, load_pair, with_a_base
+from ppl.api.model_lists import model_specs
+from ppl.api.pairs import common_dtype, load_base, load_pair, with_a_base
 from ppl.api.references import new_reference, read_against
 from ppl.api.running import Location, Outputs, score_corpus
+from ppl.api.specs import ModelSpec, digest
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
@@ -23,7 +24,6 @@ from ppl.core.processes import is_first_process
 from ppl.core.protocols import DEFAULT_WINDOW
 from ppl.errors import PplError, first_line, option, recording_warnings, warn
 from ppl.inputs.holding import held
-from ppl.model.identity import identity
 from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
@@ -32,7 +32,7 @@ from ppl.scoring.processes import join_processes
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage import files
 from ppl.storage.integrity import read_result
-from ppl.storage.manifest import DEFAULT_RULES, Manifest, is_saved_run
+from ppl.storage.manifest import FORMAT, Manifest, is_saved_run
 from ppl.storage.overwriting import LEADERBOARD
 from ppl.storage.reference import Reference
 from ppl.storage.states import UnusableReferenceError
@@ -55,11 +55,12 @@ def leaderboard(
     """Rank `models` against the first of them, with one in memory at a time. With `out`, only new ones are scored."""
     settings = Options.parse(options)
     out = check_outputs(texts, out, LEADERBOARD, html)
-    base, *others = entrants_of(models, settings.revision, out)
+    base, *others = model_specs(models, settings, out)
     page = None if html is None else PageFile(html, out)
     with _temporary_folder(settings.distributed) if out is None else nullcontext(out) as folder:
-        contest = _Board(folder, out is None, base, others, texts, tokenizer, options)
-        board = contest.leaderboard()
+        board = _Board(
+            folder, out is None, replace(base, tokenizer=tokenizer), others, texts, options
+        ).leaderboard()
     if page is not None and is_first_process(settings.distributed):
         # Imported late: matplotlib would slow every start.
         from ppl.report.ranking_page import as_page
@@ -85,23 +86,22 @@ class _Board:
         self,
         folder: Path,
         is_temporary: bool,
-        base: Entrant,
-        others: Sequence[Entrant],
+        base: ModelSpec,
+        others: Sequence[ModelSpec],
         texts: Any,
-        tokenizer: Any,
         options: dict[str, Any],
     ) -> None:
         self._settings, self._kept = Options.parse(options), KeptWeights()
-        self._base, self._others, self._texts, self._tokenizer = base, others, held(texts), tokenizer
+        self._base, self._others, self._texts = base, others, held(texts)
         self._folder = self._of_first_process(folder)
         self._outputs = partial(Outputs, is_temporary=is_temporary)
         self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)
         self._reference = self._saved_base(files.BASE, options, dtype=None)
         self._options = self._reference.completed(options)
         self._settings = Options.parse(self._options)
-        corpus = read_against(self._reference, self._texts, tokenizer, self._options)
+        corpus = read_against(self._reference, self._texts, base.tokenizer, self._options)
         groups = {
-            field: {value: it.text_digest for value, it in each.items()}
+            field: {value: it.joined_digest for value, it in each.items()}
             for field, each in corpus.groups.items()
         }
         # A comparison that is saved holds for this reference, and for these rows, ids and groups of its text.
@@ -109,14 +109,14 @@ class _Board:
 
     def leaderboard(self) -> Leaderboard:
         entries = []
-        for number, entrant in enumerate(self._others, 1):
+        for number, spec in enumerate(self._others, 1):
             try:
-                entries.append(self._entry(entrant, f"Model {number} of {len(self._others)}"))
+                entries.append(self._entry(spec, f"Model {number} of {len(self._others)}"))
             except UnusableReferenceError:
                 raise
             except PplError as error:
-                warn(f"{entrant.label} is left unranked. {error}")
-                entries.append(Entry(LeaderboardRow(entrant.label, error=str(error))))
+                warn(f"{spec.label} is left unranked. {error}")
+                entries.append(Entry(LeaderboardRow(str(spec.label), error=str(error))))
         self._kept.release()
         comparisons = [entry.board_row.comparison for entry in entries]
         # A comparison's base has the groups of this call, which the reference may have been saved without.
@@ -131,16 +131,15 @@ class _Board:
 
     @property
     def _base_label(self) -> str:
-        return self._reference.model.name if self._is_given_as_reference else self._base.label
+        return self._reference.info.name if self._is_given_as_reference else str(self._base.label)
 
     def _saved_base(self, name: str, options: dict[str, Any], dtype: str | None) -> Reference:
         """The base is loaded only if its reference is unfinished, or if its files may have changed since."""
         trusts, folder = self._settings.trust_remote_code, self._folder / name
         if self._is_given_as_reference:
             return Reference(self._base.model, trusts)
-        source = {"key": self._base.key(self._settings), "state": self._base.state(self._settings)}
-        # A base that was saved under earlier rules is loaded once more, which checks how it read the text.
-        source["rules"] = " ".join(DEFAULT_RULES)
+        # A base that was saved in another format is loaded once more, which checks how it read the text.
+        source = {"key": self._base.key(), "state": self._base.state(), "format": FORMAT}
         if self._of_first_process((folder / files.RESULT).exists()):
             reference = Reference(folder, trusts)
             options = reference.completed(options)
@@ -149,9 +148,9 @@ class _Board:
             if self._of_first_process(is_gone or (saved == source and source["state"] is not None)):
                 return reference
             # Before the base takes minutes to load, and with the message that names the difference.
-            read_against(reference, self._texts, self._tokenizer, options)
+            read_against(reference, self._texts, self._base.tokenizer, options)
             del reference
-        self._save_base(folder, self._base.options(Options.parse(options)), dtype)
+        self._save_base(folder, replace(Options.parse(options), revision=self._base.options.revision), dtype)
         if is_first_process(self._settings.distributed):
             files.write_json(folder / _SOURCE, source, folder)
         return Reference(folder, trusts)
@@ -163,63 +162,61 @@ class _Board:
         if (folder / files.MANIFEST).exists():
             with files.reading(folder / files.MANIFEST):
                 dtype = Manifest.read(folder).runs[0]["models"][0]["dtype"]
-        others = [Side(each.model, None, options) for each in self._others]
-        base = Side(self._base.model, self._tokenizer, options, kept=self._kept)
-        loaded = load_base(base.in_dtype(dtype or common_dtype([base, *others])), others)
+        base = replace(self._base, options=options, load_weights=self._kept.load).for_its_kind()
+        loaded = load_base(base.in_dtype(dtype or common_dtype([base, *self._others])), self._others)
         run = Run.of([loaded], options)
         outputs = self._outputs(folder, reference=new_reference(run, self._texts, folder, options))
-        # Only now: its own name has told whether it is a GGUF file.
-        loaded.model.name = self._base.label
         score_corpus(run.corpus(self._texts), [run], options, outputs)
 
-    def _entry(self, entrant: Entrant, heading: str) -> Entry:
-        stem = entrant.key(self._settings, self._digest)
-        state = self._of_first_process(entrant.state(self._settings))
-        dtype, device = self._reference.model.dtype, choose_device(self._settings)
+    def _entry(self, spec: ModelSpec, heading: str) -> Entry:
+        stem = spec.key(self._digest)
+        state = self._of_first_process(spec.state())
+        dtype, device = self._reference.info.dtype, choose_device(self._settings)
         if state and not self._settings.dtype and (dtype, device.type) != ("float32", "cpu"):
             # A folder without it may hold the model in its own dtype, which need not be the reference's.
             state += f"-{dtype}"
-        folder = self._of_first_process(self._finished(entrant, stem, state))
+        folder = self._of_first_process(self._finished(spec, stem, state))
         if folder is None:
-            self._say(f"{heading}: {entrant.label}")
-            folder = self._scored(entrant, stem, state)
+            self._say(f"{heading}: {spec.label}")
+            folder = self._scored(spec, stem, state)
         with files.reading(folder / files.RESULT):
             saved = Comparison.from_dict(read_result(folder))
-        base, other = replace(saved.base, model=self._base_label), replace(saved.other, model=entrant.label)
+        base, other = replace(saved.base, model=self._base_label), replace(saved.other, model=spec.label)
         base_blocks, blocks = (read_blocks(folder / side) for side in files.SIDES)
         return Entry(
-            LeaderboardRow(entrant.label, other, replace(saved, base=base, other=other)), blocks, base_blocks
+            LeaderboardRow(str(spec.label), other, replace(saved, base=base, other=other)),
+            blocks,
+            base_blocks,
         )
 
-    def _finished(self, entrant: Entrant, stem: str, state: str | None) -> Path | None:
+    def _finished(self, spec: ModelSpec, stem: str, state: str | None) -> Path | None:
         """A model that has been deleted since, as a trainer deletes old checkpoints, keeps its latest figures."""
-        if state is None and not entrant.is_gone:
+        if state is None and not spec.is_gone:
             return None
         results = (self._folder / files.MODELS).glob(f"{stem}-{state or '*'}/{files.RESULT}")
         latest = max(results, key=lambda result: result.stat().st_mtime_ns, default=None)
         return latest and latest.parent
 
     @recording_warnings()
-    def _scored(self, entrant: Entrant, stem: str, state: str | None) -> Path:
-        pair = self._together(lambda: self._pair(entrant, self._reference))
+    def _scored(self, spec: ModelSpec, stem: str, state: str | None) -> Path:
+        pair = self._together(lambda: self._pair(spec, self._reference))
         # A live model has no files, so its weights tell whether it is new.
-        folder = self._folder / files.MODELS / f"{stem}-{state or digest(identity(pair[1].model))}"
-        if read_alike(pair, self._settings):
-            in_one_run(pair, self._texts, self._settings, self._outputs(folder))
-            return folder
-        base = run_of_every_byte(pair[0], self._settings)
-        base.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
-        saved = self._reference.rules
-        has_bos = takes_bos(base.tokenizer.loaded, saved)
-        if (bos := base.rules.bos_rule(has_bos)) != saved.bos_rule(has_bos):
-            # The reference lacks each document's first token, so the base needs another. It is made once.
-            del pair, base
+        folder = self._folder / files.MODELS / f"{stem}-{state or digest(pair[1].engine.fingerprint())}"
+        if not read_alike(pair, self._settings) and (bos := self._bos_for_every_byte(pair[0])):
+            del pair
             reference = self._base_on_every_byte(bos)
-            pair = self._together(lambda: self._pair(entrant, reference))
-            base = run_of_every_byte(pair[0], self._settings)
-        runs = [base, run_of_every_byte(pair[1], _within_context(self._settings, pair[1]))]
-        score_corpus(base.corpus(self._texts), runs, self._settings, self._outputs(folder))
+            pair = self._together(lambda: self._pair(spec, reference))
+        compare_loaded(
+            pair, self._texts, self._settings, self._outputs(folder), _within_context(self._settings, pair[1])
+        )
         return folder
+
+    def _bos_for_every_byte(self, base: LoadedModel) -> str | None:
+        """The BOS rule of a second reference, if the first lacks each document's first token."""
+        run, saved = run_of_every_byte(base, self._settings), self._reference.rules
+        run.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
+        has_bos = takes_bos(run.tokenizer.loaded, saved)
+        return None if run.rules.bos_rule(has_bos) == saved.bos_rule(has_bos) else run.rules.bos_rule(has_bos)
 
     def _base_on_every_byte(self, bos: str) -> Reference:
         if self._is_given_as_reference:
@@ -228,21 +225,18 @@ class _Board:
                 f"each document's first token. Give the base itself, or save it with {option('bos', bos)}."
             )
         return self._saved_base(
-            files.BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.model.dtype
+            files.BASE_ON_EVERY_BYTE, self._options | {"bos": bos}, self._reference.info.dtype
         )
 
-    def _pair(self, entrant: Entrant, reference: Reference) -> tuple[LoadedModel, LoadedModel]:
-        options = entrant.options(self._settings)
-        if not is_name(entrant.model):
+    def _pair(self, spec: ModelSpec, reference: Reference) -> tuple[LoadedModel, LoadedModel]:
+        if not is_name(spec.model):
             self._kept.release()
-        elif is_saved_run(entrant.model):
+        elif is_saved_run(spec.model):
             raise PplError("It is a saved run, and only the base can be one. Name the model itself.")
-        other = Side(entrant.model, None, options, kept=self._kept)
+        other = replace(spec, load_weights=self._kept.load).for_its_kind()
         if is_name(self._base.model) and not self._is_given_as_reference:
-            other = with_a_base(other, Side(self._base.model, None, self._base.options(self._settings)))
-        pair = load_pair(Side(None, self._tokenizer, self._settings, reference), other)
-        pair[1].model.name = entrant.label
-        return pair
+            other = with_a_base(other, self._base.for_its_kind())
+        return load_pair(ModelSpec(None, self._base.tokenizer, self._settings, reference), other)
 
     def _together(self, load: Callable[[], _Value]) -> _Value:
         """If a model fails to load in one process, all must go on to the next."""
@@ -272,7 +266,7 @@ class _Board:
 
 def _within_context(options: Options, loaded: LoadedModel) -> Options:
     """The reference's window, unless that is above this model's context. Then the stride shrinks with it."""
-    context, window, stride = loaded.model.context, options.window or DEFAULT_WINDOW, options.stride
+    context, window, stride = loaded.engine.info.context, options.window or DEFAULT_WINDOW, options.stride
     if context is None or stride is None or window <= context:
         return options
     return replace(options, window=context, stride=max(stride * context // window, 1))

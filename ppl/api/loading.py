@@ -13,9 +13,10 @@ from ppl.core.options import Options
 from ppl.errors import PplError, option
 from ppl.model import live
 from ppl.model.adapters import check_live_adapters
-from ppl.model.causal import CausalModel
+from ppl.model.engine import Engine
 from ppl.model.loading import load_model, refuse_load_options, refuse_skipped_quantization
 from ppl.model.overrides import without_hub_kernels
+from ppl.model.resident import ResidentEngine
 from ppl.model.sharding import check_shared_run
 from ppl.model.sizes import size_on_disk
 from ppl.scoring.run import LoadedModel
@@ -31,19 +32,28 @@ def load(
     without_adapter: bool = False,
     load_weights: Callable[[Checkpoint, Options], nn.Module] = load_model,
     as_loaded: bool = False,
+    label: str | None = None,
 ) -> LoadedModel:
     """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own.
+
+    `model` may be an engine too. `label` is what results call the model, in place of its name.
 
     `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
     """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
     text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
+    if isinstance(model, Engine):
+        given = ModelTokenizer(None) if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
+        return LoadedModel(model, replace(given, chat_template=chat_template))
+    files = None
     if is_name(model):
         name = str(model)
         checkpoint = checkpoint_of(name, options)
         with without_hub_kernels(options.trust_remote_code):
             module = load_weights(checkpoint, options)
+        size, bits = size_on_disk(module, checkpoint.weight_files(), without_adapter)
+        files = {"model_bytes": size, "bits_per_weight": bits, "from_gguf": checkpoint.is_gguf}
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
@@ -54,28 +64,24 @@ def load(
         refuse_skipped_quantization(module)
     # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
     with without_hub_kernels(options.trust_remote_code or not is_name(model)):
-        causal = CausalModel(
+        engine = ResidentEngine(
             module,
-            name or type(module).__name__,
+            label or name or type(module).__name__,
             options.backend,
-            is_live=not is_name(model),
+            files=files,
             without_adapter=without_adapter,
             as_loaded=as_loaded,
-        )
-    if is_name(model):
-        causal.model_bytes, causal.bits_per_weight = size_on_disk(
-            module, checkpoint.weight_files(), without_adapter
         )
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
     if text_tokenizer is not None:
         saved = own.loaded_if_any if is_name(model) else None
-        warn_of_another_vocabulary(text_tokenizer, saved, causal.input_vocabulary, causal.name)
+        warn_of_another_vocabulary(text_tokenizer, saved, engine.info.input_vocabulary, engine.info.name)
     # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
     text_tokenizer = text_tokenizer or (own.loaded_if_any if is_name(model) else None)
     chosen = own if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
-    return LoadedModel(causal, replace(chosen, chat_template=chat_template))
+    return LoadedModel(engine, replace(chosen, chat_template=chat_template))
 
 
 def checkpoint_of(name: Any, options: Options) -> Checkpoint:

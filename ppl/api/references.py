@@ -10,17 +10,16 @@ from typing import Any
 import torch
 
 from ppl.api.loading import resolve_tokenizer
-from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.errors import PplError, is_on_command_line, option
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
-from ppl.model.stored import head_matrix
 from ppl.results import binary_units
 from ppl.scoring.run import Run
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
+from ppl.storage.manifest import Manifest
 from ppl.storage.reference import NewReference, Reference, text_digest, tokenizer_files
 from ppl.tokenizing.ids import tokenize
 from ppl.tokenizing.loading import load_chat_template
@@ -31,18 +30,19 @@ _SPARE_BYTES, _SPARE_BYTES_PER_TOKEN = 1 << 20, 8
 
 def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Options) -> NewReference:
     """Tokenizes the whole text to find the reference's size, and stops as soon as that is above the disk's room."""
-    (loaded,), (model,), folder = run.loaded, run.running, Path(out)
-    if model.is_sharded:
+    (loaded,), (engine,), folder = run.models, run.engines, Path(out)
+    if engine.idle_pass:
         raise PplError("A sharded model cannot be saved as a reference. Give its checkpoint's name.")
     # Its owner may have adapted its head since it was loaded.
-    model.refresh()
-    head = head_matrix(model)
+    with engine.session(options.distributed):
+        head = engine.head_matrix()
     saved_tokenizer = tokenizer_files(loaded.tokenizer.loaded_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
-    row_bytes = head.hidden_size * model.forward.dtype.itemsize
+    row_bytes = head.hidden_size * engine.states_dtype.itemsize
     is_complete, room = (folder / files.RESULT).exists(), _room(folder)
     chunks, tokens = [], 0
-    for chunk in () if is_complete else run.corpus(texts).chunks():
+    shards = Manifest.read(folder).shards if (folder / files.MANIFEST).exists() else None
+    for chunk in () if is_complete else run.corpus(texts).chunks(shards):
         chunks.append(text_digest(chunk))
         tokenized = tokenize(chunk.documents, run.tokenizer, run.rules)
         tokens += WindowTable(tokenized, run.rules, chunk.start).scored_tokens
@@ -57,8 +57,7 @@ def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Op
         print(
             f"The reference takes {size} on disk, for {tokens:,} scored tokens.", file=sys.stderr, flush=True
         )
-    from_gguf = model.model_bytes is not None and Checkpoint(model.name).is_gguf
-    return NewReference(loaded, head, from_gguf, saved_tokenizer, chunks)
+    return NewReference(loaded, head, saved_tokenizer, chunks)
 
 
 def _room(folder: Path) -> int:

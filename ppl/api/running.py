@@ -1,27 +1,26 @@
-"""Take a corpus through the flow to a result or a comparison, with its run folder and its page."""
+"""Score a corpus to a result or a comparison, with its run folder and its page."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from ppl.analysis.breakdowns import Groups, Positions
-from ppl.analysis.collector import Collector
-from ppl.analysis.differences import Differences
+from ppl.analysis.accumulators import Accumulator, Metric
+from ppl.analysis.differences import Divergence, compare_totals
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.analysis.gaps import DocumentGaps
 from ppl.analysis.own_ids import OwnIdsCheck
-from ppl.analysis.totals import Evaluation
-from ppl.api.flow import Job, flow, started, to_end
+from ppl.analysis.positions import Positions
 from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
-from ppl.results import Result
+from ppl.pipeline import Job, evaluate, start_jobs
 from ppl.scoring.run import Run
-from ppl.storage.states import StatesWriter
+from ppl.storage.store import Outcome, RunStore
 
 if TYPE_CHECKING:
-    from ppl.storage.parts import Parts
+    from ppl.report.gathering import PageNotes
     from ppl.storage.reference import NewReference
 
 Location = str | PathLike[str]
@@ -29,12 +28,13 @@ Location = str | PathLike[str]
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a run gives and writes. The fields are the keywords of `perplexity` and `compare`."""
+    """What a run gives and writes. The first four fields are keywords of `perplexity` and `compare`."""
 
     out: Location | None = None
     save_tokens: bool = False
     html: Location | None = None
     by_position: bool = False
+    metrics: Sequence[Metric] = ()
     # What `save_reference` has prepared.
     reference: "NewReference | None" = None
     # Whether `out` is deleted when the call ends.
@@ -48,79 +48,74 @@ class Outputs:
 
 
 @recording_warnings()
-def score_corpus(
-    corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs
-) -> Result | Comparison:
+def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs) -> Outcome:
     """One model gives a result, and two give a comparison."""
-    if outputs.save_tokens or outputs.html is not None:
-        runs = [replace(run, statistics=True) for run in runs]
     page = None
     if outputs.html is not None:
-        # Imported late, like the run folder: matplotlib and pyarrow would slow every start.
+        # Imported late, like the folder's store: matplotlib and pyarrow would slow every start.
         from ppl.report.page import Page
 
         page = Page(outputs.html, runs, outputs.out)
-    with started(corpus, runs, options.distributed, options.progress) as job:
-        outcome = _outcome(job, outputs, [] if page is None else [page.collector])
-    if page is not None and job.processes.rank == 0:
+    store, own_ids = _store(runs, outputs), OwnIdsCheck(runs[0])
+    with start_jobs(corpus, runs, options.distributed, options.progress, store) as jobs:
+        jobs[0] = replace(jobs[0], chunks=own_ids.watch(jobs[0].chunks))
+        is_saved = store.has_outcome(outputs.by_position)
+        # A complete folder no longer has each token's scores, which a page or a new breakdown needs.
+        if page or not is_saved:
+            outcome = _score(jobs, outputs, page.notes if page else None)
+        else:
+            for _ in zip(*(job.chunks for job in jobs), strict=True):
+                pass
+        if is_saved:
+            outcome = store.read_outcome()
+        if isinstance(outcome, Comparison):
+            outcome = replace(outcome, has_other_ids=own_ids.has_failed)
+        outcome = outcome.with_warnings(recorded_warnings())
+        store.finish(outcome)
+    if page is not None and jobs[0].processes.rank == 0:
         page.write(outcome)
     return outcome
 
 
-def _outcome(job: Job, outputs: Outputs, collectors: list[Collector]) -> Result | Comparison:
-    models = sum(len(run.loaded) for run in job.runs)
-    differences = Differences(other=1)
-    breakdowns: list[Groups | Positions] = [Groups()] if job.corpus.group_by else []
-    breakdowns += [Positions(models)] if outputs.by_position else []
-
-    own_ids = OwnIdsCheck(job.runs[0])
-    job.corpus.checks.append(own_ids)
-
-    def evaluate(parts: "Parts | None" = None) -> Evaluation:
-        every = [*[differences] * (models > 1), *breakdowns, *collectors]
-        evaluation = to_end(flow(job, every, parts, by_document=models > 1 or bool(collectors)))
-        for breakdown in breakdowns:
-            evaluation = breakdown.added_to(evaluation)
-        return evaluation
-
-    def conclude(evaluation: Evaluation) -> Result | Comparison:
-        evaluation.warn()
-        return with_findings(differences.comparison(evaluation) if models > 1 else evaluation.result(0))
-
-    def with_findings(outcome: Result | Comparison) -> Result | Comparison:
-        if isinstance(outcome, Comparison):
-            outcome = replace(outcome, has_other_ids=own_ids.has_failed)
-        return outcome.with_warnings(recorded_warnings())
-
+def _store(runs: Sequence[Run], outputs: Outputs) -> RunStore:
     if outputs.out is None:
-        return conclude(evaluate())
-    from ppl.storage import stored_breakdowns
-    from ppl.storage.folder import RunFolder
+        return RunStore()
+    from ppl.storage.folder import FolderStore
 
-    folder = RunFolder(outputs.out, job.runs, outputs.save_tokens, outputs.reference, outputs.is_temporary)
-    with folder.claimed(job.processes) as parts:
-        job.corpus.checks.append(folder.check_chunk)
-        if parts is not None:
-            parts.by_token = bool(breakdowns)
-            with nullcontext() if outputs.reference is None else StatesWriter(folder.path) as parts.states:
-                evaluation = evaluate(parts)
-            # Every process has saved its states before the first marks the run complete.
-            job.processes.gather(None)
-            outcome = conclude(evaluation)
-            if job.processes.rank == 0:
-                results = [outcome] if isinstance(outcome, Result) else [outcome.base, outcome.other]
-                folder.merge(parts, job.corpus, results, outcome.to_dict())
-            job.processes.gather(None)
-            return outcome
-        # A complete folder no longer has each token's figures. A page or a new breakdown needs them scored again.
-        if not stored_breakdowns.are_saved(folder.path, job.corpus.group_by, outputs.by_position):
-            outcome = conclude(evaluate())
-            folder.stored_outcome(job.corpus)
-            return outcome
-        if collectors:
-            evaluate()
-        else:
-            job.corpus.read_through()
-        stored = folder.stored_outcome(job.corpus)
-        stored_breakdowns.check_groups(folder.path, stored, job.corpus)
-        return with_findings(stored)
+    return FolderStore(
+        outputs.out,
+        runs,
+        save_tokens=outputs.save_tokens,
+        statistics=outputs.save_tokens or outputs.html is not None,
+        reference=outputs.reference,
+        is_temporary=outputs.is_temporary,
+    )
+
+
+def _score(jobs: Sequence[Job], outputs: Outputs, notes: "PageNotes | None") -> Outcome:
+    """Two tokenizers make two jobs, whose documents are put side by side as they are finished."""
+    is_pair = sum(len(job.run.models) for job in jobs) > 1
+    divergence, gaps = Divergence(), DocumentGaps()
+    positions = [Positions(len(job.run.models)) for job in jobs]
+    streams = []
+    for number, job in enumerate(jobs):
+        accumulators: list[Accumulator] = notes.accumulators(number) if notes else []
+        if len(job.run.models) > 1:
+            accumulators.append(divergence)
+        if outputs.by_position:
+            accumulators.append(positions[number])
+        wants_documents = is_pair or notes or outputs.metrics
+        documents = DocumentBuffer(len(job.run.models), outputs.metrics) if wants_documents else None
+        streams.append(evaluate(job, accumulators, documents))
+    for table in map(DocumentTable.side_by_side, zip(*streams, strict=True)):
+        if is_pair:
+            gaps.add_table(table)
+        if notes:
+            notes.add_documents(table)
+    results = []
+    for job, own in zip(jobs, positions, strict=True):
+        job.totals.warn()
+        for model in range(len(job.run.models)):
+            by_position = own.bins(model) if outputs.by_position else None
+            results.append(replace(job.totals.result(model), by_position=by_position))
+    return compare_totals([job.totals for job in jobs], results, gaps, divergence) if is_pair else results[0]

@@ -5,14 +5,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ppl.analysis.differences import pair
 from ppl.analysis.gaps import DocumentGaps, Name
-from ppl.comparison import Comparison, DocumentGap
+from ppl.comparison import Comparison
 from ppl.core.signature import signature_fields
-from ppl.errors import PplError, option, recorded_warnings, recording_warnings, warn
+from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.results import Result
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, named_folder
+from ppl.storage.migrate import warn_of_faults
 from ppl.storage.tables import read_batches, read_blocks
 
 _WINDOWS = ("window", "stride", "longest_window", "bos", "prefix", "added")
@@ -24,16 +26,12 @@ def compare_runs(
 ) -> Comparison:
     """Compare two run folders of the same text. KL and agreement need both models, and are None."""
     folders = named_folder(base), named_folder(other)
-    base_result, result = map(saved_result, folders)
-    by_byte = _check_comparable(folders, base_result, result)
-    base_blocks, blocks = map(read_blocks, folders)
-    comparison = Comparison(
-        base_result,
-        result,
-        blocks.ratio_interval(base_blocks, "bytes" if by_byte else "tokens"),
-        "byte" if by_byte else "token",
-        top_documents=_top_documents(*folders, result.nll - base_result.nll),
-    ).with_warnings(recorded_warnings())
+    results = [saved_result(folder) for folder in folders]
+    by_byte = _check_comparable(folders, *results)
+    blocks = [read_blocks(folder) for folder in folders]
+    comparison = pair(results, blocks, by_byte, _document_gaps(folders, results)).with_warnings(
+        recorded_warnings()
+    )
     if html is not None:
         from ppl.report.page import Page
 
@@ -55,16 +53,16 @@ def saved_result(folder: Path) -> Result:
         raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
     with files.reading(folder / files.RESULT):
         result = Result.from_dict(figures)
-    for fault in manifest.earlier_faults(result.model):
-        warn(
-            f'"{folder}" was saved by an earlier version, which {fault}. Score it again into another folder.'
-        )
+    warn_of_faults(folder, manifest, result.model)
     return result
 
 
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
     """Whether the tokenizers differ. Then each run may have its own windows."""
     first, second = signature_fields(base.signature), signature_fields(other.signature)
+    # The signature's digest depends on how the text was divided into files.
+    for folder, fields in zip(folders, (first, second), strict=True):
+        fields["text"] = Manifest.read(folder).text or fields["text"]
     # Other prefix tokens count as other tokenizers. A base and its chat variant often differ only in that.
     prefixes = {
         fields["prefix"] for fields in (first, second) if "prefix" in fields and "tokenizer" in fields
@@ -90,19 +88,29 @@ def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -
     return by_byte
 
 
-def _top_documents(base: Path, other: Path, total_gap: float) -> tuple[DocumentGap, ...]:
-    """Empty unless the runs have the same rows. Even on one text, their ids and empty rows can differ."""
-    if len({Manifest.read(folder).input for folder in (base, other)}) > 1:
-        return ()
-    gaps = DocumentGaps()
-    # Folders of format 1 lack the last two, which are then left out.
-    columns = ("index", "id", "nll", "file", "line")
-    for base_rows, rows in zip(
-        *(read_batches(folder / files.DOCUMENTS, columns) for folder in (base, other)), strict=True
+def _document_gaps(folders: tuple[Path, Path], results: list[Result]) -> DocumentGaps | None:
+    """None unless the runs have the same rows. Even on one text, their ids and empty rows can differ."""
+    if results[0].documents != results[1].documents:
+        return None
+    is_same_input = len({Manifest.read(folder).input for folder in folders}) == 1
+    gaps, columns = DocumentGaps(), ("index", "id", "nll", "file", "line", "checksum")
+    for base, rows in zip(
+        *(read_batches(folder / files.DOCUMENTS, columns) for folder in folders), strict=True
     ):
-        nlls = base_rows["nll"].to_numpy(), rows["nll"].to_numpy()
-        gaps.add(rows["index"].to_numpy(), partial(_name, rows), *nlls)
-    return gaps.toward(total_gap)
+        if not (is_same_input or _are_same_rows(base, rows)):
+            return None
+        gaps.add(
+            rows["index"].to_numpy(), partial(_name, rows), base["nll"].to_numpy(), rows["nll"].to_numpy()
+        )
+    return gaps
+
+
+def _are_same_rows(first: Any, second: Any) -> bool:
+    """For one input that was divided into other shards. A row that came from no file has no checksum."""
+    has_checksums = all(
+        "checksum" in rows.schema.names and not rows["checksum"].null_count for rows in (first, second)
+    )
+    return has_checksums and all(first[name].equals(second[name]) for name in ("index", "id", "checksum"))
 
 
 def _name(rows: Any, at: int) -> Name:

@@ -1,23 +1,24 @@
 """Load a model once, and score as often as needed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from ppl.analysis.collector import DocumentSums
-from ppl.analysis.transcript import Transcript
+from ppl.analysis import transcript
+from ppl.analysis.accumulators import IsGreedy, Metric
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.api.choosing import choose
-from ppl.api.flow import flow, started, to_end
 from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.word_scores import word_scores
 from ppl.choices import Choices
 from ppl.core.options import Options
-from ppl.errors import PplError, record_warnings, recorded_warnings, recording_warnings
+from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
+from ppl.pipeline import evaluate, start_jobs
 from ppl.report.outputs import check_outputs
 from ppl.results import CompletionScore, DocumentScore, Result
 from ppl.scoring.run import Run
@@ -33,7 +34,7 @@ class Scorer:
         with recording_warnings():
             self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
-        (self.model,) = self.run.models
+        (self.engine,) = self.run.engines
 
     @recording_warnings()
     def score(
@@ -57,16 +58,18 @@ class Scorer:
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
         """Each document's figures, lazily and in input order."""
-        for sums in self._sums_by_document(texts, self.run):
-            for document, (nll,), (tokens,) in zip(sums.documents, sums.nll, sums.tokens, strict=True):
+        for table in self._documents(texts):
+            for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
                 yield DocumentScore(document.index, float(nll), int(tokens), document.id)
 
     def completions(self, pairs: Iterable[Any]) -> Iterator[CompletionScore]:
         """The score of each (prompt, completion)'s completion alone, lazily and in input order."""
         rows = pairs if isinstance(pairs, Source) else map(_completion, pairs)
-        for sums in self._sums_by_document(rows, replace(self.run, statistics=True)):
-            for (nll,), (tokens,), (misses,) in zip(sums.nll, sums.tokens, sums.misses, strict=True):
-                yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=not misses)
+        for table in self._documents(rows, [IsGreedy()]):
+            for (nll,), (tokens,), (is_greedy,) in zip(
+                table.nll, table.tokens, table.metrics[IsGreedy.name], strict=True
+            ):
+                yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=bool(is_greedy != 0))
 
     @recording_warnings()
     def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
@@ -81,20 +84,29 @@ class Scorer:
     def tokens(self, text: Any) -> TokenScores:
         """One document, token by token."""
         record_warnings(self._load_warnings)
-        transcript, run = Transcript(), replace(self.run, statistics=True)
-        with started(self.run.corpus(text), [run], progress=self.options.progress) as job:
-            evaluation = to_end(flow(job, [transcript]))
-        evaluation.warn_of_reading()
-        return TokenScores(transcript.tokens(run), evaluation.result(0).with_warnings(recorded_warnings()))
+        tables = []
+        with start_jobs(self.run.corpus(text), [self.run], progress=self.options.progress) as (job,):
+            for table in evaluate(job, documents=DocumentBuffer(1, columns=transcript.COLUMNS)):
+                tables.append(table)
+                if job.totals.corpus.documents > 1:
+                    raise PplError(
+                        "Tokens are shown for one document, and there are more. "
+                        f"Give one text, or use {option('join', True)}."
+                    )
+        job.totals.warn_of_reading()
+        result = job.totals.result().with_warnings(recorded_warnings())
+        ((_, document, tokens),) = tables[0].with_tokens()
+        return TokenScores(transcript.token_scores(self.run, document, tokens), result)
 
     def words(self, texts: Any, *, bow_correction: bool = False) -> Iterator[WordScore]:
         """Each word's log-probability, lazily and in input order. docs/words.md explains the correction."""
         return word_scores(self.run, self.options, texts, bow_correction)
 
-    def _sums_by_document(self, texts: Any, run: Run) -> Iterator[DocumentSums]:
-        with started(self.run.corpus(texts), [run], self.options.distributed, self.options.progress) as job:
-            evaluation = yield from flow(job, by_document=True)
-        evaluation.warn()
+    def _documents(self, texts: Any, metrics: Sequence[Metric] = ()) -> Iterator[DocumentTable]:
+        options = self.options
+        with start_jobs(self.run.corpus(texts), [self.run], options.distributed, options.progress) as (job,):
+            yield from evaluate(job, documents=DocumentBuffer(1, metrics))
+        job.totals.warn()
 
 
 def perplexity(

@@ -1,16 +1,15 @@
-"""Take a corpus through the flow to its words."""
+"""Score a corpus word by word."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from ppl.analysis.word_sums import WordSums
-from ppl.api.flow import flow, started
+from ppl.analysis.documents import DocumentBuffer
+from ppl.analysis.word_sums import COLUMNS, WordSums
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, warn
+from ppl.pipeline import evaluate, start_jobs
 from ppl.scoring.run import Run
 from ppl.tokens import WordScore
 
@@ -23,7 +22,7 @@ def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) ->
     """Bad options are refused at once, and not at the first word."""
     rules = run.rules
     prefix = run.tokenizer.loaded.prefix
-    lacks_prefix = prefix is None or prefix >= run.models[0].input_vocabulary
+    lacks_prefix = prefix is None or prefix >= run.engines[0].info.input_vocabulary
     if lacks_prefix and rules.protocol is SLIDING and rules.bos in ("auto", "never"):
         if not rules.overlaps:
             raise PplError(
@@ -38,29 +37,19 @@ def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) ->
         rules.check_scores_all("Words need every token of a text scored")
     if rules.protocol is SLIDING and rules.bos != "never":
         rules = replace(rules, bos=rules.bos if rules.overlaps else "window", scores_first_token=True)
-    if bow_correction:
-        rules, run = replace(rules, reads_last_token=True), replace(run, word_starts=_word_starts(run))
-    return _words(replace(run, rules=rules), options, texts)
-
-
-def _words(run: Run, options: Options, texts: Any) -> Iterator[WordScore]:
-    collector, corpus = WordSums(run), run.corpus(texts, refusals=_REFUSALS)
-    with started(corpus, [run], options.distributed, options.progress) as job:
-        rounds = flow(job, [collector], by_document=True)
-        try:
-            while True:
-                yield from collector.words(next(rounds).documents, job.processes)
-        except StopIteration as end:
-            evaluation = end.value
-    replace(evaluation, totals=[collector.without_added(evaluation.totals[0])]).warn()
-
-
-def _word_starts(run: Run) -> np.ndarray:
-    """For each column of the head, whether its token starts a word."""
-    ids = run.tokenizer.loaded.word_starts
-    if not len(ids):
+    if bow_correction and not len(run.tokenizer.loaded.word_starts):
         raise PplError(
             f"{option('bow_correction')} is for tokenizers that put the space at a word's start, "
             "and this one does not. Leave it out."
         )
-    return np.isin(np.arange(run.models[0].path.width), ids)
+    return _words(replace(run, rules=replace(rules, reads_last_token=bow_correction)), options, texts)
+
+
+def _words(run: Run, options: Options, texts: Any) -> Iterator[WordScore]:
+    sums, corpus = WordSums(run), run.corpus(texts, refusals=_REFUSALS)
+    columns = [*COLUMNS, "word_start_mass"] if run.rules.reads_last_token else COLUMNS
+    with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
+        for table in evaluate(job, documents=DocumentBuffer(1, columns=columns)):
+            for _, document, tokens in table.with_tokens():
+                yield from sums.words(document, tokens)
+    job.totals.warn(not_of_text=sums.added)

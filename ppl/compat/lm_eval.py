@@ -12,8 +12,8 @@ from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, warn
 from ppl.inputs.documents import utf8
+from ppl.model.engine import Engine
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
-from ppl.model.stored import Model
 from ppl.results import CompletionScore
 from ppl.scoring.batching import BatchBudget, default_batch_tokens
 from ppl.scoring.run import LoadedModel, Run
@@ -41,7 +41,7 @@ class FusedLM(HFLM):
         self.share_prefixes = share_prefixes
         with without_hub_kernels(not isinstance(pretrained, str) or _asks_for_kernels(options)):
             super().__init__(pretrained, *arguments, **options)
-            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).model
+            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).engine
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         for request in requests:
@@ -88,8 +88,8 @@ class FusedLM(HFLM):
     def get_model_info(self) -> dict[str, Any]:
         if self._has_own_model_call:
             return super().get_model_info() | {"fused_path": "hf", "fused_backend": None}
-        model = self._causal_model()
-        return super().get_model_info() | {"fused_path": model.path.name, "fused_backend": model.backend}
+        model = self._engine()
+        return super().get_model_info() | {"fused_path": model.head.name, "fused_backend": model.backend}
 
     @property
     def _has_own_model_call(self) -> bool:
@@ -148,29 +148,34 @@ class FusedLM(HFLM):
     ) -> None:
         if not requests:
             return
-        model, is_rolling = self._causal_model(), rules.protocol is LM_EVAL
+        model, is_rolling = self._engine(), rules.protocol is LM_EVAL
         longest_input = min(max(len(request.ids) - (not is_rolling) for request in requests), self.max_length)
         # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
         loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
         budget = BatchBudget(self._batch_tokens(model, longest_input))
         shares = self.share_prefixes and self.logits_cache
-        run = Run([loaded], rules, budget, statistics=not is_rolling, shares_prefixes=shares)
+        run = Run([loaded], rules, budget, shares_prefixes=shares)
         check_context(run, longest_input)
         label = f"Running loglikelihood{'_rolling' * is_rolling} requests"
         with tqdm(desc=label, total=len(requests), disable=quiet or self.rank != 0) as bar:
-            answer_requests(requests, run, lambda index, score: (answer(index, score), bar.update()))
+            answer_requests(
+                requests,
+                run,
+                lambda index, score: (answer(index, score), bar.update()),
+                with_greedy=not is_rolling,
+            )
 
-    def _batch_tokens(self, model: Model, longest_input: int) -> int:
+    def _batch_tokens(self, model: Engine, longest_input: int) -> int:
         """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
         if self.batch_size != "auto":
             return self.batch_size * longest_input
         default = default_batch_tokens(model.device)
         return min(default, (self.max_batch_size or default) * longest_input)
 
-    def _causal_model(self) -> Model:
+    def _engine(self) -> Engine:
         # Quantizers and training loops swap the model under a live HFLM.
         if self._checked[0] is not self.model:
-            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).model
+            self._checked = self.model, load(self.model, None, Options(), as_loaded=True).engine
         return self._checked[1]
 
     @cached_property
@@ -205,6 +210,4 @@ def main(arguments: list[str]) -> None:
         sys.argv = original
 
 
-# A version of lm-eval that reads entry points has the name already, and refuses it a second time.
-if NAME not in model_registry:
-    model_registry.register(NAME)(FusedLM)
+model_registry.register(NAME)(FusedLM)

@@ -1,15 +1,17 @@
-"""Another tool's requests, as documents of token ids for the flow."""
+"""Another tool's requests, as documents of token ids."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, Scored
-from ppl.api.flow import flow, started, to_end
+from ppl.analysis.accumulators import Accumulator
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
+from ppl.pipeline import evaluate_all, start_jobs
 from ppl.results import CompletionScore
 from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,23 +28,25 @@ class Request:
         return Document(index, "completion", ids=ids, mask=np.arange(len(ids)) >= self.context)
 
 
-class _Answers(Collector):
+class _Answers(Accumulator):
     """Hands on each request's score as soon as its last token is scored, so that a cache can keep it."""
 
-    def __init__(self, requests: Sequence[Request], answer: Callable[[int, CompletionScore], object]) -> None:
-        self._answer = answer
+    def __init__(
+        self, requests: Sequence[Request], answer: Callable[[int, CompletionScore], object], with_greedy: bool
+    ) -> None:
+        self._answer, self.needs = answer, frozenset({"argmax"} if with_greedy else ())
         self._tokens = np.array([len(request.ids) - (request.context or 0) for request in requests])
         self._left = self._tokens.copy()
         self._nll, self._misses = np.zeros(len(requests)), np.zeros(len(requests))
         self._hand_on(np.arange(len(requests)))
 
-    def add(self, scored: Scored) -> None:
-        figures = scored.scores.of_model(0)
-        np.add.at(self._nll, figures["document"], figures["nll"])
-        np.subtract.at(self._left, figures["document"], 1)
-        if "argmax" in figures:
-            np.add.at(self._misses, figures["document"], figures["argmax"] != figures["token"])
-        self._hand_on(np.unique(figures["document"]))
+    def update(self, chunk: Chunk, tokens: TokenTable) -> None:
+        own = tokens.of_model(0)
+        np.add.at(self._nll, own["document"], own["nll"])
+        np.subtract.at(self._left, own["document"], 1)
+        if "argmax" in own:
+            np.add.at(self._misses, own["document"], own["argmax"] != own["token"])
+        self._hand_on(np.unique(own["document"]))
 
     def _hand_on(self, requests: np.ndarray) -> None:
         for at in requests[self._left[requests] == 0].tolist():
@@ -52,16 +56,19 @@ class _Answers(Collector):
 
 
 def answer_requests(
-    requests: Sequence[Request], run: Run, answer: Callable[[int, CompletionScore], object]
+    requests: Sequence[Request],
+    run: Run,
+    answer: Callable[[int, CompletionScore], object],
+    with_greedy: bool = False,
 ) -> None:
-    """Call `answer` with each request's index and score, in no set order. `is_greedy` needs statistics."""
+    """Call `answer` with each request's index and score, in no set order. `is_greedy` needs `with_greedy`."""
     documents = [request.document(index) for index, request in enumerate(requests)]
     # They are all in memory anyway, and one chunk sorts best into batches.
     corpus = run.corpus(documents, as_one_chunk=True)
-    with started(corpus, [run]) as job:
-        to_end(flow(job, [_Answers(requests, answer)]))
+    with start_jobs(corpus, [run]) as (job,):
+        evaluate_all(job, [_Answers(requests, answer, with_greedy)])
 
 
 def check_context(run: Run, longest_input: int) -> None:
-    for model in run.running:
-        model.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")
+    for engine in run.engines:
+        engine.check_length(longest_input, f"An input of {longest_input} tokens", "max_length")

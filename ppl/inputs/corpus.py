@@ -1,16 +1,17 @@
-"""One pass over the input: its documents in numbered chunks, and what is known of them so far."""
+"""The corpus: one pass over the input's documents, as the chunks of each shard."""
 
 import hashlib
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from ppl.core.intervals import BLOCK_BYTES
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, option, record_warnings, warn
@@ -26,6 +27,10 @@ from ppl.inputs.shapes import read_row
 _FIRST_CHUNK_BYTES = 1 << 14
 _FIRST_CHUNK_DOCUMENTS = 64
 _CHUNK_DOUBLINGS = 6
+# A chunk's number is its shard's times this, plus its place in that shard.
+CHUNKS_PER_SHARD = 10**8
+# A file of this size on disk is a shard. Smaller neighbours are gathered up to it, so that their batches are full.
+SHARD_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -47,19 +52,41 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One file, or several small ones. What is saved of it counts from its own start, whatever comes before it."""
+
+    number: int = 0
+    # Where it begins in the whole corpus.
+    first_document: int = 0
+    first_block: int = 0
+
+
+def shards_of(sizes: Sequence[int | None]) -> list[int]:
+    """The number of each shard's first file, for files of these sizes."""
+    firsts, gathered = [0], 0
+    for number, size in enumerate(size or 0 for size in sizes):
+        if gathered and max(gathered, size) >= SHARD_BYTES:
+            firsts.append(number)
+            gathered = 0
+        gathered += size
+    return firsts
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """Neighbouring documents. Chunks depend on the text alone, not on tokenizer, batch size or processes."""
+    """Neighbouring documents of one shard. Chunks depend on neither tokenizer, batch size nor processes."""
 
     number: int
     documents: list[Document]
-    # The bytes of the corpus before this chunk, and in it.
+    # The bytes of the corpus before this chunk, and in it. A shard's are counted from the start of its first block.
     start: int
     size: int
-    # The digest of the corpus up to this chunk's end.
+    # The digest of its shard up to this chunk's end.
     digest: str
     groupings: Sequence[Grouping] = ()
     # How the input was read: `Source.reading`.
     reading: Mapping[str, Any] | None = None
+    shard: Shard = field(default_factory=Shard)
 
     def document(self, index: int) -> Document:
         """By its index in the input, which has gaps where bad rows were skipped."""
@@ -69,28 +96,63 @@ class Chunk:
 class Tally:
     """What is known of some documents without a tokenizer: of a whole corpus, or of one group in it."""
 
-    def __init__(self, number: int = 0) -> None:
-        # Groups are numbered in the order in which they appear, through all fields.
+    def __init__(self, number: int = -1) -> None:
+        # Groups are numbered in the order in which they appear, through all fields. The whole corpus has -1.
         self.number = number
         self.size = self.documents = self.empty_documents = self.skipped_rows = 0
         self.kinds: set[str] = set()
         # By field and value.
         self.groups: dict[str, dict[str, Tally]] = {}
-        self._scored_hash = hashlib.sha256()
+        self._whole_hash, self._file_hash = hashlib.sha256(), hashlib.sha256()
+        # The file that is being read, and a hash of the digests of those before it, if there are any.
+        self._file: str | None = None
+        self._earlier_files: Any = None
 
     @property
     def text_digest(self) -> str:
-        """The digest in a signature. It leaves out empty documents, which change no figure."""
-        return self._scored_hash.hexdigest()[:DIGEST_CHARACTERS]
+        """The digest in a signature: of the documents, or for several files, of each file's own digest in order."""
+        if self._earlier_files is None:
+            return self.joined_digest
+        files = self._earlier_files.copy()
+        files.update(self._file_hash.digest())
+        return str(files.hexdigest()[:DIGEST_CHARACTERS])
+
+    @property
+    def joined_digest(self) -> str:
+        """The `text_digest` that the same documents would have in one file."""
+        return self._whole_hash.hexdigest()[:DIGEST_CHARACTERS]
 
     def count(self, document: Document, fingerprint: bytes) -> None:
+        """Empty documents change no score, so the digests leave them out."""
         self.documents += 1
         if size := document.size:
+            if document.file != self._file and self.size:
+                self._earlier_files = self._earlier_files or hashlib.sha256()
+                self._earlier_files.update(self._file_hash.digest())
+                self._file_hash = hashlib.sha256()
+            self._file = document.file
             self.size += size
             self.kinds.add(document.kind)
-            self._scored_hash.update(fingerprint)
+            self._whole_hash.update(fingerprint)
+            self._file_hash.update(fingerprint)
         else:
             self.empty_documents += 1
+
+
+class _ShardDigest:
+    """The digest in a run folder. It also covers each document's index and id, which the folder stores."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard, self._scored, self._layout = shard, hashlib.sha256(), hashlib.sha256()
+
+    def update(self, document: Document, fingerprint: bytes) -> None:
+        self._scored.update(fingerprint if document.size else b"")
+        self._layout.update(
+            f"{document.index - self.shard.first_document} {document.size} {document.id!a} ".encode()
+        )
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(self._scored.digest() + self._layout.digest()).hexdigest()
 
 
 class Corpus(Tally):
@@ -102,15 +164,20 @@ class Corpus(Tally):
         protocol: Protocol,
         chat: Callable[[int, Chat, str | None], Document],
         vocabulary: int,
+        shards: Sequence[int] | None = None,
         refusals: Mapping[str, str] | None = None,
         as_one_chunk: bool = False,
         starts_small: bool = True,
     ) -> None:
-        """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused."""
+        """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused.
+
+        `shards` has the number of each shard's first file. By default it follows from the files' sizes.
+        """
         super().__init__()
         self._source = as_source(texts)
+        self.shards = shards or shards_of([size for _, size in self._source.files])
         self.group_by = self._source.group_by
-        self.groups = {field: {} for field in self.group_by}
+        self.groups = {name: {} for name in self.group_by}
         if self.group_by and (self._source.join or protocol.text == "joined"):
             cause = option("join", True) if self._source.join else f"The {protocol.name} protocol"
             raise PplError(
@@ -124,65 +191,81 @@ class Corpus(Tally):
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
         self._as_one_chunk, self._starts_small = as_one_chunk, starts_small
-        self._layout_hash = hashlib.sha256()
+        self._digests = [_ShardDigest(Shard())]
         self._exhausted = False
-        self.chunk_count = 0
-        # Each may refuse a chunk, as it is about to be scored.
-        self.checks: list[Callable[[Chunk], None]] = []
+        self.chunk_numbers: list[int] = []
 
     @property
     def digest(self) -> str:
-        """The digest in a run folder. It also covers each document's row and id, which the folder stores."""
-        return hashlib.sha256(self._scored_hash.digest() + self._layout_hash.digest()).hexdigest()
+        """The digest of its only shard, or else of all its shards' digests."""
+        first, *later = (each.hexdigest() for each in self._digests)
+        return hashlib.sha256("".join([first, *later]).encode()).hexdigest() if later else first
 
     def estimated_size(self) -> float | None:
         fraction = 1.0 if self._exhausted else self._source.fraction()
         return self.size / fraction if fraction else None
 
-    def chunks(self) -> Iterator[Chunk]:
-        start = 0
-        documents: list[Document] = []
-        for document in self._prepared():
-            documents.append(document)
-            self._take(document)
-            doublings = min(self.chunk_count, _CHUNK_DOUBLINGS) if self._starts_small else _CHUNK_DOUBLINGS
-            if not self._as_one_chunk and (
-                self.size - start >= _FIRST_CHUNK_BYTES << doublings
-                or len(documents) == _FIRST_CHUNK_DOCUMENTS << doublings
-            ):
-                yield self._chunk(documents, start)
-                start, documents = self.size, []
+    def chunks(self, shards: Sequence[int] | None = None) -> Iterator[Chunk]:
+        """`shards` stands in for its own, as for a run that was begun with others."""
+        firsts = shards or self.shards
+        shard_of = {name: bisect_right(firsts, at) - 1 for at, (name, _) in enumerate(self._source.files)}
+        for _, documents in groupby(self._prepared(), lambda each: shard_of.get(each.file or "", 0)):
+            yield from self._chunks_of_shard(documents)
         self._exhausted = True
-        if documents:
-            yield self._chunk(documents, start)
 
     def read_through(self) -> None:
         for _ in self.chunks():
             pass
 
-    def _chunk(self, documents: list[Document], start: int) -> Chunk:
-        self.chunk_count += 1
-        entries = np.array(self._in_groups, np.int64).reshape(len(documents), len(self.group_by), 3)
-        self._in_groups = []
-        groupings = [Grouping(field, *entries[:, at].T) for at, field in enumerate(self.group_by)]
-        size, reading = self.size - start, self._source.reading
-        chunk = Chunk(self.chunk_count - 1, documents, start, size, self.digest, groupings, reading)
-        for check in self.checks:
-            check(chunk)
-        return chunk
+    def _chunks_of_shard(self, documents: Iterator[Document]) -> Iterator[Chunk]:
+        first_byte, first_chunk = self.size, len(self.chunk_numbers)
+        for first in documents:
+            if len(self.chunk_numbers) == first_chunk > 0:
+                self._digests.append(
+                    _ShardDigest(Shard(len(self._digests), first.index, first_byte // BLOCK_BYTES))
+                )
+            digest, before, place = self._digests[-1], self.size, len(self.chunk_numbers) - first_chunk
+            is_small = self._starts_small and not first_chunk
+            doublings = min(place, _CHUNK_DOUBLINGS) if is_small else _CHUNK_DOUBLINGS
+            taken = []
+            for document in chain([first], documents):
+                taken.append(document)
+                self._take(document, digest)
+                if not self._as_one_chunk and (
+                    self.size - before >= _FIRST_CHUNK_BYTES << doublings
+                    or len(taken) == _FIRST_CHUNK_DOCUMENTS << doublings
+                ):
+                    break
+            self.chunk_numbers.append(digest.shard.number * CHUNKS_PER_SHARD + place)
+            start = digest.shard.first_block * BLOCK_BYTES + before - first_byte
+            yield Chunk(
+                self.chunk_numbers[-1],
+                taken,
+                start,
+                self.size - before,
+                digest.hexdigest(),
+                self._take_groupings(len(taken)),
+                self._source.reading,
+                digest.shard,
+            )
 
-    def _take(self, document: Document) -> None:
+    def _take_groupings(self, documents: int) -> list[Grouping]:
+        entries = np.array(self._in_groups, np.int64).reshape(documents, len(self.group_by), 3)
+        self._in_groups = []
+        return [Grouping(name, *entries[:, at].T) for at, name in enumerate(self.group_by)]
+
+    def _take(self, document: Document, digest: _ShardDigest) -> None:
         fingerprint = document.fingerprint()
         self.count(document, fingerprint)
-        self._layout_hash.update(f"{document.index} {document.size} {document.id!a} ".encode())
+        digest.update(document, fingerprint)
         if self.groups:
             self._take_into_groups(document, fingerprint)
 
     def _take_into_groups(self, document: Document, fingerprint: bytes) -> None:
-        for (field, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
+        for (name, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
             if value not in tallies:
                 if len(tallies) == MOST_GROUPS:
-                    raise too_many_groups(field)
+                    raise too_many_groups(name)
                 tallies[value] = Tally(sum(map(len, self.groups.values())))
             tally = tallies[value]
             self._in_groups.append((tally.number, tally.size, tally.documents))
@@ -212,8 +295,8 @@ class Corpus(Tally):
                 for omission in document.omissions:
                     omissions[omission] += 1
                 yield document
-        for field in (field for field, tallies in self.groups.items() if tallies.keys() == {NO_GROUP}):
-            omissions[f'Documents with no value in "{field}", which is all of them'] = self.documents
+        for name in (name for name, tallies in self.groups.items() if tallies.keys() == {NO_GROUP}):
+            omissions[f'Documents with no value in "{name}", which is all of them'] = self.documents
         record_warnings(list(self._source.warnings))
         for omission, count in omissions.items():
             warn(f"{omission}: {count:,}.")

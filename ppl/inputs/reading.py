@@ -112,6 +112,7 @@ def read(
         chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
         reading={"options": keywords, "limit": limit},
+        files=source.files,
         local_files=source.local_files,
         warnings=dict.fromkeys(recorded_warnings()),
     )

@@ -66,6 +66,8 @@ class Source:
     group_by: tuple[str, ...] = ()
     # What it takes to read the same rows again, as JSON: the readers' options, and the limit.
     reading: Mapping[str, Any] = field(default_factory=dict)
+    # The name and the size on disk of each file that it reads.
+    files: tuple[tuple[str, int | None], ...] = ()
     # The local files that it reads, as paths or open descriptors, so that no output replaces one.
     local_files: tuple[Path | int, ...] = ()
     # The warnings that `rows` will not give again, in order. A result carries them too.

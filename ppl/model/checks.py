@@ -44,10 +44,10 @@ class Sample:
         if leak > max(4 * _distance(twin, first), self.eps, FLOAT32_NOISE):
             raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
-    def survives_batching(self, path: HeadImpl) -> bool:
+    def survives_batching(self, impl: HeadImpl) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         batched = self.rows.flip(0)[: self._shared]
-        tolerance = Tolerance(self._forward, path, self.eps, roundings=32)
+        tolerance = Tolerance(self._forward, impl, self.eps, roundings=32)
         return tolerance.allows(
             batched, lambda: self._forward.head_inputs(self.inputs[:1, : self._shared])[0]
         )
@@ -61,18 +61,18 @@ class Sample:
         (hidden,) = self._head_inputs
         return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
 
-    def is_given_by(self, path: HeadImpl) -> bool:
+    def is_given_by(self, impl: HeadImpl) -> bool:
         has_states = self._forward.head_inputs(self.inputs).shape[:2] == self.inputs.shape
-        return has_states and self._close(path.logits(self.rows).cpu(), self._expected)
+        return has_states and self._close(impl.logits(self.rows).cpu(), self._expected)
 
-    def is_scored_by(self, path: HeadImpl) -> bool:
+    def is_scored_by(self, impl: HeadImpl) -> bool:
         """Whether the backend gives the right log-probabilities, on a path that gives the right logits."""
         # Half are first choices, so that an error in the sum shows as well as one in the target.
         targets = self.inputs.flatten() % self.width
         targets[::2] = self._expected[::2].argmax(-1)
         # The path's logits rather than the model's, whose rounding would hide a small error.
-        expected = path.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
-        actual = path.scores(self.rows, targets, statistics=False)["logprob"].cpu()
+        expected = impl.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
+        actual = impl.scores(self.rows, targets, statistics=False)["logprob"].cpu()
         return self._close(actual[:, None], expected, max(1e-4, _matmul_eps(self._forward.device)))
 
     def narrowest_dtype(self, *stages: Tensor) -> torch.dtype:

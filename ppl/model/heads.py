@@ -1,4 +1,4 @@
-"""The ways from a model's hidden states to figures for each token, fastest first."""
+"""The implementations of an LM head, which turn hidden states into each token's scores, fastest first."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,7 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_logprobs import Head, logit_logprobs, token_divergence, token_logprobs, token_stats
+from fused_logprobs import (
+    Head,
+    InputError,
+    logit_logprobs,
+    resolve_backend,
+    token_divergence,
+    token_logprobs,
+    token_stats,
+)
+from ppl.core.options import dtype_name
+from ppl.errors import PplError
 from ppl.model import float32, live
 from ppl.model.forward import Forward
 from ppl.model.spot_checks import DeviceScores, Rows, SpotChecks
@@ -44,6 +54,11 @@ class HeadImpl(ABC):
         self.backend = backend
         # The narrowest dtype that the logits pass through.
         self.logits_dtype = torch.float32
+
+    @property
+    def rounded_logits(self) -> str | None:
+        """The name of that dtype, if it is not float32."""
+        return None if self.logits_dtype is torch.float32 else dtype_name(self.logits_dtype)
 
     @abstractmethod
     def logits(self, rows: Tensor) -> Tensor:
@@ -81,8 +96,18 @@ class FusedHead(HeadImpl):
         self.transform = transform
         self.spot_checks = SpotChecks(backend)
 
+    @classmethod
+    def of(cls, head: Head, backend: str = "auto") -> "FusedHead":
+        """For a head whose weights are fixed."""
+        transform = Transform(head.vocab_size, head.scale, head.softcap)
+        return cls(
+            lambda: (head.weight, head.bias),
+            transform,
+            backend_for(backend, head.weight.device, head.weight.dtype),
+        )
+
     @property
-    def head(self) -> Head:
+    def weights(self) -> Head:
         weight, bias = self._weight_and_bias()
         bias = None if bias is None else bias.detach()
         return Head(weight.detach(), bias, self.transform.scale, self.transform.softcap).columns(
@@ -90,11 +115,11 @@ class FusedHead(HeadImpl):
         )
 
     def logits(self, rows: Tensor) -> Tensor:
-        head = self.head
+        head = self.weights
         return self.transform(float32.linear(rows.to(head.weight.device), head.weight, head.bias))
 
     def scores(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceScores:
-        head = self.head
+        head = self.weights
         rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
 
         def of_rows(some: Rows, backend: str) -> DeviceScores:
@@ -144,20 +169,27 @@ class LogitsHead(HeadImpl):
         return rows.float()
 
 
+def backend_for(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    try:
+        return resolve_backend(wanted, device, dtype if dtype.itemsize <= 4 else torch.float32)
+    except InputError as error:
+        raise PplError(str(error)) from error
+
+
 def scores_by_model(
-    paths: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
+    impls: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
 ) -> list[DeviceScores]:
     """Each model's figures. With several models, each also has its first choices and KL(first model ‖ itself)."""
-    first, *others = zip(paths, rows, strict=True)
+    first, *others = zip(impls, rows, strict=True)
     if not others:
-        return [paths[0].scores(rows[0], targets, statistics)]
+        return [impls[0].scores(rows[0], targets, statistics)]
     pairs = [_divergence(*first, *other, targets) for other in others]
     base = {"logprob": pairs[0]["base_logprob"], "argmax": pairs[0]["base_argmax"]}
     base["kl"] = torch.zeros_like(pairs[0]["kl"])
     by_model = [base, *({name: pair[name] for name in base} for pair in pairs)]
     return [
-        path.scores(own, targets, True) | paired if statistics else paired
-        for path, own, paired in zip(paths, rows, by_model, strict=True)
+        impl.scores(own, targets, True) | paired if statistics else paired
+        for impl, own, paired in zip(impls, rows, by_model, strict=True)
     ]
 
 
@@ -166,8 +198,8 @@ def _divergence(
 ) -> DeviceScores:
     """The fields of a `TokenDivergence`, on any two paths."""
     if isinstance(base, FusedHead) and isinstance(other, FusedHead):
-        device = other.head.weight.device
-        if base.head.weight.device == device:
+        device = other.weights.weight.device
+        if base.weights.weight.device == device:
             return _fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
 
     def of_chunk(chunk: slice) -> DeviceScores:
@@ -189,7 +221,7 @@ def _fused_pair(
     base: FusedHead, base_rows: Tensor, other: FusedHead, rows: Tensor, targets: Tensor
 ) -> DeviceScores:
     def of_rows(some: Rows, backend: str) -> DeviceScores:
-        sides = base_rows[some], base.head, rows[some], other.head
+        sides = base_rows[some], base.weights, rows[some], other.weights
         return token_divergence(*sides, targets[some], backend=backend)._asdict()
 
     def logits_of(some: Rows) -> Tensor:

@@ -12,45 +12,45 @@ from ppl.model.transfers import to_device
 
 
 def log_mass(
-    path: HeadImpl, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor
+    impl: HeadImpl, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor
 ) -> Tensor:
     """For each row, the log of the summed probability of the columns that `is_member` marks.
 
     `logprobs` are those of `targets` in these rows, which saves a pass over the head.
     """
     marks = to_device(is_member, logprobs.device)
-    if isinstance(path, FusedHead):
+    if isinstance(impl, FusedHead):
         rows, targets = rows.to(marks.device), targets.to(marks.device)
-        members = _log_sum_exp(path, rows, marks)
+        members = _log_sum_exp(impl, rows, marks)
         # A bias may rule a target out, and its -inf then says nothing of the sum.
-        if path.head.bias is not None:
-            return members - _log_sum_exp(path, rows, torch.ones_like(marks))
-        return members - (_logits(path, path.head, rows, targets) - logprobs)
+        if impl.weights.bias is not None:
+            return members - _log_sum_exp(impl, rows, torch.ones_like(marks))
+        return members - (_logits(impl, impl.weights, rows, targets) - logprobs)
 
     def of_chunk(chunk: slice) -> dict[str, Tensor]:
         return {
-            "mass": path.logits(rows[chunk]).log_softmax(-1).masked_fill_(~marks, -torch.inf).logsumexp(-1)
+            "mass": impl.logits(rows[chunk]).log_softmax(-1).masked_fill_(~marks, -torch.inf).logsumexp(-1)
         }
 
-    with path.held():
-        return in_chunks(of_chunk, rows, path.width)["mass"]
+    with impl.held():
+        return in_chunks(of_chunk, rows, impl.width)["mass"]
 
 
-def _log_sum_exp(path: FusedHead, rows: Tensor, marks: Tensor) -> Tensor:
+def _log_sum_exp(impl: FusedHead, rows: Tensor, marks: Tensor) -> Tensor:
     """Of the marked logits, without storing them: one logit less its log-probability, once a bias hides the rest."""
-    head = path.head
+    head = impl.weights
     bias = torch.zeros(len(marks), device=marks.device) if head.bias is None else head.bias.float()
     head = replace(head, bias=bias.masked_fill(~marks, -torch.inf))
     assert head.bias is not None
     targets = head.bias.argmax().expand(len(rows))
-    total = _logits(path, head, rows, targets) - token_logprobs(rows, head, targets, backend=path.backend)
+    total = _logits(impl, head, rows, targets) - token_logprobs(rows, head, targets, backend=impl.backend)
     if not head.softcap:
         return total
     # A softcap lifts each hidden column to -cap. No marked one is lower, so taking them out loses little precision.
     return total + torch.log1p(-(~marks).sum() * torch.exp(-head.softcap - total))
 
 
-def _logits(path: FusedHead, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
+def _logits(impl: FusedHead, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
     """One logit of each row."""
     outputs = (rows.float() * head.weight[columns]).sum(-1, keepdim=True)
-    return path.transform(outputs if head.bias is None else outputs + head.bias[columns, None])[:, 0]
+    return impl.transform(outputs if head.bias is None else outputs + head.bias[columns, None])[:, 0]

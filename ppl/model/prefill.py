@@ -41,9 +41,9 @@ class PackingFault(Exception):
 class Prefiller:
     """Runs a model's body on the rest of an input, given the cache of its beginning."""
 
-    def __init__(self, forward: Forward, path: HeadImpl, name: str, eps: float, longest: int) -> None:
+    def __init__(self, forward: Forward, impl: HeadImpl, name: str, eps: float, longest: int) -> None:
         self._forward, self._name = forward, name
-        self._tolerance = Tolerance(forward, path, eps, roundings=8)
+        self._tolerance = Tolerance(forward, impl, eps, roundings=8)
         # The longest input that may be read from a cache. It falls to 0 at the first fault.
         self.longest = longest
         self.fault: str | None = None
@@ -64,8 +64,9 @@ class Prefiller:
                 self._size = self._check_forks()
         return self._size
 
-    def is_checked(self, length: int) -> bool:
-        return any(length <= _RECHECK_GROWTH * longest for _, longest in self._checked.values())
+    @property
+    def longest_checked(self) -> float:
+        return _RECHECK_GROWTH * max(longest for _, longest in self._checked.values())
 
     def read(self, inputs: Tensor, cache: Any, parents: Tensor) -> tuple[Tensor, Any]:
         """The head's inputs for tokens that go on from these rows of the cache, and the new cache."""

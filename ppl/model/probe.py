@@ -27,16 +27,16 @@ _Answer = TypeVar("_Answer")
 def find_head_impl(forward: Forward, sample: Sample, transform: Transform | None, backend: str) -> HeadImpl:
     # With a NaN nothing can be checked. The last path will report where it arises in the user's text.
     if forward.head is not None and not sample.logits.isnan().any():
-        for path in _candidates(forward, sample, transform, backend):
-            if _attempt(partial(sample.is_given_by, path)):
-                _check_kernel(path, sample, forward.device)
-                if isinstance(path, ReplayHead):
-                    stages = path.head_outputs(sample.rows), path.logits(sample.rows)
-                    path.logits_dtype = sample.narrowest_dtype(*stages)
-                return path
-    path = LogitsHead(sample.width, backend)
-    path.logits_dtype = min(torch.float32, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize)
-    return path
+        for impl in _candidates(forward, sample, transform, backend):
+            if _attempt(partial(sample.is_given_by, impl)):
+                _check_kernel(impl, sample, forward.device)
+                if isinstance(impl, ReplayHead):
+                    stages = impl.head_outputs(sample.rows), impl.logits(sample.rows)
+                    impl.logits_dtype = sample.narrowest_dtype(*stages)
+                return impl
+    impl = LogitsHead(sample.width, backend)
+    impl.logits_dtype = min(torch.float32, sample.coarsest_dtype, key=lambda dtype: dtype.itemsize)
+    return impl
 
 
 def find_transform(forward: Forward, inputs: Tensor) -> Transform | None:
@@ -123,11 +123,11 @@ def _same(values: Tensor, reference: Tensor, floor: float = 0.0) -> bool:
     )
 
 
-def _check_kernel(path: HeadImpl, sample: Sample, device: torch.device) -> None:
+def _check_kernel(impl: HeadImpl, sample: Sample, device: torch.device) -> None:
     """The path is right, so a wrong figure here is the backend's."""
-    backend = resolve_backend(path.backend, device, torch.float32)
+    backend = resolve_backend(impl.backend, device, torch.float32)
     try:
-        is_right = sample.is_scored_by(path)
+        is_right = sample.is_scored_by(impl)
     # Triton fails in many ways: it needs a C compiler and Python's headers, which a container may lack.
     except Exception as error:
         if backend == "torch" or isinstance(error, PplError) or is_out_of_memory(error):

@@ -24,8 +24,8 @@ _NOISE_MARGIN, _MOST_NOISE = 4, 0.2
 class Tolerance:
     """How far rounding may move one model's logits, as `errors` measures it."""
 
-    def __init__(self, forward: Forward, path: HeadImpl, eps: float, roundings: int) -> None:
-        self._forward, self._path, self._eps = forward, path, eps
+    def __init__(self, forward: Forward, impl: HeadImpl, eps: float, roundings: int) -> None:
+        self._forward, self._impl, self._eps = forward, impl, eps
         self._of_size = self._of_spread = max(roundings * eps, FLOAT32_NOISE)
 
     @property
@@ -34,7 +34,7 @@ class Tolerance:
 
     def allows(self, states: Tensor, read_again: Callable[[], Tensor]) -> bool:
         """Whether these (positions, D) states give the logits of those that `read_again` computes."""
-        logits, expected = (self._path.logits(it).cpu() for it in (states, read_again()))
+        logits, expected = (self._impl.logits(it).cpu() for it in (states, read_again()))
         of_size, of_spread = self._typical(errors(logits, expected))
         if not torch.equal(logits.isnan(), expected.isnan()) or of_size > self._of_size:
             return False
@@ -42,7 +42,7 @@ class Tolerance:
             # Large activations, as in Pythia, magnify rounding. Changing the input's last bit shows how much.
             with self._jittered():
                 jittered = read_again()
-            _, noise = self._typical(errors(self._path.logits(jittered).cpu(), expected))
+            _, noise = self._typical(errors(self._impl.logits(jittered).cpu(), expected))
             self._of_spread = max(self._of_spread, min(_NOISE_MARGIN * noise, _MOST_NOISE))
         return of_spread <= self._of_spread
 

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 
 from ppl.analysis.gaps import place_of
-from ppl.analysis.window_starts import short_contexts, window_offsets
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.core.utf8 import character_start
 from ppl.inputs.documents import Document
@@ -52,10 +51,10 @@ class Excerpt:
             origin -= BYTES_PER_ID * int(document.ids[0] == bos)
             sizes = np.full_like(sizes, BYTES_PER_ID)
         columns = {name: rows[name].copy() for name in _FIGURES if name in rows}
-        places = {"start": rows["offset"], "stop": rows["offset"] + sizes, "read_from": window_offsets(rows)}
+        places = {"start": rows["offset"], "stop": rows["offset"] + sizes, "read_from": rows["window_offset"]}
         columns |= {name: (place - origin).clip(0, stop - start) for name, place in places.items()}
-        columns["read_from"] *= window_offsets(rows) > 0
-        columns["short_context"] = short_contexts(rows)
+        columns["read_from"] *= rows["window_offset"] > 0
+        columns["short_context"] = rows.short_contexts()
         name = document_name(document.index, document.id, place_of(document))
         is_cut = start > 0, stop < document.size
         return cls(document.index, name, document.text[start:stop], ids, TokenTable(columns), is_cut)

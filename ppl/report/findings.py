@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ppl.report.excerpts import PASSAGE_BYTES, Excerpt, Speller
-from ppl.report.gathering import PASSAGES, PageCollector, Reason
+from ppl.report.gathering import PASSAGES, PageNotes, Reason
 from ppl.report.model_notes import LEFT_OUT
 from ppl.report.passages import Passage, aligned, passage, surprise, total_gap
 from ppl.results import exp
@@ -17,8 +17,8 @@ _MOST_TOKENS = PASSAGE_BYTES
 class Findings:
     """The passages and figures of a page: of one model, of two on one run, or of two on a run each."""
 
-    def __init__(self, runs: Sequence[Run], collector: PageCollector) -> None:
-        self._runs = collector.runs
+    def __init__(self, runs: Sequence[Run], notes: PageNotes) -> None:
+        self._runs = notes.runs
         self._spellers = [Speller(run.any_tokenizer) for run in runs]
         # These two have an entry for each model.
         self.notes = [model for run in self._runs for model in run.models]
@@ -30,8 +30,8 @@ class Findings:
         self.has_whole_text = all(notes.is_whole for notes in self._runs)
         # Whether the telling passages are those of a sample, not of the whole corpus.
         self.is_sampled = len(runs) > 1 and self._runs[0].passages[Reason.SAMPLED].is_full
-        self.least_tokens = collector.documents.least_tokens
-        self._ranked = collector.documents.highest_first()
+        self.least_tokens = notes.documents.least_tokens
+        self._ranked = notes.documents.highest_first()
         half = (len(self._ranked) + 1) // 2
         self.costliest_and_easiest = self._ranked[:half], self._ranked[half:][::-1]
 

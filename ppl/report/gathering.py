@@ -8,16 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, DocumentSums, Scored
+from ppl.analysis.accumulators import Accumulator
+from ppl.analysis.documents import DocumentTable
 from ppl.analysis.gaps import LargestGaps, gaps_between
 from ppl.analysis.top import Top
-from ppl.analysis.window_starts import short_contexts
 from ppl.inputs.corpus import Chunk
 from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.model_notes import LEFT_OUT, ModelNotes
-from ppl.report.ranked_documents import RankedDocuments
+from ppl.report.ranked_documents import Openings, RankedDocuments
 from ppl.scoring.run import Run
-from ppl.scoring.token_table import TokenTable, run_starts
+from ppl.scoring.token_table import STATISTICS, TokenTable, run_starts
 
 # A corpus of up to this size is shown whole.
 WHOLE_BYTES = 1 << 16
@@ -37,8 +37,10 @@ class Reason(Enum):
     SAMPLED = auto()
 
 
-class RunNotes:
+class RunNotes(Accumulator):
     """The text that the page may show of one run, and the notes on its models."""
+
+    needs = STATISTICS
 
     def __init__(self, models: int, is_only_run: bool, bos: int | None) -> None:
         """`bos` is the id that serves as the prefix where a document of ids begins with it."""
@@ -51,7 +53,7 @@ class RunNotes:
         self.is_whole = True
         self._whole: list[tuple[Chunk, TokenTable]] = []
 
-    def add(self, chunk: Chunk, scores: TokenTable) -> None:
+    def update(self, chunk: Chunk, scores: TokenTable) -> None:
         self.is_whole &= chunk.start + chunk.size <= WHOLE_BYTES
         if self.is_whole:
             self._whole.append((chunk, scores))
@@ -101,33 +103,28 @@ class RunNotes:
         return Excerpt.of(chunk.document(rows["document"][0]), rows, *span, self._bos)
 
 
-class PageCollector(Collector):
-    """Notes on each run and on the documents, for the page. It lists documents in a run that sums by them."""
+class PageNotes:
+    """All that the page keeps of one run or two: notes on each, and the documents that it lists."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         bos_by_run = [None if run.rules.bos == "never" else run.tokenizer.bos for run in runs]
         self.runs = [
-            RunNotes(len(run.loaded), len(runs) == 1, bos) for run, bos in zip(runs, bos_by_run, strict=True)
+            RunNotes(len(run.models), len(runs) == 1, bos) for run, bos in zip(runs, bos_by_run, strict=True)
         ]
-        self.documents = RankedDocuments(bos_by_run)
+        self._openings = [Openings(bos) for bos in bos_by_run]
+        self.documents = RankedDocuments()
 
-    def add(self, scored: Scored) -> None:
-        self.runs[scored.run].add(scored.chunk, scored.scores)
-        self.documents.add(scored)
+    def accumulators(self, run: int) -> list[Accumulator]:
+        return [self.runs[run], self._openings[run], *([] if run else [self.documents])]
 
-    def add_documents(self, sums: DocumentSums) -> None:
-        self.documents.add_documents(sums)
-
-    def merge(self, other: "PageCollector") -> None:
-        for notes, theirs in zip(self.runs, other.runs, strict=True):
-            notes.merge(theirs)
-        self.documents.merge(other.documents)
+    def add_documents(self, table: DocumentTable) -> None:
+        self.documents.add(table, [openings.take() for openings in self._openings])
 
 
 def _merits(scores: TokenTable, starts: np.ndarray) -> dict[Reason, np.ndarray]:
     """How well each passage fits each reason, or NaN if not at all."""
     # The tokens at a window's start do not count, or those passages would win for lack of context.
-    counts = short_contexts(scores) == 0
+    counts = scores.short_contexts() == 0
     nll = np.where(counts[:, None], scores["nll"], 0.0)
     if nll.shape[1] == 1:
         cost, tokens = np.add.reduceat(nll[:, 0], starts), np.add.reduceat(counts.astype(int), starts)

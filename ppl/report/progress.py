@@ -9,6 +9,7 @@ from rich.console import Console
 from ppl.analysis.totals import Totals
 from ppl.results import exp
 from ppl.scoring.token_table import TokenTable
+from ppl.scoring.windows import Windows
 
 # Where standard error is a log file, a line this often stands in for the bar.
 _LOG_SECONDS = 30
@@ -17,8 +18,10 @@ _LOG_SECONDS = 30
 class Progress:
     """Shows how much of the corpus is scored, how fast, and the perplexity so far."""
 
-    def __init__(self, enabled: bool, corpus_size: Callable[[], float | None], processes: int) -> None:
-        self._corpus_size, self._processes = corpus_size, processes
+    def __init__(
+        self, enabled: bool, corpus_size: Callable[[], float | None], processes: int, runs: int
+    ) -> None:
+        self._corpus_size, self._processes, self._runs = corpus_size, processes, runs
         self._console = Console(stderr=True, highlight=False)
         self._logs = enabled and not self._console.is_terminal
         self._bar = progress.Progress(
@@ -44,18 +47,14 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, size: float, scores: TokenTable, is_new: bool) -> None:
-        """`size` bytes of the corpus are done. Figures that were saved earlier do not count toward the speed."""
-        self._done += size
-        self._new_tokens += is_new * int(scores["tokens"].sum())
-
-    def show(self, totals: Totals) -> None:
-        """`totals` are those of the model that is being scored."""
-        if not totals.tokens:
-            return
+    def update(self, windows: Windows, tokens: TokenTable, totals: Totals) -> None:
+        """These tokens of `windows` are done. Those that were saved earlier do not count toward the speed."""
+        self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
+        self._new_tokens += int(tokens["tokens"].sum()) * (tokens["window"][0] in windows.todo)
         now, done, total = time.monotonic(), self._done, self._corpus_size()
+        sums = totals.sums(len(totals.run.models) - 1)
         speed = self._processes * self._new_tokens / max(now - self._started, 1e-9)
-        status = f"{speed:,.0f} tokens/s  perplexity {exp(totals.nll / totals.tokens):.5g}"
+        status = f"{speed:,.0f} tokens/s  perplexity {exp(sums.nll / sums.tokens):.5g}"
         self._bar.update(self._task, completed=done, total=total, description=status)
         if self._logs and now - self._logged >= _LOG_SECONDS:
             self._logged = now

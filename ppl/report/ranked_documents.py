@@ -1,16 +1,18 @@
 """The documents that the page lists, each with the figures of its beginning, in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from ppl.analysis.collector import Collector, DocumentSums, Scored
+from ppl.analysis.accumulators import Accumulator
+from ppl.analysis.documents import DocumentTable
 from ppl.analysis.gaps import gaps_between, place_of
 from ppl.analysis.top import Top
 from ppl.core.intervals import BYTES_PER_ID
+from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
 from ppl.report.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.results import exp
@@ -42,31 +44,36 @@ class RankedDocument:
         )
 
 
-class RankedDocuments(Collector):
+class Openings(Accumulator):
+    """The first scored tokens of each document, until it is known which documents are listed."""
+
+    def __init__(self, bos: int | None) -> None:
+        self._bos, self._held = bos, list[TokenTable]()
+
+    def update(self, chunk: Chunk, tokens: TokenTable) -> None:
+        indices, owners = np.unique(tokens["document"], return_inverse=True)
+        firsts = np.array([_first_scored_byte(chunk.document(index)) for index in indices.tolist()])
+        self._held.append(tokens.take(tokens["offset"] < firsts[owners] + PASSAGE_BYTES))
+
+    def take(self) -> Callable[[Document], Excerpt | None]:
+        """The opening of any document that has been scored since the last call."""
+        held, self._held = TokenTable.concatenate(self._held), []
+        return partial(_opening, scores=held, bos=self._bos)
+
+
+class RankedDocuments(Accumulator):
     """Both ends of a ranking: by one model's loss per token, or by the gap between two.
 
     Every process sees the same sums, so all keep the same documents, each with the tokens that it scored.
     """
 
-    def __init__(self, bos_by_run: Sequence[int | None]) -> None:
-        self._bos_by_run = bos_by_run
-        # The openings of all the documents of this round, by run.
-        self._round: list[list[TokenTable]] = [[] for _ in bos_by_run]
+    def __init__(self) -> None:
         # By the ranking's direction, and by the least count of tokens that it takes.
         self._tops: dict[tuple[int, int], Top[RankedDocument]] = defaultdict(
             partial(Top, _LISTED, RankedDocument.joined)
         )
 
-    def add(self, scored: Scored) -> None:
-        indices, owners = np.unique(scored.scores["document"], return_inverse=True)
-        firsts = np.array([_first_scored_byte(scored.chunk.document(index)) for index in indices.tolist()])
-        self._round[scored.run].append(
-            scored.scores.take(scored.scores["offset"] < firsts[owners] + PASSAGE_BYTES)
-        )
-
-    def add_documents(self, sums: DocumentSums) -> None:
-        by_run = [TokenTable.concatenate(held) for held in self._round]
-        self._round = [[] for _ in by_run]
+    def add(self, sums: DocumentTable, openers: Sequence[Callable[[Document], Excerpt | None]]) -> None:
         indices, nll, tokens = (
             np.array([each.index for each in sums.documents]),
             sums.nll[:, -1],
@@ -75,7 +82,7 @@ class RankedDocuments(Collector):
 
         def ranked(at: int) -> RankedDocument:
             document = sums.documents[at]
-            openings = list(map(partial(_opening, document), by_run, self._bos_by_run))
+            openings = [opener(document) for opener in openers]
             return RankedDocument(
                 document.index, document.id, place_of(document), float(nll[at]), int(tokens[at]), openings
             )

@@ -7,29 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-GPU_BATCH_TOKENS = 16384
+from ppl.model.batches import GPU_BATCH_TOKENS
+
 # Enough rows for the matmuls to run at full speed. Larger activations are paged in afresh for each layer.
 CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
-# What a forward pass costs, in tokens, since all the weights must be fetched.
-CPU_PASS_TOKENS = 64
-_LEAST_GPU_PASS_TOKENS = 512
-# A GPU's host takes about 0.1 ms to launch the kernels that go with one weight matrix. Meanwhile a data-centre card
-# could do this many multiplications in 16 bits, and an eighth as many in float32.
-_MULTIPLICATIONS_PER_LAUNCH = 2e10
-_FLOAT32_SLOWDOWN = 8
 
 
 def default_batch_tokens(device: torch.device) -> int:
     return CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS
-
-
-def pass_tokens(device: torch.device, dtype: str, matrix_size: float) -> int:
-    """How many tokens cost as much as one more forward pass, given the mean size of the model's weight matrices."""
-    if device.type != "cuda":
-        return CPU_PASS_TOKENS if device.type == "cpu" else _LEAST_GPU_PASS_TOKENS
-    launching = _MULTIPLICATIONS_PER_LAUNCH / matrix_size / (1 if "16" in dtype else _FLOAT32_SLOWDOWN)
-    return int(min(max(launching, _LEAST_GPU_PASS_TOKENS), GPU_BATCH_TOKENS))
 
 
 @dataclass
@@ -38,7 +24,7 @@ class BatchBudget:
 
     tokens: int
     may_keep_prefixes: bool = True
-    # A longer input goes through the body in pieces of this many tokens.
+    # A longer input is read by chunked prefill, this many tokens at a time.
     prefill_tokens: int = sys.maxsize
 
     def take(

@@ -15,6 +15,8 @@ from ppl.errors import PplError, option
 
 _BEAT_SECONDS = 0.1
 _POLL_SECONDS = 0.005
+# How many steps a process may be ahead of the slowest. It bounds the gaps that a killed run leaves.
+_MOST_LEAD = 8
 _STEPS_PER_GATHER = 1 << 32
 _PEER_STOPPED = "Another process of this run has stopped, so this one stops too."
 # A machine that vanishes closes no connection, so only silence reveals it.
@@ -42,8 +44,8 @@ class Processes:
     def check(self) -> None:
         """Raise if another process has stopped."""
 
-    def advance(self, lead: int) -> None:
-        """Count a step, and wait until no process is more than `lead` steps behind."""
+    def advance(self) -> None:
+        """Count a step, and wait until no process is far behind."""
 
     def gather(self, value: T, about: object = None) -> list[T]:
         """Every process's value, by rank. All must agree on what it is `about`."""
@@ -66,9 +68,9 @@ class DistributedProcesses(Processes):
         if not self._thread.is_alive():
             raise PeerStoppedError(_PEER_STOPPED)
 
-    def advance(self, lead: int) -> None:
+    def advance(self) -> None:
         self._step += 1
-        self._wait_for(self._step - lead)
+        self._wait_for(self._step - _MOST_LEAD)
 
     def gather(self, value: T, about: object = None) -> list[T]:
         # Jump far ahead, so that a process with more steps left to take never waits for this one.
@@ -127,7 +129,7 @@ class LockstepProcesses(DistributedProcesses):
     def before_batch(self) -> None:
         self._take_turn(_WORKING)
 
-    def advance(self, lead: int) -> None:
+    def advance(self) -> None:
         """Joint passes keep the processes together already, and waiting here would hold up the others' passes."""
 
     def gather(self, value: T, about: object = None) -> list[T]:

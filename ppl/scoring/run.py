@@ -1,8 +1,8 @@
-"""Which models score a corpus, and under which rules."""
+"""The engines, the tokenizer and the rules with which one pass over a corpus is scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ from ppl.core.options import Options
 from ppl.core.protocols import Rules
 from ppl.errors import option
 from ppl.inputs.corpus import Corpus
-from ppl.model.causal import CausalModel
-from ppl.model.stored import Model
+from ppl.model.engine import Engine
 from ppl.scoring.batching import BatchBudget, default_batch_tokens
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.tokenizer import TextTokenizer
@@ -20,68 +19,62 @@ from ppl.tokenizing.tokenizer import TextTokenizer
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model together with its tokenizer."""
+    """An engine with its tokenizer."""
 
-    model: Model
+    engine: Engine
     tokenizer: ModelTokenizer
-    # A reference's states fit only the rules that it was saved under.
+    # A reference's hidden states fit only the rules and the shards that it was saved with.
     rules: Rules | None = None
+    shards: Sequence[int] | None = None
     # The model's own tokenizer, if it reads with another model's that has other rules.
     own_tokenizer: TextTokenizer | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
-    """Models that read the same token ids in the same windows. Models with other tokenizers need other runs."""
+    """One or two models that read the same token ids in the same windows. Two tokenizers need two runs."""
 
-    loaded: Sequence[LoadedModel]
+    models: Sequence[LoadedModel]
     rules: Rules
     budget: BatchBudget
-    # Whether each token also gets its entropy, rank and first choice.
-    statistics: bool = False
     # Whether tokens with which several windows begin are read once.
     shares_prefixes: bool = True
-    # Which of the head's columns start a word. If given, each token also gets their summed probability.
-    word_starts: np.ndarray | None = None
 
     @classmethod
-    def of(cls, loaded: Sequence[LoadedModel], options: Options) -> "Run":
-        """With the windows of the smallest context."""
-        context = min(filter(None, (each.model.context for each in loaded)), default=None)
-        rules = next((each.rules for each in loaded if each.rules), None) or Rules.settle(
+    def of(cls, models: Sequence[LoadedModel], options: Options) -> "Run":
+        """By default, the window fits the smallest context."""
+        engines = [model.engine for model in models]
+        context = min(filter(None, (engine.info.context for engine in engines)), default=None)
+        rules = next((model.rules for model in models if model.rules), None) or Rules.settle(
             options.protocol, options.window, options.stride, options.bos, context, options.special_tokens
         )
-        budget = BatchBudget(options.batch_tokens or default_batch_tokens(loaded[-1].model.device))
-        run = cls(loaded, rules, budget, shares_prefixes=options.share_prefixes)
-        for model in run.running:
-            model.check_length(rules.window, f"The window ({rules.window})", option("window"))
-        return run
+        for engine in engines:
+            engine.check_length(rules.window, f"The window ({rules.window})", option("window"))
+        budget = BatchBudget(options.batch_tokens or default_batch_tokens(engines[-1].device))
+        return cls(models, rules, budget, options.share_prefixes)
 
     def corpus(self, texts: Any, **settings: Any) -> Corpus:
         """The texts, read as this run needs them. `settings` are those of `Corpus`."""
-        vocabulary = min(min(model.input_vocabulary, model.path.width) for model in self.models)
-        return Corpus(texts, self.rules.protocol, self.tokenizer.chat_document, vocabulary, **settings)
+        vocabulary = min(min(engine.info.input_vocabulary, engine.head.width) for engine in self.engines)
+        shards = next((model.shards for model in self.models if model.shards), None)
+        return Corpus(
+            texts, self.rules.protocol, self.tokenizer.chat_document, vocabulary, shards, **settings
+        )
 
     @property
-    def models(self) -> list[Model]:
-        return [each.model for each in self.loaded]
-
-    @property
-    def running(self) -> list[CausalModel]:
-        """The models whose bodies run. The others' hidden states come from a reference."""
-        return [model for model in self.models if isinstance(model, CausalModel)]
+    def engines(self) -> list[Engine]:
+        return [model.engine for model in self.models]
 
     @property
     def tokenizer(self) -> ModelTokenizer:
-        return self.loaded[0].tokenizer
+        return self.models[0].tokenizer
 
     @property
     def any_tokenizer(self) -> TextTokenizer | None:
-        """For showing token ids as text, which any of the models' tokenizers can do."""
-        return next(filter(None, (each.tokenizer.loaded_if_any for each in self.loaded)), None)
+        """A tokenizer that can show token ids as text. That of either model will do."""
+        return next(filter(None, (model.tokenizer.loaded_if_any for model in self.models)), None)
 
-
-def model_numbers(runs: Sequence[Run]) -> list[range]:
-    """The models of all runs are numbered in order. These are each run's numbers."""
-    stops = list(accumulate(len(run.loaded) for run in runs))
-    return [range(start, stop) for start, stop in pairwise([0, *stops])]
+    @cached_property
+    def word_starts(self) -> np.ndarray:
+        """For each column of the head, whether its token starts a word."""
+        return np.isin(np.arange(self.engines[0].head.width), self.tokenizer.loaded.word_starts)

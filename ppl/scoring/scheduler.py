@@ -1,4 +1,4 @@
-"""Plan the forward passes that read a tree of prefixes and the windows that go on from them."""
+"""The scheduler, which makes the forward passes that read a tree of prefixes and the windows that go on from them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ppl.model.batches import ForwardPass
 from ppl.model.cache import ACTIVATIONS, CacheSize
 from ppl.scoring.batching import BatchBudget
 from ppl.scoring.packing import PAIRS_PER_TOKEN, WIDEST_ROW, cut_into_rows
@@ -17,34 +18,6 @@ _MOST_LEVELS = 6
 _IDS_PER_STATE = 64
 # A prefix, with the row of the parent pass from which it goes on.
 Branch = tuple[int, Prefix]
-
-
-@dataclass(frozen=True)
-class ForwardPass:
-    """The model reads tokens [start, stop) of each window in `sources`.
-
-    At a `level` above 0, each window goes on from the row `parents` of the latest prefix pass one level lower.
-    """
-
-    sources: np.ndarray
-    parents: np.ndarray
-    level: int
-    start: int
-    stop: int
-    # Whether it reads prefixes, whose cache is kept. If not, it takes its windows to their ends.
-    is_prefix: bool = False
-    # In a packed pass, each window's row. `stop - start` is then the widest row's width.
-    rows: np.ndarray | None = None
-
-    @property
-    def height(self) -> int:
-        return len(self.sources) if self.rows is None else int(self.rows[-1]) + 1
-
-    def cost(self, one_pass: int) -> float:
-        """About how long it takes, in tokens."""
-        width = self.stop - self.start
-        masked = 0 if self.rows is None else width * width / PAIRS_PER_TOKEN
-        return one_pass + self.height * (width + masked + self.start / CACHED_PER_TOKEN) if width else 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +38,16 @@ class Scheduler:
     inputs: SortedInputs = field(default_factory=lambda: SortedInputs.of({}))
     # For each window, the hidden states that it takes to the head. Those of a shared token are copied for each.
     scored: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def cost(self, passes: Sequence[ForwardPass]) -> float:
+        """About how long these take, in tokens."""
+
+        def of_pass(each: ForwardPass) -> float:
+            width = each.stop - each.start
+            masked = 0 if each.rows is None else width * width / PAIRS_PER_TOKEN
+            return self.pass_tokens + each.height * (width + masked + each.start / CACHED_PER_TOKEN)
+
+        return sum(of_pass(each) for each in passes if each.stop > each.start)
 
     def passes(
         self, prefixes: Sequence[Prefix], level: int = 0, start: int = 0, held: float = 0

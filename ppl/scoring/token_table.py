@@ -1,10 +1,27 @@
-"""The table that scoring produces."""
+"""The token table, which scoring produces and every analysis reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+# The columns that say which token a row is. Every other column has an entry for each model.
+TARGETS = (
+    "window",
+    "document",
+    "block",
+    "tokens",
+    "bytes",
+    "position",
+    "offset",
+    "token",
+    "context",
+    "window_offset",
+)
+# The head computes these together, if any is needed.
+STATISTICS = frozenset({"entropy", "rank", "argmax"})
+# A token with more context than this no longer counts as at a window's start.
+SHORT_CONTEXT = 8
 _KEYS = ("window", "document", "block")
 _SUMS = ("tokens", "bytes", "nll", "squares")
 
@@ -27,10 +44,10 @@ class TokenTable:
     These have the shape (rows, models):
       nll            in nats
       squares        nll²
-      entropy, rank  only with statistics
-      argmax         the first choice; with statistics, or with several models
+      entropy, rank  if they are needed
+      argmax         the first choice; if it is needed, or with several models
       kl             KL(first model ‖ this model); with several models
-      word_start_mass   the log of the probability that a word starts here; if the run has `word_starts`
+      word_start_mass   the log of the probability that a word starts here; if it is needed
     """
 
     columns: dict[str, np.ndarray]
@@ -49,7 +66,7 @@ class TokenTable:
         tables = [table for table in tables if len(table)]
         if not tables:
             return cls({name: np.zeros(0, int) for name in _KEYS + _SUMS})
-        # Figures saved in format 1 have no `window_offset`.
+        # A run may have been resumed with fewer needs.
         names = (name for name in tables[0].columns if all(name in table for table in tables))
         return cls({name: np.concatenate([table[name] for table in tables]) for name in names})
 
@@ -57,7 +74,7 @@ class TokenTable:
         return TokenTable({name: column[rows] for name, column in self.columns.items()})
 
     def of_model(self, model: int) -> "TokenTable":
-        """One model's figures, in which every column is flat."""
+        """One model's table, in which every column is flat."""
         return TokenTable({name: it[:, model] if it.ndim == 2 else it for name, it in self.columns.items()})
 
     def in_text_order(self) -> "TokenTable":
@@ -65,6 +82,15 @@ class TokenTable:
 
     def window_numbers(self) -> np.ndarray:
         return self["window"][run_starts(self["window"])]
+
+    def short_contexts(self) -> np.ndarray:
+        """Each row's tokens of context if a window's start left it only a few, and otherwise 0."""
+        return np.where((self["window_offset"] > 0) & (self["context"] <= SHORT_CONTEXT), self["context"], 0)
+
+    def sum_by_document(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """For one model's table: the loss, tokens and bytes of each document in `indices`, which is sorted."""
+        owners = np.searchsorted(indices, self["document"])
+        return {name: np.bincount(owners, self[name], len(indices)) for name in ("nll", "tokens", "bytes")}
 
     def compacted(self, by: Sequence[str] = ("window", "block")) -> "TokenTable":
         """One row of sums for each stretch of tokens that agree in the columns `by`."""

@@ -1,38 +1,52 @@
-"""run.json: which run a folder holds."""
+"""The manifest, run.json, which says what run a folder holds."""
 
+import hashlib
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ppl.core.paths import user_path
-from ppl.core.protocols import LM_EVAL, PROTOCOLS, Rules
+from ppl.core.protocols import PROTOCOLS, Rules
 from ppl.errors import PplError, option
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
-FORMAT = 2
+FORMAT = 3
 RULES = ("protocol", "window", "stride", "bos", "special_tokens")
-# The rules that hold only where an option is left out, and that option. Earlier versions had none of them.
+# The rules that hold only where an option is left out, and that option.
 DEFAULT_RULES = {"prompted_window": "window", "finds_markup": "special_tokens", "follows_template": "bos"}
+
+_REASONS = {
+    **dict.fromkeys(["weights", "without adapter"], "its weights differ"),
+    "adapters in use": "other adapters are in use",
+    "adapter scales": "its adapter has another scale",
+    **dict.fromkeys(["quantized", "quantization"], "it is quantized in another way"),
+}
 
 
 @dataclass(frozen=True)
 class Manifest:
     """All that must be the same for a folder's run to be resumed or read back."""
 
-    # Each run's rules, tokenizer and models.
+    # The rules, the tokenizer and the models. A comparison of two tokenizers has two runs.
     runs: list[dict[str, Any]]
     # Whether parts hold each token's entropy, rank and first choice.
     statistics: bool = False
-    # The digest of the whole input, once the run is complete.
+    # The number of each shard's first file.
+    shards: Sequence[int] = (0,)
+    # Once the run is complete: the digest of the whole input, and that of its text as if it were one file.
     input: str | None = None
+    text: str | None = None
     format: int = FORMAT
     # In a run that saves a reference: the checksums of its files, other than the states. Empty until it is complete.
     reference: dict[str, str] | None = None
     # A random word in the name of each part and each file of states. Their names differ from run to run, so
-    # copying one folder over another leaves the files of both. Format 1 has none.
-    mark: str | None = None
+    # copying one folder over another leaves the files of both.
+    mark: str = ""
+    # The format that is on disk, if that is older. Only migrate.py reads this.
+    migrated_from: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -43,11 +57,14 @@ class Manifest:
                     f'"{folder}" is in format {stored["format"]}, and this version of fused-ppl reads up to '
                     f"{FORMAT}. Upgrade it."
                 )
-            return cls(stored.pop("tracks"), **stored)
+            if stored["format"] < FORMAT:
+                from ppl.storage.migrate import upgrade_manifest
+
+                stored = upgrade_manifest(stored)
+            return cls(**stored)
 
     def write(self, folder: Path, scratch: Path) -> None:
-        fields = asdict(self)
-        write_json(folder / MANIFEST, {"tracks": fields.pop("runs")} | fields, scratch)
+        write_json(folder / MANIFEST, asdict(self), scratch)
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
         """Phrases that go on from "the folder holds a run with"."""
@@ -60,40 +77,27 @@ class Manifest:
             return
         for stored, run in zip(self.runs, wanted.runs, strict=True):
             for name in RULES:
-                if stored.get(name) != run[name]:
-                    yield f"another protocol ({name} {stored.get(name) or 'unset'}, not {run[name] or 'unset'})"
+                if stored[name] != run[name]:
+                    yield f"another protocol ({name} {stored[name] or 'unset'}, not {run[name] or 'unset'})"
             for rule, name in DEFAULT_RULES.items():
-                if stored.get(name) == run[name] and stored.get(rule, run[rule]) != run[rule]:
+                if stored[name] == run[name] and stored[rule] != run[rule]:
                     yield f"another protocol ({option(name)} {'left out' if stored[rule] else 'given'})"
             for models in zip(stored["models"], run["models"], strict=True):
                 yield from _model_differences(*models)
             if stored["tokenizer"] != run["tokenizer"]:
                 yield "another tokenizer"
-            elif stored.get("added", []) != run["added"]:
+            elif stored["added"] != run["added"]:
                 yield "other tokens added to each text"
-
-    def earlier_faults(self, model_name: str | None) -> Iterator[str]:
-        """What may be wrong with a figure of format 1. Phrases that go on from "an earlier version, which"."""
-        if self.format > 1:
-            return
-        if (model_name or "").lower().endswith(".gguf"):
-            yield "skipped any RoPE scaling in a GGUF file, and could misread its tokenizer"
-        for run in self.runs:
-            _, adds_bos, _ = run["tokenizer"] or (None, False, None)
-            if adds_bos and run["protocol"] == LM_EVAL.name:
-                yield "gave each text one BOS where lm-eval gives two"
-            if any(model["adapter"].get("alora_invocation_tokens") for model in run["models"]):
-                yield "let an activated LoRA see later tokens"
 
 
 def stored_rules(run: dict[str, Any]) -> Rules:
     """The rules of one of a manifest's runs."""
-    given = {name: run[name] for name in (*RULES[1:], *DEFAULT_RULES) if name in run}
-    return Rules(PROTOCOLS[run["protocol"]], **given)
+    return Rules(PROTOCOLS[run["protocol"]], **{name: run[name] for name in (*RULES[1:], *DEFAULT_RULES)})
 
 
-def is_of_earlier_rules(run: dict[str, Any]) -> bool:
-    return run.keys().isdisjoint(DEFAULT_RULES)
+def settings_digest(run: dict[str, Any]) -> str:
+    """Tells one model and protocol from any other. It is saved with them, as "digest"."""
+    return hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
 
 
 def named_folder(name: str | os.PathLike[str]) -> Path:
@@ -109,28 +113,27 @@ def is_saved_run(name: str) -> bool:
 
 
 def _model_differences(stored: dict[str, Any], model: dict[str, Any]) -> Iterator[str]:
+    """Compares two fingerprints. Each engine has keys of its own."""
     if stored["dtype"] != model["dtype"]:
         yield f"another dtype ({stored['dtype']}, not {model['dtype']})"
-    elif any(stored[name] != model[name] for name in ("weights", "without adapter")):
-        yield "another model (its weights differ)"
-    elif stored["adapters in use"] != model["adapters in use"]:
-        yield "another model (other adapters are in use)"
-    elif stored.get("adapter scales", model["adapter scales"]) != model["adapter scales"]:
-        yield "another model (its adapter has another scale)"
-    elif _is_quantized_by_config(stored) != _is_quantized_by_config(model) or (
-        stored.get("quantization", model["quantization"]) != model["quantization"]
-    ):
-        yield "another model (it is quantized in another way)"
-    elif "quantization" not in stored and model["quantization"] and not _is_quantized_by_config(model):
-        yield "a quantized model whose settings an earlier version did not record"
+        return
+    stored, model = (each | {"quantized": is_quantized_by_config(each)} for each in (stored, model))
+    changed = list(_changed(stored, model))
+    if reason := next((reason for name, reason in _REASONS.items() if name in changed), None):
+        yield f"another model ({reason})"
+    elif stored.keys() != model.keys():
+        yield "another model (it is run by another engine)"
     else:
-        for part in ("config", "adapter"):
-            for name in _changed(stored[part], model[part]):
-                yield f'another model (its {part} differs in "{name}")'
+        for part, _, name in (each.partition(".") for each in changed):
+            yield (
+                f'another model (its {part} differs in "{name}")'
+                if name
+                else f"another model (its {part} differs)"
+            )
 
 
-def _is_quantized_by_config(model: dict[str, Any]) -> bool:
-    settings = model["config"].get("quantization_config")
+def is_quantized_by_config(model: dict[str, Any]) -> bool:
+    settings = model.get("config", {}).get("quantization_config")
     # transformers notes a GGUF file's name there, though the weights that it loads from one are plain.
     return bool(settings) and settings.get("quant_method") != "gguf"
 

@@ -3,8 +3,7 @@
 import hashlib
 import io
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,28 +12,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Chunk
-from ppl.scoring.run import Run
-from ppl.scoring.token_table import TokenTable
+from ppl.inputs.corpus import Chunk, Shard
+from ppl.scoring.token_table import TARGETS, TokenTable
 from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
-from ppl.storage.integrity import check_footer
-from ppl.storage.states import StatesWriter
 from ppl.storage.tables import listed_documents
 
-# A part has a column for each of these and each model. The base model's names begin with "base_".
-_BY_MODEL = ("nll", "squares", "entropy", "rank", "argmax", "kl")
-_PREFIXES = ("base_", "")
+# With two models, the names of the first one's columns begin with this.
+_BASE = "base_"
 _DOCUMENTS = "documents"
-_CHECKSUM = re.compile("[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
 class SavedWork:
-    """What is saved of one chunk on one run. Its counts are None if no part has them."""
+    """What one run has saved of one chunk. Its counts are None if no part has them."""
 
+    shard: Shard
     counts: Counts | None
-    models: int
     # Each sound part, with the windows that are taken from it. No window is taken twice.
     parts: dict[Path, np.ndarray]
 
@@ -46,7 +40,7 @@ class SavedWork:
     def is_whole(self) -> bool:
         return self.counts is not None and len(self.windows) == self.counts.windows
 
-    def scores(self, windows: np.ndarray) -> Iterator[TokenTable]:
+    def tokens(self, windows: np.ndarray) -> Iterator[TokenTable]:
         """Those of these windows, in the text's order. Only a few parts are in memory at once."""
         windows = np.sort(windows)
         step = max(map(len, self.parts.values()), default=1) or 1
@@ -60,106 +54,123 @@ class SavedWork:
             yield TokenTable.concatenate(tables).in_text_order()
 
     def _take(self, path: Path, windows: np.ndarray) -> TokenTable:
-        if (table := _read(path)) is None:
+        if (table := read_part(path)) is None:
             raise _work_missing(path.parent)
-        scores = _figures(table, self.models)
-        return scores.take(np.isin(scores["window"], windows))
+        tokens = _shifted(TokenTable(_by_model(table)), self.shard, +1)
+        return tokens.take(np.isin(tokens["window"], windows))
 
 
 class Parts:
     """Reads and writes the `parts` folder of an unfinished run."""
 
-    def __init__(self, folder: Path, mark: str | None, runs: Sequence[Run]) -> None:
-        self._root = folder / PARTS
-        self._runs = runs
-        self._mark = "" if mark is None else f"-{mark}"
-        self._lists = f"{_DOCUMENTS}{self._mark}*.parquet"
-        # Whether this process has saved any token's figures.
+    def __init__(self, folder: Path, mark: str) -> None:
+        self._root, self._mark = folder / PARTS, mark
+        # Whether this process has saved any token's scores.
         self.has_saved = False
-        # Saves the run's hidden states too, if it is to be a reference.
-        self.states: StatesWriter | None = None
-        # A breakdown needs a row for each token. Parts that hold only sums are then scored again.
-        self.by_token = False
-        # The digests are cumulative, so a chunk's vouches for all before it.
-        begun = (int(path.parent.name) for path in self._root.glob(f"{'[0-9]' * 8}/{self._lists}"))
-        self.last_begun = max(begun, default=-1)
+        self.begun = sorted(
+            {int(path.parent.name) for path in self._root.glob(f"[0-9]*/{self._pattern(_DOCUMENTS)}")}
+        )
 
     def verified(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        """The same chunks, checked against the saved digests. One that has none waits for a later one's."""
+        """The same chunks, checked against the saved digests.
+
+        A digest covers its shard up to there, so a chunk that has none waits for a later one's.
+        """
         waiting: list[Chunk] = []
-        reached = -1
+        ahead = self.begun[::-1]
         for chunk in chunks:
-            reached = chunk.number
+            if ahead and ahead[-1] < chunk.number:
+                raise another_input(self._root.parent)
             waiting.append(chunk)
-            documents = self._documents(reached) if reached <= self.last_begun else None
+            documents = self._read(ahead.pop(), _DOCUMENTS) if ahead and ahead[-1] == chunk.number else None
             if documents is not None and documents.schema.metadata[b"digest"].decode() != chunk.digest:
                 raise another_input(self._root.parent)
-            if documents is not None or reached >= self.last_begun:
+            if documents is not None or not ahead:
                 yield from waiting
                 waiting.clear()
-        if reached < self.last_begun:
+        if ahead:
             raise another_input(self._root.parent)
 
     def begin(self, chunk: Chunk) -> None:
-        """Save the chunk's digest and its documents, before any of its figures.
+        """Save the chunk's digest and its documents, before any of its scores."""
+        self._replace(chunk.number, _DOCUMENTS, listed_documents(chunk))
 
-        An earlier attempt may have had other groups or paths. Its list is then replaced.
-        """
-        table = listed_documents(chunk)
-        saved = self._documents(chunk.number)
-        if saved is None or not saved.equals(table, check_metadata=True):
-            earlier = set(self._folder(chunk.number).glob(self._lists))
-            for path in earlier - {self._write(chunk.number, _DOCUMENTS, table)}:
-                path.unlink(missing_ok=True)
-
-    def save(self, chunk: int, run: int, counts: Counts | None, scores: TokenTable) -> None:
+    def save(self, chunk: Chunk, run: int, counts: Counts | None, tokens: TokenTable) -> None:
         """A long text has no counts until all of it is tokenized."""
-        models = len(self._runs[run].loaded)
-        if len(scores) and models == 1 and not (self._runs[run].statistics or self.by_token):
-            scores = scores.compacted()
-        table = pa.table(_flat_columns(scores), metadata={"facts": json.dumps(counts and asdict(counts))})
-        self._write(chunk, str(run), table)
-        self.has_saved |= len(scores) > 0
+        columns = _flat(_shifted(tokens, chunk.shard, -1).columns)
+        table = pa.table(columns, metadata={"facts": json.dumps(counts and asdict(counts))})
+        write_part(self._folder(chunk.number), f"{run}-{self._mark}", table)
+        self.has_saved |= len(tokens) > 0
 
-    def load(self, chunk: int, run: int) -> SavedWork:
+    def save_metrics(self, chunk: int, run: int, metrics: Mapping[str, np.ndarray]) -> None:
+        self._replace(chunk, f"metrics{run}", pa.table(_flat(metrics)))
+
+    def load(self, chunk: int, shard: Shard, run: int, needs: Collection[str]) -> SavedWork:
+        """A part that lacks one of the columns in `needs` does not count, so its windows are scored again."""
         counts, parts = None, {}
         seen: set[int] = set()
-        for path in sorted(self._folder(chunk).glob(f"{run}{self._mark}-*.parquet")):
-            if (table := _read(path, ["window", "context"])) is not None:
-                if self.by_token and len(table) and "context" not in table.column_names:
-                    continue
+        for path in sorted(self._folder(chunk).glob(self._pattern(str(run)))):
+            table = read_part(path, ["window", *needs])
+            if table is not None and (not len(table) or {*needs} <= {*table.column_names}):
                 if facts := json.loads(table.schema.metadata[b"facts"]):
                     counts = Counts(**facts)
                 # A process that outlived its run may have saved windows that the next run scored as well.
                 windows = set(np.unique(table["window"]).tolist()) - seen
                 parts[path] = np.array(sorted(windows), int)
                 seen |= windows
-        return SavedWork(counts, len(self._runs[run].loaded), parts)
+        return SavedWork(shard, counts, parts)
 
-    def finished(self, chunk: int) -> tuple[pa.Table, list[SavedWork]]:
-        """A chunk's documents, and its work on each run."""
-        documents = self._documents(chunk)
-        saved = [self.load(chunk, run) for run in range(len(self._runs))]
-        if documents is None or not all(work.is_whole for work in saved):
-            raise _work_missing(self._folder(chunk))
-        return documents, saved
+    def finished(
+        self, chunk: int, run: int, needs: Collection[str], has_metrics: bool
+    ) -> tuple[pa.Table, SavedWork, dict[str, np.ndarray]]:
+        """A chunk's documents, and one run's work and metrics on them."""
+        documents = self._read(chunk, _DOCUMENTS)
+        metrics = self._read(chunk, f"metrics{run}") if has_metrics else pa.table({})
+        if documents is not None and metrics is not None:
+            work = self.load(chunk, Shard(*json.loads(documents.schema.metadata[b"shard"])), run, needs)
+            if work.is_whole:
+                return documents, work, _by_model(metrics)
+        raise _work_missing(self._folder(chunk))
 
-    def _documents(self, chunk: int) -> pa.Table | None:
-        tables = map(_read, self._folder(chunk).glob(self._lists))
+    def _replace(self, chunk: int, stem: str, table: pa.Table) -> None:
+        """An earlier attempt may have had other groups or paths."""
+        saved = self._read(chunk, stem)
+        if saved is None or not saved.equals(table, check_metadata=True):
+            earlier = set(self._folder(chunk).glob(self._pattern(stem)))
+            for path in earlier - {write_part(self._folder(chunk), f"{stem}-{self._mark}", table)}:
+                path.unlink(missing_ok=True)
+
+    def _read(self, chunk: int, stem: str) -> pa.Table | None:
+        tables = map(read_part, self._folder(chunk).glob(self._pattern(stem)))
         return next((table for table in tables if table is not None), None)
+
+    def _pattern(self, stem: str) -> str:
+        return f"{stem}-{self._mark}-*.parquet"
 
     def _folder(self, number: int) -> Path:
         return self._root / f"{number:08}"
 
-    def _write(self, chunk: int, stem: str, table: pa.Table) -> Path:
-        """The file's name holds its checksum, which covers the footer too."""
-        content = io.BytesIO()
-        pq.write_table(table, content, write_page_checksum=True, write_statistics=False)
-        checksum = hashlib.sha256(content.getbuffer()).hexdigest()
-        path = self._folder(chunk) / f"{stem}{self._mark}-{checksum}.parquet"
-        with atomic(path, self._root) as file:
-            file.write(content.getbuffer())
-        return path
+
+def write_part(folder: Path, stem: str, table: pa.Table) -> Path:
+    """The file's name ends with its checksum."""
+    content = io.BytesIO()
+    pq.write_table(table, content, write_statistics=False)
+    path = folder / f"{stem}-{hashlib.sha256(content.getbuffer()).hexdigest()}.parquet"
+    with atomic(path, folder.parent) as file:
+        file.write(content.getbuffer())
+    return path
+
+
+def read_part(path: Path, columns: list[str] | None = None) -> pa.Table | None:
+    """A damaged part counts as missing, so its work is done again."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    if not path.stem.endswith(hashlib.sha256(content).hexdigest()):
+        return None
+    with pq.ParquetFile(pa.BufferReader(content)) as file:
+        return file.read(columns and list(dict.fromkeys(columns)), use_threads=False)
 
 
 def _work_missing(folder: Path) -> PplError:
@@ -175,44 +186,25 @@ def another_input(folder: Path) -> PplError:
     )
 
 
-def _flat_columns(scores: TokenTable) -> dict[str, np.ndarray]:
-    columns = {name: column for name, column in scores.columns.items() if column.ndim == 1}
-    for name, column in scores.columns.items():
-        if column.ndim == 2:
-            prefixes = _PREFIXES[-column.shape[1] :]
-            columns |= {prefix + name: own for prefix, own in zip(prefixes, column.T, strict=True)}
-    return columns
+def _shifted(tokens: TokenTable, shard: Shard, sign: int) -> TokenTable:
+    """Parts count documents and blocks from the start of their shard."""
+    firsts = {"document": shard.first_document, "block": shard.first_block}
+    return TokenTable(tokens.columns | {name: tokens[name] + sign * first for name, first in firsts.items()})
 
 
-def _figures(table: pa.Table, models: int) -> TokenTable:
-    columns = {name: table[name].to_numpy() for name in table.column_names if name != "misses"}
-    if not len(table):
-        return TokenTable(columns)
-    if models > 1:
-        # Format 1 lacks these two.
-        columns = {
-            "base_squares": np.square(columns["base_nll"]),
-            "base_kl": np.zeros_like(columns["kl"]),
-        } | columns
-    for name in _BY_MODEL:
-        if name in columns:
-            columns[name] = np.stack([columns.pop(prefix + name) for prefix in _PREFIXES[-models:]], 1)
-    return TokenTable(columns)
+def _flat(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    flat = {name: column for name, column in columns.items() if column.ndim == 1}
+    for name in (name for name in columns if name not in flat):
+        flat |= dict(zip((_BASE + name, name)[-columns[name].shape[1] :], columns[name].T, strict=True))
+    return flat
 
 
-def _read(path: Path, columns: list[str] | None = None) -> pa.Table | None:
-    """A damaged part counts as missing, so its work is done again."""
-    try:
-        content, checksum = path.read_bytes(), _CHECKSUM.search(path.name)
-        if checksum and checksum[0] != hashlib.sha256(content).hexdigest():
-            return None
-        # Format 1 has checksums for its pages alone, and those are verified only as they are read.
-        with pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True) as file:
-            table = file.read(columns if checksum else None, use_threads=False)
-            if not checksum:
-                check_footer(file)
-                if len(table) != file.metadata.num_rows:
-                    return None
-    except (OSError, ValueError, pa.ArrowException):
-        return None
-    return table if {b"facts", b"digest"} & set(table.schema.metadata or ()) else None
+def _by_model(table: pa.Table) -> dict[str, np.ndarray]:
+    flat = {name: table[name].to_numpy() for name in table.column_names}
+    return {
+        name: column
+        if name in TARGETS
+        else np.stack([flat[it] for it in (_BASE + name, name) if it in flat], 1)
+        for name, column in flat.items()
+        if not name.startswith(_BASE)
+    }

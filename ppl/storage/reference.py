@@ -18,13 +18,14 @@ from ppl.core.protocols import PROTOCOLS
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, first_line, option, record_warnings
 from ppl.inputs.corpus import Chunk
-from ppl.model.stored import ModelFacts, StoredModel
+from ppl.model.engine import ModelInfo
 from ppl.results import Result
 from ppl.scoring.run import LoadedModel
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import RULES, Manifest, named_folder, stored_rules
-from ppl.storage.states import UnusableReferenceError, damaged
+from ppl.storage.migrate import upgrade_reference
+from ppl.storage.states import ReferenceEngine, UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.saving import read_tokenizer, save_tokenizer
@@ -46,7 +47,6 @@ class NewReference:
 
     loaded: LoadedModel
     head: Head
-    from_gguf: bool
     tokenizer_files: dict[str, bytes]
     # The `text_digest` of each chunk.
     chunks: list[str]
@@ -56,11 +56,10 @@ class NewReference:
         own, scratch = folder / files.REFERENCE, folder / files.PARTS
         head, tokenizer = self.head, self.loaded.tokenizer
         facts = {
-            "model": asdict(ModelFacts.of(self.loaded.model)),
-            "from_gguf": self.from_gguf,
+            "model": asdict(self.loaded.engine.info),
             "head": {"scale": head.scale, "softcap": head.softcap},
             "tokenizer": {name: getattr(tokenizer, name) for name in ("bos", "prefix", "chat_template")},
-            "units": self.chunks,
+            "chunks": self.chunks,
         }
         contents = {f"{_TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
         contents[_FACTS] = json.dumps(facts, indent=2).encode()
@@ -109,7 +108,7 @@ class Reference:
 
     def __init__(self, folder: str | PathLike[str], trust_remote_code: bool = False) -> None:
         self.folder = named_folder(folder)
-        manifest = Manifest.read(self.folder)
+        self._manifest = manifest = Manifest.read(self.folder)
         if manifest.reference is None:
             raise PplError(
                 f'"{folder}" holds a run without a reference, so it can be compared only with another saved run. '
@@ -127,9 +126,9 @@ class Reference:
             (self._run,) = manifest.runs
             self.rules = stored_rules(self._run)
             self.result = Result.from_dict(read_result(self.folder))
-        facts = files.read_json(own / _FACTS)
-        self.model, self.from_gguf = ModelFacts(**facts["model"]), facts["from_gguf"]
-        self.chunks: list[str] = facts["units"]
+        facts = upgrade_reference(files.read_json(own / _FACTS))
+        self.info = ModelInfo(**facts["model"])
+        self.chunks: list[str] = facts["chunks"]
         tensors = safetensors.torch.load_file(own / _HEAD)
         self._head = Head(tensors["weight"], tensors.get("bias"), **facts["head"])
         tokenizer = None
@@ -137,10 +136,9 @@ class Reference:
             tokenizer = read_tokenizer(own / _TOKENIZER, trust_remote_code)
             # It is slow to work out, and was seen to be this one when the files were saved.
             tokenizer.digest = self._run["tokenizer"][0]
-            tokenizer.gguf_name = self.model.name if self.from_gguf else None
+            tokenizer.gguf_name = self.info.name if self.info.from_gguf else None
         self.tokenizer = ModelTokenizer(tokenizer, **facts["tokenizer"])
-        # Tells this model and protocol from any other.
-        self.digest = hashlib.sha256(json.dumps(self._run, sort_keys=True).encode()).hexdigest()
+        self.digest: str = self._run["digest"]
 
     def completed(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options with the reference's protocol. One that was given must mean the same."""
@@ -165,16 +163,17 @@ class Reference:
         # These give the same rules again, if the base has to be scored once more.
         if self.rules.prompted_window:
             stored["window"] = None
-        if not self._run.get("finds_markup", True):
+        if not self.rules.finds_markup:
             stored["special_tokens"] = "parse" if self.rules.parses_special_tokens else "text"
         template = options.get("chat_template") or self.tokenizer.chat_template
         return dict(options) | stored | {"chat_template": template}
 
     def loaded(self, device: torch.device, backend: str) -> LoadedModel:
-        (identity,) = self._run["models"]
         record_warnings(self.result.warnings)
-        model = StoredModel(self.folder, self.model, identity, self._head, device, backend)
-        return LoadedModel(model, self.tokenizer, self.rules)
+        bias = None if self._head.bias is None else self._head.bias.to(device)
+        head = replace(self._head, weight=self._head.weight.to(device), bias=bias)
+        engine = ReferenceEngine(self.folder, self._manifest, self.info, head, backend)
+        return LoadedModel(engine, self.tokenizer, self.rules, self._manifest.shards)
 
     def read_with(self, tokenizer: TextTokenizer | None, chat_template: str | None) -> None:
         """Use the tokenizer and the template that the user names, as they may have done for the reference."""

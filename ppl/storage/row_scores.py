@@ -17,6 +17,7 @@ from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.results import Result
 from ppl.storage.files import DOCUMENTS, reading
+from ppl.storage.manifest import Manifest
 from ppl.storage.tables import read_batches
 
 # In place of the checksum of a bad row that the run skipped.
@@ -73,7 +74,7 @@ class RowScores:
         files: list[InputFile],
         field: str | None,
     ) -> "RowScores":
-        """For a run that has no checksums of rows. The files must give the digest of the text in its signature."""
+        """For a run without checksums, as of Python objects. The files must give the digest of its text."""
         count = result.documents + result.skipped_rows
         # A text file that gave several documents was read by lines.
         options = ReadOptions(field, None, None, False, count > len(files), "UTF-8", None, None)
@@ -99,6 +100,8 @@ class RowScores:
             nll[rows], tokens[rows] = batch["nll"].to_numpy(), batch["tokens"].to_numpy()
         # The digest leaves out empty rows, so it cannot tell whether they have moved.
         has_moved = corpus.documents != result.documents or tokens[sizes == 0].any()
-        if has_moved or corpus.text_digest != signature_fields(result.signature)["text"]:
+        if has_moved or corpus.joined_digest != (
+            Manifest.read(folder).text or signature_fields(result.signature)["text"]
+        ):
             raise another
         return cls(folder, options, None, checksums, tokens, score(nll, tokens, sizes))

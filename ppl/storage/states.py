@@ -1,23 +1,26 @@
 """A reference's hidden states: a folder for each chunk, and a file for each batch, in which windows are looked up."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from fused_logprobs import Head
 from ppl.errors import PplError, option
-from ppl.model.stored import Model, StoredModel
+from ppl.model.batches import Batch
+from ppl.model.engine import Engine, ModelInfo
+from ppl.model.heads import FusedHead
 from ppl.model.transfers import start_copy_to_host, to_device
 from ppl.scoring.token_table import run_starts
-from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
 from ppl.storage.manifest import Manifest
 from ppl.storage.tensor_files import tensor_draft
@@ -50,9 +53,9 @@ class _Place:
 class ChunkStates:
     """What a run folder holds of one chunk. A file counts only if it matches its checksum and these token ids."""
 
-    def __init__(self, folder: Path, chunk: int, table: WindowTable) -> None:
+    def __init__(self, folder: Path, mark: str, chunk: int, digest: str) -> None:
         self._folder, self._own = folder, folder / files.REFERENCE / f"{chunk:08}"
-        self._mark, self._digest = Manifest.read(folder).mark, table.digest()
+        self._mark, self._digest = mark, digest
         self._has_other_tokens = False
         self._places: dict[int, _Place] = {}
         found = sorted(self._own.glob(f"{self._mark}-*.safetensors"))
@@ -62,8 +65,8 @@ class ChunkStates:
     def windows(self) -> np.ndarray:
         return np.fromiter(self._places, np.int64)
 
-    def check_whole(self, table: WindowTable) -> None:
-        if len(self._places) == len(table):
+    def check_whole(self, windows: int) -> None:
+        if len(self._places) == windows:
             return
         if self._has_other_tokens:
             raise UnusableReferenceError(
@@ -113,8 +116,7 @@ class ChunkStates:
 class StatesWriter:
     """Saves a reference's hidden states on other threads, so that the device does not wait for the disk."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_WRITING_THREADS, thread_name_prefix="ppl-save")
         self._waiting: deque[tuple[Future[None], int]] = deque()
 
@@ -124,7 +126,11 @@ class StatesWriter:
     def __exit__(self, error: object, *_: object) -> None:
         """What has been scored is saved after Ctrl-C too."""
         self._pool.shutdown()
-        while self._waiting and error is None:
+        if error is None:
+            self.wait()
+
+    def wait(self) -> None:
+        while self._waiting:
             self._waiting.popleft()[0].result()
 
     def submit(self, save: Callable[[], None], size: int) -> None:
@@ -135,29 +141,37 @@ class StatesWriter:
         waiting.append((self._pool.submit(copy_context().run, save), size))
 
 
-class RunStates:
-    """The states of one chunk that a run reads from references, and those that it saves as one."""
+class ReferenceEngine(Engine):
+    """The engine of a saved reference. It has its model's head, and reads the hidden states from disk."""
 
-    def __init__(
-        self, models: Sequence[Model], chunk: int, table: WindowTable, writer: StatesWriter | None
-    ) -> None:
-        self._writer = writer
-        self.saved = None if writer is None else ChunkStates(writer.folder, chunk, table)
-        self._stored = [
-            (number, model, ChunkStates(model.folder, chunk, table))
-            for number, model in enumerate(models)
-            if isinstance(model, StoredModel)
-        ]
-        for _, _, states in self._stored:
-            states.check_whole(table)
+    needs_whole_chunks = True
 
-    def __call__(self, windows: np.ndarray, computed: list[Tensor]) -> list[Tensor]:
-        """Every model's rows for a batch's scored tokens, given those of the models that ran."""
-        if self.saved and self._writer:
-            self.saved.write(windows, computed[0], self._writer)
-        rows = list(computed)
-        for number, model, states in self._stored:
-            stored = to_device(states.read(windows), model.device)
+    def __init__(self, folder: Path, manifest: Manifest, info: ModelInfo, head: Head, backend: str) -> None:
+        self._folder, self._manifest, self.info = folder, manifest, info
+        self.head, self.device = FusedHead.of(head, backend), head.weight.device
+        self.backend, self.states_dtype = self.head.backend, head.weight.dtype
+        self._chunks: dict[int, ChunkStates] = {}
+
+    def prepare_chunk(self, number: int, digest: Callable[[], str], windows: int) -> None:
+        self._chunks[number] = ChunkStates(self._folder, self._manifest.mark, number, digest())
+        self._chunks[number].check_whole(windows)
+
+    def hidden_states(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        for batch in batches:
+            for earlier in [number for number in list(self._chunks) if number < batch.chunk]:
+                del self._chunks[earlier]
+            if not len(batch.windows):
+                yield torch.empty(0)
+                continue
+            states = to_device(self._chunks[batch.chunk].read(batch.windows), self.device)
             # A head that was multiplied out is in float32, whatever the model's dtype.
-            rows.insert(number, stored.float() if model.path.head.weight.dtype is torch.float32 else stored)
-        return rows
+            yield states.float() if self.states_dtype is torch.float32 else states
+
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(self._manifest.runs[0]["models"][0])
+
+    def limits(self) -> None:
+        return None
+
+    def check_length(self, length: int, subject: str, setting: str) -> None:
+        """Its model has read these windows already."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ def listed_documents(chunk: Chunk) -> pa.Table:
     if chunk.groupings:
         kind = pa.struct([(grouping.field, _TEXT) for grouping in chunk.groupings])
         columns["groups"] = pa.array([origin.groups for origin in origins], kind)
-    return pa.table(columns, metadata={b"digest": chunk.digest, _READING: json.dumps(chunk.reading or {})})
+    facts = {b"shard": json.dumps(astuple(chunk.shard)), _READING: json.dumps(chunk.reading or {})}
+    return pa.table(columns, metadata={b"digest": chunk.digest} | facts)
 
 
 class Tables:
@@ -60,11 +62,12 @@ class Tables:
         # A block can reach into the next chunk, so the last block waits for the figures that follow.
         self.open_block = TokenTable.concatenate([])
 
-    def add(self, documents: pa.Table, in_text_order: Iterable[TokenTable]) -> None:
+    def add(
+        self, documents: pa.Table, in_text_order: Iterable[TokenTable], metrics: Mapping[str, np.ndarray]
+    ) -> None:
         nll, tokens, size = sums = np.zeros((3, len(documents)))
         for scores in in_text_order:
-            owners = np.searchsorted(documents["index"].to_numpy(), scores["document"])
-            sums += [np.bincount(owners, scores[name], len(documents)) for name in ("nll", "tokens", "bytes")]
+            sums += list(scores.sum_by_document(documents["index"].to_numpy()).values())
             blocks = TokenTable.concatenate([self.open_block, scores]).compacted(by=["block"])
             self._append[BLOCKS](blocks.take(slice(-1)).columns)
             self.open_block = blocks.take(slice(-1, None))
@@ -80,6 +83,7 @@ class Tables:
             "tokens": tokens.astype(np.int64),
         }
         columns |= {"perplexity": perplexity, "bytes": size.astype(np.int64)} | listed
+        columns |= {name: pa.array(values, from_pandas=True) for name, values in metrics.items()}
         self._append[DOCUMENTS](pa.table(columns, metadata={_READING: documents.schema.metadata[_READING]}))
 
     def _add_tokens(self, scores: TokenTable) -> None:
@@ -138,13 +142,13 @@ def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) 
 
 
 def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """By default, the columns that folders of every format have. `read_result` must have checked the folder."""
+    """By default, the columns that every such table has. `read_result` must have checked the folder."""
     with reading_table(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
         yield from file.iter_batches(columns=columns or _SCHEMAS[path.name].names, use_threads=False)
 
 
 def read_reading(folder: Path) -> dict[str, Any]:
-    """How the run's input was read. It is empty for Python objects, and in format 1."""
+    """How the run's input was read. It is empty if that is not recorded, as for Python objects."""
     with reading_table(folder / DOCUMENTS) as stream:
         return dict(json.loads((pq.read_schema(stream).metadata or {}).get(_READING, "{}")))
 

@@ -281,21 +281,3 @@ def _check_prefix(item: Tokenized) -> Tokenized:
             f"serve as one. Give a tokenizer that has one, or use {option('bos', 'never')} and no empty prompt."
         )
     return item
-
-
-def was_misread_in_format_1(document: Document, tokenizer: ModelTokenizer, rules: Rules) -> bool:
-    """Whether the release that wrote run folders of format 1 may have given this document other ids."""
-    if not document.text:
-        return False
-    text_tokenizer = tokenizer.loaded
-    starts = filter(
-        None, map(text_tokenizer.spelling, (text_tokenizer.bos, text_prefix(text_tokenizer, rules)))
-    )
-    takes_prefix = rules.bos_rule(text_tokenizer.adds_bos) != "never"
-    if document.literals or (
-        document.kind != "chat" and takes_prefix and document.text.startswith(tuple(starts))
-    ):
-        # It encoded the stretch after a special token as if a text began there.
-        alone, after = text_tokenizer.encode([b"a"])[0], text_tokenizer.encode_after_special(b"a")
-        return rules.protocol.calls_tokenizer or alone.ids.tolist() != after.ids.tolist()
-    return False

@@ -88,7 +88,7 @@ def test_a_group_of_chats_has_its_own_unscored_tokens_and_cut_documents(tmp_path
 
 
 def test_each_group_of_a_comparison_is_compared_as_if_alone(path):
-    models, tokenizer = (SCORER.model.module, tiny.model(width=16)), tiny.tokenizer()
+    models, tokenizer = (SCORER.engine.module, tiny.model(width=16)), tiny.tokenizer()
     found = ppl.compare(*models, ppl.read(path, group_by="source"), tokenizer=tokenizer)
     for value in ("wiki", "chat"):
         alone = ppl.compare(*models, texts_of("source", value), tokenizer=tokenizer)
@@ -99,7 +99,7 @@ def test_each_group_of_a_comparison_is_compared_as_if_alone(path):
 
 def test_the_bins_add_up_the_loss_of_the_tokens_with_that_context():
     sequences = [np.random.default_rng(size).integers(300, size=size).tolist() for size in (2, 23, 58)]
-    losses = [tiny.plain_nll(SCORER.model.module, ids) for ids in sequences]
+    losses = [tiny.plain_nll(SCORER.engine.module, ids) for ids in sequences]
     bins = SCORER.score(sequences, by_position=True).by_position
     assert [bin.last_context for bin in bins] == [
         *range(1, 9),
@@ -177,7 +177,7 @@ def test_a_complete_folder_gives_its_breakdowns_back_and_scores_again_for_new_on
         SCORER.score(ppl.read(path, group_by=FIELDS), out=tmp_path / "plain", by_position=True), whole
     )
     first = SCORER.score(ppl.read(path, group_by="source"), out=tmp_path / "grouped")
-    with SCORER.model.module.get_input_embeddings().register_forward_pre_hook(
+    with SCORER.engine.module.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: None if inputs[0].numel() < 200 else pytest.fail("Scored again")
     ):
         assert SCORER.score(ppl.read(path, group_by="source"), out=tmp_path / "grouped") == first
@@ -186,13 +186,13 @@ def test_a_complete_folder_gives_its_breakdowns_back_and_scores_again_for_new_on
         SCORER.score(ppl.read(moved, group_by="source"), out=tmp_path / "grouped")
 
 
-def test_a_folder_that_is_named_like_a_file_gets_a_warning(tmp_path):
-    with pytest.warns(ppl.PplWarning, match=r'scores\.jsonl" will be one, and not a file'):
+def test_a_folder_that_is_named_like_a_file_is_refused(tmp_path):
+    with pytest.raises(ppl.PplError, match=r'scores\.jsonl" looks like a file'):
         SCORER.score("the river", out=tmp_path / "scores.jsonl")
 
 
 def test_the_command_prints_both_tables_and_a_name_stays_text(tmp_path):
-    SCORER.model.module.save_pretrained(tmp_path / "model")
+    SCORER.engine.module.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     rows = [{"text": "the river runs", "kind": kind} for kind in ("[red]\x1b[2J\n", "plain")]
     alone, model = SCORER.score(rows[0]["text"]), str(tmp_path / "model")

@@ -7,7 +7,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import ppl
-from ppl.api.pairs import Side, load_pair
+from ppl.api.pairs import load_pair
+from ppl.api.specs import ModelSpec
 from ppl.core.options import Options
 from tests import tiny
 from tests.analysis.reference import TEXTS, plain
@@ -44,8 +45,8 @@ def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
     assert [found.base.model_bytes, found.other.model_bytes] == sizes
     assert found.base.bits_per_weight == 8 * sizes[0] / tiny.model().num_parameters()
     assert_like_two_copies(ppl.compare(adapter, base, FEW), adapted, tiny.model())
-    first, second = load_pair(*(Side(name, None, Options.parse({})) for name in (base, adapter)))
-    assert first.model.module is second.model.module
+    first, second = load_pair(*(ModelSpec(name, None, Options.parse({})) for name in (base, adapter)))
+    assert first.engine.module is second.engine.module
 
 
 def test_a_base_without_a_tokenizer_is_compared_with_its_adapter_on_token_ids(tmp_path):

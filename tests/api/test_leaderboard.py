@@ -15,8 +15,9 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 import ppl
-from ppl.api.entrants import entrants_of
-from ppl.model import identity, loading
+from ppl.api.model_lists import model_specs
+from ppl.core.options import Options
+from ppl.model import fingerprint, loading
 from tests import tiny
 from tests.analysis.reference import TEXTS, blunt, noisy, plain
 
@@ -88,7 +89,7 @@ def test_each_model_is_loaded_once_and_alone_and_ranked_by_its_loss(loads):
 
 
 def test_without_a_folder_no_weights_are_read_for_a_digest(loads, monkeypatch):
-    monkeypatch.delattr(identity, "_weights_digest")
+    monkeypatch.delattr(fingerprint, "_weights_digest")
     (comparison,) = ppl.leaderboard(["base", "far"], FEW).comparisons
     assert_plain(comparison, tiny.model(), MODELS["far"](), IDS[:12])
 
@@ -228,12 +229,14 @@ def test_patterns_are_in_natural_order_and_a_revision_follows_a_hub_name(tmp_pat
     monkeypatch.chdir(tmp_path)
     for name in ("ft/checkpoint-1000", "ft/checkpoint-20", "ft/checkpoint-500", "ft/out", "a@b", "c[1]"):
         Path(name).mkdir(parents=True)
-    found = entrants_of(["ft/checkpoint-500", "ft/*", "org/model@refs/pr/1", "a@b", "c[1]"], None, "ft/out")
-    assert [(each.model, each.revision) for each in found] == [
+    found = model_specs(
+        ["ft/checkpoint-500", "ft/*", "org/model@refs/pr/1", "a@b", "c[1]"], Options(), "ft/out"
+    )
+    assert [(each.model, each.options.revision) for each in found] == [
         *((f"ft/checkpoint-{step}", None) for step in (500, 20, 1000)),
         *(("org/model", "refs/pr/1"), ("a@b", None), ("c[1]", None)),
     ]
     with pytest.raises(ppl.PplError, match="No file or folder matches"):
-        entrants_of(["a@b", "fit/*"], None, None)
+        model_specs(["a@b", "fit/*"], Options(), None)
     with pytest.raises(ppl.PplError, match="at least one model"):
-        entrants_of("a@b", None, None)
+        model_specs("a@b", Options(), None)

@@ -28,7 +28,7 @@ def test_gpt2_gives_the_exponent_of_its_own_loss():
     ],
 )
 def test_distilgpt2(distilgpt2, texts, options, perplexity, tokens):
-    result = ppl.perplexity(distilgpt2.model.module, texts, **options)
+    result = ppl.perplexity(distilgpt2.engine.module, texts, **options)
     assert (result.perplexity, result.tokens) == (pytest.approx(perplexity, rel=1e-4), tokens)
 
 
@@ -38,7 +38,7 @@ def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2)
         ("The capital of France is", " Paris"): (-5.89129, 1),
         ("The capital of France is ", "Paris"): (-5.89129, 1),
         ("", HELLO): (-15.85734, 3),
-        ("He was unbeliev", "able"): (-float(tiny.plain_nll(distilgpt2.model.module, ids)[-1]), 1),
+        ("He was unbeliev", "able"): (-float(tiny.plain_nll(distilgpt2.engine.module, ids)[-1]), 1),
     }
     for score, (logprob, tokens) in zip(distilgpt2.completions(expected), expected.values(), strict=True):
         assert (score.logprob, score.tokens, score.is_greedy) == (
@@ -54,6 +54,6 @@ def test_a_real_chat_template_scores_the_answer_and_its_ending():
     messages = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "A penguin."}]
     cue = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(messages)["input_ids"]
-    nll = tiny.plain_nll(scorer.model.module, ids)[len(cue) - 1 :]
+    nll = tiny.plain_nll(scorer.engine.module, ids)[len(cue) - 1 :]
     result = scorer.score([{"messages": messages}])
     assert (result.nll, result.tokens) == (pytest.approx(float(nll.sum()), rel=1e-4), len(nll))

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 import ppl
 from tests import tiny
-from tests.scoring.test_processes import team
+from tests.scoring.test_processes import in_processes
 
 MODEL, TOKENIZER = tiny.model(), tiny.tokenizer()
 SPACED = "the penguin,  reads a naïve\ntext: 🐧 café end."
@@ -245,7 +245,7 @@ def corrected_words(rank, out, batches):
 
 def test_every_process_of_a_team_gets_all_the_words(tmp_path):
     alone = corrected_words(0, None, None)
-    for shared in team(2, corrected_words, tmp_path):
+    for shared in in_processes(2, corrected_words, tmp_path):
         assert (shared["words"], shared["logprobs"]) == (
             alone["words"],
             pytest.approx(alone["logprobs"], abs=1e-4),

@@ -12,7 +12,7 @@ import torch
 
 import ppl
 from ppl.model import live
-from ppl.scoring.batching import pass_tokens
+from ppl.model.batches import pass_tokens
 from ppl.storage import tensor_files
 from tests import tiny
 from tests.device import simulated
@@ -37,7 +37,7 @@ def test_more_passes_make_no_more_waits(saved, job):
     """The clock stands still, so results come back once. Each size of batch has one spot check besides."""
     runs = []
     # Cheap passes, so that these few short items share their prefixes.
-    cheap = mock.patch("ppl.scoring.schedule.pass_tokens", return_value=8)
+    cheap = mock.patch("ppl.model.resident.pass_tokens", return_value=8)
     for count in (12, 24):
         with simulated.running() as machine, clock(lambda: 0.0), cheap:
             JOBS[job](saved, count, batch_tokens=300 if "choose" in job else 64)
@@ -55,11 +55,11 @@ def test_more_passes_make_no_more_waits(saved, job):
 def test_forks_of_a_sliding_cache_make_no_waits(saved):
     """Here every item has a prefix of its own, and so a new cache."""
     items = [{"prompt": tiny.prose(40, seed), "choices": [" cold a", " warm river"]} for seed in range(8)]
-    with simulated.running() as machine, mock.patch("ppl.scoring.schedule.pass_tokens", return_value=8):
+    with simulated.running() as machine, mock.patch("ppl.model.resident.pass_tokens", return_value=8):
         scorer = ppl.Scorer(saved / "sliding", batch_tokens=300)
         scorer.choose(items)
         machine.waits.clear()
-        with reference.body_inputs(scorer.model.module) as shapes, clock(lambda: 0.0):
+        with reference.body_inputs(scorer.engine.module) as shapes, clock(lambda: 0.0):
             scorer.choose(items)
     assert min(width for _, width in shapes) < 10
     assert machine.waits.total() == 1
@@ -70,7 +70,7 @@ def test_results_come_back_once_a_second(saved):
         scorer = ppl.Scorer(saved / "base", batch_tokens=1)
         scorer.score(texts(40))
         machine.waits.clear()
-        with reference.body_inputs(scorer.model.module) as shapes, clock(lambda: len(shapes) / 10):
+        with reference.body_inputs(scorer.engine.module) as shapes, clock(lambda: len(shapes) / 10):
             scorer.score(texts(40))
     assert (len(shapes), machine.waits.total()) == (40, 4)
 
@@ -89,7 +89,7 @@ def test_a_reference_is_saved_off_the_thread_that_launches_the_passes(saved, tmp
 
     with simulated.running(), mock.patch.object(tensor_files, "save_file", save_late):
         scorer = ppl.Scorer(saved / "base", batch_tokens=1)
-        scorer.model.module.get_input_embeddings().register_forward_pre_hook(count)
+        scorer.engine.module.get_input_embeddings().register_forward_pre_hook(count)
         scorer.score(texts(12), out=tmp_path, save_reference=True)
         assert ppl.compare(tmp_path, saved / "base", texts(12)).kl == pytest.approx(0, abs=1e-6)
 
@@ -124,7 +124,7 @@ def passes(priced_as, score, **options):
         model = architectures.build("llama", hidden_size=8, num_hidden_layers=1, max_position_embeddings=512)
         with mock.patch.object(live, "mean_matrix_size", return_value=size):
             scorer = ppl.Scorer(model.to(GPU, torch.bfloat16), tiny.tokenizer(), **options)
-        with reference.body_inputs(scorer.model.module) as shapes:
+        with reference.body_inputs(scorer.engine.module) as shapes:
             score(scorer)
     # The others are checks.
     return [(rows, width) for rows, width in shapes if rows > 4]

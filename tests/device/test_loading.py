@@ -202,7 +202,7 @@ def test_a_prefix_is_shared_on_mps():
     texts = reference.branching(header=400, questions=[30] * 30)
     with simulated.running("mps"):
         scorer = ppl.Scorer(tiny.model(context=512).to("mps"), bos="never")
-        with reference.body_inputs(scorer.model.module) as shapes:
+        with reference.body_inputs(scorer.engine.module) as shapes:
             scorer.score(texts)
-    assert scorer.model.prefiller.fault is None
+    assert scorer.engine.prefiller.fault is None
     assert sum(rows * width for rows, width in shapes) < sum(map(len, texts)) / 5

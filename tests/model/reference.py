@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ppl.analysis.collector import Collector
-from ppl.api.flow import flow, started, to_end
+from ppl.analysis.accumulators import Accumulator
+from ppl.pipeline import evaluate_all, start_jobs
 from ppl.scoring.token_table import TokenTable
 
 # Close enough in length for the batcher to pad them into one batch.
@@ -62,21 +62,27 @@ def own_nll(model, texts):
 
 
 def our_nll(scorer, texts):
-    """The same from the flow itself. The public `tokens` would not batch documents."""
-    recorder, run = Recorder(), scorer.run
-    with started(run.corpus(texts), [run]) as job:
-        (result,) = to_end(flow(job, [recorder])).results()
-    scores = TokenTable.concatenate([scored.scores for scored in recorder.scored]).of_model(0)
+    """The same from `evaluate` itself. The public `tokens` would not batch documents."""
+    result, scores = recorded_tokens(scorer.run, texts)
+    scores = scores.of_model(0)
     assert math.isclose(result.nll, scores["nll"].sum())
     return scores["nll"][np.lexsort((scores["position"], scores["document"]))]
 
 
-class Recorder(Collector):
-    def __init__(self):
-        self.scored = []
+def recorded_tokens(run, texts):
+    """The result of a run, and its whole token table."""
+    recorder = Recorder()
+    with start_jobs(run.corpus(texts), [run]) as (job,):
+        evaluate_all(job, [recorder])
+    return job.totals.result(), TokenTable.concatenate([tokens for _, tokens in recorder.updates])
 
-    def add(self, scored):
-        self.scored.append(scored)
+
+class Recorder(Accumulator):
+    def __init__(self, needs=frozenset()):
+        self.needs, self.updates = needs, []
+
+    def update(self, chunk, tokens):
+        self.updates.append((chunk, tokens))
 
 
 def largest_error(scorer, model, texts=None):

@@ -55,14 +55,14 @@ def judge(model, from_disk=False):
     except ppl.PplError as error:
         return Outcome("refused", str(error))
     if not error <= TOLERANCE:
-        return Outcome("WRONG", f"off by {error:.3g} on the {scorer.model.path.name} path", error)
+        return Outcome("WRONG", f"off by {error:.3g} on the {scorer.engine.head.name} path", error)
     if not sharing_error <= TOLERANCE:
         return Outcome("WRONG", f"off by {sharing_error:.3g} with shared prefixes", sharing_error)
     if (leak := _leak(model)) > 10 * TOLERANCE:
         return Outcome("WRONG", f"scored, though later tokens move earlier logits by {leak:.3g}", error)
-    detail = "" if scorer.model.can_batch else "one window at a time"
-    packs = shares and scorer.model.prefiller.longest_packed > 0
-    return Outcome(scorer.model.path.name, detail, max(error, sharing_error), shares, packs)
+    detail = "" if scorer.engine.can_batch else "one window at a time"
+    packs = shares and scorer.engine.prefiller.longest_packed > 0
+    return Outcome(scorer.engine.head.name, detail, max(error, sharing_error), shares, packs)
 
 
 def _with_shared_prefixes(scorer, model):
@@ -71,7 +71,7 @@ def _with_shared_prefixes(scorer, model):
     A model that reads packed rows does so without a cache, then after a cached header, and then forks alone.
     """
     found = [_sharing_error(scorer, model)]
-    if scorer.model.prefiller.longest_packed:
+    if scorer.engine.prefiller.longest_packed:
         scorer.run.budget.tokens = 150
         found.append(_sharing_error(scorer, model))
         with mock.patch("ppl.model.prefill.longest_packed", return_value=0):
@@ -80,12 +80,12 @@ def _with_shared_prefixes(scorer, model):
 
 
 # With cheap passes, sharing pays even where a tiny model's cache is large beside its activations.
-@mock.patch("ppl.scoring.batching.CPU_PASS_TOKENS", 16)
+@mock.patch("ppl.model.batches.CPU_PASS_TOKENS", 16)
 def _sharing_error(scorer, model):
     texts = reference.branching()
     with (
         warnings.catch_warnings(record=True, action="always") as said,
-        reference.body_inputs(scorer.model.module) as shapes,
+        reference.body_inputs(scorer.engine.module) as shapes,
     ):
         nll = reference.our_nll(scorer, texts)
     differs = any("logits differ" in str(warning.message) for warning in said)

@@ -66,7 +66,7 @@ def test_documents_of_unequal_length_share_one_batch():
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_probe_reads_what_the_config_says_in_any_dtype(model_type, settings, scale, softcap, dtype):
-    head = ppl.Scorer(build(model_type, **settings).to(dtype)).model.path.head
+    head = ppl.Scorer(build(model_type, **settings).to(dtype)).engine.head.weights
     assert (head.scale, head.softcap) == (pytest.approx(scale, rel=1e-6), softcap)
 
 
@@ -79,8 +79,8 @@ def test_the_test_models_reach_their_softcap():
 def test_16_bits_raise_no_false_alarm(model_type, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
-        model = ppl.Scorer(build(model_type).to(dtype)).model
-    assert (model.path.name, model.can_batch, model.rounded_logits) == ("fused", True, None)
+        model = ppl.Scorer(build(model_type).to(dtype)).engine
+    assert (model.head.name, model.can_batch, model.head.rounded_logits) == ("fused", True, None)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_16_bits_raise_no_false_alarm(model_type, dtype):
 )
 def test_the_context_comes_from_the_config(model_type, context):
     scorer = ppl.Scorer(build(model_type))
-    assert scorer.model.context == context
+    assert scorer.engine.info.context == context
     assert f"window={context or 2048} " in scorer.score(reference.documents((300,))).signature
 
 

@@ -63,7 +63,7 @@ def test_a_tail_takes_the_fastest_path_that_is_right(name):
 @pytest.mark.parametrize("name", TAILS)
 def test_16_bits_hide_no_tail(name):
     path, tail = TAILS[name]
-    assert ppl.Scorer(with_tail(tail, torch.bfloat16)).model.path.name == path
+    assert ppl.Scorer(with_tail(tail, torch.bfloat16)).engine.head.name == path
 
 
 @settings(max_examples=12)
@@ -80,7 +80,7 @@ def test_any_scale_softcap_and_slice_is_fused(scale, cap, width, lengths):
 
     model = with_tail(tail)
     scorer = ppl.Scorer(model)
-    assert scorer.model.path.name == "fused"
+    assert scorer.engine.head.name == "fused"
     assert reference.largest_error(scorer, model, reference.documents(lengths)) < 1e-4 * max(1, scale)
 
 
@@ -154,21 +154,21 @@ def test_logits_that_stay_rounded_are_warned_of_and_signed():
 def test_a_scale_is_not_read_through_a_cast_that_rounds_it():
     with pytest.warns(ppl.PplWarning, match="bfloat16 logits"):
         scorer = ppl.Scorer(with_tail(lambda z, *_: (z * 0.3).bfloat16().float(), torch.bfloat16))
-    assert scorer.model.path.name == "replay"
+    assert scorer.engine.head.name == "replay"
 
 
 def test_a_faint_change_to_a_linear_heads_forward_is_not_fused():
     model = architectures.build("llama").bfloat16()
     head = model.lm_head
     head.forward = lambda hidden: nn.functional.linear(hidden, head.weight) * 1.01
-    assert ppl.Scorer(model).model.path.name == "replay"
+    assert ppl.Scorer(model).engine.head.name == "replay"
 
 
 def test_a_tied_head_is_fused():
     model = tiny.model()
     assert model.lm_head.weight is model.get_input_embeddings().weight
     scorer = ppl.Scorer(model)
-    assert scorer.model.path.name == "fused"
+    assert scorer.engine.head.name == "fused"
     assert reference.largest_error(scorer, model) < 1e-4
 
 
@@ -200,7 +200,7 @@ def test_a_noisy_body_does_not_cost_the_fused_path():
     model.model.norm.register_forward_hook(
         lambda _, __, hidden: hidden + 1e-3 * torch.randn(hidden.shape, generator=generator)
     )
-    assert ppl.Scorer(model).model.path.name == "fused"
+    assert ppl.Scorer(model).engine.head.name == "fused"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,7 +10,6 @@ import ppl
 from ppl.api.loading import load
 from ppl.core.options import Options
 from ppl.model import float32, heads
-from ppl.model.identity import identity
 from ppl.scoring.run import Run
 from tests.model import architectures, reference
 from tests.model.state import snapshot
@@ -53,7 +52,7 @@ def test_an_adapter_counts_and_is_left_as_it_was(name):
     scorer = ppl.Scorer(model)
     ours = reference.our_nll(scorer, reference.documents())
     assert snapshot(model) == before
-    assert scorer.model.path.name == ADAPTERS[name][0]
+    assert scorer.engine.head.name == ADAPTERS[name][0]
     assert ours == pytest.approx(reference.own_nll(model.eval(), reference.documents()), abs=1e-4)
     assert reference.largest_error(scorer, architectures.build("llama")) > 0.01
 
@@ -70,7 +69,7 @@ def test_an_adapter_can_be_left_out(name):
 
 
 def test_virtual_tokens_take_up_context():
-    assert ppl.Scorer(adapted("prompt tuning")).model.context == 128 - 5
+    assert ppl.Scorer(adapted("prompt tuning")).engine.info.context == 128 - 5
 
 
 def test_a_16_bit_head_with_a_lora_gives_unrounded_logits():
@@ -85,12 +84,12 @@ def test_a_16_bit_head_with_a_lora_gives_unrounded_logits():
 def test_a_saved_run_tells_adapters_of_the_same_config_apart():
     model = adapted("LoRA in the body")
     model.add_adapter("second", copy.deepcopy(model.active_peft_config))
-    causal = ppl.Scorer(model).model
-    first = identity(causal)
+    causal = ppl.Scorer(model).engine
+    first = causal.fingerprint()
     model.set_adapter("second")
-    assert identity(causal) != first
+    assert causal.fingerprint() != first
     model.set_adapter("default")
-    assert identity(causal) == first
+    assert causal.fingerprint() == first
 
 
 @pytest.mark.parametrize(
@@ -108,9 +107,9 @@ def test_a_model_offloaded_to_disk_matches_the_same_in_memory(device_map, path, 
     assert model.lm_head.weight.is_meta == (path == "replay")
     before = snapshot(model)
     scorer = ppl.Scorer(model)
-    assert scorer.model.path.name == path
+    assert scorer.engine.head.name == path
     assert reference.largest_error(scorer, whole) < 1e-4
-    assert identity(scorer.model)["weights"] == identity(ppl.Scorer(whole).model)["weights"]
+    assert scorer.engine.fingerprint()["weights"] == ppl.Scorer(whole).engine.fingerprint()["weights"]
     assert snapshot(model) == before
 
 
@@ -140,10 +139,10 @@ def quantized(dtype, heads_too=True):
 def test_a_quantized_model_matches_its_own_logits(heads_too, path):
     model = quantized(torch.float32, heads_too)
     scorer, whole = ppl.Scorer(model), architectures.build("llama")
-    assert scorer.model.path.name == path
+    assert scorer.engine.head.name == path
     assert reference.largest_error(scorer, model) < 1e-4
     assert reference.largest_error(scorer, whole) > 0.01
-    assert identity(scorer.model)["weights"] != identity(ppl.Scorer(whole).model)["weights"]
+    assert scorer.engine.fingerprint()["weights"] != ppl.Scorer(whole).engine.fingerprint()["weights"]
 
 
 def test_a_quantized_16_bit_head_gives_unrounded_logits():

@@ -79,7 +79,7 @@ def test_the_callers_autocast_is_ignored():
     with torch.autocast("cpu", torch.bfloat16):
         scorer = ppl.Scorer(model)
         ours = reference.our_nll(scorer, reference.documents())
-    assert scorer.model.path.name == "fused"
+    assert scorer.engine.head.name == "fused"
     assert ours == pytest.approx(reference.own_nll(model, reference.documents()), abs=1e-4)
 
 
@@ -132,7 +132,7 @@ def test_a_compiled_model_is_fused_and_not_compiled_again(how):
     traced = len(graphs)
     scorer = ppl.Scorer(model)
     assert reference.largest_error(scorer, tiny.model()) < 1e-4
-    assert (scorer.model.path.name, len(graphs)) == ("fused", traced)
+    assert (scorer.engine.head.name, len(graphs)) == ("fused", traced)
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     assert len(graphs) == traced + 1 > 1
 
@@ -144,7 +144,7 @@ def test_a_model_in_ddp_is_scored_without_its_peers(tmp_path):
         wrapped.register_forward_pre_hook(lambda *_: pytest.fail("DDP's forward would wait for other ranks"))
         scorer = ppl.Scorer(torch.compile(wrapped, backend="eager"))
         assert reference.largest_error(scorer, tiny.model()) < 1e-4
-        assert (scorer.model.path.name, wrapped.module.training) == ("fused", True)
+        assert (scorer.engine.head.name, wrapped.module.training) == ("fused", True)
     finally:
         distributed.destroy_process_group()
 

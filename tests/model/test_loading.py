@@ -73,7 +73,7 @@ def test_a_config_that_asks_for_tuples_is_scored(folder):
 
 def test_a_device_map_can_leave_the_head_on_disk(folder):
     scorer = ppl.Scorer(folder, device_map={"model": "cpu", "lm_head": "disk"}, dtype="float32")
-    assert scorer.model.module.lm_head.weight.is_meta
+    assert scorer.engine.module.lm_head.weight.is_meta
     assert reference.largest_error(scorer, architectures.build("llama")) < 1e-4
 
 

@@ -37,8 +37,8 @@ def softcapped():
 @torch.no_grad()
 def test_the_mass_is_that_of_the_models_own_logits(make, backend):
     model = make().to("cuda" if torch.cuda.is_available() else "cpu")
-    checked = ppl.Scorer(model, backend=backend.replace("logits", "torch")).model
-    path, states = checked.path, checked.states
+    checked = ppl.Scorer(model, backend=backend.replace("logits", "torch")).engine
+    path, states = checked.head, checked.forward.head_inputs
     assert path.name == "fused"
     if backend == "logits":
         path, states = LogitsHead(path.width, "torch"), checked.forward.logits

@@ -19,7 +19,7 @@ KINDS = ["gpt2", "llama", "gemma2", "cohere", "phi", "mixtral"]
 def test_float32_matches_the_models_own_logits(model_type):
     model = architectures.build(model_type).cuda()
     scorer = ppl.Scorer(model)
-    assert (scorer.model.path.name, scorer.model.backend) == ("fused", "triton")
+    assert (scorer.engine.head.name, scorer.engine.backend) == ("fused", "triton")
     assert reference.largest_error(scorer, model) < 5e-4
 
 
@@ -30,7 +30,7 @@ def test_16_bits_raise_no_false_alarm(model_type, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ppl.PplWarning)
         scorer = ppl.Scorer(model)
-    assert (scorer.model.path.name, scorer.model.can_batch) == ("fused", True)
+    assert (scorer.engine.head.name, scorer.engine.can_batch) == ("fused", True)
     expected = reference.own_nll(model, reference.documents()).mean()
     assert scorer.score(reference.documents()).mean_nll == pytest.approx(expected, rel=5e-3)
 
@@ -40,10 +40,10 @@ def test_tf32_raises_no_false_alarm():
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        model = ppl.Scorer(architectures.build("llama").cuda()).model
+        model = ppl.Scorer(architectures.build("llama").cuda()).engine
     finally:
         matmul.fp32_precision = before
-    assert (model.path.name, model.can_batch) == ("fused", True)
+    assert (model.head.name, model.can_batch) == ("fused", True)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_tf32_raises_no_false_alarm():
 def test_the_slower_paths_match_too(path, tail):
     model = with_tail(tail).cuda()
     scorer = ppl.Scorer(model)
-    assert scorer.model.path.name == path
+    assert scorer.engine.head.name == path
     assert reference.largest_error(scorer, model) < 5e-4
 
 
@@ -79,7 +79,7 @@ def test_a_scorer_follows_its_model_to_the_gpu():
 def test_a_folder_loads_onto_the_gpu_in_its_own_dtype(tmp_path):
     pytest.importorskip("accelerate")
     tiny.model().bfloat16().save_pretrained(tmp_path)
-    model = ppl.Scorer(tmp_path).model
+    model = ppl.Scorer(tmp_path).engine
     assert (model.device.type, model.dtype) == ("cuda", "bfloat16")
 
 

@@ -50,7 +50,7 @@ def test_rounding_that_depends_on_the_place_in_a_batch_is_no_leak():
     model.transformer.ln_f.register_forward_hook(
         lambda _, __, hidden: hidden * (1 + 1e-3 * (torch.arange(len(hidden)) >= 2)[:, None, None])
     )
-    assert ppl.Scorer(model).model.path.name == "fused"
+    assert ppl.Scorer(model).engine.head.name == "fused"
 
 
 def test_a_model_without_weights_is_refused():

@@ -37,7 +37,7 @@ def fault_after_sharing(model):
     scorer = ppl.Scorer(model, bos="never")
     with warnings.catch_warnings(action="ignore"), reference.body_inputs(model) as shapes:
         scorer.score(TASK)
-    fault = scorer.model.prefiller.fault
+    fault = scorer.engine.prefiller.fault
     assert fault or sum(rows * width for rows, width in shapes) < sum(map(len, TASK)) / 2
     return fault
 

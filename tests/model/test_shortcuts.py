@@ -87,13 +87,15 @@ def test_every_form_of_call_gives_pytorchs_answer(name):
 def test_a_body_goes_through_onednn_and_matches_its_own_logits(model_type):
     model = architectures.build(model_type)
     scorer = ppl.Scorer(model)
-    _, calls = with_onednn_calls(lambda: scorer.model.states(torch.tensor(reference.documents((8,)))))
+    _, calls = with_onednn_calls(
+        lambda: scorer.engine.forward.head_inputs(torch.tensor(reference.documents((8,))))
+    )
     assert calls >= 2 * model.config.num_hidden_layers
     assert reference.largest_error(scorer, model) < 1e-4
 
 
 def test_pytorchs_switch_turns_it_off(monkeypatch):
-    model = ppl.Scorer(architectures.build("llama")).model
+    model = ppl.Scorer(architectures.build("llama")).engine
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert with_onednn_calls(lambda: model.states(torch.tensor(reference.documents((8,)))))[1] == 0
 
@@ -110,7 +112,7 @@ def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
 
 def test_a_layer_stays_with_pytorch_where_onednn_is_no_faster(monkeypatch):
     monkeypatch.setattr(autotuning.Autotuner, "rival_wins", lambda _: False)
-    model = ppl.Scorer(architectures.build("gpt2")).model
+    model = ppl.Scorer(architectures.build("gpt2")).engine
     assert with_onednn_calls(lambda: model.states(torch.tensor(reference.documents((8,)))))[1] == 0
 
 
@@ -131,7 +133,7 @@ def test_gpt2_gets_its_gelu_back_even_after_an_error_and_keeps_one_that_its_owne
     scorer = ppl.Scorer(model)
     assert reference.largest_error(scorer, model) < 1e-4
     with model.transformer.ln_f.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        scorer.model.states(torch.tensor(reference.documents((8,))))
+        scorer.engine.forward.head_inputs(torch.tensor(reference.documents((8,))))
     assert (vars(own)["forward"], vars(other).get("forward")) == (torch.relu, None)
 
 
@@ -160,7 +162,7 @@ def test_a_sliding_window_scores_few_pairs_and_matches_its_own_logits():
     model, texts = architectures.build("mistral", sliding_window=6), reference.documents((41,))
     scorer = ppl.Scorer(model)
     with profile(record_shapes=True) as profiler:
-        scorer.model.states(torch.tensor(texts))
+        scorer.engine.forward.head_inputs(torch.tensor(texts))
     calls = [it.input_shapes for it in profiler.events() if it.name == "aten::scaled_dot_product_attention"]
     # A block of 4 queries, and the 5 keys before its first.
     assert max(key[-2] for _, key, *_ in calls) == 9

@@ -3,17 +3,19 @@
 import pickle
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 import ppl
-from ppl.api.flow import flow, started, to_end
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
+from ppl.pipeline import evaluate, start_jobs
 from ppl.report.gathering import RunNotes
 from ppl.report.page import Page
-from ppl.scoring.token_table import TokenTable
+from ppl.scoring.token_table import STATISTICS, TokenTable
 from tests import tiny
 from tests.model.reference import Recorder
 
@@ -73,9 +75,9 @@ def test_the_pages_memory_does_not_grow_with_the_corpus(models):
     for number in range(30):
         chunk = Chunk(number, [Document(number, "text", b"word" * count)], 4 * count * number, 4 * count, "")
         columns = {"window": at // 500, "document": at * 0 + number, "position": at, "offset": 4 * at}
-        columns |= {"bytes": at * 0 + 4, "context": at % 500 + 1, "token": at % 7}
+        columns |= {"bytes": at * 0 + 4, "context": at % 500 + 1, "token": at % 7, "window_offset": 0 * at}
         each = at.repeat(models).reshape(count, models)
-        notes.add(
+        notes.update(
             chunk,
             TokenTable(columns | {"nll": random.exponential(3, each.shape), "rank": each, "argmax": each}),
         )
@@ -83,18 +85,21 @@ def test_the_pages_memory_does_not_grow_with_the_corpus(models):
     assert max(sizes) < min(1.1 * sizes[0], 300_000)
 
 
-def replayed(recorded, sums, collector, processes, random):
-    """The windows are dealt at random to processes, whose collectors are then pickled and merged."""
-    first, *others = collectors = [pickle.loads(pickle.dumps(collector)) for _ in range(processes)]
-    for at in random.permutation(len(recorded)):
-        figures = recorded[at].scores
-        owners = random.integers(processes, size=figures["window"].max() + 1)[figures["window"]]
-        for owner in np.unique(owners):
-            collectors[owner].add(replace(recorded[at], scores=figures.take(owners == owner)))
-    for each in collectors:
-        each.add_documents(sums)
-    for other in others:
-        first.merge(pickle.loads(pickle.dumps(other)))
+def replayed(recorders, documents, notes, processes, random):
+    """The windows are dealt at random to processes, whose notes are then pickled and merged."""
+    first, *others = by_process = [pickle.loads(pickle.dumps(notes)) for _ in range(processes)]
+    for run, recorder in enumerate(recorders):
+        for at in random.permutation(len(recorder.updates)):
+            chunk, tokens = recorder.updates[at]
+            owners = random.integers(processes, size=tokens["window"].max() + 1)[tokens["window"]]
+            for owner in np.unique(owners):
+                for accumulator in by_process[owner].accumulators(run):
+                    accumulator.update(chunk, tokens.take(owners == owner))
+    for each in by_process:
+        each.add_documents(documents)
+    for other, run in product(others, range(len(recorders))):
+        for ours, theirs in zip(first.accumulators(run), other.accumulators(run), strict=True):
+            ours.merge(pickle.loads(pickle.dumps(theirs)))
     return first
 
 
@@ -103,21 +108,29 @@ def replayed(recorded, sums, collector, processes, random):
 def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypatch, kind, words):
     monkeypatch.setattr("ppl.report.gathering.SAMPLED_PASSAGES", 20)
     base, other = (
-        replace(ppl.Scorer(model, tokenizer, bos="window", stride=64).run, statistics=True)
+        ppl.Scorer(model, tokenizer, bos="window", stride=64).run
         for model, tokenizer in ((tiny.model(0), tiny.tokenizer()), (tiny.model(1), tiny.tokenizer(280)))
     )
-    pair = replace(base, loaded=[*base.loaded, *other.loaded])
+    pair = replace(base, models=[*base.models, *other.models])
     runs = {"alone": [base], "pair": [pair], "two tokenizers": [base, other]}[kind]
-    path, random, recorder = tmp_path / "page.html", np.random.default_rng(0), Recorder()
+    path, random, recorders = (
+        tmp_path / "page.html",
+        np.random.default_rng(0),
+        [Recorder(STATISTICS) for _ in runs],
+    )
     corpus = base.corpus([tiny.prose(100, 1), tiny.prose(40, 2), tiny.prose(words)])
-    with started(corpus, runs) as job:
-        steps = flow(job, [recorder], by_document=True)
-        sums, results = next(steps), to_end(steps).results()
+    with start_jobs(corpus, runs) as jobs:
+        streams = (
+            evaluate(job, [it], DocumentBuffer(len(job.run.models)))
+            for job, it in zip(jobs, recorders, strict=True)
+        )
+        (documents,) = map(DocumentTable.side_by_side, zip(*streams, strict=True))
+    results = [job.totals.result(model) for job in jobs for model in range(len(job.run.models))]
 
     pages = []
     for processes in (1, 3):
         page = Page(path, runs)
-        page.collector = replayed(recorder.scored, sums, page.collector, processes, random)
+        page.notes = replayed(recorders, documents, page.notes, processes, random)
         page.write(
             results[0]
             if kind == "alone"

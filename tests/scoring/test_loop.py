@@ -19,7 +19,7 @@ PROBE = (1, 10)
 
 def watching_inputs(scorer, watch):
     """A live model is probed before each run, on one row of ten tokens, which is not what these tests watch."""
-    embedding = scorer.model.module.get_input_embeddings()
+    embedding = scorer.engine.module.get_input_embeddings()
     embedding.register_forward_pre_hook(
         lambda _, inputs: None if inputs[0].shape == PROBE else watch(inputs[0])
     )
@@ -77,7 +77,7 @@ def test_a_job_gives_the_garbage_collector_its_settings_back():
 
 def test_the_head_never_computes_more_than_one_row_of_logits():
     scorer, rows = ppl.Scorer(tiny.model()), []
-    scorer.model.module.register_forward_hook(lambda _, __, output: rows.append(output.logits.shape[:2]))
+    scorer.engine.module.register_forward_hook(lambda _, __, output: rows.append(output.logits.shape[:2]))
     assert scorer.score(DOCUMENTS).path == "fused"
     assert set(rows) - {PROBE} == {(1, 1)}
 

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppl.scoring.packing import cut_into_rows, pack
+from ppl.model.batches import pack
+from ppl.scoring.packing import cut_into_rows
 from ppl.scoring.prefixes import SortedInputs
 
 WINDOWS = st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=6), min_size=1, max_size=12)

@@ -35,7 +35,7 @@ def score_under(batches, scorer, *texts, **outputs):
         return scorer.score(*texts, **outputs).to_dict()
 
 
-def team(size, work, folder, killed=()):
+def in_processes(size, work, folder, killed=()):
     """What each process that was not killed made of its work."""
     port = processes.free_port()
     with ExitStack() as stack:
@@ -54,7 +54,7 @@ def the_corpus(rank, out, batches):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_any_number_of_processes_gives_the_same_rows_and_nothing_counts_twice(tmp_path, size):
-    results = team(size, the_corpus, tmp_path)
+    results = in_processes(size, the_corpus, tmp_path)
     for result in results:
         assert_whole(tmp_path / "run", result)
     shares = [result["scored here"] for result in results]
@@ -67,7 +67,7 @@ def one_document(rank, out, batches):
 
 def test_one_document_spreads(tmp_path):
     nll, tokens = tiny.plain_sliding(tiny.model(), tiny.tokenizer()(LONG).input_ids, 64, 32)
-    for result in team(2, one_document, tmp_path):
+    for result in in_processes(2, one_document, tmp_path):
         assert (result["nll"], result["tokens"]) == (pytest.approx(nll, rel=1e-6), tokens)
         assert result["scored here"] == pytest.approx(tokens / 2, abs=64)
 
@@ -78,7 +78,7 @@ def even_chunks(rank, out, batches):
 
 def test_units_of_one_size_give_the_figures_of_one_process(tmp_path):
     alone = ppl.perplexity(tiny.model(), EVEN)
-    results = team(2, even_chunks, tmp_path)
+    results = in_processes(2, even_chunks, tmp_path)
     assert sum(result["scored here"] for result in results) == 2 * len(EVEN)
     for result in results:
         assert [result["nll"], *result["interval"]] == pytest.approx([alone.nll, *alone.interval], rel=1e-6)
@@ -90,7 +90,7 @@ def by_document(rank, out, batches):
 
 
 def test_every_process_gets_every_document_in_order(tmp_path):
-    for result in team(2, by_document, tmp_path):
+    for result in in_processes(2, by_document, tmp_path):
         assert result["rows"] == [[pytest.approx(nll, rel=1e-5), tokens] for nll, tokens in expected()]
 
 
@@ -101,16 +101,16 @@ def dying(victim, rank, out, batches):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_when_one_dies_the_others_stop_and_fewer_can_resume(tmp_path, victim):
-    for survivor in team(3, partial(dying, victim), tmp_path, killed=[victim]):
+    for survivor in in_processes(3, partial(dying, victim), tmp_path, killed=[victim]):
         assert "Another process of this run has stopped" in survivor["error"]
-    results = team(2, the_corpus, tmp_path)
+    results = in_processes(2, the_corpus, tmp_path)
     assert_whole(tmp_path / "run", results[0])
     assert sum(result["scored here"] for result in results) < results[0]["tokens"]
 
 
 def test_more_processes_can_resume_the_run_of_one(tmp_path):
     before = interrupted(partial(scorer(batch_tokens=500).score, TEXTS, out=tmp_path / "run"), 14)
-    results = team(3, the_corpus, tmp_path)
+    results = in_processes(3, the_corpus, tmp_path)
     assert_whole(tmp_path / "run", results[0])
     assert before + sum(result["scored here"] for result in results) == results[0]["tokens"]
 
@@ -120,7 +120,7 @@ def a_shard_each(rank, out, batches):
 
 
 def test_processes_with_different_texts_are_refused(tmp_path):
-    assert all("different texts" in result["error"] for result in team(2, a_shard_each, tmp_path))
+    assert all("different texts" in result["error"] for result in in_processes(2, a_shard_each, tmp_path))
 
 
 def a_model_each(rank, out, batches):
@@ -128,7 +128,7 @@ def a_model_each(rank, out, batches):
 
 
 def test_processes_with_different_models_cannot_share_a_folder(tmp_path):
-    first, second = team(2, a_model_each, tmp_path)
+    first, second = in_processes(2, a_model_each, tmp_path)
     assert "has stopped" in first["error"]
     assert "its weights differ" in second["error"]
 
@@ -139,7 +139,7 @@ def unasked(rank, out, batches):
 
 
 def test_work_is_shared_only_when_asked(tmp_path):
-    results = team(2, unasked, tmp_path)
+    results = in_processes(2, unasked, tmp_path)
     assert [result["tokens"] for result in results] == [tokens for _, tokens in expected()[1:3]]
 
 
@@ -156,7 +156,7 @@ def a_comparison(rank, out, batches):
 
 def test_a_shared_comparison_gives_the_figures_of_one_process(tmp_path):
     alone = a_comparison(0, None, None)
-    for result in team(2, a_comparison, tmp_path):
+    for result in in_processes(2, a_comparison, tmp_path):
         for name in ("ratio", "ratio_interval", "kl", "top1_agreement"):
             assert result[name] == pytest.approx(alone[name], rel=1e-5)
         assert [gap["index"] for gap in result["top_documents"]] == [
@@ -174,5 +174,5 @@ def test_processes_that_share_units_and_windows_give_the_breakdowns_of_one(tmp_p
     rows = [{"text": text, "kind": number % 3} for number, text in enumerate([*TEXTS, LONG])]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     alone = scorer().score(ppl.read(tmp_path / "rows.jsonl", group_by="kind"), by_position=True)
-    for found in team(2, broken_down, tmp_path):
+    for found in in_processes(2, broken_down, tmp_path):
         assert_same(ppl.Result.from_dict(found), alone)

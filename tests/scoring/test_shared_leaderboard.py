@@ -7,7 +7,7 @@ import pytest
 import ppl
 from tests import tiny
 from tests.analysis.reference import TEXTS, blunt, plain
-from tests.scoring.test_processes import team
+from tests.scoring.test_processes import in_processes
 
 
 def ranking(rank, out, batches):
@@ -19,7 +19,7 @@ def ranking(rank, out, batches):
 
 def test_processes_share_each_model_and_leave_out_one_that_any_of_them_cannot_load(tmp_path):
     expected = plain(tiny.model(), blunt(), tiny.tokenizer()(TEXTS).input_ids)
-    for board in team(2, ranking, tmp_path):
+    for board in in_processes(2, ranking, tmp_path):
         failed, scored = board["comparisons"]
         assert (failed, scored["kl"]) == (None, pytest.approx(float(expected.kl.mean()), rel=1e-5))
         assert board["scored here"] == pytest.approx(len(expected.kl), rel=0.1)

@@ -70,10 +70,11 @@ def test_a_run_that_is_resumed_or_made_afresh_ends_as_the_release_ended_it(store
 def as_format_2(folder, **settings):
     """As it was released, which was before any rule depended on an option's being left out."""
     manifest = json.loads((folder / "run.json").read_text())
-    for run in manifest["tracks"]:
-        del run["prompted_window"], run["finds_markup"], run["follows_template"]
+    for run in manifest["runs"]:
+        del run["prompted_window"], run["finds_markup"], run["follows_template"], run["digest"]
         run.update(settings)
-    (folder / "run.json").write_text(json.dumps(manifest))
+    kept = {name: manifest[name] for name in ("statistics", "input", "reference", "mark")}
+    (folder / "run.json").write_text(json.dumps(kept | {"tracks": manifest["runs"], "format": 2}))
 
 
 def as_format_1(folder):

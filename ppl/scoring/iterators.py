@@ -1,8 +1,10 @@
-"""Prepare work on a thread, one step ahead of the caller."""
+"""Ways to feed an iterator's items to others: one step ahead on a thread, or to several readers."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from itertools import islice
 from threading import Event
 from typing import TypeVar
 
@@ -51,3 +53,19 @@ def prefetch(
         # Python waits for this thread before it exits, and a huge document takes it minutes.
         abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def fan_out(items: Iterator[Item], count: int) -> list[Iterator[Item]]:
+    """Like `itertools.tee`, which keeps dozens of items after all readers have had them. These items are large."""
+    queues: list[deque[Item]] = [deque() for _ in range(count)]
+
+    def read(own: deque[Item]) -> Iterator[Item]:
+        while True:
+            for item in () if own else islice(items, 1):
+                for queue in queues:
+                    queue.append(item)
+            if not own:
+                return
+            yield own.popleft()
+
+    return [read(queue) for queue in queues]

@@ -1,5 +1,6 @@
-"""Run the models' bodies on planned passes, and pick out the hidden states that predict scored tokens."""
+"""The model runner, which makes a resident model's forward passes and picks out the wanted hidden states."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,36 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppl.model.causal import CausalModel
+from ppl.model.batches import Batch
+from ppl.model.prefill import Prefiller
 from ppl.model.transfers import to_device
-from ppl.scoring.batching import BatchBudget
-from ppl.scoring.packing import Packed, pack
-from ppl.scoring.scheduler import ForwardPass
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A planned pass with its token ids, which all the models of a run read."""
-
-    forward_pass: ForwardPass
-    # (windows, longest), from the windows' first tokens on.
-    inputs: np.ndarray
-    lengths: np.ndarray
-    packed: Packed | None = None
-
-    @classmethod
-    def of(cls, forward_pass: ForwardPass, inputs: np.ndarray, lengths: np.ndarray) -> "Batch":
-        if forward_pass.rows is None:
-            return cls(forward_pass, inputs, lengths)
-        packed = pack(inputs[:, forward_pass.start :], lengths - forward_pass.start, forward_pass.rows)
-        return cls(forward_pass, inputs, lengths, packed)
-
-    def locate(self, window: np.ndarray, position: np.ndarray) -> np.ndarray:
-        """The row and the place in it, (2, tokens), of these positions in these of its windows."""
-        depth = position - self.forward_pass.start
-        if self.packed is None or self.forward_pass.rows is None:
-            return np.stack([window, depth])
-        return np.stack([self.forward_pass.rows[window], self.packed.places[window, depth]])
 
 
 @dataclass(frozen=True)
@@ -49,46 +23,46 @@ class _Read:
 
 
 class ModelRunner:
-    """One model's way through a job. It keeps the prefixes from which the next pass may go on."""
+    """Runs one model's forward passes, and keeps the KV caches of shared prefixes."""
 
-    def __init__(self, model: CausalModel, budget: BatchBudget) -> None:
-        self._model, self._budget = model, budget
+    def __init__(
+        self, read_whole: Callable[[Tensor], Tensor], prefiller: Prefiller, device: torch.device
+    ) -> None:
+        self._read_whole, self._prefiller, self._device = read_whole, prefiller, device
         self._levels: list[_Read] = []
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._levels.clear()
 
     @property
-    def header(self) -> np.ndarray | None:
+    def cached_prefix(self) -> np.ndarray | None:
         """The ids of the one prefix from which the latest passes went on, if there was one."""
         has_one = self._levels and len(self._levels[0].batch.inputs) == 1
         return self._levels[0].batch.inputs[0] if has_one else None
 
-    def read_prefixes(self, batch: Batch) -> None:
-        del self._levels[batch.forward_pass.level :]
-        self._levels.append(self._continued(batch))
-
-    def scored_rows(self, batch: Batch, window: np.ndarray, position: np.ndarray) -> Tensor:
-        """Read windows to their ends. Only the states at these places go on to the head."""
+    def run(self, batch: Batch) -> Tensor:
+        """The hidden states of the batch's scored tokens. A batch of prefixes has none, and leaves its cache."""
         forward_pass = batch.forward_pass
         del self._levels[forward_pass.level :]
+        if forward_pass.is_prefix:
+            self._levels.append(self._continued(batch))
+            return torch.empty(0)
         if not forward_pass.level and batch.packed is None:
-            return _picked(_Read(batch, self._whole(batch.inputs)), window, position)
-        own = (
-            self._continued(batch) if forward_pass.stop > forward_pass.start else _Read(batch, torch.empty(0))
-        )
+            return _picked(_Read(batch, self._whole(batch)), batch.rows, batch.positions)
+        is_empty = forward_pass.stop == forward_pass.start
+        own = _Read(batch, torch.empty(0)) if is_empty else self._continued(batch)
         self._check_a_branch(own)
-        return self._gathered(own, window, position)
+        return self._gathered(own, batch.rows, batch.positions)
 
-    def _whole(self, inputs: np.ndarray) -> Tensor:
-        model, ids = self._model, to_device(inputs, self._model.device)
-        if self._budget.prefill_tokens < ids.shape[1] <= model.prefiller.longest:
-            return model.prefiller.chunked_prefill(ids, self._budget.prefill_tokens)
-        return model.states(ids)
+    def _whole(self, batch: Batch) -> Tensor:
+        ids = to_device(batch.inputs, self._device)
+        if batch.prefill_tokens < ids.shape[1] <= self._prefiller.longest:
+            return self._prefiller.chunked_prefill(ids, batch.prefill_tokens)
+        return self._read_whole(ids)
 
     def _continued(self, batch: Batch) -> _Read:
-        forward_pass, packed, device = batch.forward_pass, batch.packed, self._model.device
-        prefiller, cache = self._model.prefiller, self._levels[-1].cache if forward_pass.level else None
+        forward_pass, packed, device = batch.forward_pass, batch.packed, self._device
+        prefiller, cache = self._prefiller, self._levels[-1].cache if forward_pass.level else None
         if packed is None or forward_pass.rows is None:
             ids, parents = (
                 to_device(it, device) for it in (batch.inputs[:, forward_pass.start :], forward_pass.parents)
@@ -121,7 +95,7 @@ class ModelRunner:
             firsts = (batch.packed.places == np.arange(batch.packed.places.shape[1])).cumprod(1).sum(1)
         window = int((batch.lengths * (firsts < batch.lengths)).argmax())
         if firsts[window] < batch.lengths[window]:
-            self._model.prefiller.check_branch(
+            self._prefiller.check_branch(
                 batch.inputs[window, : batch.lengths[window]],
                 batch.forward_pass.start,
                 int(firsts[window]),

@@ -10,8 +10,6 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from ppl.model.stored import Model, StoredModel
-
 # These settings say where a model came from or how it is run, and not what it computes.
 _INCIDENTAL = {
     "architectures",
@@ -28,18 +26,16 @@ _QUANTIZING = re.compile(r"quant|qtype|qconfig|qscheme|torchao|bitsandbytes", re
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
-def identity(model: Model, with_weights: bool = True) -> dict[str, Any]:
-    if isinstance(model, StoredModel):
-        return model.identity
+def fingerprint(model: nn.Module, dtype: str, without_adapter: bool) -> dict[str, Any]:
     return {
-        "weights": _weights_digest(model.module) if with_weights else None,
-        "dtype": model.dtype,
-        "without adapter": model.without_adapter,
-        "config": _settings(getattr(model.module, "config", None)),
-        "adapter": _settings(getattr(model.module, "active_peft_config", None)),
-        "adapters in use": _adapters_in_use(model.module),
-        "adapter scales": _adapter_scales(model.module),
-        "quantization": _quantization(model.module),
+        "weights": _weights_digest(model),
+        "dtype": dtype,
+        "without adapter": without_adapter,
+        "config": _settings(getattr(model, "config", None)),
+        "adapter": _settings(getattr(model, "active_peft_config", None)),
+        "adapters in use": _adapters_in_use(model),
+        "adapter scales": _adapter_scales(model),
+        "quantization": _quantization(model),
     }
 
 

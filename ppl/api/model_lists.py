@@ -1,0 +1,85 @@
+"""The models of a leaderboard, from a list of names, patterns and live models."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ppl.api.specs import ModelSpec
+from ppl.checkpoints.gguf_file import parts_of
+from ppl.checkpoints.locating import Checkpoint, is_name
+from ppl.core.options import Options
+from ppl.core.paths import user_path
+from ppl.errors import PplError
+
+
+def model_specs(models: Any, options: Options, out: str | os.PathLike[str] | None) -> list[ModelSpec]:
+    """The base and then the others, with patterns expanded. `options.revision` is the base's."""
+    shared = replace(options, revision=None)
+    if isinstance(models, Mapping):
+        specs = [replace(_spec(model, shared), label=str(label)) for label, model in models.items()]
+    else:
+        is_one = is_name(models) or not isinstance(models, Iterable)
+        specs = [_spec(model, shared) for model in _expanded([models] if is_one else list(models), out)]
+    if len(specs) < 2:
+        raise PplError("A leaderboard needs a base, and then at least one model to rank against it.")
+    if specs[0].options.revision is None:
+        specs[0] = replace(specs[0], options=options)
+    return list(_with_distinct_labels(specs))
+
+
+def _expanded(models: list[Any], out: str | os.PathLike[str] | None) -> Iterator[Any]:
+    """A pattern leaves out the models that are named besides, so that `base.gguf *.gguf` has its base once."""
+    taken = {user_path(each).resolve() for each in (*models, out) if each is not None and is_name(each)}
+    for model in models:
+        if not (is_name(model) and glob.has_magic(name := str(model)) and not _exists(name)):
+            yield model
+            continue
+        matches = {parts_of(match)[0] for match in glob.glob(os.path.expanduser(name))}  # noqa: PTH111, PTH207
+        if not matches:
+            raise PplError(
+                f'No file or folder matches "{name}". Check the pattern, and where you run it from.'
+            )
+        for match in sorted(matches, key=_natural):
+            if (path := Path(match).resolve()) not in taken:
+                taken.add(path)
+                yield match
+
+
+def _natural(name: str) -> list[Any]:
+    """So that checkpoint-500 comes before checkpoint-1000."""
+    return [(int(part), part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
+
+
+def _spec(model: Any, options: Options) -> ModelSpec:
+    if not is_name(model):
+        return ModelSpec(
+            model, None, options, label=getattr(model, "name_or_path", "") or type(model).__name__
+        )
+    label = str(model)
+    name, _, revision = label.partition("@")
+    # Only a repository has revisions. A folder would ignore one, and its row would claim it.
+    is_on_hub = name and revision and not _exists(label) and not Checkpoint(name).is_path
+    return ModelSpec(
+        name if is_on_hub else label,
+        None,
+        replace(options, revision=revision if is_on_hub else None),
+        label=label,
+    )
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
+
+
+def _with_distinct_labels(specs: list[ModelSpec]) -> Iterator[ModelSpec]:
+    """Live models often share a name."""
+    seen = Counter[str | None]()
+    for spec in specs:
+        seen[spec.label] += 1
+        is_repeat = seen[spec.label] > 1 and not is_name(spec.model)
+        yield replace(spec, label=f"{spec.label} ({seen[spec.label]})") if is_repeat else spec

@@ -1,0 +1,128 @@
+"""The path from documents to scores. Every entry point goes through `evaluate`, so read that first."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from ppl.analysis.accumulators import Accumulator
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.analysis.totals import Totals
+from ppl.errors import PplError, option, record_warnings, recorded_warnings
+from ppl.inputs.corpus import Chunk, Corpus
+from ppl.report.progress import Progress
+from ppl.scoring.division import divide
+from ppl.scoring.iterators import fan_out, prefetch
+from ppl.scoring.loop import Scoring
+from ppl.scoring.processes import Processes, join_processes
+from ppl.scoring.run import Run
+from ppl.storage.store import RunStore
+
+# In collections of the middle generation. It comes to about a million documents.
+_FULL_COLLECTION_INTERVAL = 1000
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run over one corpus: what is scored, who takes part, and where the work goes."""
+
+    run: Run
+    chunks: Iterator[Chunk]
+    totals: Totals
+    processes: Processes
+    store: RunStore
+    progress: Progress
+
+
+def evaluate(
+    job: Job, accumulators: Sequence[Accumulator] = (), documents: DocumentBuffer | None = None
+) -> Iterator[DocumentTable]:
+    """Score the corpus into its totals and the accumulators. With `documents`, yield them as they are finished."""
+    run, processes, store = job.run, job.processes, job.store
+    accumulators = [job.totals, *accumulators, *([documents] if documents else [])]
+    needs = store.needs.union(*(accumulator.needs for accumulator in accumulators))
+    score = Scoring(run, needs, processes)
+    # A thread tokenizes one step ahead of the engines.
+    for step, tokenized in prefetch(partial(store.prepare, run, needs), divide(job.chunks, processes)):
+        for windows in tokenized:
+            job.totals.count(windows)
+            for tokens in store.resume(run, windows, score):
+                for accumulator in accumulators:
+                    accumulator.update(windows.chunk, tokens)
+                job.progress.update(windows, tokens, job.totals)
+                processes.check()
+        processes.advance()
+        if documents:
+            finished = documents.finish(step.chunks, processes)
+            store.save_metrics(run, step.chunks, finished.metrics)
+            yield finished
+    _merge_across_processes(job, accumulators)
+
+
+def evaluate_all(job: Job, accumulators: Sequence[Accumulator] = ()) -> None:
+    """`evaluate`, for a caller that takes no documents."""
+    for _ in evaluate(job, accumulators):
+        pass
+
+
+@contextmanager
+def start_jobs(
+    corpus: Corpus,
+    runs: Sequence[Run],
+    distributed: bool = False,
+    progress: bool = False,
+    store: RunStore | None = None,
+) -> Iterator[list[Job]]:
+    """A job for each run. They share one reading of the corpus, so they must be evaluated in step."""
+    engines, store = [engine for run in runs for engine in run.engines], store or RunStore()
+    with ExitStack() as stack:
+        for engine in engines:
+            stack.enter_context(engine.session(distributed))
+        idle_pass = next(filter(None, (engine.idle_pass for engine in engines)), None)
+        if idle_pass and len(engines) > 1:
+            raise PplError(
+                "A sharded model cannot be compared live. Score each model by itself, and compare the saved runs."
+            )
+        stack.enter_context(_rare_full_collections())
+        processes = stack.enter_context(join_processes(distributed, idle_pass))
+        is_shown = progress and processes.rank == 0
+        bar = stack.enter_context(Progress(is_shown, corpus.estimated_size, processes.world_size, len(runs)))
+        chunks = stack.enter_context(store.open(corpus, processes))
+        streams = fan_out(chunks, len(runs))
+        try:
+            yield [
+                Job(run, own, Totals(run, corpus), processes, store, bar)
+                for run, own in zip(runs, streams, strict=True)
+            ]
+        except MemoryError:
+            raise PplError(
+                "Out of memory while reading or tokenizing. A document takes about 15 times its size, "
+                f"so split the largest, or do not {option('join')} them."
+            ) from None
+
+
+@contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """Documents live long enough to make Python search all objects for garbage every 30,000 or so.
+
+    With torch's million objects that stops the host for a third of a second each time, and the device with it.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _FULL_COLLECTION_INTERVAL))
+    try:
+        yield
+    finally:
+        if old < _FULL_COLLECTION_INTERVAL:
+            gc.set_threshold(young, middle, old)
+
+
+def _merge_across_processes(job: Job, accumulators: Sequence[Accumulator]) -> None:
+    about = job.totals.corpus.digest, job.run.rules
+    for rank, (theirs, warnings) in enumerate(
+        job.processes.gather((accumulators, recorded_warnings()), about)
+    ):
+        record_warnings(warnings)
+        if rank != job.processes.rank:
+            for accumulator, other in zip(accumulators, theirs, strict=True):
+                accumulator.merge(other)

@@ -1,0 +1,53 @@
+"""Where a run's work goes. This base class keeps nothing, and serves a run that has no folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from ppl.comparison import Comparison
+from ppl.inputs.corpus import Chunk, Corpus
+from ppl.results import Result
+from ppl.scoring.division import Step
+from ppl.scoring.loop import Scoring
+from ppl.scoring.processes import Processes
+from ppl.scoring.run import Run
+from ppl.scoring.token_table import TokenTable
+from ppl.scoring.windows import Windows, tokenize_slice
+
+Outcome = Result | Comparison
+
+
+class RunStore:
+    """Opens, checkpoints and finishes the runs of one call."""
+
+    # The columns of the token table that it saves, besides those that the accumulators need.
+    needs: frozenset[str] = frozenset()
+
+    @contextmanager
+    def open(self, corpus: Corpus, processes: Processes) -> Iterator[Iterator[Chunk]]:
+        """Gives the corpus's chunks, each checked against what is saved."""
+        yield corpus.chunks()
+
+    def prepare(self, run: Run, needs: frozenset[str], step: Step) -> Iterator[Windows]:
+        """This process's windows in a step, with those that are saved left out of `todo`."""
+        for rank_slice in step.slices:
+            yield from tokenize_slice(run, rank_slice, needs_whole_chunks=False)
+
+    def resume(self, run: Run, windows: Windows, score: Scoring) -> Iterator[TokenTable]:
+        """The tokens of the saved windows, and then those of the others, which are saved as they are scored."""
+        return score(windows)
+
+    def save_metrics(self, run: Run, chunks: Sequence[Chunk], metrics: Mapping[str, np.ndarray]) -> None:
+        """`metrics` has a row for each document of these chunks, and a column for each model."""
+
+    def has_outcome(self, by_position: bool) -> bool:
+        """Whether a complete run is saved, with the breakdowns that this call asks for."""
+        return False
+
+    def read_outcome(self) -> Outcome:
+        """Call it only if there is one, and once the corpus has been read to its end."""
+        raise NotImplementedError
+
+    def finish(self, outcome: Outcome) -> None:
+        """Make the run complete."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ppl
-from ppl.storage.parts import _read
+from ppl.storage.migrate import _read_without_checksum
 from tests import tiny
 from tests.storage import make_fixtures
 from tests.storage.corpus import SHORT, scorer
@@ -109,8 +109,8 @@ def test_a_flipped_bit_in_a_table_without_a_seal_is_refused_or_changes_nothing(r
 def test_a_flipped_bit_in_a_part_of_format_1_makes_it_missing_or_changes_nothing():
     folder = shutil.copytree(RELEASED[0] / "unfinished", Path("old"))
     path = min(folder.glob("parts/*/0-*.parquet"))
-    sound = _read(path)
+    sound = _read_without_checksum(path)
     assert len(sound)
     for bit in some_bits(path, 1000):
         with flipped(path, bit):
-            assert (found := _read(path)) is None or found.equals(sound, check_metadata=True)
+            assert (found := _read_without_checksum(path)) is None or found.equals(sound, check_metadata=True)

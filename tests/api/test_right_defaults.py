@@ -190,7 +190,7 @@ def test_a_readers_warnings_reach_the_result_though_they_came_before_scoring(tmp
     (tmp_path / "note.txt").write_text("a cold light")
     with pytest.warns(ppl.PplWarning, match="beside tables") as at_once:
         source = ppl.read(tmp_path / "rows.csv", tmp_path / "note.txt")
-    with pytest.warns(ppl.PplWarning, match="line 1") as later:
+    with pytest.warns(ppl.PplWarning, match="header is on line 2") as later:
         list(source.rows())
     shown = {str(each.message) for each in (*at_once, *later)}
     board = ppl.leaderboard({"a": chats.MODEL, "b": chats.MODEL}, source, tokenizer=chats.tokenizer_with())

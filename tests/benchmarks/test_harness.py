@@ -166,7 +166,7 @@ def test_with_pytest_benchmark_disabled_answers_are_checked_and_nothing_is_saved
 def test_a_real_suite_is_autosaved_and_compared(run_pytest, monkeypatch, tmp_path, capsys):
     def run(seconds, *flags):
         monkeypatch.setattr(measuring, "device_time", lambda *_: measuring.Timing(seconds))
-        return run_pytest(ROOT / "benchmarks/suites/test_op.py", "-k", "eager or Liger", *flags)
+        return run_pytest(ROOT / "benchmarks/suites/test_op.py", "-k", "eager or quack", *flags)
 
     assert run(1.0, "--benchmark-autosave", "--results=results") == 0
     [saved] = tmp_path.glob(".benchmarks/*/0001_*.json")

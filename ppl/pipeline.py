@@ -47,6 +47,7 @@ def evaluate(
     for step, tokenized in prefetch(partial(store.prepare, run, needs), divide(job.chunks, processes)):
         for windows in tokenized:
             job.totals.count(windows)
+            job.progress.begin(windows)
             for tokens in store.resume(run, windows, score):
                 for accumulator in accumulators:
                     accumulator.update(windows.chunk, tokens)

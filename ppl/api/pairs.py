@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
 from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
 from ppl.errors import PplError, option, warn
@@ -79,7 +81,7 @@ def _adapts(adapter: ModelSpec, base: ModelSpec) -> bool:
             return False
         with adapter.checkpoint.explaining_errors("adapter"):
             return not SavedAdapter.read(adapter.checkpoint).changes_its_base
-    if any(spec.reference or is_name(spec.model) for spec in (adapter, base)):
+    if not all(isinstance(spec.model, nn.Module) for spec in (adapter, base)):
         return False
     # PEFT puts its layers into the model that it is given, which then no longer runs as the base.
     adapted, module = live.unwrap(adapter.model), live.unwrap(base.model)

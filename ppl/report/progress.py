@@ -47,10 +47,14 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
+    def begin(self, windows: Windows) -> None:
+        """Its saved windows are done, and do not count toward the speed."""
+        self._done += windows.size * (1 - len(windows.todo) / max(len(windows.own), 1)) / self._runs
+
     def update(self, windows: Windows, tokens: TokenTable, totals: Totals) -> None:
-        """These tokens of `windows` are done. Those that were saved earlier do not count toward the speed."""
-        self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
-        self._new_tokens += int(tokens["tokens"].sum()) * (tokens["window"][0] in windows.todo)
+        if tokens["window"][0] in windows.todo:
+            self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
+            self._new_tokens += int(tokens["tokens"].sum())
         now, done, total = time.monotonic(), self._done, self._corpus_size()
         sums = totals.sums(len(totals.run.models) - 1)
         speed = self._processes * self._new_tokens / max(now - self._started, 1e-9)

@@ -64,7 +64,8 @@ class Manifest:
             return cls(**stored)
 
     def write(self, folder: Path, scratch: Path) -> None:
-        write_json(folder / MANIFEST, asdict(self), scratch)
+        fields = {name: value for name, value in asdict(self).items() if name != "migrated_from"}
+        write_json(folder / MANIFEST, fields, scratch)
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
         """Phrases that go on from "the folder holds a run with"."""

@@ -67,9 +67,9 @@ class Parts:
         self._root, self._mark = folder / PARTS, mark
         # Whether this process has saved any token's scores.
         self.has_saved = False
-        self.begun = sorted(
-            {int(path.parent.name) for path in self._root.glob(f"[0-9]*/{self._pattern(_DOCUMENTS)}")}
-        )
+        # A sync tool may have left a copy of a folder, under a name such as "00000001 (1)".
+        names = {path.parent.name for path in self._root.glob(f"*/{self._pattern(_DOCUMENTS)}")}
+        self.begun = sorted(int(name) for name in names if name.isdecimal())
 
     def verified(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """The same chunks, checked against the saved digests.

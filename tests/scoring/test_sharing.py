@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ppl
-from ppl.scoring import batching, loop
+from ppl.scoring import loop
 from tests import tiny
 from tests.model import architectures, reference
 from tests.storage.corpus import interrupted, watched
@@ -61,7 +61,7 @@ def test_any_tree_of_documents_gets_the_figures_of_each_alone(seed, batch_tokens
     kinds = ["sliding_attention", "full_attention"]
     sliding = architectures.build("gemma3_text", layer_types=kinds, sliding_window=window)
     # With cheap passes, even these short stretches are worth sharing, at every level.
-    monkeypatch.setattr(batching, "CPU_PASS_TOKENS", 1 + seed * seed)
+    monkeypatch.setattr("ppl.model.batches.CPU_PASS_TOKENS", 1 + seed * seed)
     generator = np.random.default_rng(seed)
     texts = [ids for _ in range(3) for ids in random_tree(generator, [16] * 20 * (seed % 2))][:64]
     texts = [texts[at] for at in generator.permutation(len(texts))]
@@ -85,8 +85,8 @@ def test_a_header_and_its_questions_are_each_read_about_once_across_batches(is_p
 @pytest.mark.parametrize(("header", "questions"), [(380, 6), (380, 20), (3000, 20), (3000, 22)])
 def test_a_new_scorer_reads_few_shot_items_about_once_and_one_branch_again(header, questions, monkeypatch):
     """In chunks of the size that `choose` takes. With 22 questions, the second chunk is a part of the last."""
-    monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_BYTES", 1 << 20)
-    monkeypatch.setattr("ppl.inputs.corpus._FIRST_UNIT_DOCUMENTS", 4096)
+    monkeypatch.setattr("ppl.inputs.corpus._FIRST_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("ppl.inputs.corpus._FIRST_CHUNK_DOCUMENTS", 4096)
     lengths = np.random.default_rng(0).integers(30, 70, questions).tolist()
     texts = reference.branching(header, lengths, choices=(3, 5, 6, 8))
     model = architectures.build("llama", max_position_embeddings=4096)
@@ -301,7 +301,7 @@ def test_many_copies_of_a_document_do_not_reach_the_head_at_once(endings, monkey
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return scores_by_model(paths, rows, *others)
 
-    monkeypatch.setattr(loop, "figures_by_model", with_little_room)
+    monkeypatch.setattr(loop, "scores_by_model", with_little_room)
     with reference.body_inputs(model) as shapes:
         result = ppl.perplexity(model, texts, bos="never", batch_tokens=128)
     assert result.nll == pytest.approx(reference.own_nll(model, texts).sum(), rel=1e-6)

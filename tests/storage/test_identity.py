@@ -7,6 +7,7 @@ import torch
 
 import ppl
 from tests.model import architectures, reference
+from tests.storage.test_released_formats import as_format_1
 
 TEXTS = reference.documents()
 
@@ -68,8 +69,9 @@ def test_a_folder_refuses_a_model_that_differs_only_in_a_setting(name, tmp_path)
 def test_a_folder_of_format_1_cannot_vouch_for_a_quantized_model(tmp_path):
     model = with_torchao("Int8WeightOnlyConfig")
     ppl.perplexity(model, TEXTS, out=tmp_path)
+    as_format_1(tmp_path)
     manifest = json.loads((tmp_path / "run.json").read_text())
     del manifest["tracks"][0]["models"][0]["quantization"]
-    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format": 1}))
-    with pytest.raises(ppl.PplError, match="earlier version did not record"):
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    with pytest.raises(ppl.PplError, match="quantized in another way.*earlier version"):
         ppl.perplexity(model, TEXTS, out=tmp_path)

@@ -1,6 +1,7 @@
 """What a release's commands stored still opens, and they still print what they did. See make_command_fixtures.py."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -40,10 +41,14 @@ def words_and_numbers(text):
 
 
 def assert_prints(command, released):
+    now = printed(command)
+    if "shards" in command.split():
+        # The digest of several files has changed since, which test_shards.py holds.
+        now, released = (re.sub(r"text=\w+", "text=", each) for each in (now, released))
     if "--json" in command:
-        assert_holds(json.loads(printed(command)), json.loads(released), tolerance=1e-3)
+        assert_holds(json.loads(now), json.loads(released), tolerance=1e-3)
         return
-    found, expected = map(words_and_numbers, (printed(command), released))
+    found, expected = map(words_and_numbers, (now, released))
     if "--csv" in command:
         # Later releases may add columns.
         found = [line[: len(then)] for line, then in zip(found, expected, strict=True)]

@@ -73,5 +73,5 @@ def test_a_folder_of_format_1_cannot_vouch_for_a_quantized_model(tmp_path):
     manifest = json.loads((tmp_path / "run.json").read_text())
     del manifest["tracks"][0]["models"][0]["quantization"]
     (tmp_path / "run.json").write_text(json.dumps(manifest))
-    with pytest.raises(ppl.PplError, match="quantized in another way.*earlier version"):
+    with pytest.raises(ppl.PplError, match=r"quantized in another way.*earlier version"):
         ppl.perplexity(model, TEXTS, out=tmp_path)

@@ -11,10 +11,15 @@ from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
-from ppl.inputs.groups import MOST_GROUPS, groups_of, too_many_groups
-from ppl.inputs.items import IF_MISSING, AnswerPastEndError, are_whole_chats, item_of, unread_fields
+from ppl.inputs.groups import MOST_GROUPS, name_groups, too_many_groups_error
+from ppl.inputs.items import (
+    NOT_AN_ITEM,
+    AnswerPastEndError,
+    read_item,
+)
+from ppl.inputs.layout import standardize_row
 from ppl.inputs.rows import Row, Source, as_source
-from ppl.inputs.shapes import read_row
+from ppl.inputs.shapes import Kind, Mode, find_python_shape, make_documents
 from ppl.pipeline import evaluate, start_jobs
 from ppl.scoring.run import Run
 
@@ -24,7 +29,8 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
         raise PplError(
             f'items is a whole {type(items).__name__}. Pass its rows, such as data.to_dict("records").'
         )
-    source = as_source([items] if isinstance(items, Mapping) and "choices" in items else items)
+    is_one_item = isinstance(items, Mapping) and find_python_shape(items, Mode.PYTHON_ITEM)
+    source = as_source([items] if is_one_item else items)
     if source.join or run.rules.protocol.text != "each":
         raise PplError(
             f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
@@ -45,19 +51,6 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
     return replace(whole, groups=groups)
 
 
-def _check_is_all_read(row: Row) -> None:
-    """For an item from Python. A file's reader has checked its own fields, and gives both keys."""
-    fields = row.content
-    is_found = {role: role in fields for role in IF_MISSING}
-    for role, name in unread_fields(fields, "choices" if "choices" in fields else "chosen", **is_found):
-        if role == "answer" or not are_whole_chats(fields):
-            none = '"answer": 0' if role == "answer" else '"prompt": ""'
-            raise PplError(
-                f'{row.where}: the field "{name}" looks like the {role}. To read it, rename it to "{role}". '
-                f"If {IF_MISSING[role]}, add {none}."
-            )
-
-
 class _Items:
     """Hands out a document for each choice, and takes their sums back in the same order."""
 
@@ -76,10 +69,13 @@ class _Items:
             try:
                 if isinstance(row.content, BadRowError):
                     raise row.content
-                item = item_of(row.content, self._separator, self._chat)
-                _check_is_all_read(row)
+                kind, content = standardize_row(row, Mode.PYTHON_ITEM)
+                if kind != "item":
+                    raise BadRowError(NOT_AN_ITEM)
+                item = read_item(content, self._separator, self._chat)
                 contents: list[Any] = [
-                    self._document(each, documents + at, row.id) for at, each in enumerate(item.rows)
+                    self._make_document(item.kind, each, documents + at, row.id)
+                    for at, each in enumerate(item.rows)
                 ]
             except BadRowError as error:
                 contents = [error]
@@ -87,7 +83,7 @@ class _Items:
                     past_end = past_end or f"{row.where}: {error}"
             else:
                 score = ItemScore(index, (), item.bytes, item.answer, row.id)
-                self._waiting.append((score, groups_of(row, self._source.group_by)))
+                self._waiting.append((score, name_groups(row, self._source.group_by)))
                 has_answer_0 |= item.answer == 0
             documents += len(contents)
             yield from (Row(content, row.place, row.id) for content in contents)
@@ -95,8 +91,8 @@ class _Items:
             # Skipping such rows would keep all the others, each with the wrong choice as its answer.
             raise PplError(f"{past_end} No answer is 0, so this row is not skipped.")
 
-    def _document(self, content: dict[str, Any], index: int, id: str | None) -> Document:
-        found = read_row(content, index, id, self._source.chats)
+    def _make_document(self, kind: Kind, content: dict[str, Any], index: int, id: str | None) -> Document:
+        found = make_documents(kind, content, index, id, self._source.chats)
         document = (
             self._run.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
         )
@@ -120,4 +116,4 @@ class _Items:
         for (name, members), value in zip(self.groups.items(), values, strict=True):
             members[value].append(self.done[-1])
             if len(members) > MOST_GROUPS:
-                raise too_many_groups(name)
+                raise too_many_groups_error(name)

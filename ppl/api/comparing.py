@@ -13,8 +13,7 @@ from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
 from ppl.errors import PplError, option, recording_warnings
-from ppl.inputs.holding import held
-from ppl.inputs.rows import Source
+from ppl.inputs.rows import Source, hold_rows
 from ppl.report.outputs import check_outputs
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
@@ -55,7 +54,7 @@ def compare(
     references = [_reference(model, trusts) for model in (base, other)]
     for saved in references:
         if saved is not None:
-            options, texts = saved.completed(options), held(texts)
+            options, texts = saved.completed(options), hold_rows(texts)
     settings = Options.parse(options)
     others = Options.parse(
         options | {"dtype": other_dtype or options.get("dtype"), "revision": other_revision}

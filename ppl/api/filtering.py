@@ -18,11 +18,10 @@ from ppl.core.paths import is_url, user_path
 from ppl.core.signature import signature_fields
 from ppl.errors import BadRowError, PplError, option, warn, without_warnings
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
-from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, group_fields, groups_of, too_many_groups
-from ppl.inputs.readers.formats import file_source
+from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, parse_group_fields, too_many_groups_error
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.reading import PathLike, input_files
+from ppl.inputs.reading import PathLike, file_source, find_input_files
 from ppl.inputs.rows import Row
 from ppl.results import Filtered, Result
 from ppl.storage.manifest import named_folder
@@ -47,7 +46,7 @@ def filter_rows(
     field: str | None = None,
 ) -> Filtered:
     """Write the kept rows of each file to a file of the same name in `out`. Each keyword is a flag of `ppl filter`."""
-    wanted, fields = Range.parse(keep, keep_values), group_fields(group_by)
+    wanted, fields = Range.parse(keep, keep_values), parse_group_fields(group_by)
     if fields and not wanted.are_percentiles:
         raise PplError(
             f"{option('group_by')} takes percentiles within each group, and {option('keep_values')} is the same "
@@ -59,13 +58,13 @@ def filter_rows(
     _check_measure(measure, results)
     score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
     readings = [read_reading(folder) for folder in folders]
-    files = input_files(paths, readings[0].get("options", {}).get("format"), folders)
+    files = find_input_files(paths, readings[0].get("options", {}).get("format"), folders)
     if field is not None:
-        readings = _with_field(readings, field, files)
-    out, names = user_path(out), _output_names(files, paths)
+        readings = _rename_field(readings, field, files)
+    out, names = user_path(out), _name_outputs(files, paths)
     _check_out(out, names, files)
 
-    def scores_of(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
+    def read_scores(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
         if reading:
             return RowScores.read(folder, reading, result, score)
         if measure == "bits-per-byte":
@@ -75,16 +74,15 @@ def filter_rows(
         return RowScores.matched(folder, result, score, files, field)
 
     with new_files(out, names) as outputs:
-        saved, *subtracted = map(scores_of, folders, readings, results)
+        saved, *subtracted = map(read_scores, folders, readings, results)
         if subtracted:
             # Popped, so that its arrays are freed before the files are read.
             _subtract(saved, subtracted.pop(), files)
-        found, groups = _recognised(files, saved, fields)
+        found, groups = _match_rows(files, saved, fields)
         kept = selected(saved.scores, groups, wanted)
         _write(found, kept, saved, names, outputs)
     if len(kept) == saved.limit:
-        message = f"The run read only the first {saved.limit:,} rows, so any later ones are left out."
-        warn(message)
+        warn(f"The run read only the first {saved.limit:,} rows, so any later ones are left out.")
     tokens, taken = saved.tokens, saved.scores[kept]
     return Filtered(
         rows=len(kept),
@@ -110,8 +108,8 @@ def _check_measure(measure: str, results: list[Result]) -> None:
         )
 
 
-def _with_field(readings: list[dict[str, Any]], field: str, files: list[InputFile]) -> list[dict[str, Any]]:
-    """The column may have been renamed since. A second run that read another column keeps its own."""
+def _rename_field(readings: list[dict[str, Any]], field: str, files: list[InputFile]) -> list[dict[str, Any]]:
+    """Read `field` in place of the scored column, which was renamed. A run that read another column keeps it."""
     if all(file.format == "text" for file in files):
         raise PplError(
             f"{option('field')} needs rows with fields, and {files[0].name} is plain text. Leave it out."
@@ -126,21 +124,21 @@ def _with_field(readings: list[dict[str, Any]], field: str, files: list[InputFil
 
 
 def _subtract(saved: RowScores, other: RowScores, files: list[InputFile]) -> None:
-    """In place. The other run may have read other fields of the same rows."""
+    """Subtract the other run's scores in place. It may have read other fields of the same rows."""
     if len(saved.scores) != len(other.scores):
         raise PplError(
             f'The runs in "{saved.folder}" and "{other.folder}" have {len(saved.scores):,} and '
             f"{len(other.scores):,} rows. Score both on the same files."
         )
     if other.options != saved.options or not np.array_equal(other.checksums, saved.checksums):
-        _recognised(files, other, ())
+        _match_rows(files, other, ())
     with np.errstate(invalid="ignore"):
         np.subtract(saved.scores, other.scores, out=saved.scores)
 
 
-def _output_names(files: list[InputFile], given: Sequence[PathLike]) -> list[Path]:
+def _name_outputs(files: list[InputFile], given: Sequence[PathLike]) -> list[Path]:
     """Each file's path below the folder that holds all the files and folders that were given."""
-    for file in (file for file in files if file.size is None):
+    if file := next((file for file in files if file.size is None), None):
         raise PplError(
             f"{file.name} can be read only once, and filtering reads twice. Save it to a file first."
         )
@@ -171,7 +169,7 @@ def _check_out(out: Path, names: list[Path], files: list[InputFile]) -> None:
         )
 
 
-def _recognised(
+def _match_rows(
     files: list[InputFile], run: RowScores, fields: tuple[str, ...]
 ) -> tuple[list[FileRows], np.ndarray]:
     """Read the files as the run did, and refuse any row that it did not score. Gives each row's group too."""
@@ -184,30 +182,32 @@ def _recognised(
         lines, heights, place = array("q"), array("I"), None
         for row in islice(file_source([file], options).rows(), run.limit and run.limit - len(groups)):
             if len(groups) == len(expected):
-                raise _another_input(run, f"{row.where} is past the {len(expected):,} rows that were scored")
+                raise _another_input_error(
+                    run, f"{row.where} is past the {len(expected):,} rows that were scored"
+                )
             if expected[len(groups)] not in (SKIPPED, row.checksum()):
                 if isinstance(row.content, BadRowError):
                     raise PplError(f'{row.where} was scored in "{run.folder}", but now: {row.content}')
                 field = "" if options.field is None else f' in "{options.field}"'
-                raise _another_input(
+                raise _another_input_error(
                     run, f"{row.where} differs{field} from the row that was scored in its place"
                 )
-            groups.append(numbers.setdefault(fields and groups_of(row, fields), len(numbers)))
+            groups.append(numbers.setdefault(fields and name_groups(row, fields), len(numbers)))
             if len(numbers) > MOST_GROUPS:
-                raise too_many_groups('" with "'.join(fields))
+                raise too_many_groups_error('" with "'.join(fields))
             place = row.place
             lines.append(place.line or 0)
             heights.append(place.height)
         found.append(FileRows(file, place, np.asarray(lines), np.asarray(heights)))
     if len(groups) < len(expected):
-        raise _another_input(run, f"it has {len(groups):,} rows, and {len(expected):,} were scored")
+        raise _another_input_error(run, f"it has {len(groups):,} rows, and {len(expected):,} were scored")
     for field, values in zip(fields, zip(*numbers, strict=True), strict=True):
         if set(values) == {NO_GROUP}:
             raise PplError(f'No row has a value in "{field}". Give {option("group_by")} another field.')
     return found, np.asarray(groups)
 
 
-def _another_input(run: RowScores, cause: str) -> PplError:
+def _another_input_error(run: RowScores, cause: str) -> PplError:
     return PplError(
         f'This is not the input of the run in "{run.folder}": {cause}. '
         "Give the same files in the same order, or score these first."
@@ -237,7 +237,7 @@ def _write(
 
 
 def _read_back(copy: InputFile, checksums: list[int], options: ReadOptions) -> None:
-    """A file's first rows tell how it is laid out, and other rows may now come first."""
+    """Check that a copy gives the kept rows. First rows decide a file's layout, and others may now come first."""
     try:
         with without_warnings():
             rows = list(map(Row.checksum, islice(file_source([copy], options).rows(), _ROWS_READ_BACK)))

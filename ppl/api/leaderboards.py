@@ -23,7 +23,7 @@ from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.core.protocols import DEFAULT_WINDOW
 from ppl.errors import PplError, first_line, option, recording_warnings, warn
-from ppl.inputs.holding import held
+from ppl.inputs.rows import hold_rows
 from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import printable
@@ -92,7 +92,7 @@ class _Board:
         options: dict[str, Any],
     ) -> None:
         self._settings, self._kept = Options.parse(options), KeptWeights()
-        self._base, self._others, self._texts = base, others, held(texts)
+        self._base, self._others, self._texts = base, others, hold_rows(texts)
         self._folder = self._of_first_process(folder)
         self._outputs = partial(Outputs, is_temporary=is_temporary)
         self._is_given_as_reference = is_name(base.model) and is_saved_run(base.model)

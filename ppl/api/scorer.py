@@ -16,8 +16,7 @@ from ppl.choices import Choices
 from ppl.core.options import Options
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
-from ppl.inputs.holding import held
-from ppl.inputs.rows import Source
+from ppl.inputs.rows import Source, hold_rows
 from ppl.pipeline import evaluate, start_jobs
 from ppl.report.outputs import check_outputs
 from ppl.results import CompletionScore, DocumentScore, Result
@@ -52,7 +51,7 @@ class Scorer:
         out = check_outputs(texts, out, run_names(save_reference, out), html)
         outputs = Outputs(out, save_tokens, html, by_position)
         if save_reference and out is not None:
-            texts = held(texts)
+            texts = hold_rows(texts)
             outputs = replace(outputs, reference=new_reference(self.run, texts, out, self.options))
         return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
 

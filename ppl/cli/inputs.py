@@ -12,8 +12,8 @@ from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
 from ppl.core.paths import user_path
 from ppl.errors import PplError
 from ppl.inputs.readers.paths import MissingFileError
-from ppl.inputs.reading import limited, read
-from ppl.inputs.rows import EncodedText, Row, Source, as_source, path_among
+from ppl.inputs.reading import read
+from ppl.inputs.rows import EncodedText, Row, Source, as_source, limit_rows, path_among
 
 _SHOWN_CHARACTERS = 50_000
 _SHOWN_ROWS = 200
@@ -91,4 +91,4 @@ def _typed(files: list[str], flags: InputFlags) -> Source:
         )
     if flags.lines:
         texts = [line.removesuffix("\n") for text in texts for line in io.StringIO(text, newline=None)]
-    return replace(limited(as_source(iter(texts)), flags.limit), join=flags.join)
+    return replace(limit_rows(as_source(iter(texts)), flags.limit), join=flags.join)

@@ -51,24 +51,24 @@ class ChatReading:
     from_arrow: bool = False
 
 
-def chat_of(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReading) -> Chat:
-    """Each of `answer` and `prompt` is a list of messages, or one turn's text. The prompt is not scored."""
+def read_chat(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReading) -> Chat:
+    """Read a chat from an answer and its unscored prompt. Each is a list of messages, or one turn's text."""
     if answer is None or (is_sequence(answer) and not len(answer)):
         return Chat([], [])
     if isinstance(answer, str) and prompt is None:
         raise BadRowError(_NOT_A_CHAT)
-    before, saved = _listed(prompt, "user"), _listed(answer, "assistant")
+    before, saved = _list_messages(prompt, "user"), _list_messages(answer, "assistant")
     # A row that was once in Arrow shows it by its null "tool_calls".
     is_padded = reading.from_arrow or any(each.get("tool_calls", ()) is None for each in (*before, *saved))
-    context, messages = ([message_of(each, is_padded) for each in part] for part in (before, saved))
+    context, messages = ([read_message(each, is_padded) for each in part] for part in (before, saved))
     if _holds_its_prompt(messages, context, isinstance(prompt, str)):
         first = 0 if isinstance(prompt, str) else len(context)
         check_repeats_prompt(messages, prompt)
     else:
         first, messages, saved = len(context), context + messages, before + saved
-    system = _system_prompt(row)
+    system = _read_system_prompt(row)
     is_unread = bool(system) and not any(
-        _holds(each, system) for each in messages[:1] + _system_turns(messages)
+        _holds_text(each, system) for each in messages[:1] + _list_system_turns(messages)
     )
     # ShareGPT's field always counts. Elsewhere it may only repeat a text that was merged into the first turn.
     if system and (is_unread or "from" in saved[0]) and messages[0]["role"] not in ("system", "developer"):
@@ -77,12 +77,14 @@ def chat_of(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatReadi
         first, messages, saved = first + 1, [opening, *messages], [opening, *saved]
     turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
     scored = [turn for turn in turns[-1 if reading.last_turn else 0 :] if _is_scored(saved[turn])]
-    return Chat(messages, scored, _variables(row, is_padded), tuple(_omissions(messages, saved, is_unread)))
+    return Chat(
+        messages, scored, _read_variables(row, is_padded), tuple(_find_omissions(messages, saved, is_unread))
+    )
 
 
 def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
-    """A whole chat takes the place of its row's prompt, so it must hold that text."""
-    if isinstance(prompt, str) and not any(_holds(message, prompt) for message in messages):
+    """Refuse a whole chat that lacks the text of its row's prompt, since it takes that prompt's place."""
+    if isinstance(prompt, str) and not any(_holds_text(message, prompt) for message in messages):
         raise BadRowError(
             "its messages begin with a user's turn of their own, and do not repeat its prompt. Put the prompt "
             f"into the messages. To score them without it, remove the field, or read the file with "
@@ -90,24 +92,24 @@ def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
         )
 
 
-def _holds(message: Message, text: str) -> bool:
+def _holds_text(message: Message, text: str) -> bool:
     content = str(message["content"])
     return text in content or "".join(text.split()) in "".join(content.split())
 
 
-def _system_turns(messages: list[Message]) -> list[Message]:
+def _list_system_turns(messages: list[Message]) -> list[Message]:
     return [message for message in messages if message["role"] in ("system", "developer")]
 
 
-def _system_prompt(row: Mapping[str, Any]) -> str:
-    """The one that is saved beside the messages: a text, or a list of text parts."""
+def _read_system_prompt(row: Mapping[str, Any]) -> str:
+    """Read the system prompt that is saved beside the messages, as a text or a list of text parts."""
     system = row.get("system")
     if is_sequence(system):
-        return "".join(_text_of(part) or "" for part in _plain(system, True))
+        return "".join(_read_text_part(part) or "" for part in _copy_as_json(system, True))
     return system if isinstance(system, str) else ""
 
 
-def _omissions(
+def _find_omissions(
     messages: list[Message], saved: list[Mapping[str, Any]], has_two_systems: bool
 ) -> Iterator[str]:
     if has_two_systems:
@@ -118,14 +120,14 @@ def _omissions(
 
 
 def _holds_its_prompt(messages: list[Message], prompt: list[Message], was_text: bool) -> bool:
-    """Many preference sets save the whole chat under "chosen", and its question again under "prompt"."""
+    """Tell whether a chat begins with its prompt, as "chosen" does in many preference sets."""
     if was_text:
         roles = (message["role"] for message in messages if message["role"] in ("user", "assistant"))
         return next(roles, None) == "user"
     return messages[: len(prompt)] == prompt
 
 
-def _listed(messages: Any, role: str) -> list[Mapping[str, Any]]:
+def _list_messages(messages: Any, role: str) -> list[Mapping[str, Any]]:
     if isinstance(messages, str):
         return [{"role": role, "content": messages}]
     if isinstance(messages, Mapping):
@@ -137,13 +139,13 @@ def _listed(messages: Any, role: str) -> list[Mapping[str, Any]]:
     return list(messages)
 
 
-def message_of(saved: Mapping[str, Any], is_padded: bool) -> Message:
+def read_message(saved: Mapping[str, Any], is_padded: bool) -> Message:
     role = saved.get("role")
     if len(saved) == 2 and type(saved.get("content")) is str and type(role) is str and role in ROLES:
         # Most messages are in this form already.
         return dict(saved)
     # Templates test whether a key exists, so null ones must go.
-    message = {key: _plain(value, is_padded) for key, value in saved.items() if value is not None}
+    message = {key: _copy_as_json(value, is_padded) for key, value in saved.items() if value is not None}
     message.pop("weight", None)
     for theirs, ours in (("from", "role"), ("value", "content")):
         if theirs in message and ours not in message:
@@ -156,11 +158,11 @@ def message_of(saved: Mapping[str, Any], is_padded: bool) -> Message:
     name = role.strip().lower()
     message["role"] = name if name in ROLES else OTHER_ROLE_NAMES.get(name, role)
     calls = message.pop("content", None) if name == "function_call" else message.pop("function_call", None)
-    if calls := _parsed(message.pop("tool_calls", None) or calls, "a message's tool calls"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if calls := _parse_json(message.pop("tool_calls", None) or calls, "a message's tool calls"):
+        message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if message.get("audio"):
         raise BadRowError("a message holds audio, and only text can be scored.")
-    message["content"] = _content(message.get("content", message.pop("refusal", "")), message["role"])
+    message["content"] = _read_content(message.get("content", message.pop("refusal", "")), message["role"])
     reasoning = next((message[key] for key in _REASONING if key in message), None)
     if reasoning is not None:
         if not isinstance(reasoning, str):
@@ -170,11 +172,11 @@ def message_of(saved: Mapping[str, Any], is_padded: bool) -> Message:
     return message
 
 
-def _content(content: Any, role: str) -> Any:
+def _read_content(content: Any, role: str) -> Any:
     if isinstance(content, str):
         return content
     if isinstance(content, list):
-        texts = [_text_of(part) for part in content]
+        texts = [_read_text_part(part) for part in content]
         if None not in texts:
             return "".join(map(str, texts))
         part = content[texts.index(None)]
@@ -187,24 +189,24 @@ def _content(content: Any, role: str) -> Any:
     raise BadRowError(f"a message's content must be text or a list of text parts, not {content!r:.60}.")
 
 
-def _text_of(part: Any) -> str | None:
+def _read_text_part(part: Any) -> str | None:
     text = part.get("text") if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS else None
     return text if isinstance(text, str) else None
 
 
-def _call(call: Any) -> dict[str, Any]:
-    """In OpenAI's form, but with its arguments as an object."""
+def _read_call(call: Any) -> dict[str, Any]:
+    """Read a tool call into OpenAI's form, but with its arguments as an object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError(f'a tool call needs a function with a "name", and this one is {call!r:.60}.')
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
+    arguments = _parse_json(function.get("arguments") or {}, "a tool call's arguments")
     if function is call:
         call = {key: function.pop(key) for key in ("id", "type") if key in function}
     return call | {"type": call.get("type", "function"), "function": function | {"arguments": arguments}}
 
 
 def _is_scored(saved: Mapping[str, Any]) -> bool:
-    marks = {key: _plain(saved[key], True) for key in _LOSS_MARKS if saved.get(key) is not None}
+    marks = {key: _copy_as_json(saved[key], True) for key in _LOSS_MARKS if saved.get(key) is not None}
     for key, value in marks.items():
         if value not in (0, 1):
             raise BadRowError(
@@ -214,7 +216,7 @@ def _is_scored(saved: Mapping[str, Any]) -> bool:
     if any(value == _LOSS_MARKS[key] for key, value in marks.items()):
         return False
     # Axolotl marks ranges of a turn's text.
-    ranges = _plain(saved.get("train_detail"), True)
+    ranges = _copy_as_json(saved.get("train_detail"), True)
     if isinstance(ranges, list) and any(isinstance(it, dict) and not it.get("train") for it in ranges):
         raise BadRowError(
             'a message\'s "train_detail" leaves part of it out, and a turn is scored whole or not at all. '
@@ -223,13 +225,13 @@ def _is_scored(saved: Mapping[str, Any]) -> bool:
     return True
 
 
-def _variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:
+def _read_variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:
     def saved(name: str, kind: type) -> Any:
         value = row.get(name)
         if value is None or (isinstance(value, str) and not value):
             return kind()
         # In a schema, a null is a parameter of another tool, unless it is a default.
-        value = _parsed(_plain(value, True, () if is_padded else ("default",)), f'"{name}"')
+        value = _parse_json(_copy_as_json(value, True, () if is_padded else ("default",)), f'"{name}"')
         if not isinstance(value, kind) or (
             isinstance(value, list) and not all(isinstance(v, dict) for v in value)
         ):
@@ -240,25 +242,30 @@ def _variables(row: Mapping[str, Any], is_padded: bool) -> dict[str, Any]:
     return saved("chat_template_kwargs", dict) | ({"tools": tools} if tools else {})
 
 
-def _parsed(value: Any, what: str) -> Any:
+def _parse_json(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise BadRowError(f"{what} must be JSON, not {value!r:.60}.") from None
 
 
-def _plain(value: Any, drops_nulls: bool, kept: Sequence[str] = ()) -> Any:
+def _copy_as_json(value: Any, drops_nulls: bool, kept: Sequence[str] = ()) -> Any:
     """A copy made of JSON's types alone. A template could call the methods of any other object."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
         return {
-            key: _plain(item, drops_nulls, kept)
+            key: _copy_as_json(item, drops_nulls, kept)
             for key, item in value.items()
             if item is not None or not drops_nulls or key in kept
         }
     if is_sequence(value):
-        return [_plain(item, drops_nulls, kept) for item in value]
+        return [_copy_as_json(item, drops_nulls, kept) for item in value]
     if isinstance(value, str):
         return str.__str__(value)
     return value.item() if isinstance(value, np.number | np.bool_) else str(value)
+
+
+def holds_messages(value: Any) -> bool:
+    first = next(iter(value), None) if is_sequence(value) else value
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)

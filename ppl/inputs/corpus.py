@@ -17,10 +17,11 @@ from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, option, record_warnings, warn
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document, Origin, utf8
-from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, groups_of, too_many_groups
+from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, too_many_groups_error
+from ppl.inputs.layout import standardize_row
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
-from ppl.inputs.shapes import read_row
+from ppl.inputs.shapes import Mode, make_documents
 
 # Chunks start small, for an early first result, and double to a size that sorts well into batches.
 # Run folders number their work by chunk, so these sizes are part of their format.
@@ -45,7 +46,7 @@ class Grouping:
     indices: np.ndarray
 
     def split(self, documents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """For each group, which of these places in the chunk are its own."""
+        """Divide these places in the chunk among the groups."""
         order = np.argsort(self.groups[documents], kind="stable")
         groups, firsts = np.unique(self.groups[documents][order], return_index=True)
         return zip(groups.tolist(), np.split(order, firsts[1:]), strict=True)
@@ -89,12 +90,12 @@ class Chunk:
     shard: Shard = field(default_factory=Shard)
 
     def document(self, index: int) -> Document:
-        """By its index in the input, which has gaps where bad rows were skipped."""
+        """Find a document by its index in the input, which has gaps where bad rows were skipped."""
         return self.documents[bisect_left(self.documents, index, key=attrgetter("index"))]
 
 
 class Tally:
-    """What is known of some documents without a tokenizer: of a whole corpus, or of one group in it."""
+    """The counts and digests of a corpus, or of one group in it. They need no tokenizer."""
 
     def __init__(self, number: int = -1) -> None:
         # Groups are numbered in the order in which they appear, through all fields. The whole corpus has -1.
@@ -123,7 +124,7 @@ class Tally:
         return self._whole_hash.hexdigest()[:DIGEST_CHARACTERS]
 
     def count(self, document: Document, fingerprint: bytes) -> None:
-        """Empty documents change no score, so the digests leave them out."""
+        """Count a document. Empty documents change no score, so the digests leave them out."""
         self.documents += 1
         if size := document.size:
             if document.file != self._file and self.size:
@@ -169,7 +170,7 @@ class Corpus(Tally):
         as_one_chunk: bool = False,
         starts_small: bool = True,
     ) -> None:
-        """`chat` makes a document of a conversation. `refusals` has a message for each kind that is refused.
+        """Prepare to read `texts`. `chat` makes a document of a chat, and `refusals` has a message by refused kind.
 
         `shards` has the number of each shard's first file. By default it follows from the files' sizes.
         """
@@ -206,18 +207,18 @@ class Corpus(Tally):
         return self.size / fraction if fraction else None
 
     def chunks(self, shards: Sequence[int] | None = None) -> Iterator[Chunk]:
-        """`shards` stands in for its own, as for a run that was begun with others."""
+        """Read the input as chunks. `shards` overrides the corpus's own, as for a run that was begun with others."""
         firsts = shards or self.shards
         shard_of = {name: bisect_right(firsts, at) - 1 for at, (name, _) in enumerate(self._source.files)}
-        for _, documents in groupby(self._prepared(), lambda each: shard_of.get(each.file or "", 0)):
-            yield from self._chunks_of_shard(documents)
+        for _, documents in groupby(self._prepare_documents(), lambda each: shard_of.get(each.file or "", 0)):
+            yield from self._chunk_shard(documents)
         self._exhausted = True
 
     def read_through(self) -> None:
         for _ in self.chunks():
             pass
 
-    def _chunks_of_shard(self, documents: Iterator[Document]) -> Iterator[Chunk]:
+    def _chunk_shard(self, documents: Iterator[Document]) -> Iterator[Chunk]:
         first_byte, first_chunk = self.size, len(self.chunk_numbers)
         for first in documents:
             if len(self.chunk_numbers) == first_chunk > 0:
@@ -265,25 +266,25 @@ class Corpus(Tally):
         for (name, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
             if value not in tallies:
                 if len(tallies) == MOST_GROUPS:
-                    raise too_many_groups(name)
+                    raise too_many_groups_error(name)
                 tallies[value] = Tally(sum(map(len, self.groups.values())))
             tally = tallies[value]
             self._in_groups.append((tally.number, tally.size, tally.documents))
             tally.count(document, fingerprint)
 
-    def _prepared(self) -> Iterator[Document]:
-        documents = self._documents()
+    def _prepare_documents(self) -> Iterator[Document]:
+        documents = self._read_documents()
         if self._source.join or self._protocol.text == "joined":
-            documents = _joined(documents)
+            documents = _join_documents(documents)
         if self._protocol.text == "single":
-            documents = _single(documents, self._protocol.name)
+            documents = _take_only_document(documents, self._protocol.name)
         return documents
 
-    def _documents(self) -> Iterator[Document]:
+    def _read_documents(self) -> Iterator[Document]:
         index, omissions = 0, Counter[str]()
         for number, row in enumerate(self._source.rows()):
             try:
-                documents = self._documents_of(row, number, index)
+                documents = self._read_row(row, number, index)
             except BadRowError as error:
                 if not self._source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
@@ -301,18 +302,21 @@ class Corpus(Tally):
         for omission, count in omissions.items():
             warn(f"{omission}: {count:,}.")
 
-    def _documents_of(self, row: Row, number: int, index: int) -> list[Document]:
+    def _read_row(self, row: Row, number: int, index: int) -> list[Document]:
         if isinstance(row.content, BadRowError):
             raise row.content
         checksum = None if row.place.file is None else row.checksum()
-        origin = Origin(row.place, number, checksum, self.group_by and groups_of(row, self.group_by))
+        origin = Origin(row.place, number, checksum, self.group_by and name_groups(row, self.group_by))
         if type(row.content) is str and "text" not in self._refusals:
             # The usual row, which needs no copy.
             return [Document(index, "text", utf8(row.content), id=row.id, origin=origin)]
-        return [replace(document, origin=origin) for document in self._shaped(row, index)]
+        return [replace(document, origin=origin) for document in self._make_documents(row, index)]
 
-    def _shaped(self, row: Row, index: int) -> list[Document]:
-        found = read_row(row.content, index, row.id, self._source.chats)
+    def _make_documents(self, row: Row, index: int) -> list[Document]:
+        if isinstance(row.content, Document):
+            found: Chat | list[Document] = [row.content]
+        else:
+            found = make_documents(*standardize_row(row, Mode.PYTHON), index, row.id, self._source.chats)
         if isinstance(found, Chat):
             self._refuse("chat")
             return [
@@ -337,7 +341,7 @@ def _check_ids(ids: np.ndarray | None, size: int) -> None:
         )
 
 
-def _joined(documents: Iterator[Document]) -> Iterator[Document]:
+def _join_documents(documents: Iterator[Document]) -> Iterator[Document]:
     texts, ids = bytearray(), []
     count = size = 0
     for count, document in enumerate(documents, 1):
@@ -362,7 +366,7 @@ def _joined(documents: Iterator[Document]) -> Iterator[Document]:
         yield Document(0, "text", text)
 
 
-def _single(documents: Iterator[Document], protocol: str) -> Iterator[Document]:
+def _take_only_document(documents: Iterator[Document], protocol: str) -> Iterator[Document]:
     first = list(islice((document for document in documents if document.size), 2))
     if len(first) > 1:
         raise PplError(

@@ -1,4 +1,4 @@
-"""A document, and the Python objects that stand for one."""
+"""A document, its place in the input, and how a row of token ids becomes documents."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Span = tuple[int, int]
 
 
 class Place(NamedTuple):
-    """Where a row is in the input. As text, it is how a message points there."""
+    """A row's place in the input. As a string, it is what a message shows."""
 
     # A file or a data set. A Python object has none.
     file: str | None = None
@@ -111,17 +111,11 @@ def utf8(text: object) -> bytes:
         ) from None
 
 
-def completion_document(index: int, prompt: object, completion: object, id: str | None) -> Document:
-    before = utf8(prompt)
-    text = before + utf8(completion)
-    return Document(index, "completion", text, spans=((len(before), len(text)),), id=id)
-
-
-def ids_documents(index: int, fields: Mapping[str, Any], id: str | None) -> list[Document]:
-    """One document, or those that are packed in the row. A token is scored if every mask and its label agree."""
-    ids = _integers(fields["input_ids"], "input_ids")
+def make_ids_documents(index: int, fields: Mapping[str, Any], id: str | None) -> list[Document]:
+    """Make a document of a row, or of each part packed in it. A token is scored if all masks and its label agree."""
+    ids = _read_integers(fields["input_ids"], "input_ids")
     columns = {
-        name: _integers(fields[name], name, None if name == "seq_lengths" else len(ids))
+        name: _read_integers(fields[name], name, None if name == "seq_lengths" else len(ids))
         for name in BESIDE_IDS
         if fields.get(name) is not None
     }
@@ -140,14 +134,20 @@ def ids_documents(index: int, fields: Mapping[str, Any], id: str | None) -> list
         mask &= columns[name] == 1
     # A packed row's attention mask may number its documents, as in 1, 1, 1, 2, 2, 3.
     numbered = (np.flatnonzero(np.diff(columns.get("attention_mask", ()))) + 1).tolist()
-    edges = [0, *sorted({*numbered, *_packed_starts(lengths, columns.get("position_ids"), kept)}), len(ids)]
+    edges = [
+        0,
+        *sorted({*numbered, *_find_packed_starts(lengths, columns.get("position_ids"), kept)}),
+        len(ids),
+    ]
     return [
         Document(number, "ids", ids=ids[a:b], mask=None if mask[a:b].all() else mask[a:b], id=id)
         for number, (a, b) in enumerate(pairwise(edges), index)
     ]
 
 
-def _packed_starts(lengths: np.ndarray | None, positions: np.ndarray | None, kept: np.ndarray) -> list[int]:
+def _find_packed_starts(
+    lengths: np.ndarray | None, positions: np.ndarray | None, kept: np.ndarray
+) -> list[int]:
     """Where the second and later documents begin, among the tokens that are not padding."""
     if lengths is None:
         return [] if positions is None else (np.flatnonzero(np.diff(positions) <= 0) + 1).tolist()
@@ -159,7 +159,7 @@ def _packed_starts(lengths: np.ndarray | None, positions: np.ndarray | None, kep
     return [end for end in np.unique(ends).tolist() if 0 < end < kept.sum()]
 
 
-def _integers(values: Any, name: str, length: int | None = None) -> np.ndarray:
+def _read_integers(values: Any, name: str, length: int | None = None) -> np.ndarray:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
     try:

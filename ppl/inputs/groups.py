@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ppl.errors import PplError, option
-from ppl.inputs.rows import Row, nan_as_null
+from ppl.inputs.fields import find_field, nan_as_null
+from ppl.inputs.rows import Row
 
 MOST_GROUPS = 10_000
 # The group of the rows in which the field is missing, null or empty.
@@ -15,14 +16,23 @@ NO_GROUP = "(none)"
 FILE = "file"
 
 
-def group_fields(given: str | Sequence[str] | None) -> tuple[str, ...]:
+def parse_group_fields(given: str | Sequence[str] | None) -> tuple[str, ...]:
     names = (given,) if isinstance(given, str) else given or ()
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name for name in names):
         raise PplError(f"{option('group_by')} takes the names of fields, such as source or meta.lang.")
     return tuple(dict.fromkeys(names))
 
 
-def group_value(value: Any, path: Sequence[str]) -> str | None:
+def find_group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """Split a name into a field and the keys inside it. A dot may also be part of a field's own name."""
+    keys = wanted.split(".")
+    for count in range(len(keys), 0, -1):
+        if name := find_field(".".join(keys[:count]), names):
+            return name, keys[count:]
+    return None, ()
+
+
+def read_group(value: Any, path: Sequence[str]) -> str | None:
     """What lies at this path of keys inside a field's value, as text."""
     for key in path:
         if isinstance(value, str):
@@ -37,14 +47,14 @@ def group_value(value: Any, path: Sequence[str]) -> str | None:
     return text.encode(errors="backslashreplace").decode() or None
 
 
-def groups_of(row: Row, fields: Sequence[str]) -> tuple[str, ...]:
+def name_groups(row: Row, fields: Sequence[str]) -> tuple[str, ...]:
     return tuple(
         value or (row.place.file if field == FILE else None) or NO_GROUP
         for field, value in zip(fields, row.groups or [None] * len(fields), strict=True)
     )
 
 
-def too_many_groups(field: str) -> PplError:
+def too_many_groups_error(field: str) -> PplError:
     return PplError(
         f'The field "{field}" has more than {MOST_GROUPS:,} values, which is the most for {option("group_by")}. '
         "Group by a field with fewer values."

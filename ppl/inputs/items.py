@@ -11,11 +11,10 @@ import regex
 
 from ppl.core.word_spans import UNSPACED
 from ppl.errors import BadRowError
-from ppl.inputs.chats import BESIDE_CHAT, check_repeats_prompt, message_of
+from ppl.inputs.chats import BESIDE_CHAT, check_repeats_prompt, holds_messages, read_message
 from ppl.inputs.documents import is_sequence, shared_length, utf8
-from ppl.inputs.shapes import holds_messages
+from ppl.inputs.shapes import Kind
 
-PREFERENCE_FIELDS = ("chosen", "rejected")
 # What well-known tasks call an item's prompt and its answer, in lower case and with nothing between the words.
 _OTHER_NAMES = {
     "prompt": re.compile(
@@ -25,78 +24,82 @@ _OTHER_NAMES = {
         "(answer|label|gold|target|correct)(s|key|index|idx|id|label|answer|option|choice)?|cop"
     ),
 }
+NOT_AN_ITEM = 'an item needs "choices", or else "chosen" and "rejected".'
 IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice is always right"}
 # No space goes beside white space, a script without spaces, or the full-width punctuation of such a script.
 _TAKES_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3000-\u30ff\uff01-\uff9f]")
 
 
 class AnswerPastEndError(BadRowError):
-    """The answer is the number of choices, as it would be if it counted from 1."""
+    """The error for an answer that equals the number of choices, as it may if it counts from 1."""
 
 
 @dataclass(frozen=True)
 class Item:
-    """Each choice as a row with a prompt and a completion, and which of them is right."""
+    """A multiple-choice item: a row with a prompt and a completion for each choice, and which is right."""
 
+    kind: Kind
     rows: list[dict[str, Any]]
     bytes: tuple[int, ...]
     answer: int
 
 
-def item_of(row: Any, separator: str | None, chat: bool) -> Item:
-    """`chat` makes the prompt a user's turn, and each choice the assistant's. So do messages in either."""
-    if not isinstance(row, Mapping) or not ("choices" in row or row.keys() >= set(PREFERENCE_FIELDS)):
-        raise BadRowError('an item needs "choices", or else "chosen" and "rejected".')
-    choices, labels = _choices_and_labels(row)
+def read_item(row: Mapping[str, Any], separator: str | None, chat: bool) -> Item:
+    """Read an item from its standard form. With `chat` or messages, each choice is the assistant's turn."""
+    choices, labels = _split_choices(row)
     if not is_sequence(choices) or holds_messages(choices) or len(choices) < 2:
         raise BadRowError("an item needs a list of two or more choices.")
-    choices = [_choice(choice, at) for at, choice in enumerate(choices)]
-    answer, prompt = _answer(row.get("answer", 0), choices, labels), row.get("prompt")
+    choices = [_read_choice(choice, at) for at, choice in enumerate(choices)]
+    answer, prompt = _read_answer(row.get("answer", 0), choices, labels), row.get("prompt")
     if chat or row.get("chat") or any(map(holds_messages, (prompt, *choices))):
-        return _chat_item(prompt, choices, answer, {name: row[name] for name in BESIDE_CHAT if name in row})
+        return _read_chat_item(
+            prompt, choices, answer, {name: row[name] for name in BESIDE_CHAT if name in row}
+        )
     prompt = utf8(prompt).decode()
     # The prompt's last white space is scored, as in lm-eval: it may join one choice's token and not another's.
     context = prompt.rstrip()
-    completions = (prompt[len(context) :] + _separator(prompt, it, separator) + it for it in choices)
+    completions = (prompt[len(context) :] + _pick_separator(prompt, it, separator) + it for it in choices)
     rows = [{"prompt": context, "completion": completion} for completion in completions]
-    return Item(rows, tuple(len(utf8(choice)) for choice in choices), answer)
+    return Item("completion", rows, tuple(len(utf8(choice)) for choice in choices), answer)
 
 
-def unread_fields(names: Iterable[Any], first_choice: str, **is_found: bool) -> Iterator[tuple[str, str]]:
+def find_unread_fields(
+    names: Iterable[Any], first_choice: str, **is_found: bool
+) -> Iterator[tuple[str, str]]:
     """The fields that look like a missing prompt or answer, each after its role. `first_choice` is a field."""
     # A preference pair says which choice is right by its name.
-    is_found["answer"] |= _squeezed(first_choice) == "chosen"
+    is_found["answer"] |= _squeeze_name(first_choice) == "chosen"
     for name in names:
         for role, known in _OTHER_NAMES.items():
-            if not is_found[role] and known.fullmatch(_squeezed(name)):
-                yield role, name
+            if not is_found[role] and known.fullmatch(_squeeze_name(name)):
+                yield role, str(name)
 
 
 def are_whole_chats(row: Mapping[str, Any]) -> bool:
     """Whether each choice holds its own prompt, as a turn before its answer."""
-    choices, _ = _choices_and_labels(row)
+    choices, _ = _split_choices(row)
     return is_sequence(choices) and all(
         is_sequence(it) and holds_messages(it) and len(it) > 1 for it in choices
     )
 
 
-def _squeezed(name: Any) -> str:
+def _squeeze_name(name: Any) -> str:
     return re.sub(r"[\W_]", "", str(name).casefold())
 
 
-def _choices_and_labels(row: Mapping[str, Any]) -> tuple[Any, Any]:
-    choices = row["choices"] if "choices" in row else [row[name] for name in PREFERENCE_FIELDS]
+def _split_choices(row: Mapping[str, Any]) -> tuple[Any, Any]:
+    choices = row["choices"]
     # ARC and OpenBookQA save them as a mapping.
     return (choices.get("text"), choices.get("label")) if isinstance(choices, Mapping) else (choices, None)
 
 
-def _separator(prompt: str, choice: str, given: str | None) -> str:
+def _pick_separator(prompt: str, choice: str, given: str | None) -> str:
     if given is not None:
         return given
     return " " if prompt and not _TAKES_NO_SPACE.search(prompt[-1] + choice[0]) else ""
 
 
-def _choice(choice: Any, at: int) -> Any:
+def _read_choice(choice: Any, at: int) -> Any:
     turns = [choice] if isinstance(choice, Mapping) else choice
     if holds_messages(choice) and all(isinstance(turn, Mapping) for turn in turns):
         return list(turns)
@@ -107,7 +110,7 @@ def _choice(choice: Any, at: int) -> Any:
     return str(choice)
 
 
-def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, Any]) -> Item:
+def _read_chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, Any]) -> Item:
     turns = [[{"role": "assistant", "content": it}] if isinstance(it, str) else it for it in choices]
     # Choices that are whole chats begin with their prompt, whether or not the row has it again.
     shared = min(min(shared_length(turns[0], other), len(other) - 1) for other in turns)
@@ -118,24 +121,24 @@ def _chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, A
         prompt = utf8(prompt).decode()
         repeats_prompt = not prompt or turns[0][0].get("role") != "assistant"
     if shared and repeats_prompt:
-        check_repeats_prompt([message_of(turn, is_padded=True) for turn in turns[0]], prompt)
+        check_repeats_prompt([read_message(turn, is_padded=True) for turn in turns[0]], prompt)
         prompt, turns = turns[0][:shared], [own[shared:] for own in turns]
     if not len(prompt):
         raise BadRowError("a choice between chat turns needs a prompt, or chats that begin alike.")
     rows = [{"prompt": prompt, "completion": own} | beside for own in turns]
-    return Item(rows, tuple(_bytes_of_turns(own, at) for at, own in enumerate(turns)), answer)
+    return Item("reply", rows, tuple(_count_bytes(own, at) for at, own in enumerate(turns)), answer)
 
 
-def _bytes_of_turns(turns: Sequence[Mapping[str, Any]], at: int) -> int:
-    messages = (message_of(turn, is_padded=True) for turn in turns)
+def _count_bytes(turns: Sequence[Mapping[str, Any]], at: int) -> int:
+    messages = (read_message(turn, is_padded=True) for turn in turns)
     parts = (message.get(key) for message in messages for key in ("content", "tool_calls"))
     if size := sum(len(utf8(str(part))) for part in parts if part):
         return size
     raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
 
 
-def _answer(answer: Any, choices: list[Any], labels: Any) -> int:
-    """A number counts from 0. A text may be a label, a letter, a number or a choice, if it can mean only one."""
+def _read_answer(answer: Any, choices: list[Any], labels: Any) -> int:
+    """Find the right choice from a number that counts from 0, a label, a letter, or the choice's own text."""
     numbers = range(len(choices))
     if isinstance(answer, str):
         text = answer.strip()
@@ -160,7 +163,6 @@ def _answer(answer: Any, choices: list[Any], labels: Any) -> int:
         raise (AnswerPastEndError if is_past_end else BadRowError)(
             f"the answer {answer!r:.60} is none of its {len(choices)} choices. "
             f"Give a number from 0 to {len(choices) - 1}, a letter from A, or the choice's text."
-            + " If your answers count from 1, take 1 from each."
-            * is_past_end
+            + (" If your answers count from 1, take 1 from each." if is_past_end else "")
         )
     return found.pop()

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -19,22 +19,33 @@ from ppl.errors import (
     without_warnings,
 )
 from ppl.inputs.chats import ChatReading
-from ppl.inputs.groups import FILE, group_fields
+from ppl.inputs.documents import Place
+from ppl.inputs.groups import FILE, parse_group_fields
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.dataset import open_dataset
-from ppl.inputs.readers.first_bytes import not_text
-from ppl.inputs.readers.formats import READERS, file_source
-from ppl.inputs.readers.opening import InputFile
+from ppl.inputs.readers.delimited import read_delimited
+from ppl.inputs.readers.json_values import read_json
+from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.parquet import read_parquet
 from ppl.inputs.readers.paths import ABOUT_THE_DATA, find_files
-from ppl.inputs.readers.sniffing import check_start
-from ppl.inputs.rows import Source, counted
+from ppl.inputs.readers.sniffing import check_start, find_binary_error, refuse_written_chats
+from ppl.inputs.readers.text import read_text
+from ppl.inputs.rows import Row, Source, limit_rows
 
 PathLike = str | os.PathLike[str]
 _ROWS_SEARCHED = 1000
 # The options that a run folder does not need in order to read the same rows again.
 _NOT_SAVED = ("group_by", "choices", "answer_field", "strict")
 _CHECKSUMS = re.compile(r"(md5|sha\d*|check)sums?(\.txt)?|.*\.(md5|sha\d+)", re.IGNORECASE)
+READERS = {
+    "text": read_text,
+    "jsonl": read_json,
+    "json": read_json,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "parquet": read_parquet,
+}
 
 
 @recording_warnings()
@@ -66,7 +77,7 @@ def read(
     Each keyword is the flag of the same name. `exclude` lists paths that folders and patterns leave out.
     A missing file, options that contradict each other and a bad first row are refused at once.
     """
-    groups = group_fields(group_by)
+    groups = parse_group_fields(group_by)
     options = ReadOptions(
         field,
         id_field,
@@ -91,7 +102,7 @@ def read(
     excluded = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
-        source = _files_source(paths, excluded, options, skip_bad_rows)
+        source = _open_files(paths, excluded, options, skip_bad_rows)
     elif paths:
         raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
     else:
@@ -103,25 +114,23 @@ def read(
             _check_groups([found], groups)
             source = replace(found, chats=ChatReading(from_arrow=True))
         else:
-            source = _files_source(found, excluded, options, skip_bad_rows)
+            source = _open_files(found, excluded, options, skip_bad_rows)
     keywords = {name: value for name, value in asdict(options).items() if name not in _NOT_SAVED}
     return replace(
-        limited(source, limit),
+        limit_rows(source, limit),
         join=join,
         skip_bad_rows=skip_bad_rows,
         chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
         reading={"options": keywords, "limit": limit},
-        files=source.files,
-        local_files=source.local_files,
         warnings=dict.fromkeys(recorded_warnings()),
     )
 
 
-def _files_source(
+def _open_files(
     paths: Sequence[PathLike], exclude: Sequence[PathLike], options: ReadOptions, skip_bad_rows: bool
 ) -> Source:
-    by_path = _files_by_path(paths, options.format, exclude)
+    by_path = _find_files_by_path(paths, options.format, exclude)
     files = list(chain.from_iterable(by_path))
     _check_formats(files, options)
     _check_texts_beside_tables(by_path)
@@ -133,23 +142,13 @@ def _files_source(
     return replace(file_source(files, options), chats=ChatReading(from_arrow=files[0].format == "parquet"))
 
 
-def limited(source: Source, limit: int | None) -> Source:
-    """The first rows. Progress runs to the limit or to the input's end, whichever is nearer."""
-    if limit is None:
-        return source
-    if type(limit) is not int or limit < 1:
-        raise PplError(f"{option('limit')} must be a whole number of rows, 1 or more, not {limit!r}.")
-    first = counted(lambda: islice(source.rows(), limit), limit)
-    return replace(first, fraction=lambda: max(first.fraction() or 0.0, source.fraction() or 0.0))
-
-
-def input_files(
+def find_input_files(
     paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]
 ) -> list[InputFile]:
-    return list(chain.from_iterable(_files_by_path(paths, format, exclude)))
+    return list(chain.from_iterable(_find_files_by_path(paths, format, exclude)))
 
 
-def _files_by_path(
+def _find_files_by_path(
     paths: Sequence[PathLike], format: str | None, exclude: Sequence[PathLike]
 ) -> list[list[InputFile]]:
     if not paths:
@@ -217,18 +216,18 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
 
 
 def _check_texts_beside_tables(by_path: list[list[InputFile]]) -> None:
-    """Beside shards, a text file is more often a list of checksums or a note than part of the corpus."""
+    """Refuse a text file among tables, where it is more often a note or a list of checksums than data."""
     if all(file.format == "text" for files in by_path for file in files):
         return
     for files in by_path:
-        for name in [file.name for file in files if file.format == "text"][:1]:
+        if name := next((file.name for file in files if file.format == "text"), None):
             # A shell turns shards/* into the name of each file, so a README may come by name too.
             is_a_note = any(pattern.fullmatch(Path(name).name) for pattern in (ABOUT_THE_DATA, _CHECKSUMS))
             if is_a_note or any(file.format != "text" for file in files):
                 raise PplError(
                     f"{name} is plain text beside tables, and may not be part of the corpus. To leave it out, give "
                     "a pattern that matches the tables alone. To score it too, "
-                    f"{'rename it and ' * is_a_note}give it as a path of its own. "
+                    f"{'rename it and ' if is_a_note else ''}give it as a path of its own. "
                     f"To score every file as plain text, use {option('format', 'text')}."
                 )
     first = next((file for files in by_path for file in files if file.format == "text"), None)
@@ -237,13 +236,13 @@ def _check_texts_beside_tables(by_path: list[list[InputFile]]) -> None:
 
 
 def _check_groups(sources: Iterable[Source], fields: Sequence[str]) -> None:
-    """Some rows or shards may lack a field. One that all files lack at their start is a slip."""
+    """Refuse a field of `group_by` that all files lack at their start. Some rows or files may lack it."""
     missing = {at: name for at, name in enumerate(fields) if name != FILE}
     rows = (row for source in sources for row in islice(source.rows(), _ROWS_SEARCHED))
     with without_warnings():
         while missing and (row := next(rows, None)):
             missing = {at: name for at, name in missing.items() if not (row.groups and row.groups[at])}
-    for name in missing.values():
+    if name := next(iter(missing.values()), None):
         raise PplError(
             f'No row has a value in "{name}", among the first {_ROWS_SEARCHED:,} of each file. Give '
             f"{option('group_by')} a field, a nested one such as meta.lang, or {FILE}."
@@ -255,12 +254,12 @@ def _check_start(files: list[InputFile], options: ReadOptions) -> None:
     whole_texts = [] if options.lines else [file for file in files if file.format == "text"]
     for file in whole_texts:
         if not file.compressed and (file.size or 0) > limits.TEXT_FILE_BYTES:
-            raise PplError(f"{file.name}: {limits.text_file_too_large()}")
+            raise PplError(f"{file.name}: {limits.text_file_too_large_error()}")
     if files[0].size is None:
         return
     if files[0] in whole_texts[:1]:
         with files[0].open() as opened:
-            if not not_text(opened.start(), options.encoding):
+            if not find_binary_error(opened, options.encoding):
                 check_start(opened, options)
         return
     # Warnings are left to the pass that scores the rows.
@@ -268,3 +267,46 @@ def _check_start(files: list[InputFile], options: ReadOptions) -> None:
         row = next(file_source(files[:1], options).rows(), None)
     if row and isinstance(row.content, BadRowError):
         raise BadRowError(f"{row.where}: {row.content}")
+
+
+def file_source(files: list[InputFile], options: ReadOptions) -> Source:
+    pipes = [file for file in files if file.size is None]
+    total = 0 if pipes else sum(file.size or 0 for file in files)
+    started = False
+    # The bytes of the finished files, and the open file. It is one value because another thread reads it.
+    position: tuple[int, OpenFile | None] = (0, None)
+
+    def rows() -> Iterator[Row]:
+        nonlocal started, position
+        if started and pipes:
+            raise PplError(f"{pipes[0].name} can be read only once. Save it to a file first.")
+        started, finished = True, 0
+        for file in files:
+            with file.open() as opened:
+                position = (finished, opened)
+                yield from _read_file(opened, options)
+            finished += file.size or 0
+            position = (finished, None)
+
+    def fraction() -> float | None:
+        finished, opened = position
+        return min(1.0, (finished + (opened.bytes_read() if opened else 0)) / total) if total else None
+
+    return Source(
+        rows,
+        fraction,
+        files=tuple((file.name, file.size) for file in files),
+        local_files=tuple(file.local for file in files if file.local is not None),
+    )
+
+
+def _read_file(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    if error := find_binary_error(file, options.encoding):
+        if file.format != "text" or options.lines:
+            raise PplError(f"{file.name}, line 1: {error}")
+        # The whole file is one row, which can be skipped like any other.
+        return iter([Row(error, Place(file.name, 1), file.name)])
+    if options.strict:
+        check_start(file, options)
+    rows = READERS[file.format](file, options)
+    return rows if file.format == "text" else refuse_written_chats(rows, options)

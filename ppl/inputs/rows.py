@@ -1,20 +1,21 @@
-"""Whatever a caller passes as `texts`, as a stream of rows."""
+"""A row, and a source, which is a stream of rows. Whatever a caller passes as `texts` becomes a source."""
 
-import math
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from glob import iglob
+from itertools import count, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from ppl.errors import PplError
+from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.chats import ChatReading
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
-from ppl.inputs.shapes import is_one_row
+from ppl.inputs.fields import nan_as_null
+from ppl.inputs.shapes import Kind, is_one_row
 
 _LONGEST_PATH = 4096
 _LIKE_A_PATH = re.compile(r"\S*(/\S*|\.\w+)")
@@ -29,14 +30,16 @@ class Row:
     id: str | None = None
     # Its value in each field of `group_by`, if it has fields.
     groups: tuple[str | None, ...] = ()
+    # A reader sets this, and gives `content` the standard form of that kind. A Python object is still as it was given.
+    kind: Kind | None = None
 
     @property
     def where(self) -> str:
-        """How a message points to it, such as "reviews.csv, line 3"."""
+        """The row's place as a message shows it, such as "reviews.csv, line 3"."""
         return str(self.place)
 
     def checksum(self) -> int:
-        """By this, a row can be recognised later without a model or a tokenizer."""
+        """A CRC of the content, by which the row can be recognised later without a model or a tokenizer."""
         content = self.content
         if isinstance(content, EncodedText):
             return zlib.crc32(content.utf8)
@@ -77,19 +80,21 @@ class Source:
 def as_source(texts: Any) -> Source:
     if isinstance(texts, Source):
         return texts
-    documents = _documents_in(texts)
+    documents = _list_documents(texts)
     if isinstance(documents, list | tuple) and (path := path_among(documents)):
         raise PplError(
             f"The string {path!r} names a file or a folder. To score what is in it, pass ppl.read({path!r}). "
             f"To score the name itself, pass {[{'text': path}]}."
         )
     total = len(documents) if isinstance(documents, Sized) and hasattr(documents, "__getitem__") else 0
-    source = counted(lambda: (Row(_plain(each), Place(None, n)) for n, each in enumerate(documents)), total)
+    source = count_rows(
+        lambda: (Row(_unwrap_cell(each), Place(None, n)) for n, each in enumerate(documents)), total
+    )
     return replace(source, chats=ChatReading(from_arrow=hasattr(texts, "features")))
 
 
 def path_among(texts: Sequence[object]) -> str | None:
-    """The first that exists, if these are all paths. Among real texts, a word may be a file's name by chance."""
+    """Find the first path that exists, if all texts are paths. Among real texts, a word may name a file by chance."""
     found = None
     for text in texts:
         if not (isinstance(text, str) and len(text) < _LONGEST_PATH and re.search(r"\w", text)):
@@ -103,7 +108,7 @@ def path_among(texts: Sequence[object]) -> str | None:
     return found
 
 
-def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
+def count_rows(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
     """A source whose progress is the number of rows taken, out of `total`."""
     taken = 0
 
@@ -115,29 +120,22 @@ def counted(rows: Callable[[], Iterable[Row]], total: int | None) -> Source:
     return Source(counting, lambda: taken / total if total else None)
 
 
-def _plain(cell: Any) -> Any:
-    """A cell of an Arrow or pandas column, or a row that pandas' `to_dict` made."""
+def _unwrap_cell(cell: Any) -> Any:
+    """Turn a cell of an Arrow or pandas column, or a row from pandas' `to_dict`, into plain Python."""
     if type(cell) is dict:
         return {name: nan_as_null(value) for name, value in cell.items()}
     return cell.as_py() if hasattr(cell, "as_py") else nan_as_null(cell)
 
 
-def nan_as_null(value: Any) -> Any:
-    """pandas holds a null as NaN or NA, and Python's `json` writes NaN out as it is."""
-    is_null = math.isnan(value) if isinstance(value, float) else type(value).__name__ == "NAType"
-    return None if is_null else value
-
-
-def _documents_in(texts: Any) -> Iterable[Any]:
+def _list_documents(texts: Any) -> Iterable[Any]:
     if isinstance(texts, str):
         return [texts]
     if isinstance(texts, os.PathLike):
         raise PplError(f"texts is a path, not text. To score that file, pass ppl.read({str(texts)!r}).")
     if isinstance(texts, Mapping) and "input_ids" in texts:
-        if _is_flat(texts["input_ids"]):
+        columns = {name: texts[name] for name in ("input_ids", *BESIDE_IDS) if texts.get(name) is not None}
+        if _is_flat(texts["input_ids"]) or not all(isinstance(each, Sized) for each in columns.values()):
             return [texts]
-        names = ("input_ids", *BESIDE_IDS)
-        columns = {name: texts[name] for name in names if texts.get(name) is not None}
         if len({len(column) for column in columns.values()}) > 1:
             raise PplError(f"{' and '.join(columns)} must have the same number of rows.")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -158,3 +156,39 @@ def _is_flat(values: Any) -> bool:
         return False
     first = next(iter(values))
     return isinstance(first, Integral) or (hasattr(first, "detach") and first.ndim == 0)
+
+
+def limit_rows(source: Source, limit: int | None) -> Source:
+    """The first rows. Progress runs to the limit or to the input's end, whichever is nearer."""
+    if limit is None:
+        return source
+    if type(limit) is not int or limit < 1:
+        raise PplError(f"{option('limit')} must be a whole number of rows, 1 or more, not {limit!r}.")
+    first = count_rows(lambda: islice(source.rows(), limit), limit)
+    return replace(
+        source, rows=first.rows, fraction=lambda: max(first.fraction() or 0.0, source.fraction() or 0.0)
+    )
+
+
+def hold_rows(texts: Any) -> Source:
+    """A source that every pass reads alike, even from a pipe or a generator. Rows are kept as they are first read."""
+    source = as_source(texts)
+    fresh, kept = iter(source.rows()), list[Row]()
+    taken, warnings = 0, dict(source.warnings)
+
+    def rows() -> Iterator[Row]:
+        nonlocal taken
+        for at in count():
+            if at == len(kept):
+                with recording_warnings(warnings):
+                    row = next(fresh, None)
+                if row is None:
+                    return
+                kept.append(row)
+            taken = at + 1
+            yield kept[at]
+
+    def fraction() -> float | None:
+        return taken / len(kept) if taken < len(kept) else source.fraction()
+
+    return replace(source, rows=rows, fraction=fraction, warnings=warnings)

@@ -23,7 +23,7 @@ from ppl.cli import app
 from ppl.inputs.copying.rows import FileRows, copy_rows
 from ppl.inputs.documents import Place
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.reading import input_files
+from ppl.inputs.reading import find_input_files
 from tests import tiny
 from tests.chats import assistant, scorer_with, user
 
@@ -185,7 +185,7 @@ def test_a_list_that_may_run_beside_the_rows_is_refused():
 def test_any_choice_of_lines_with_mixed_ends_comes_back(encoding):
     lines = ["a\r", "b\n", "\n", "\r", "c\r\n", "\n", "\r\n", "d"]
     Path("a.txt").write_bytes("".join(lines).encode(encoding))
-    (file,) = input_files(["a.txt"], None, [])
+    (file,) = find_input_files(["a.txt"], None, [])
     rows = FileRows(file, Place("a.txt", 1), np.arange(len(lines)) + 1, np.ones(len(lines), int))
     options = ReadOptions(None, None, None, False, True, encoding, None, None)
     for kept in product([False, True], repeat=len(lines)):

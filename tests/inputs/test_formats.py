@@ -22,7 +22,7 @@ from ppl.errors import BadRowError
 from ppl.inputs.chats import Chat, ChatReading
 from ppl.inputs.readers import json_values as json_reader
 from ppl.inputs.readers import limits
-from ppl.inputs.shapes import read_row
+from ppl.inputs.shapes import make_documents
 
 TABLES = ["jsonl", "json", "csv", "tsv", "parquet"]
 TEXTS = ['A "café", closed; late.', "", "two\r\nlines\n", " <|endoftext|>\t🙂\u2028", "null"]
@@ -128,8 +128,8 @@ def test_prompts_pair_with_completions(tmp_path, format):
 @pytest.mark.parametrize("format", TABLES)
 def test_chats_come_back_with_only_their_own_keys(tmp_path, format):
     messages = [{"role": "user", "content": "Hi", "name": "Ann"}, {"role": "assistant", "content": "Hello"}]
-    (row,) = contents(saved(tmp_path, [{"id": 1, "messages": messages}], format), chat=True)
-    assert read_row(row, 0, None, ChatReading()) == Chat(messages, [1])
+    (row,) = read(saved(tmp_path, [{"id": 1, "messages": messages}], format), chat=True).rows()
+    assert make_documents(row.kind, row.content, 0, None, ChatReading()) == Chat(messages, [1])
 
 
 @pytest.mark.parametrize("format", TABLES)

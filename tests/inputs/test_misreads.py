@@ -172,32 +172,34 @@ def test_filter_finds_the_rows_of_a_run_that_does_not_record_what_settled_them(n
 
 @pytest.mark.parametrize("named", [None, "cp1252", "latin-1"])
 @pytest.mark.parametrize("codec", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
-@pytest.mark.parametrize("text", ["The kettle is on.\n", "Чайник уже на плите.\n"])
-def test_wide_text_points_to_its_own_encoding(named, codec, text):
-    assert after_the_remedy(saved("a.txt", text.encode(codec)), encoding=named) == [text]
+@pytest.mark.parametrize("text", ["The kettle is on.\n", "Чайник уже на плите.\n", "\nTea\n"])
+def test_wide_text_is_refused_until_its_encoding_is_named(named, codec, text):
+    path = saved("a.txt", text.encode(codec))
+    with pytest.raises(PplError, match=r"a\.txt, line 1: .*--encoding"):
+        contents(path, encoding=named)
+    assert contents(path, encoding=codec) == [text]
 
 
-@pytest.mark.parametrize("named", ["utf-16", "utf-16-be"])
-def test_the_wrong_kind_of_utf16_points_to_the_right_one(named):
+def test_utf16_without_a_mark_needs_its_byte_order_named():
     path = saved("a.csv", "text\nhello\n".encode("utf-16-le"))
-    assert after_the_remedy(path, encoding=named) == ["hello"]
+    with pytest.raises(PplError, match=r"a\.csv: .*--encoding.*utf-16-le"):
+        contents(path, encoding="utf-16")
+    assert contents(path, encoding="utf-16-le") == ["hello"]
 
 
-def test_a_mark_of_the_other_byte_order_points_to_an_encoding_that_reads_it():
-    path = saved("a.txt", "\ufeffhello".encode("utf-16-be"))
-    assert after_the_remedy(path, encoding="utf-16-le") == ["hello"]
+@pytest.mark.parametrize("ids", [[72, 105, 33, 10], [464, 40231, 318, 13, 50256], [0xFEFF, 40, 300]])
+def test_a_shard_of_token_ids_is_refused_and_no_encoding_is_suggested(ids):
+    with pytest.raises(PplError, match=r"a\.bin, line 1: .*binary file") as raised:
+        contents(saved("a.bin", b"".join(each.to_bytes(2, "little") for each in ids)))
+    assert "16" not in str(raised.value)
 
 
 def test_a_zero_byte_in_a_cell_does_not_make_a_file_binary():
     assert contents(saved("a.csv", b"text\ncaf\xe9\0\0\n"), encoding="cp1252") == ["café\0\0"]
 
 
-def test_utf8_that_is_read_in_another_encoding_is_refused():
-    with pytest.raises(PplError, match=r"looks like UTF-8.*Leave out --encoding"):
-        contents(saved("a.txt", "déjà vu, café".encode() + b"\xff"), encoding="cp1252")
-    # These bytes are valid UTF-8 too.
-    assert contents(saved("c.txt", "1 元".encode("gbk")), encoding="gbk") == ["1 元"]
-    assert after_the_remedy(saved("b.txt", "\ufeffcafé"), encoding="cp1252") == ["café"]
+def test_the_named_encoding_decides_though_the_bytes_are_valid_utf8_too():
+    assert contents(saved("a.txt", "1 元".encode("gbk")), encoding="gbk") == ["1 元"]
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.jsonl.gz"])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import zlib
 
 import pandas as pd
 import pyarrow as pa
@@ -11,7 +12,8 @@ import pytest
 import ppl
 from ppl.cli.flags import InputFlags, OutputFlags
 from ppl.cli.inputs import source_of
-from ppl.inputs.items import item_of
+from ppl.inputs import layout, shapes
+from ppl.inputs.items import read_item
 from tests import tiny
 from tests.chats import MODEL, assistant, call, scorer_with, shown, user
 
@@ -197,7 +199,7 @@ def test_a_prompt_that_a_whole_chat_lacks_is_refused_until_it_is_left_out(tmp_pa
 
 def test_a_choice_has_the_bytes_of_its_text_in_whatever_form_it_is_saved():
     choices = [[assistant(parts("Ye", "s."))], said(("gpt", "Né"))]
-    assert item_of({"prompt": "Tea?", "choices": choices}, None, False).bytes == (4, 3)
+    assert read_item({"prompt": "Tea?", "choices": choices}, None, False).bytes == (4, 3)
 
 
 def test_a_null_argument_in_json_stays():
@@ -302,8 +304,54 @@ def test_packed_ids_are_scored_as_their_documents_under_their_masks(tmp_path, ro
         ({"seq_lengths": [3, 3]}, "add up to 6"),
         ({"completion_mask": [1]}, "must match"),
         ({"assistant_masks": IDS}, "0 and 1"),
+        ({"input_ids": [IDS, IDS], "labels": 1}, "flat sequence"),
     ],
 )
 def test_masks_and_lengths_must_fit_the_ids(fields, message):
     with pytest.raises(ppl.PplError, match=message):
         SCORER.score({"input_ids": IDS} | fields)
+
+
+def test_a_new_shape_is_one_entry_for_python_and_every_format(tmp_path, monkeypatch, request):
+    mode = shapes.Mode
+    added = [
+        shapes.Shape("item", ("sol1", "sol2"), mode.CHOICES | mode.PYTHON_ITEM, "{goal}", "label"),
+        shapes.Shape("completion", ("said",), mode.CHAT | mode.PYTHON, "{asked}?"),
+    ]
+    monkeypatch.setattr(shapes, "SHAPES", [*shapes.SHAPES, *added])
+    request.addfinalizer(layout._find_python_layout.cache_clear)
+    item, pair = {"goal": "Tea?", "sol1": "Yes.", "sol2": "No.", "label": 1}, {"asked": "Tea", "said": "Yes."}
+    expected = SCORER.choose([{"prompt": "Tea?", "choices": ["Yes.", "No."], "answer": 1}]).items
+    assert SCORER.choose([item]).items == expected
+    assert shown(SCORER, pair) == "Tea?«Yes.»"
+    for format in ("jsonl", "csv", "parquet"):
+        assert SCORER.choose(ppl.read(saved(tmp_path, [item], format), choices="choices")).items == expected
+        assert shown(SCORER, ppl.read(saved(tmp_path, [pair], format), chat=True)) == TEA
+    del item["goal"]
+    with pytest.raises(ppl.PplError, match='no field "choices"'):
+        ppl.read(saved(tmp_path, [item]), choices="choices")
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "stored"),
+    [
+        ({"text": "Tea?", "input_ids": [5]}, {}, "Tea?"),
+        ({"Labels": [5], "input_ids": [5]}, {}, "{'input_ids': [5], 'labels': [5]}"),
+        ({"system": "S", "conversations": CHAT}, {"chat": True}, f"{{'messages': {CHAT}, 'system': 'S'}}"),
+        ({"chosen": CHAT}, {"chat": True}, f"{{'messages': {CHAT}}}"),
+        (PAIR | {"system": "S"}, {"prompt_field": "prompt"}, "{'prompt': 'Tea?', 'completion': 'Yes.'}"),
+        (
+            PAIR | {"system": "S"},
+            {"chat": True},
+            f"{{'prompt': 'Tea?', 'completion': {CHAT[1:2]}, 'system': 'S'}}",
+        ),
+    ],
+)
+def test_a_row_has_the_checksum_that_run_folders_store(tmp_path, row, flags, stored):
+    (found,) = ppl.read(saved(tmp_path, [row]), **flags).rows()
+    assert found.checksum() == zlib.crc32(stored.encode())
+
+
+def test_a_field_named_chat_does_not_make_an_item_a_chat():
+    item = {"prompt": "Tea?", "choices": ["Yes.", "No."]}
+    assert SCORER.choose([item | {"chat": "support"}]).items == SCORER.choose([item]).items

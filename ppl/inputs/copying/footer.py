@@ -62,13 +62,13 @@ def serialize_footer(footer: Struct) -> bytes:
     return content + len(content).to_bytes(4, "little") + MAGIC
 
 
-def column_chunks(footer: Struct) -> list[list[Struct]]:
+def list_column_chunks(footer: Struct) -> list[list[Struct]]:
     """For each row group, the ColumnMetaData of each leaf column."""
     return [[chunk[_COLUMN_METADATA] for chunk in group[_COLUMNS]] for group in footer.get(ROW_GROUPS, [])]
 
 
 def copy_without_statistics(footer: Struct) -> Struct:
-    """With column chunks of its own. Statistics are over half of a footer, and come after field 11 of a chunk."""
+    """Copy a footer without its statistics, which are over half of it and come after field 11 of a chunk."""
 
     def shorten(chunk: Struct) -> Struct:
         fields = chunk[_COLUMN_METADATA].items()

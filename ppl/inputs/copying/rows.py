@@ -1,23 +1,28 @@
-"""Write some of a file's rows to another file, in the same format, encoding and compression."""
+"""Writes some of a file's rows to another file, in the same format, encoding and compression."""
 
 import codecs
+import json
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress, islice
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from ppl.inputs.copying.json_table import kept_table
+from ppl.errors import BadRowError
 from ppl.inputs.copying.parquet import copy_parquet, has_row_labels
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.decoding import BYTE_ORDER_MARK, decoded, is_wide
-from ppl.inputs.readers.first_bytes import marked_codec
-from ppl.inputs.readers.json_values import item_texts
+from ppl.inputs.fields import quote_name
+from ppl.inputs.readers.json_values import is_by_column, read_item_texts
 from ppl.inputs.readers.opening import InputFile, OpenFile
 from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.text import BYTE_ORDER_MARK, is_wide, open_text
+
+_BETWEEN_VALUES = re.compile(r"[\s,:]*")
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class FileRows:
 
 
 def any_has_row_labels(files: Iterable[InputFile]) -> bool:
-    """Then all store theirs. Of shards that were cut from one DataFrame, the first has the plain 0, 1, 2, …"""
+    """Tell whether any file has pandas row labels. Then all store theirs, since a first shard has 0, 1, 2, …"""
     for file in files:
         if file.format == "parquet":
             with file.open() as source:
@@ -45,7 +50,7 @@ def any_has_row_labels(files: Iterable[InputFile]) -> bool:
 def copy_rows(
     rows: FileRows, kept: np.ndarray, options: ReadOptions, target: IO[bytes], store_labels: bool
 ) -> None:
-    """`kept` has a flag for each of `rows`. Any later rows of the file are left out."""
+    """Write the rows that `kept` flags to `target`. Any rows of the file after `rows` are left out."""
     sample, format = rows.sample, rows.file.format
     with rows.file.open() as source, ExitStack() as stack:
         if source.compression:
@@ -59,13 +64,13 @@ def copy_rows(
         else:
             codec = _copy_mark(source, options.encoding, target)
             if sample.item is not None:
-                pieces = _kept_items(source, kept, codec)
+                pieces = _filter_items(source, kept, codec)
             elif sample.counts == "row":
-                pieces = _kept_table(source, kept, codec, options)
+                pieces = _filter_json_table(source, kept.tolist(), codec, options)
             else:
                 # Each byte is a character in Latin-1, so every byte comes back as it was.
                 codec = codec if is_wide(codec) else "latin-1"
-                pieces = _kept_lines(source, rows, kept, codec)
+                pieces = _filter_lines(source, rows, kept, codec)
             if format == "text":
                 pieces = _keep_empty_lines(pieces)
             errors = "surrogatepass" if is_wide(codec) else "surrogateescape"
@@ -75,14 +80,17 @@ def copy_rows(
 
 def _copy_mark(source: OpenFile, encoding: str, target: IO[bytes]) -> str:
     """Moves past a byte-order mark, and gives the codec of what follows."""
-    if codec := marked_codec(source.stream.peek(4)):
-        target.write(source.stream.read(len(BYTE_ORDER_MARK.encode(codec))))
-        return codec
+    # UTF-32 comes before UTF-16, since its mark begins with that of UTF-16.
+    for codec in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        mark = BYTE_ORDER_MARK.encode(codec)
+        if source.stream.peek(4).startswith(mark):
+            target.write(source.stream.read(len(mark)))
+            return codec
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def _kept_lines(source: OpenFile, rows: FileRows, kept: np.ndarray, codec: str) -> Iterator[str]:
-    with decoded(source, codec, newline="") as text:
+def _filter_lines(source: OpenFile, rows: FileRows, kept: np.ndarray, codec: str) -> Iterator[str]:
+    with open_text(source, codec, newline="") as text:
         # A table keeps its header, and any title above that.
         read = int(rows.lines[0]) - 1 if source.format in ("csv", "tsv") else 0
         yield from islice(text, read)
@@ -92,24 +100,76 @@ def _kept_lines(source: OpenFile, rows: FileRows, kept: np.ndarray, codec: str) 
 
 
 def _keep_empty_lines(lines: Iterator[str]) -> Iterator[str]:
-    """A line feed that came to follow a lone carriage return would be read as part of that line's end."""
+    """Protect an empty line after a lone carriage return, which would take its line feed for its own end."""
     previous = ""
     for line in lines:
         yield "\r\n" if line == "\n" and previous.endswith("\r") else line
         previous = line
 
 
-def _kept_items(source: OpenFile, kept: np.ndarray, codec: str) -> Iterator[str]:
-    """Of a JSON array, or of a series of values. Each item is written as it was."""
-    with decoded(source, codec, newline="") as text:
-        is_array, items = item_texts(text, source.name, codec)
-        yield "[" * is_array
+def _filter_items(source: OpenFile, kept: np.ndarray, codec: str) -> Iterator[str]:
+    """Copy the kept items of a JSON array, or of a series of values, each as it was written."""
+    with open_text(source, codec, newline="") as text:
+        is_array, items = read_item_texts(text, source.name, codec)
+        if not is_array:
+            yield from (item + "\n" for item in compress(items, kept))
+            return
+        yield "["
         for number, item in enumerate(compress(items, kept)):
-            yield ("," * (number > 0) + "\n" + item) if is_array else item + "\n"
-        yield "\n]\n" * is_array
+            yield (",\n" if number else "\n") + item
+        yield "\n]\n"
 
 
-def _kept_table(source: OpenFile, kept: np.ndarray, codec: str, options: ReadOptions) -> Iterator[str]:
-    """Of a JSON object that holds a whole table."""
-    with decoded(source, codec) as text:
-        yield kept_table(text.read(), kept.tolist(), options)
+def _filter_json_table(
+    source: OpenFile, kept: Sequence[bool], codec: str, options: ReadOptions
+) -> Iterator[str]:
+    """Copy a JSON object that holds a whole table. Values stay text, since parsing would round numbers."""
+    with open_text(source, codec) as stream:
+        text = stream.read()
+    table = {name: _split(part) for name, part in _split(text.strip(" \t\r\n\ufeff")).items()}
+    smaller = _keep_rows(table, kept, options)
+    rows = table.get("data")
+    if isinstance(rows, list):
+        if len(table.get("index", rows)) != len(rows):
+            # These are not the rows' labels, as they are in a table from pandas.
+            smaller["index"] = table["index"]
+        for name, part in smaller.items():
+            if isinstance(part, list) and len(part) == len(rows) > sum(kept) and name != "columns":
+                raise BadRowError(
+                    f'{quote_name(name)} has as many entries as "data", so it may or may not belong to the rows. '
+                    "Move its entries into the rows or remove it, and filter again with the same run."
+                )
+    yield _join(smaller) + "\n"
+
+
+def _split(text: str) -> Any:
+    """Split a JSON array or object into the texts of its values. Anything else stays text."""
+    if text[0] not in "[{":
+        return text
+    parts = list(_split_values(text))
+    return parts if text[0] == "[" else dict(zip(map(json.loads, parts[::2]), parts[1::2], strict=True))
+
+
+def _split_values(text: str) -> Iterator[str]:
+    end = 1
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text) - 1:
+        _, end = _DECODER.raw_decode(text, gap.end())
+        yield text[gap.end() : end]
+
+
+def _join(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)}: {_join(part)}" for key, part in value.items()) + "}"
+    return "[" + ", ".join(value) + "]" if isinstance(value, list) else value
+
+
+def _keep_rows(table: dict[str, Any], kept: Sequence[bool], options: ReadOptions) -> dict[str, Any]:
+    """An object that is a whole table, with only some of its rows."""
+    first = next(iter(table.values()))
+    if is_by_column(table, options):
+        return {name: {key: column[key] for key in compress(first, kept)} for name, column in table.items()}
+    if all(map(str.isdigit, table)):
+        return dict(compress(table.items(), kept))
+    # pandas may keep the rows' labels beside them.
+    by_row = [name for name in table if name in ("data", "index") or len(table) == 1]
+    return table | {name: list(compress(table[name], kept)) for name in by_row if type(table[name]) is list}

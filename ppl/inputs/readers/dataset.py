@@ -9,12 +9,12 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.fields import listed
-from ppl.inputs.readers.layout import find_layout, object_rows
-from ppl.inputs.readers.opening import unreadable, without_secrets
+from ppl.inputs.fields import list_names
+from ppl.inputs.layout import find_layout, read_objects
+from ppl.inputs.readers.opening import strip_secrets, unreadable_error
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.written_chats import with_chats_refused
-from ppl.inputs.rows import Row, Source, counted
+from ppl.inputs.readers.sniffing import refuse_written_chats
+from ppl.inputs.rows import Row, Source, count_rows
 
 _MOST_CSV_COLUMNS = 10_000
 _TABLE_SUFFIX = re.compile(r"\.([ct]sv|jsonl?|ndjson)(\.(gz|gzip|zstd?|bz2|xz))?$", re.IGNORECASE)
@@ -25,7 +25,7 @@ def open_dataset(
 ) -> Source | list[str]:
     """The split's rows, or its paths if it is only a set of local CSV or JSON files, which our readers take."""
     splits, files = _load(name, subset)
-    split, data = _choose(splits, split, name)
+    split, data = _choose_split(splits, split, name)
     if isinstance(data, list):
         return data
     name = name if split is None else f"{name} ({split})"
@@ -34,16 +34,18 @@ def open_dataset(
     known = data.info.splits or {}
     size = len(data) if hasattr(data, "__len__") else known[split].num_examples if split in known else None
     if data.column_names:
-        with _explained(name):
+        with _explain_errors(name):
             # Other columns may be images or sound, which are slow to decode.
             data = data.select_columns(find_layout(data.column_names, options).names)
 
     def rows() -> Iterator[Row]:
-        with _explained(name):
+        with _explain_errors(name):
             values = ((row, Place(name, n, "row")) for n, row in enumerate(data, 1))
-            yield from with_chats_refused(object_rows(values, options), options)
+            yield from refuse_written_chats(read_objects(values, options), options)
 
-    return replace(counted(rows, size), local_files=tuple(Path(file) for file in files if "://" not in file))
+    return replace(
+        count_rows(rows, size), local_files=tuple(Path(file) for file in files if "://" not in file)
+    )
 
 
 def _load(name: str, subset: str | None) -> tuple[Any, list[str]]:
@@ -61,16 +63,16 @@ def _load(name: str, subset: str | None) -> tuple[Any, list[str]]:
         raise PplError(
             f"{name} was written by save_to_disk, and has no subsets. Leave out {option('subset')}."
         )
-    with _explained(name):
+    with _explain_errors(name):
         if saved:
             return datasets.load_from_disk(name), []
         builder = datasets.load_dataset_builder(name, subset)
-        return _splits(builder), [
+        return _stream_splits(builder), [
             file for files in (builder.config.data_files or {}).values() for file in files
         ]
 
 
-def _splits(builder: Any) -> Any:
+def _stream_splits(builder: Any) -> Any:
     if _is_plain_files(builder.config):
         return builder.config.data_files
     if hasattr(builder.config, "converters"):
@@ -97,7 +99,7 @@ def _is_plain_files(config: Any) -> bool:
     return getattr(config, "field", "") in (None, "data") and config.encoding == "utf-8"
 
 
-def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:
+def _choose_split(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]:
     if not isinstance(splits, Mapping):
         if split is not None:
             raise PplError(f"{name} has no splits. Leave out {option('split')}.")
@@ -108,14 +110,14 @@ def _choose(splits: Any, split: str | None, name: str) -> tuple[str | None, Any]
     if split not in names:
         cause = "has several splits" if split is None else f'has no split "{split}"'
         raise PplError(
-            f"{name} {cause}. Choose from {listed(names)} with {option('split')}; "
+            f"{name} {cause}. Choose from {list_names(names)} with {option('split')}; "
             f"{option('limit')} keeps the first rows."
         )
     return split, splits[split]
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     try:
         yield
     except BadRowError as error:
@@ -123,11 +125,11 @@ def _explained(name: str) -> Iterator[None]:
     except PplError:
         raise
     except MemoryError as error:
-        raise unreadable(name, error) from None
+        raise unreadable_error(name, error) from None
     # `datasets` passes on the errors of every format and network library under it.
     except Exception as error:
         cause = " ".join(str(error).split()[:80]) if "config" in str(error).lower() else first_line(error)
         raise PplError(
-            f"The data set {without_secrets(name)} cannot be read: {without_secrets(cause).rstrip('.')}. "
+            f"The data set {strip_secrets(name)} cannot be read: {strip_secrets(cause).rstrip('.')}. "
             f"Check {option('dataset')} and {option('subset')}."
         ) from None

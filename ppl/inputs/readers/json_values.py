@@ -1,21 +1,22 @@
-"""JSON Lines and JSON. Tools save either under either suffix, so the first line decides which it is."""
+"""Reads JSON Lines and JSON. Tools save either under either suffix, so the first line decides which it is."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, compress, islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
 from ppl.errors import BadRowError, PplError, option
+from ppl.inputs.chats import holds_messages
 from ppl.inputs.documents import Place
+from ppl.inputs.fields import fold_name, quote_name
+from ppl.inputs.layout import read_objects
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.decoding import PIECE_CHARACTERS, bounded_lines, decoded, undecodable
-from ppl.inputs.readers.fields import folded, quoted
-from ppl.inputs.readers.layout import object_rows
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.readers.text import PIECE_CHARACTERS, find_undecodable, open_text, read_lines
 from ppl.inputs.rows import Row
-from ppl.inputs.shapes import holds_messages
+from ppl.inputs.shapes import list_scored_fields
 
 # Files that were joined end to end have byte-order marks between their values.
 _SPACE = " \t\r\n\ufeff"
@@ -26,15 +27,15 @@ _TOO_DEEP = "nested too deeply, or too long a number"
 _DECODER = json.JSONDecoder()
 
 
-def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
-    with decoded(file, options.encoding) as text:
+def read_json(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    with open_text(file, options.encoding) as text:
         line, start = 1, text.readline(PIECE_CHARACTERS)
         while start.isspace():
             line, start = line + start.count("\n"), text.readline(PIECE_CHARACTERS)
         if _is_json_lines(start.strip(), file.format, options):
-            lines = enumerate(bounded_lines(text, start), line)
+            lines = enumerate(read_lines(text, start), line)
             values: Iterator[tuple[Any, Place]] = (
-                (_line_value(each, options.encoding, number == line), Place(file.name, number))
+                (_parse_line(each, options.encoding, number == line), Place(file.name, number))
                 for number, each in lines
                 if each is None or (not each.isspace() and _NOT_SPACE.search(each))
             )
@@ -42,22 +43,22 @@ def json_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             values = _Cursor(text, start, line, file.name, options.encoding).values()
         first = list(islice(values, 1))
         is_array = start.lstrip(_SPACE).startswith("[")
-        rows = _table_inside(first[0][0], options) if first and not is_array else None
+        rows = _unpack_table(first[0][0], options) if first and not is_array else None
         if file.format == "json" and not is_array and [value for value, _ in first] == [{}]:
             # A table whose keys are its rows' numbers, and which has no rows.
             rows = []
         first += [] if rows is None else islice(values, 1)
         if rows is not None and len(first) == 1:
             first = [(row, Place(file.name, number, "row")) for number, row in enumerate(rows, 1)]
-        yield from object_rows(chain(first, values), options)
+        yield from read_objects(chain(first, values), options)
 
 
-def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
+def _unpack_table(value: Any, options: ReadOptions) -> list[Any] | None:
     """The rows of an object that is a whole table, as pandas' `to_json` writes one, or {"data": [...]}."""
     if not value or not isinstance(value, dict):
         return None
     parts = list(value.values())
-    if _is_by_column(value, options):
+    if is_by_column(value, options):
         return [{name: column[index] for name, column in value.items()} for index in parts[0]]
     if _has_field(value, options):
         return None
@@ -77,29 +78,17 @@ def _table_inside(value: Any, options: ReadOptions) -> list[Any] | None:
     return None
 
 
-def table_with_rows(table: dict[str, Any], kept: Sequence[bool], options: ReadOptions) -> dict[str, Any]:
-    """An object that is a whole table, with only some of its rows."""
-    first = next(iter(table.values()))
-    if _is_by_column(table, options):
-        return {name: {key: column[key] for key in compress(first, kept)} for name, column in table.items()}
-    if all(map(str.isdigit, table)):
-        return dict(compress(table.items(), kept))
-    # pandas may keep the rows' labels beside them.
-    by_row = [name for name in table if name in ("data", "index") or len(table) == 1]
-    return table | {name: list(compress(table[name], kept)) for name in by_row if type(table[name]) is list}
-
-
-def item_texts(text: IO[str], name: str, encoding: str) -> tuple[bool, Iterator[str]]:
+def read_item_texts(text: IO[str], name: str, encoding: str) -> tuple[bool, Iterator[str]]:
     """Whether this JSON is an array, and the text of each of its rows."""
     cursor = _Cursor(text, "", 1, name, encoding)
     return cursor.peek() == "[", (cursor.item_text for _ in cursor.values())
 
 
 def _has_field(value: dict[str, Any], options: ReadOptions) -> bool:
-    return not set(map(folded, options.document_fields)).isdisjoint(map(folded, value))
+    return not set(map(fold_name, list_scored_fields(options))).isdisjoint(map(fold_name, value))
 
 
-def _is_by_column(value: dict[str, Any], options: ReadOptions) -> bool:
+def is_by_column(value: dict[str, Any], options: ReadOptions) -> bool:
     parts = list(value.values())
     is_grid = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
     return is_grid and (_has_field(value, options) or all(map(str.isdigit, parts[0])))
@@ -109,21 +98,21 @@ def _is_json_lines(first: str, format: str, options: ReadOptions) -> bool:
     if format == "json":
         return not (first.startswith("[") or first.endswith(("{", "[", ",")))
     # A row of JSON Lines may be a list too: of token ids, or of a chat's messages, which lack the field to score.
-    fields = "|".join(map(re.escape, options.document_fields))
+    fields = "|".join(map(re.escape, list_scored_fields(options)))
     array_start = r"\[\s*\{" + (rf'[^{{]*"({fields})"\s*:' if options.chat else "")
     return first not in ("[", "{") and not re.match(array_start, first, re.IGNORECASE)
 
 
-def _line_value(line: str | None, encoding: str, is_first: bool) -> Any:
+def _parse_line(line: str | None, encoding: str, is_first: bool) -> Any:
     if line is None:
-        return limits.row_too_large()
+        return limits.row_too_large_error()
     try:
-        return undecodable(line, encoding) or _DECODER.decode(line.lstrip(_SPACE).rstrip())
+        return find_undecodable(line, encoding) or _DECODER.decode(line.lstrip(_SPACE).rstrip())
     except json.JSONDecodeError as error:
         advice = "Give each line one value, or remove the line."
         if is_first and line.rstrip().endswith(("[", "{", ",")):
             advice = f"If rows take several lines, use {option('format', 'json')}."
-        place = f"{quoted(error.doc[error.pos : error.pos + 20])}, character {error.pos + 1}"
+        place = f"{quote_name(error.doc[error.pos : error.pos + 20])}, character {error.pos + 1}"
         return BadRowError(f"this is not JSON ({error.msg.removesuffix(' at')} at {place}). {advice}")
     except (ValueError, RecursionError):
         return BadRowError(f"this JSON is {_TOO_DEEP}.")
@@ -145,17 +134,19 @@ class _Cursor:
     def values(self) -> Iterator[tuple[Any, Place]]:
         while self.peek():
             if not self._take("["):
-                yield self._value()
+                yield self._read_value()
             elif not self._take("]"):
-                yield self._value()
+                yield self._read_value()
                 while self._take(","):
                     if self.peek() == "]":
-                        raise self._broken("a comma follows the last item")
-                    yield self._value()
+                        raise self._syntax_error("a comma follows the last item")
+                    yield self._read_value()
                 if not self._take("]"):
-                    raise self._broken("Expecting ',' or ']'" if self.peek() else "the array is never closed")
+                    raise self._syntax_error(
+                        "Expecting ',' or ']'" if self.peek() else "the array is never closed"
+                    )
 
-    def _value(self) -> tuple[Any, Place]:
+    def _read_value(self) -> tuple[Any, Place]:
         self.peek()
         self._items += 1
         where = Place(self._name, self._line, item=self._items)
@@ -167,17 +158,17 @@ class _Cursor:
                 cause, fault = error.msg.removesuffix(" at").removesuffix(" starting"), error.pos
                 end = len(self._buffer) if cause == "Unterminated string" else fault
             except (ValueError, RecursionError):
-                raise self._broken(_TOO_DEEP) from None
+                raise self._syntax_error(_TOO_DEEP) from None
             if end - self._at > limits.ROW_CHARACTERS:
-                raise PplError(f"{where}: {limits.row_too_large()} Save a large table as JSON Lines.")
+                raise PplError(f"{where}: {limits.row_too_large_error()} Save a large table as JSON Lines.")
             # Near the buffer's end, the value may only be cut short: read on, and parse it again.
             if end <= len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
                 break
         if cause:
             self._move(fault)
-            raise self._broken(cause)
+            raise self._syntax_error(cause)
         self.item_text = self._buffer[self._at : end]
-        value = undecodable(self.item_text, self._encoding) or value
+        value = find_undecodable(self.item_text, self._encoding) or value
         self._move(end)
         return value, where
 
@@ -207,8 +198,8 @@ class _Cursor:
         self._line += self._buffer.count("\n", self._at, position)
         self._at = position
 
-    def _broken(self, cause: str) -> PplError:
-        """Unlike a broken line, a broken item has no known end, so it cannot be skipped."""
-        error = undecodable(self._buffer[self._at : self._at + 1], self._encoding)
+    def _syntax_error(self, cause: str) -> PplError:
+        """The error for a broken item. Unlike a broken line, it has no known end, so it cannot be skipped."""
+        error = find_undecodable(self._buffer[self._at : self._at + 1], self._encoding)
         message = error or f"this is not JSON ({cause}). Mend it; the rows after it cannot be told apart."
         return PplError(f"{self._name}, line {self._line}: {message}")

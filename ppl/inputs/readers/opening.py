@@ -82,22 +82,22 @@ class InputFile:
 
     @property
     def compressed(self) -> bool:
-        return _suffix(self.name) in _DECOMPRESSORS
+        return _get_suffix(self.name) in _DECOMPRESSORS
 
     @contextmanager
     def open(self) -> Iterator[OpenFile]:
-        """Any failure to read the bytes, here or in the reader, becomes a message that names the file."""
+        """Open the file. Any failure to read its bytes, here or in the reader, becomes a message that names it."""
         try:
             with ExitStack() as stack:
                 raw = stream = stack.enter_context(self.open_raw())
                 if not hasattr(raw, "peek"):
                     stream = io.BufferedReader(raw)
                     stack.callback(stream.detach)
-                if decompressor := self._decompressor(stream.peek(100)):
+                if decompressor := self._pick_decompressor(stream.peek(100)):
                     stream = stack.enter_context(decompressor(stream))
                 size = self.size if self.seekable and not decompressor else None
                 yield OpenFile(
-                    self.name, self.format, stream, size, partial(self._position, raw), decompressor
+                    self.name, self.format, stream, size, partial(self._get_position, raw), decompressor
                 )
         except BadRowError as error:
             raise PplError(f"{self.name}: {error}") from None
@@ -106,18 +106,18 @@ class InputFile:
         # Each decompressor and each remote file system has errors of its own.
         except Exception as error:
             advice = " Check that it is whole, and compressed as its name says." if self.compressed else ""
-            raise unreadable(self.name, error, advice) from None
+            raise unreadable_error(self.name, error, advice) from None
 
-    def _decompressor(self, start: bytes) -> Callable[..., Any] | None:
+    def _pick_decompressor(self, start: bytes) -> Callable[..., Any] | None:
         if start.startswith(b"version https://git-lfs.github.com/spec/"):
             raise BadRowError("this is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
         if start.startswith(PARQUET_START):
             # In "x.parquet.gzip", the suffix may name the compression inside the Parquet file.
             return None
         found = (opener for _, first, opener in _COMPRESSIONS if start.startswith(first))
-        return next(found, _DECOMPRESSORS.get(_suffix(self.name)))
+        return next(found, _DECOMPRESSORS.get(_get_suffix(self.name)))
 
-    def _position(self, raw: IO[bytes]) -> int:
+    def _get_position(self, raw: IO[bytes]) -> int:
         try:
             return raw.tell()
         except ValueError:
@@ -125,15 +125,15 @@ class InputFile:
             return self.size or 0
 
 
-def unreadable(name: str, error: Exception, advice: str = "") -> PplError:
-    """Raise it `from None`, since the error itself may quote a URL with its secrets."""
+def unreadable_error(name: str, error: Exception, advice: str = "") -> PplError:
+    """The error for a failed read. Raise it `from None`, since `error` may quote a URL with its secrets."""
     if isinstance(error, MemoryError):
         return PplError(f"{name}: there is not enough memory to read it. Split it into smaller documents.")
-    cause = without_secrets(getattr(error, "strerror", None) or first_line(error))
+    cause = strip_secrets(getattr(error, "strerror", None) or first_line(error))
     return PplError(f"{name} cannot be read: {cause.rstrip('.')}.{advice}")
 
 
-def without_secrets(text: str) -> str:
+def strip_secrets(text: str) -> str:
     """Removes the login and the query from a URL, or from a message that quotes one."""
     text = re.sub(r"(:/+)[^/:]*:(?!\d+/).*@", r"\1", text)
     text = re.sub(r"(?i)(https?:/+)([^/]*@)?([^?#\n]*)([?#]\S*)?", r"\1\3", text)
@@ -141,10 +141,10 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\?[\w.%-]+=\S*", "", text)
 
 
-def format_of(name: str) -> str:
-    """Goes by the last suffix that names no compression. An unknown one, such as .raw or .md, is text."""
-    is_inner = _suffix(name) in _DECOMPRESSORS or name.lower().endswith(".parquet.snappy")
-    suffix = _suffix(PurePosixPath(name).stem if is_inner else name)
+def find_format(name: str) -> str:
+    """Find a format by the last suffix that names no compression. An unknown one, such as .raw, is text."""
+    is_inner = _get_suffix(name) in _DECOMPRESSORS or name.lower().endswith(".parquet.snappy")
+    suffix = _get_suffix(PurePosixPath(name).stem if is_inner else name)
     if suffix in _UNREADABLE_SUFFIXES:
         raise PplError(
             f"{name}: {suffix} files cannot be read. Unpack it, or save it as text, JSON, CSV or Parquet."
@@ -154,9 +154,9 @@ def format_of(name: str) -> str:
 
 def is_named_like_a_file(folder: Path) -> bool:
     """Whether a folder that is yet to be made has a name such as scores.jsonl."""
-    name = folder.stem if _suffix(folder.name) in _DECOMPRESSORS else folder.name
-    return _suffix(name) in {*FORMATS, ".txt", ".html"} and not folder.is_dir()
+    name = folder.stem if _get_suffix(folder.name) in _DECOMPRESSORS else folder.name
+    return _get_suffix(name) in {*FORMATS, ".txt", ".html"} and not folder.is_dir()
 
 
-def _suffix(name: str) -> str:
+def _get_suffix(name: str) -> str:
     return PurePosixPath(name).suffix.lower()

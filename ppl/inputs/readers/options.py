@@ -5,26 +5,26 @@ from functools import cached_property
 from string import Formatter
 
 from ppl.errors import PplError, option
-from ppl.inputs.shapes import CHAT_FIELDS
 
-TOKEN_IDS = "input_ids"
+# A prompt's template, as pieces of fixed text, each with the field that follows it.
+Template = tuple[tuple[str, str | None], ...]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """How the user asked for the input to be read."""
 
-    field: str | None
-    id_field: str | None
+    field: str | None = None
+    id_field: str | None = None
     # Here and in `answer_field`, "" says that the rows have none.
-    prompt_field: str | None
-    chat: bool
-    lines: bool
-    encoding: str
+    prompt_field: str | None = None
+    chat: bool = False
+    lines: bool = False
+    encoding: str = "UTF-8"
     # None where the suffix is to decide.
-    format: str | None
+    format: str | None = None
     # "parse", "text", or None where the user has not said.
-    quotes: str | None
+    quotes: str | None = None
     prompt: str | None = None
     group_by: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()
@@ -33,37 +33,26 @@ class ReadOptions:
     strict: bool = False
 
     @cached_property
-    def prompt_parts(self) -> tuple[tuple[str, str | None], ...]:
-        """The prompt's template, as pieces of fixed text, each with the field that follows it."""
-        if self.prompt is None:
-            return (("", self.prompt_field),) if self.prompt_field else ()
-        try:
-            parts = list(Formatter().parse(self.prompt))
-        except ValueError:
-            parts = []
-        if not any(name for _, name, _, _ in parts) or any(
-            name == "" or spec or conversion for _, name, spec, conversion in parts
-        ):
-            raise PplError(
-                f"{option('prompt')} must name fields in braces, as in {{instruction}}. "
-                "Write a brace of its own twice: {{ or }}."
-            )
-        return tuple((text, name) for text, name, _, _ in parts)
+    def prompt_parts(self) -> Template:
+        if self.prompt is not None:
+            return split_template(self.prompt)
+        return (("", self.prompt_field),) if self.prompt_field else ()
 
     @property
     def quote_character(self) -> str | None:
         return None if self.quotes == "text" else '"'
 
-    @property
-    def document_fields(self) -> tuple[str, ...]:
-        """The names that the field to score may have, best first."""
-        if self.choices:
-            return self.choices[:1]
-        if self.field is not None:
-            return (self.field,)
-        # In rows with a prompt and a completion, "text" usually holds both of them joined.
-        if self.prompt is not None:
-            return ("completion", "output", "response", "chosen", "text")
-        if self.prompt_field:
-            return ("completion", "text", "chosen")
-        return (*CHAT_FIELDS, "completion", "chosen") if self.chat else ("text", TOKEN_IDS)
+
+def split_template(template: str) -> Template:
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        parts = []
+    if not any(name for _, name, _, _ in parts) or any(
+        name == "" or spec or conversion for _, name, spec, conversion in parts
+    ):
+        raise PplError(
+            f"{option('prompt')} must name fields in braces, as in {{instruction}}. "
+            "Write a brace of its own twice: {{ or }}."
+        )
+    return tuple((text, name) for text, name, _, _ in parts)

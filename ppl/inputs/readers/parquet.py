@@ -1,4 +1,4 @@
-"""Parquet, read in batches, and only the columns that are needed."""
+"""Reads Parquet in batches, and only the columns that are needed."""
 
 import shutil
 import tempfile
@@ -10,8 +10,8 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
-from ppl.inputs.readers.fields import quoted
-from ppl.inputs.readers.layout import find_layout
+from ppl.inputs.fields import quote_name
+from ppl.inputs.layout import find_layout
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row
@@ -20,18 +20,18 @@ _BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
 _STRINGS = ("string", "large_string", "string_view")
 
 
-def parquet_rows(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
-    with opened_parquet(file) as table:
+def read_parquet(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    with open_parquet(file) as table:
         layout, number = find_layout(table.schema_arrow.names, options), 0
         if size := file.seekable_size:
             file.bytes_read = lambda: size * number / max(table.metadata.num_rows, 1)
-        for number, record in enumerate(_records(table, layout.names), 1):
-            yield layout.row(partial(_value, record), Place(file.name, number, "row"))
+        for number, record in enumerate(_read_records(table, layout.names), 1):
+            yield layout.read_row(partial(_decode_value, record), Place(file.name, number, "row"))
 
 
 @contextmanager
-def seekable(file: OpenFile) -> Iterator[OpenFile]:
-    """A Parquet file's index is at its end, so the reader must be able to seek."""
+def make_seekable(file: OpenFile) -> Iterator[OpenFile]:
+    """Copy a stream that cannot seek to a temporary file, since a Parquet file's index is at its end."""
     if file.seekable_size is not None:
         yield file
         return
@@ -42,11 +42,11 @@ def seekable(file: OpenFile) -> Iterator[OpenFile]:
 
 
 @contextmanager
-def opened_parquet(file: OpenFile) -> Iterator[Any]:
+def open_parquet(file: OpenFile) -> Iterator[Any]:
     # pyarrow is slow to import, and the other formats do without it.
     import pyarrow.parquet
 
-    with seekable(file) as file:
+    with make_seekable(file) as file:
         try:
             # Without a buffer size, pyarrow holds a whole row group, and many files have only one.
             yield pyarrow.parquet.ParquetFile(
@@ -61,15 +61,15 @@ def opened_parquet(file: OpenFile) -> Iterator[Any]:
             ) from None
 
 
-def batches_of(table: Any, names: list[str] | None = None) -> Iterator[Any]:
+def read_batches(table: Any, names: list[str] | None = None) -> Iterator[Any]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         yield from table.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], names, use_threads=False)
 
 
-def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
-    for batch in batches_of(table, names):
+def _read_records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+    for batch in read_batches(table, names):
         # Strings are taken as bytes, so that one that does not decode spoils its row and not the batch.
         columns = [batch[name] for name in names]
         columns = [c.cast("large_binary") if str(c.type) in _STRINGS else c for c in columns]
@@ -77,8 +77,8 @@ def _records(table: Any, names: list[str]) -> Iterator[dict[str, Any]]:
             yield dict(zip(names, values, strict=True))
 
 
-def _value(record: dict[str, Any], name: str) -> Any:
+def _decode_value(record: dict[str, Any], name: str) -> Any:
     try:
         return record[name].decode() if isinstance(record[name], bytes) else record[name]
     except UnicodeDecodeError:
-        raise BadRowError(f"the field {quoted(name)} is not UTF-8, as text in Parquet must be.") from None
+        raise BadRowError(f"the field {quote_name(name)} is not UTF-8, as text in Parquet must be.") from None

@@ -1,4 +1,4 @@
-"""Finds the files that a path, folder, pattern or URL stands for."""
+"""Finds the files that a path, folder, pattern or URL stands for. A URL's name holds no password and no query."""
 
 import glob
 import os
@@ -7,13 +7,15 @@ import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import urlsplit
 
 from ppl.core.paths import user_path
 from ppl.errors import PplError
-from ppl.inputs.readers.opening import InputFile, format_of, unreadable, without_secrets
-from ppl.inputs.readers.urls import remote_files
+from ppl.inputs.readers.opening import InputFile, find_format, strip_secrets, unreadable_error
 
 # Hidden files, markers such as _SUCCESS, and what Windows and editors leave behind.
 _HIDDEN = re.compile(r"[._].*|~\$.*|.*~|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -21,7 +23,7 @@ ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|rst|txt))?", re.IGNORECA
 
 
 class MissingFileError(PplError):
-    """A path names nothing. The command line adds a hint of its own to this error."""
+    """The error for a path that names nothing. The command line adds a hint of its own."""
 
 
 def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
@@ -34,17 +36,17 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
     if not path:
         raise PplError("An input's path is empty. Name a file, a folder or a pattern.")
     is_url = "://" in path
-    shown = _printable(without_secrets(path))
+    shown = _escape_name(strip_secrets(path))
     try:
-        files = remote_files(path, format, _is_shown) if is_url else _local_files(path, format, exclude)
+        files = _find_remote_files(path, format) if is_url else _find_local_files(path, format, exclude)
     except PplError:
         raise
     # Each remote file system has errors of its own.
     except Exception as error:
-        name = shown if is_url else _printable(str(getattr(error, "filename", None) or shown))
+        name = shown if is_url else _escape_name(str(getattr(error, "filename", None) or shown))
         if isinstance(error, FileNotFoundError):
             raise MissingFileError(f"{name}: no such file or folder. Check the path.") from None
-        raise unreadable(name, error) from None
+        raise unreadable_error(name, error) from None
     if not files:
         cause = (
             "no file matches this pattern" if glob.has_magic(path) else "this folder holds no file to read"
@@ -56,11 +58,11 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
     return [file for file in files if not ABOUT_THE_DATA.fullmatch(PurePath(file.name).name)] or files
 
 
-def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
-    """fsspec is not used here, because it cannot open a pipe and skips linked folders."""
+def _find_local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
+    """Find local files without fsspec, which cannot open a pipe and skips linked folders."""
     given = user_path(path)
     if given.exists() and not given.is_dir():
-        return [_local_file(given, format)]
+        return [_stat_local_file(given, format)]
     if given.is_dir():
         root, matches = given, [given]
     elif glob.has_magic(path):
@@ -72,7 +74,7 @@ def _local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list
     # An output folder that contains the input, as `--out .` does, must not hide that input.
     excluded = [each for each in exclude if each not in root.resolve().parents]
     found = {file for match in matches for file in _walk(match, excluded)}
-    return [_local_file(file, format) for file in sorted(found, key=Path.as_posix)]
+    return [_stat_local_file(file, format) for file in sorted(found, key=Path.as_posix)]
 
 
 def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -88,19 +90,96 @@ def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) ->
             yield from _walk(child, excluded, (*above, real))
 
 
-def _local_file(path: Path, format: str | None) -> InputFile:
-    name, status = _printable(str(path)), path.stat()
+def _stat_local_file(path: Path, format: str | None) -> InputFile:
+    name, status = _escape_name(str(path)), path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return InputFile(name, format or format_of(name), size, lambda: path.open("rb"), local=path)
+    return InputFile(name, format or find_format(name), size, lambda: path.open("rb"), local=path)
 
 
 def _is_shown(match: PurePath, pattern: PurePath) -> bool:
-    """A hidden file or folder is left out, unless the pattern asks for hidden names, as `_*.txt` does."""
+    """Tell whether a match is read. A hidden name is not, unless the pattern asks for such, as `_*.txt` does."""
     asked = [part for part in pattern.parts if _HIDDEN.fullmatch(part)]
     hidden = [PurePath(part) for part in match.parts if _HIDDEN.fullmatch(part)]
     return all(any(map(name.match, asked)) for name in hidden)
 
 
-def _printable(name: str) -> str:
+def _escape_name(name: str) -> str:
     """Escapes the bytes of a file name that are not UTF-8, since the name becomes a document's id."""
     return name.encode(errors="backslashreplace").decode()
+
+
+def _find_remote_files(url: str, format: str | None) -> list[InputFile]:
+    if url.startswith(("http://", "https://")):
+        return _find_web_files(url, format)
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(url)
+    if filesystem.isfile(path) or not (glob.has_magic(path) or filesystem.isdir(path)):
+        entries = {path: filesystem.info(path)}
+    else:
+        entries = _glob_remote(filesystem, path if glob.has_magic(path) else f"{path.rstrip('/')}/**")
+    return [
+        _make_remote_file(
+            filesystem.unstrip_protocol(path), format, entry["size"], partial(filesystem.open, path)
+        )
+        for path, entry in entries.items()
+    ]
+
+
+def _find_web_files(url: str, format: str | None) -> list[InputFile]:
+    import aiohttp
+    import fsspec
+
+    # aiohttp's default would end a download after five minutes, and scoring it may take longer.
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
+    web = fsspec.filesystem("http", client_kwargs={"timeout": timeout})
+    address, mark, query = url.partition("?")
+    urls = [url]
+    if re.search(r"[*\[]", urlsplit(address).path) and not web.isfile(url):
+        # An index page also links to itself, with queries that sort it.
+        urls = [match + mark + query for match in _glob_remote(web, address) if "?" not in match]
+    files, seekable = [], None
+    for each in urls:
+        try:
+            info = web.info(each)
+        except FileNotFoundError as error:
+            # fsspec reports every failure, such as a refused login, as a missing file.
+            raise error.__cause__ or error from None
+        is_folder = urlsplit(info.get("url", each)).path[-1:] in ("", "/")
+        if is_folder and (format is None or info.get("mimetype") == "text/html"):
+            raise PplError(
+                f"{strip_secrets(each)} is a folder's index page. "
+                "Name a file in it, or give a pattern such as *.jsonl after the last slash."
+            )
+        seekable = _serves_ranges(web, each) if seekable is None else seekable
+        # With no block size, fsspec streams the file from its start.
+        opener = partial(web.open, each, block_size=None if seekable else 0)
+        files.append(_make_remote_file(each, format, info["size"], opener, seekable))
+    return files
+
+
+def _serves_ranges(web: Any, url: str) -> bool:
+    """Tell whether a server serves byte ranges, by asking for one, since it need not say so."""
+    try:
+        with web.open(url, cache_type="none") as file:
+            file.seek(1)
+            return len(file.read(1)) == 1
+    except ValueError:
+        return False
+
+
+def _glob_remote(filesystem: Any, pattern: str) -> dict[str, Any]:
+    entries = sorted(filesystem.glob(pattern, detail=True).items())
+    return {
+        path: entry
+        for path, entry in entries
+        if entry["type"] == "file" and _is_shown(PurePath(path), PurePath(pattern))
+    }
+
+
+def _make_remote_file(
+    url: str, format: str | None, size: int | None, opener: Any, seekable: bool = True
+) -> InputFile:
+    name = strip_secrets(url)
+    local = Path(url.removeprefix("file://")) if url.startswith("file://") else None
+    return InputFile(name, format or find_format(name), size, opener, seekable, local)

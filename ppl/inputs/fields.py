@@ -1,19 +1,18 @@
-"""A field's value as text, as an id, or as the list that a table's cell spells out."""
+"""A row's fields: finding one by its name, and reading its value as a text, an id or a list."""
 
 import ast
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ppl.errors import BadRowError, option
-from ppl.inputs.chats import OTHER_ROLE_NAMES, ROLES
+from ppl.inputs.chats import OTHER_ROLE_NAMES, ROLES, holds_messages
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.fields import quoted
-from ppl.inputs.rows import nan_as_null
-from ppl.inputs.shapes import holds_messages
 
+_NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
 # NumPy puts no comma after a string or an object in an array, and wraps an inner array in a call.
 _NUMPY_SYNTAX = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?|array\(|,\s*dtype=object\)"""
@@ -25,14 +24,65 @@ WRITTEN_MESSAGES = re.compile(
 )
 
 
+def fold_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def quote_name(name: str) -> str:
+    short = name if len(name) <= _CHARACTERS_SHOWN else name[:_CHARACTERS_SHOWN] + "…"
+    return json.dumps(short, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def list_names(names: Sequence[str]) -> str:
+    shown = [quote_name(name) for name in names[:_NAMES_SHOWN]]
+    if len(names) > _NAMES_SHOWN:
+        shown.append(f"{len(names) - _NAMES_SHOWN} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def find_field(wanted: str, names: Sequence[str]) -> str | None:
+    """The name that matches exactly, or else the one that matches in another letter case."""
+    found = [name for name in names if name == wanted] or [
+        n for n in names if fold_name(n) == fold_name(wanted)
+    ]
+    if len(found) > 1:
+        raise BadRowError(
+            f"the fields {list_names(found)} could each be {quote_name(wanted)}. Rename all but one."
+        )
+    return found[0] if found else None
+
+
+def require_field(wanted: str | None, names: Sequence[str], keyword: str) -> str | None:
+    if wanted is None:
+        return None
+    if name := find_field(wanted, names):
+        return name
+    raise no_field_error(wanted, names, keyword)
+
+
+def no_field_error(wanted: str, names: Sequence[str], keyword: str, hint: str = "") -> BadRowError:
+    if not names:
+        return BadRowError(f"no field {quote_name(wanted)}, nor any other.")
+    has = "Its fields are" if len(names) > 1 else "Its only field is"
+    return BadRowError(
+        f"no field {quote_name(wanted)}. {has} {list_names(names)}; choose one with {option(keyword)}{hint}."
+    )
+
+
+def nan_as_null(value: Any) -> Any:
+    """Turn NaN and NA into None. pandas holds a null so, and Python's `json` writes NaN out as it is."""
+    is_null = math.isnan(value) if isinstance(value, float) else type(value).__name__ == "NAType"
+    return None if is_null else value
+
+
 def as_text(value: object, name: str) -> str | None:
     if value is None:
         return None
     if isinstance(value, str):
         if len(value) > limits.ROW_CHARACTERS:
-            raise limits.row_too_large()
+            raise limits.row_too_large_error()
         return value
-    subject = f"the field {quoted(name)}" if name else "this row"
+    subject = f"the field {quote_name(name)}" if name else "this row"
     if isinstance(value, list) and holds_messages(value):
         field = f" and {option('field', name)}" if name else ""
         raise BadRowError(
@@ -62,14 +112,14 @@ def as_id(value: object) -> str | None:
 
 
 def as_list(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas and `datasets` write it."""
-    for parse in (json.loads, _literal) if isinstance(value, str) else ():
+    """Parse the list that a table's cell holds as JSON, or as pandas and `datasets` write it."""
+    for parse in (json.loads, _parse_literal) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value
 
 
-def _literal(text: str) -> Any:
+def _parse_literal(text: str) -> Any:
     return ast.literal_eval(_NUMPY_SYNTAX.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
 
 
@@ -81,7 +131,7 @@ def as_messages(value: Any, name: str, strict: bool) -> Any:
         return parsed
     if strict:
         raise BadRowError(
-            f"the field {quoted(name)} starts like a chat's messages, but is not valid JSON. Mend it. "
+            f"the field {quote_name(name)} starts like a chat's messages, but is not valid JSON. Mend it. "
             'If it is the text of one turn, save it as a message, with "role" and "content".'
         )
     return value

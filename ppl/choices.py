@@ -8,7 +8,7 @@ from typing import Any
 
 from ppl.results import Interval, json_ready
 
-_FIGURES = ("accuracy", "interval", "accuracy_per_byte", "margin", "ties")
+_ACCURACIES = ("accuracy", "interval", "accuracy_per_byte", "margin", "ties")
 _ABOUT = ("signature", "model", "skipped_rows", "cut_documents", "warnings")
 
 
@@ -47,7 +47,7 @@ class ItemScore:
 
 @dataclass(frozen=True, repr=False)
 class Choices:
-    """How often the model found the right choice the likeliest."""
+    """The result of multiple choice: how often the model found the right choice the likeliest."""
 
     items: Sequence[ItemScore]
     signature: str
@@ -65,7 +65,7 @@ class Choices:
 
     @property
     def accuracy_per_byte(self) -> float:
-        """With each log-probability divided by its choice's bytes, so that long choices can win."""
+        """The accuracy with each log-probability divided by its choice's bytes, so that long choices can win."""
         return sum(item.picked_per_byte == item.answer for item in self.items) / len(self.items)
 
     @property
@@ -86,16 +86,18 @@ class Choices:
         return sum(item.margin == 0 for item in self.items)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, ready for strict JSON."""
+        """Every field and metric, ready for strict JSON."""
         groups = {
-            name: {value: group._figures() for value, group in groups.items()}
+            name: {value: group._get_metrics() for value, group in groups.items()}
             for name, groups in self.groups.items()
         }
         about = {name: json_ready(getattr(self, name)) for name in _ABOUT}
-        return self._figures() | about | {"groups": groups, "items": [item.to_dict() for item in self.items]}
+        return (
+            self._get_metrics() | about | {"groups": groups, "items": [item.to_dict() for item in self.items]}
+        )
 
-    def _figures(self) -> dict[str, Any]:
-        return {name: json_ready(getattr(self, name)) for name in _FIGURES} | {"count": len(self.items)}
+    def _get_metrics(self) -> dict[str, Any]:
+        return {name: json_ready(getattr(self, name)) for name in _ACCURACIES} | {"count": len(self.items)}
 
     def __repr__(self) -> str:
         return f"Choices(accuracy={self.accuracy:.4f}, items={len(self.items)}, signature={self.signature!r})"

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from ppl.results import Interval, Result, each_group, exp, json_ready
+from ppl.table import LABELLED, Table
 
 _SUMMARY = (
     "ratio",
@@ -59,7 +60,7 @@ class DocumentGap:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`other` against `base`. A figure that does not apply is None."""
+    """A comparison of `other` against `base`. A metric that does not apply is None."""
 
     base: Result
     other: Result
@@ -134,7 +135,7 @@ class Comparison:
         return words
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, ready for strict JSON."""
+        """Every field and metric, ready for strict JSON."""
         return json_ready(
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
             | {name: getattr(self, name) for name in _SUMMARY}
@@ -143,30 +144,35 @@ class Comparison:
         )
 
     @classmethod
-    def from_dict(cls, figures: Mapping[str, Any]) -> "Comparison":
-        def floats(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    def from_dict(cls, record: Mapping[str, Any]) -> "Comparison":
+        def parse_floats(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
             return dict(values) | {name: float(values[name] or 0) for name in names}
 
-        interval, kl, percentiles = (figures[name] for name in ("ratio_interval", "kl", "kl_percentiles"))
+        interval, kl, percentiles = (record[name] for name in ("ratio_interval", "kl", "kl_percentiles"))
         return cls(
-            Result.from_dict(figures["base"]),
-            Result.from_dict(figures["other"]),
+            Result.from_dict(record["base"]),
+            Result.from_dict(record["other"]),
             interval and (float(interval[0]), float(interval[1])),
-            figures["per"],
+            record["per"],
             None if kl is None else float(kl),
-            percentiles and floats(percentiles, *percentiles),
-            figures["top1_agreement"],
-            tuple(TokenGap(**floats(gap, "base_logprob", "logprob", "gap")) for gap in figures["top_tokens"]),
-            tuple(DocumentGap(**floats(gap, "base_nll", "nll", "gap")) for gap in figures["top_documents"]),
-            figures.get("kl_interval") and tuple(figures["kl_interval"]),
-            figures.get("delta_p_mean"),
-            figures.get("delta_p_rms"),
-            each_group(cls.from_dict, figures.get("groups")),
-            figures.get("has_other_ids", False),
+            percentiles and parse_floats(percentiles, *percentiles),
+            record["top1_agreement"],
+            tuple(
+                TokenGap(**parse_floats(gap, "base_logprob", "logprob", "gap"))
+                for gap in record["top_tokens"]
+            ),
+            tuple(
+                DocumentGap(**parse_floats(gap, "base_nll", "nll", "gap")) for gap in record["top_documents"]
+            ),
+            record.get("kl_interval") and tuple(record["kl_interval"]),
+            record.get("delta_p_mean"),
+            record.get("delta_p_rms"),
+            each_group(cls.from_dict, record.get("groups")),
+            record.get("has_other_ids", False),
         )
 
-    def divergence_lines(self) -> Iterator[tuple[str, str]]:
-        """A label and a text for each figure that needs both models' predictions, if there is one."""
+    def summarize_divergence(self) -> Iterator[tuple[str, str]]:
+        """A label and a text for each metric that needs both models' predictions, if there is one."""
         if self.kl is not None:
             yield "Mean KL", f"{self.kl:.4g} nats"
         if self.kl_interval is not None:
@@ -185,12 +191,12 @@ class Comparison:
         lines = [("Verdict", self.verdict), ("Ratio", f"{self.ratio:.4f} (other over base, per {self.per})")]
         if self.ratio_interval is not None:
             lines.append(("  95% interval", "{:.4f} to {:.4f}".format(*self.ratio_interval)))
-        lines += self.divergence_lines()
+        lines += self.summarize_divergence()
         for side, result in (("Base", self.base), ("Other", self.other)):
             size = "" if result.size_in_words is None else f"; {result.size_in_words}"
             lines.append((side, f"perplexity {result.perplexity:.4f}{size}"))
         lines += [("Warning", warning) for warning in self.warnings]
-        return "\n".join(f"{label:<18}{text}" for label, text in lines)
+        return str(Table(lines, layout=LABELLED))
 
     def __repr__(self) -> str:
         names = ("kl", "top1_agreement", "delta_p_mean", "delta_p_rms")

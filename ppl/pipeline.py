@@ -11,7 +11,7 @@ from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.analysis.totals import Totals
 from ppl.errors import PplError, option, record_warnings, recorded_warnings
 from ppl.inputs.corpus import Chunk, Corpus
-from ppl.report.progress import Progress
+from ppl.report.text.progress import Progress
 from ppl.scoring.division import divide
 from ppl.scoring.iterators import fan_out, prefetch
 from ppl.scoring.loop import Scoring

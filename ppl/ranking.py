@@ -5,7 +5,7 @@ from typing import Any
 
 from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.comparison import Comparison
-from ppl.report.ranking_forms import as_csv, as_markdown, as_text
+from ppl.report.text.leaderboard import format_csv, format_markdown, format_text
 from ppl.results import Result
 
 
@@ -25,7 +25,7 @@ class Leaderboard:
         return {row.model: row.error for row in self.rows if row.error is not None}
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, ready for strict JSON."""
+        """Every field and metric, ready for strict JSON."""
         return {
             "rows": [row.to_dict() for row in self.rows],
             "base": self.base.to_dict(),
@@ -34,10 +34,10 @@ class Leaderboard:
 
     def to_markdown(self) -> str:
         """Tables for a model card, with the signature."""
-        return as_markdown(self.rows, self.base)
+        return format_markdown(self.rows, self.base)
 
     def to_csv(self) -> str:
-        return as_csv(self.rows)
+        return format_csv(self.rows)
 
     def __repr__(self) -> str:
-        return as_text(self.rows, self.base)
+        return format_text(self.rows, self.base)

@@ -15,7 +15,7 @@ _To = TypeVar("_To")
 
 
 def exp(value: float) -> float:
-    """Infinite, rather than an error, past the largest float."""
+    """The exponential, which is infinite and not an error past the largest float."""
     try:
         return math.exp(value)
     except OverflowError:
@@ -38,7 +38,7 @@ class PositionBin:
 
 @dataclass(frozen=True)
 class Result:
-    """The figures of a whole corpus. One that does not apply is None."""
+    """A model's metrics on a whole corpus. One that does not apply is None."""
 
     nll: float
     tokens: int
@@ -95,12 +95,12 @@ class Result:
 
     @property
     def macro_average(self) -> dict[str, dict[str, float | None]] | None:
-        """For each field, the plain means of its groups' figures. A small group counts as much as a large one."""
+        """For each field, the plain means of its groups' metrics. A small group counts as much as a large one."""
         if self.groups is None:
             return None
         return {
             name: {
-                figure: mean([getattr(group, figure) for group in groups.values()]) for figure in _AVERAGED
+                metric: mean([getattr(group, metric) for group in groups.values()]) for metric in _AVERAGED
             }
             for name, groups in self.groups.items()
         }
@@ -113,23 +113,23 @@ class Result:
         return binary_units(self.model_bytes) + bits
 
     def with_warnings(self, warnings: tuple[str, ...]) -> "Result":
-        """With these after its own."""
+        """A copy with these warnings after its own."""
         return replace(self, warnings=tuple(dict.fromkeys(self.warnings + warnings)))
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, ready for strict JSON. A breakdown that was not asked for has no key."""
+        """Every field and metric, ready for strict JSON. A breakdown that was not asked for has no key."""
         names = (*_DERIVED, *(each.name for each in fields(self) if each.name not in _BREAKDOWNS))
-        figures = {name: json_ready(getattr(self, name)) for name in names}
+        record = {name: json_ready(getattr(self, name)) for name in names}
         if self.groups is not None:
-            figures["groups"] = each_group(Result.to_dict, self.groups)
-            figures["macro_average"] = json_ready(self.macro_average)
+            record["groups"] = each_group(Result.to_dict, self.groups)
+            record["macro_average"] = json_ready(self.macro_average)
         if self.by_position is not None:
-            figures["by_position"] = json_ready(list(map(asdict, self.by_position)))
-        return figures
+            record["by_position"] = json_ready(list(map(asdict, self.by_position)))
+        return record
 
     @classmethod
-    def from_dict(cls, figures: Mapping[str, Any]) -> "Result":
-        values = {each.name: figures[each.name] for each in fields(cls) if each.name in figures}
+    def from_dict(cls, record: Mapping[str, Any]) -> "Result":
+        values = {each.name: record[each.name] for each in fields(cls) if each.name in record}
         values["nll"], values["warnings"] = float(values["nll"]), tuple(values.get("warnings", ()))
         if values.get("interval") is not None:
             values["interval"] = tuple(map(float, values["interval"]))
@@ -196,7 +196,7 @@ def each_group(
 
 
 def mean(values: list[Any]) -> float | None:
-    """None unless every value is there."""
+    """The mean, or None unless every value is there."""
     return sum(values) / len(values) if values and None not in values else None
 
 
@@ -208,7 +208,7 @@ def binary_units(size: int) -> str:
 
 
 def json_ready(value: Any) -> Any:
-    """Strict JSON has no infinity, so it is spelled out."""
+    """The value for strict JSON, which has no infinity: that is spelled out, and NaN is None."""
     if isinstance(value, Mapping):
         return {key: json_ready(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

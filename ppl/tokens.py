@@ -1,4 +1,4 @@
-"""A text's figures, token by token and word by word."""
+"""A text's scores, token by token and word by word."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ppl.results import Result, exp
 
 @dataclass(frozen=True)
 class TokenScore:
-    """One token. Its figures are None if it is not scored, as a document's first often is not."""
+    """One token. Its scores are None if it is not scored, as a document's first often is not."""
 
     # Where several tokens make one character, the last of them gets it and the others get no text.
     text: str

@@ -26,7 +26,7 @@ from ppl.errors import PplError, first_line, option, recording_warnings, warn
 from ppl.inputs.holding import held
 from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
-from ppl.report.characters import printable
+from ppl.report.characters import make_printable
 from ppl.report.outputs import PageFile, check_outputs
 from ppl.scoring.processes import join_processes
 from ppl.scoring.run import LoadedModel, Run
@@ -63,9 +63,9 @@ def leaderboard(
         ).leaderboard()
     if page is not None and is_first_process(settings.distributed):
         # Imported late: matplotlib would slow every start.
-        from ppl.report.ranking_page import as_page
+        from ppl.report.html.page import render_leaderboard
 
-        page.save(as_page(board.rows, board.base), board, is_empty=not any(board.comparisons))
+        page.save(render_leaderboard(board.rows, board.base), board, is_empty=not any(board.comparisons))
     return board
 
 
@@ -261,7 +261,7 @@ class _Board:
 
     def _say(self, heading: str) -> None:
         if self._settings.progress and is_first_process(self._settings.distributed):
-            print(printable(heading), file=sys.stderr, flush=True)
+            print(make_printable(heading), file=sys.stderr, flush=True)
 
 
 def _within_context(options: Options, loaded: LoadedModel) -> Options:

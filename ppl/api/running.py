@@ -20,7 +20,7 @@ from ppl.scoring.run import Run
 from ppl.storage.store import Outcome, RunStore
 
 if TYPE_CHECKING:
-    from ppl.report.gathering import PageNotes
+    from ppl.report.html.notes import PageNotes
     from ppl.storage.reference import NewReference
 
 Location = str | PathLike[str]
@@ -53,7 +53,7 @@ def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs:
     page = None
     if outputs.html is not None:
         # Imported late, like the folder's store: matplotlib and pyarrow would slow every start.
-        from ppl.report.page import Page
+        from ppl.report.html.page import Page
 
         page = Page(outputs.html, runs, outputs.out)
     store, own_ids = _store(runs, outputs), OwnIdsCheck(runs[0])

@@ -33,7 +33,7 @@ def compare_runs(
         recorded_warnings()
     )
     if html is not None:
-        from ppl.report.page import Page
+        from ppl.report.html.page import Page
 
         Page(html, []).write(comparison)
     return comparison

@@ -1,25 +1,27 @@
-"""The app, and its list of commands. Each command has a file of its own."""
+"""The typer app, and its list of verbs. Each of our own verbs has a file, and an example in its docstring."""
 
+import io
+import sys
 from typing import Annotated
 
-from typer import Exit, Option, Typer
+from typer import Context, Exit, Option, Typer
 
 import ppl
 from ppl.cli.choose import choose
 from ppl.cli.compare import compare
 from ppl.cli.filter import filter_rows
-from ppl.cli.flags import StrictCommand
+from ppl.cli.flags import StrictCommand, make_command
 from ppl.cli.leaderboard import leaderboard
-from ppl.cli.lm_eval import lm_eval
+from ppl.cli.messages import report_errors
 from ppl.cli.score import score
 from ppl.cli.words import words
-from ppl.report.standard_output import reserve_standard_output
+from ppl.errors import PplError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback(invoke_without_command=True)
-def about(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
+def start(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
     """Measure a language model's perplexity, without a tokens × vocabulary matrix."""
     if version:
         print(f"fused-ppl {ppl.__version__}")
@@ -27,16 +29,29 @@ def about(version: Annotated[bool, Option("--version", help="Show the version an
 
 
 for name, command in {
-    "score": score,
-    "compare": compare,
-    "leaderboard": leaderboard,
-    "choose": choose,
-    "filter": filter_rows,
-    "words": words,
+    "score": make_command(score),
+    "compare": make_command(compare),
+    "leaderboard": make_command(leaderboard),
+    "choose": make_command(choose, refused=("text", "field", "lines", "join", "last_turn")),
+    "filter": make_command(filter_rows),
+    "words": make_command(words, refused=("group_by",)),
 }.items():
-    app.command(name, cls=StrictCommand)(reserve_standard_output()(command))
-app.command(
+    app.command(name, cls=StrictCommand)(command)
+
+
+@app.command(
     "lm-eval",
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(lm_eval)
+)
+def run_lm_eval(context: Context) -> None:
+    """Run lm-eval's own command line, with the model `fused` registered."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Its encoding may lack the arrows in lm-eval's table, as that of a redirect on Windows does.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with report_errors():
+        try:
+            from ppl.compat.lm_eval import main
+        except ImportError as error:
+            raise PplError(str(error)) from error
+        main(context.args)

@@ -1,42 +1,40 @@
 """`ppl filter`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import ppl
-from ppl.cli import summary
-from ppl.cli.messages import reported
-from ppl.errors import naming_flags
-from ppl.report.notation import counted
-from ppl.results import Filtered
+from ppl.cli.flags import Json, out_flag
+from ppl.cli.messages import report_errors
+from ppl.core.options import Flag
+from ppl.report.text import summary
 
 
 def filter_rows(
-    run: Annotated[Path, Argument(help="The --out folder of `ppl score`.", show_default=False)],
-    files: Annotated[list[str], Argument(help="The files that it scored.", show_default=False)],
-    out: Annotated[Path, Option("--out", "-o", help="The folder for the kept rows.", show_default=False)],
-    keep: Annotated[
-        str | None, Option(metavar="LOW:HIGH", help="The percentiles to keep, as in 20:80.")
-    ] = None,
-    keep_values: Annotated[str | None, Option(metavar="LOW:HIGH", help="Or the scores to keep.")] = None,
+    run: Annotated[Path, Argument(help="The folder of a run that `ppl score` saved.")],
+    files: Annotated[list[str], Argument(help="The files that it scored.")],
+    *,
+    keep: Annotated[str | None, Flag("The percentiles to keep, as in 20:80.", metavar="LOW:HIGH")] = None,
+    keep_values: Annotated[str | None, Flag("Or the scores to keep.", metavar="LOW:HIGH")] = None,
     measure: Annotated[
-        str | None, Option(help="perplexity, loss or bits-per-byte. Default: perplexity; loss with --minus.")
+        str | None, Flag("perplexity, loss or bits-per-byte. Default: perplexity; loss with --minus.")
     ] = None,
-    minus: Annotated[Path | None, Option(help="Subtract each row's score in this other run.")] = None,
+    minus: Annotated[Path | None, Flag("Subtract each row's score in this other run.")] = None,
     group_by: Annotated[
-        list[str] | None, Option(help="Take the percentiles within each value of this column, or of: file.")
+        list[str] | None, Flag("Take the percentiles within each value of this column, or of: file.")
     ] = None,
-    min_tokens: Annotated[int, Option(help="First drop the rows with fewer scored tokens.")] = 1,
-    field: Annotated[
-        str | None, Option(help="The column that holds what was scored. Default: the run's.")
-    ] = None,
-    json: Annotated[bool, Option("--json", help="Print the counts as JSON.")] = False,
+    min_tokens: Annotated[int, Flag("First drop the rows with fewer scored tokens. Default: 1.")] = 1,
+    field: Annotated[str | None, Flag("The column that holds what was scored. Default: the run's.")] = None,
+    json: Json = False,
+    out: Annotated[Path, out_flag("The folder for the kept rows.")],
 ) -> None:
-    """Keep the rows whose saved scores lie in a range. It needs no model."""
-    with reported(), naming_flags():
+    """Keep the rows whose saved scores lie in a range. It needs no model.
+
+    Example: ppl filter run corpus.jsonl --keep 20:80 --out kept
+    """
+    with report_errors():
         filtered = ppl.filter_rows(
             run,
             *files,
@@ -49,17 +47,7 @@ def filter_rows(
             min_tokens=min_tokens,
             field=field,
         )
-        summary.show_lines(filtered, _lines(filtered, out), json)
-
-
-def _lines(filtered: Filtered, out: Path) -> Iterator[summary.Line]:
-    for label, kept, count in (
-        ("Rows kept", filtered.kept_rows, filtered.rows),
-        ("Tokens kept", filtered.kept_tokens, filtered.tokens),
-    ):
-        yield label, f"{kept:,} of {count:,} ({kept / count:.1%})"
-    if filtered.unscored_rows:
-        yield "Not considered", f"{counted(filtered.unscored_rows, 'row')} with no score or too few tokens"
-    if filtered.kept_range is not None:
-        yield "Scores kept", "{} from {:.6g} to {:.6g}".format(filtered.measure, *filtered.kept_range)
-    yield "Written to", str(out)
+        if json:
+            summary.print_json(filtered)
+        else:
+            summary.print_tables([summary.tabulate_filtered(filtered, out)])

@@ -1,105 +1,110 @@
-"""The flags that commands share, in groups."""
+"""The flags that verbs share, and how typer is given a flag for each declared option."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from functools import partial, wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-_input = partial(Option, rich_help_panel="Input", show_default=False)
-_rule = partial(Option, rich_help_panel="Protocol", show_default=False)
-_run = partial(Option, rich_help_panel="Model and machine", show_default=False)
-output_flag = partial(Option, rich_help_panel="Output", show_default=False)
+from ppl.core.options import Flag, Options, model_flag, output_flag
+from ppl.errors import naming_flags
+from ppl.report.outputs import reserve_standard_output
 
-ByPosition = Annotated[bool, output_flag("--by-position", help="Give the loss by the length of context.")]
+MODEL_HELP = "A hub name, a folder, a PEFT adapter or a GGUF file"
+Model = Annotated[str, Argument(help=f"{MODEL_HELP}.")]
+Files = Annotated[list[str] | None, Argument(help="Files, folders or patterns; - is standard input.")]
+Json = Annotated[bool, output_flag("Print the result as JSON.")]
+# Every verb's output has these names, whether it is a file or a folder.
+out_flag = partial(output_flag, aliases=("--output", "-o"))
+input_flag = partial(Flag, section="Input")
+# Where the command's default is not Python's. Under torchrun, None turns into True.
+_COMMAND_DEFAULTS = {"progress": True, "distributed": None}
+
+_Text = str | None
+_Verb = Callable[..., None]
 
 
 @dataclass(frozen=True)
 class InputFlags:
-    """Where the text comes from, and how its rows are read."""
+    """The flags that say where the text comes from, and how its rows are read. Most are keywords of `read`."""
 
-    text: Annotated[list[str] | None, _input(help="Score this text. Repeat it for more documents.")] = None
-    dataset: Annotated[str | None, _input(help="Stream a Hugging Face data set.")] = None
-    subset: Annotated[str | None, _input(help="The data set's subset.")] = None
-    split: Annotated[str | None, _input(help="The data set's split.")] = None
-    format: Annotated[
-        str | None, _input(help="text, jsonl, json, csv, tsv or parquet. Default: by suffix.")
-    ] = None
-    field: Annotated[str | None, _input(help="The column to score. Default: text, or the only one.")] = None
-    id_field: Annotated[str | None, _input(help="The column that names each document.")] = None
+    text: Annotated[list[str] | None, input_flag("Score this text. Repeat it for more documents.")] = None
+    dataset: Annotated[_Text, input_flag("Stream a Hugging Face data set.")] = None
+    subset: Annotated[_Text, input_flag("The data set's subset.")] = None
+    split: Annotated[_Text, input_flag("The data set's split.")] = None
+    format: Annotated[_Text, input_flag("text, jsonl, json, csv, tsv or parquet. Default: by suffix.")] = None
+    field: Annotated[_Text, input_flag("The column to score. Default: text, or the only one.")] = None
+    id_field: Annotated[_Text, input_flag("The column that names each document.")] = None
     group_by: Annotated[
-        list[str] | None, _input(help="Give a result for each value of this column, or of: file. Repeatable.")
+        list[str] | None, input_flag("Give a result for each value of this column, or of: file. Repeatable.")
     ] = None
-    prompt_field: Annotated[str | None, _input(help="Score --field alone, given this column.")] = None
-    prompt: Annotated[
-        str | None, _input(help="Build the prompt from columns: '{instruction}\\n\\n{input}'.")
-    ] = None
-    chat: Annotated[bool, _input("--chat", help="Score the assistant's turns, under the chat template.")] = (
-        False
-    )
-    last_turn: Annotated[bool, _input("--last-turn", help="Score only a chat's last assistant turn.")] = False
-    lines: Annotated[bool, _input("--lines", help="Make each line of a text a document.")] = False
-    join: Annotated[bool, _input("--join", help="Join all rows into one document, by two newlines.")] = False
-    limit: Annotated[int | None, _input(help="Read only this many rows.")] = None
-    encoding: Annotated[str | None, _input(help="The files' encoding. Default: UTF-8.")] = None
+    prompt_field: Annotated[_Text, input_flag("The column with a prompt, which is not scored.")] = None
+    prompt: Annotated[_Text, input_flag(r"Build the prompt from columns: '{task}\n\n{input}'.")] = None
+    chat: Annotated[bool, input_flag("Score the assistant's turns, under the chat template.")] = False
+    last_turn: Annotated[bool, input_flag("Score only a chat's last assistant turn.")] = False
+    lines: Annotated[bool, input_flag("Make each line of a text a document.")] = False
+    join: Annotated[bool, input_flag("Join all rows into one document, by two newlines.")] = False
+    limit: Annotated[int | None, input_flag("Read only this many rows.")] = None
+    encoding: Annotated[_Text, input_flag("The files' encoding. Default: UTF-8.")] = None
     quotes: Annotated[
-        str | None,
-        _input(help="In CSV and TSV: parse (quotes enclose cells; the default) or text (they do not)."),
+        _Text, input_flag("In CSV and TSV: parse (quotes enclose cells; the default) or text (they do not).")
     ] = None
-    skip_bad_rows: Annotated[bool, _input("--skip-bad-rows", help="Count malformed rows and go on.")] = False
+    skip_bad_rows: Annotated[bool, input_flag("Count malformed rows and go on.")] = False
+
+
+def _derive_flags() -> Iterator[tuple[str, Any, Any]]:
+    """The name, annotation and default of a flag for each field of `Options`."""
+    for option in fields(Options):
+        hint, flag = get_args(option.type)
+        # Python takes objects too, such as a live model or a mapping. The command takes their names.
+        kind = next((kind for kind in (bool, int, float) if kind in (hint, *get_args(hint))), str)
+        # An unset flag is None, since a saved reference's settings come before the defaults.
+        default = _COMMAND_DEFAULTS.get(option.name, option.default if kind is bool else None)
+        yield option.name, Annotated[kind | None, flag], default
+
+
+_OptionFlags: Any = make_dataclass("_OptionFlags", _derive_flags(), frozen=True)
 
 
 @dataclass(frozen=True)
-class ScoringFlags:
-    """The protocol, the model's loading and the machine: the options of a `Scorer`."""
+class ScoringFlags(_OptionFlags):
+    """The keywords of a `Scorer`: its options, and its tokenizer."""
 
-    protocol: Annotated[str | None, _rule(help="sliding (the default), gptq, llama.cpp or lm-eval.")] = None
-    window: Annotated[int | None, _rule(help="Tokens in a window. Default: the context, up to 2048.")] = None
-    stride: Annotated[int | None, _rule(help="Tokens between windows. Default: half the window.")] = None
-    bos: Annotated[str | None, _rule(help="The prefix token: auto, never, document or window.")] = None
-    special_tokens: Annotated[
-        str | None,
-        _rule(help="Read a special token in the text as text, or parse it. Default: the protocol's."),
-    ] = None
-    tokenizer: Annotated[str | None, _run(help="A hub name or folder. Default: the model's own.")] = None
-    chat_template: Annotated[str | None, _run(help="A Jinja file, in place of the tokenizer's template.")] = (
-        None
-    )
-    revision: Annotated[str | None, _run(help="The model's branch, tag or commit.")] = None
-    base_model: Annotated[str | None, _run(help="An adapter's base. Default: the one that it names.")] = None
-    dtype: Annotated[
-        str | None, _run(help="float32, float16 or bfloat16. Default: the checkpoint's; float32 on a CPU.")
-    ] = None
-    device: Annotated[str | None, _run(help="cpu, cuda, cuda:N or mps. Default: the best present.")] = None
-    device_map: Annotated[str | None, _run(help="Spread the model with accelerate, as by: auto.")] = None
-    backend: Annotated[str | None, _run(help="auto, triton or torch.")] = None
-    batch_tokens: Annotated[int | None, _run(help="Tokens in a batch. Changes no figure.")] = None
-    share_prefixes: Annotated[bool, _run(help="Read a shared beginning once. Changes no figure.")] = True
-    trust_remote_code: Annotated[bool, _run("--trust-remote-code", help="Run the model's own code.")] = False
-    distributed: Annotated[bool | None, _run(help="Share the work. Default: under torchrun.")] = None
-    progress: Annotated[bool, output_flag(help="Show progress on standard error.")] = True
+    tokenizer: Annotated[_Text, model_flag("A hub name or folder. Default: the model's own.")] = None
 
 
 @dataclass(frozen=True)
 class OutputFlags:
-    """What the command prints and writes."""
+    """The flags that say what a verb prints and writes."""
 
-    json: Annotated[bool, output_flag("--json", help="Print the result as JSON.")] = False
-    out: Annotated[
-        Path | None, output_flag(help="Save each document's figures here, and resume from here.")
-    ] = None
-    save_tokens: Annotated[
-        bool, output_flag("--save-tokens", help="Save each token's figures in --out too.")
-    ] = False
-    html: Annotated[Path | None, output_flag(help="Write a page that shows the text, coloured.")] = None
+    json: Json = False
+    out: Annotated[Path | None, out_flag("Save the scores in this folder, and resume from it.")] = None
+    html: Annotated[Path | None, output_flag("Write the result as an HTML page too.")] = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.out, self.html) if path]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The flags that are keywords in Python too."""
+        return {name: value for name, value in vars(self).items() if name != "json"}
+
+
+@dataclass(frozen=True)
+class RunFlags(OutputFlags):
+    """The output flags of `score` and `compare`."""
+
+    save_tokens: Annotated[bool, output_flag("Save each token's scores in --out too.")] = False
+    by_position: Annotated[bool, output_flag("Give the loss by the length of context.")] = False
 
 
 class StrictCommand(TyperCommand):
-    """Refuses two values for a flag that takes one, where typer would keep the last."""
+    """A command that refuses two values for a flag that takes one, where typer would keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parser = self.make_parser(ctx)
@@ -116,36 +121,50 @@ class StrictCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def given(flags: Any) -> dict[str, Any]:
+def get_given(flags: Any) -> dict[str, Any]:
     """The flags of a group that are not at their defaults."""
-    values = {field.name: getattr(flags, field.name) for field in fields(flags)}
-    return {field.name: values[field.name] for field in fields(flags) if values[field.name] != field.default}
+    return {it.name: value for it in fields(flags) if (value := getattr(flags, it.name)) != it.default}
 
 
-def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def make_command(verb: _Verb, refused: Collection[str] = ()) -> _Verb:
+    """A verb as typer takes it, with a flag for each field of its dataclass parameters.
 
-
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer a flag for each field of the command's dataclass parameters."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: parameter.annotation for name, parameter in own.items() if is_dataclass(parameter.annotation)
-    }
+    The `refused` flags are left out of its help. They are still parsed, so that an error can give the remedy.
+    """
+    own = inspect.signature(verb).parameters
+    groups: dict[str, Any] = {name: it.annotation for name, it in own.items() if is_dataclass(it.annotation)}
     parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        _adapt_parameter(each, is_hidden=each.name in refused)
         for name in own
-        for parameter in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]]
-        )
+        for each in (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]])
     ]
 
-    @wraps(command)
-    def flat(**values: Any) -> None:
+    @wraps(verb)
+    def command(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
-        command(**values)
+        with reserve_standard_output(), naming_flags():
+            verb(**values)
 
-    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flat
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _adapt_parameter(parameter: inspect.Parameter, is_hidden: bool) -> inspect.Parameter:
+    """The parameter, with typer's `Option` in place of a `Flag`."""
+    kind, about = get_args(parameter.annotation)
+    if isinstance(about, Flag):
+        name = parameter.name.replace("_", "-")
+        # A switch that is off by default needs no --no-... form.
+        is_negatable = bool in (kind, *get_args(kind)) and parameter.default is not False
+        about = Option(
+            f"--{name}/--no-{name}" if is_negatable else f"--{name}",
+            *about.aliases,
+            help=about.help,
+            rich_help_panel=about.section,
+            metavar=about.metavar,
+            show_default=False,
+            hidden=is_hidden,
+        )
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, about])

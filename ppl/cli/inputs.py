@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
-from ppl.cli.flags import InputFlags, OutputFlags, given, spelled
+from ppl.cli.flags import InputFlags, get_given
 from ppl.core.paths import user_path
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 from ppl.inputs.readers.paths import MissingFileError
 from ppl.inputs.reading import limited, read
 from ppl.inputs.rows import EncodedText, Row, Source, as_source, path_among
@@ -20,12 +20,11 @@ _SHOWN_ROWS = 200
 _WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin", "adapter_model.bin")
 
 
-def source_of(
-    files: list[str], flags: InputFlags, outputs: OutputFlags, distributed: bool, **more: Any
-) -> Source:
-    """`more` has a command's own keywords for `read`."""
+def read_source(files: list[str] | None, flags: InputFlags, distributed: bool, **more: Any) -> Source:
+    """The input that the arguments name. `more` has a verb's own keywords for `read`."""
+    files = files or []
     if flags.text:
-        return _typed(files, flags)
+        return _read_typed_text(files, flags)
     for file in filter(_is_model, files):
         raise PplError(
             f'"{file}" is a model, where a text belongs. To rank several models against a base, use: '
@@ -39,19 +38,17 @@ def source_of(
         )
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
     if settings["prompt"]:
-        settings["prompt"] = unescaped(settings["prompt"])
+        settings["prompt"] = unescape(settings["prompt"])
     try:
-        return read(
-            *files, **settings, **more, exclude=[path for path in (outputs.out, outputs.html) if path]
-        )
+        return read(*files, **settings, **more)
     except MissingFileError as error:
         if " " not in str(error).partition(": no such file")[0]:
             raise
         raise PplError(f"{error} If these are the words to score, give them with --text.") from None
 
 
-def unescaped(text: str) -> str:
-    """Between single quotes, a shell passes a line break's or a tab's escape on as it is typed."""
+def unescape(text: str) -> str:
+    """Turn the escapes of a line break and a tab into those characters, which a shell leaves as typed."""
     return re.sub(r"\\[nt\\]", lambda escape: json.loads(f'"{escape[0]}"'), text)
 
 
@@ -62,8 +59,8 @@ def _is_model(name: str) -> bool:
     return any(next(path.glob(pattern), None) for pattern in _WEIGHTS)
 
 
-def short(source: Source) -> tuple[Source, list[Source]]:
-    """Holds an input that is short enough to print. Gives it whole, and as one source for each document."""
+def hold_short_input(source: Source) -> tuple[Source, list[Source]]:
+    """An input that is short enough to print, held in memory: whole, and as one source for each document."""
     rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
     is_long = len(rows) > _SHOWN_ROWS or any(isinstance(row.content, EncodedText) for row in rows)
     if is_long or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:
@@ -72,17 +69,17 @@ def short(source: Source) -> tuple[Source, list[Source]]:
             "Use --limit, or --html for a longer text."
         )
 
-    def holding(held: list[Row]) -> Source:
+    def hold(held: list[Row]) -> Source:
         return replace(source, rows=held.__iter__)
 
-    return holding(rows), [holding(rows)] if source.join else [holding([row]) for row in rows]
+    return hold(rows), [hold(rows)] if source.join else [hold([row]) for row in rows]
 
 
-def _typed(files: list[str], flags: InputFlags) -> Source:
+def _read_typed_text(files: list[str], flags: InputFlags) -> Source:
     if files or flags.dataset is not None:
         raise PplError("--text is an input of its own. Leave out the files and --dataset, or --text.")
-    for name in given(flags).keys() - {"text", "lines", "join", "limit"}:
-        raise PplError(f"{spelled(name)} is for files and data sets, not for --text. Leave it out.")
+    for name in get_given(flags).keys() - {"text", "lines", "join", "limit"}:
+        raise PplError(f"{option(name)} is for files and data sets, not for --text. Leave it out.")
     texts = flags.text or []
     if path := path_among(texts):
         raise PplError(

@@ -1,71 +1,68 @@
 """`ppl leaderboard`."""
 
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import ppl
-from ppl.cli import summary
-from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, output_flag, with_flag_groups
+from ppl.cli.flags import MODEL_HELP, InputFlags, OutputFlags, ScoringFlags, input_flag
 from ppl.cli.gates import GateFlags
-from ppl.cli.inputs import source_of
-from ppl.cli.messages import reported
-from ppl.cli.shared import MODEL_HELP, import_engine, options_of, prints
+from ppl.cli.inputs import read_source
+from ppl.cli.messages import report_errors
+from ppl.cli.startup import check_options, import_engine, is_printer
+from ppl.core.options import output_flag
 from ppl.core.paths import user_path
-from ppl.errors import PplError, naming_flags
+from ppl.errors import PplError
+from ppl.report.outputs import open_standard_output
+from ppl.report.text import summary
 
 
-@with_flag_groups
 def leaderboard(
-    base: Annotated[str, Argument(help=f"{MODEL_HELP}, or a saved reference.", show_default=False)],
+    base: Annotated[str, Argument(help=f"{MODEL_HELP}, or a saved reference.")],
     models: Annotated[
-        list[str] | None,
-        Argument(help="The models to rank: also patterns, and name@revision.", show_default=False),
+        list[str] | None, Argument(help="The models to rank: also patterns, and name@revision.")
     ] = None,
     *,
-    files: Annotated[
-        list[str] | None,
-        Option(
-            "--input",
-            "-i",
-            help="A file, folder or pattern of text. Repeat it for more.",
-            rich_help_panel="Input",
-        ),
+    input: Annotated[
+        list[str] | None, input_flag("A file, folder or pattern of text. Repeat it for more.", aliases=["-i"])
     ] = None,
     inputs: InputFlags,
     scoring: ScoringFlags,
-    json: Annotated[bool, output_flag("--json", help="Print every figure as JSON.")] = False,
-    markdown: Annotated[bool, output_flag("--markdown", help="Print tables for a model card.")] = False,
-    csv: Annotated[bool, output_flag("--csv", help="Print a row of CSV for each model.")] = False,
-    out: Annotated[
-        Path | None, output_flag(help="Keep the work here, so that a later call scores only new models.")
-    ] = None,
-    html: Annotated[Path | None, output_flag(help="Write a page with the tables and a plot.")] = None,
+    outputs: OutputFlags,
+    markdown: Annotated[bool, output_flag("Print tables for a model card.")] = False,
+    csv: Annotated[bool, output_flag("Print a row of CSV for each model.")] = False,
     gates: GateFlags,
 ) -> None:
-    """Rank many models against one base, which runs only once."""
-    outputs = OutputFlags(json=json, out=out, html=html)
+    """Rank many models against one base, which runs only once.
+
+    With --out, a later call scores only the new models.
+
+    Example: ppl leaderboard gpt2 'quants/*.gguf' -i corpus.txt --out board
+    """
 
     def show(board: "ppl.Leaderboard") -> None:
-        form = board.to_markdown() if markdown else board.to_csv() if csv else str(board)
-        summary.show_lines(board, [], json, after=form.splitlines())
+        if outputs.json:
+            summary.print_json(board)
+        else:
+            text = board.to_markdown() if markdown else board.to_csv() if csv else f"{board}\n"
+            with open_standard_output() as console:
+                console.file.write(text)
         gates.enforce(filter(None, board.comparisons))
         if board.failures:
             raise PplError(f"Could not score {', '.join(board.failures)}. The other models are ranked.")
 
-    with reported(outputs, show), naming_flags():
-        if json + markdown + csv > 1:
+    with report_errors(outputs, show):
+        if outputs.json + markdown + csv > 1:
             raise PplError("--json, --markdown and --csv each fill standard output. Give one of them.")
         gates.check_limits()
         names = [base, *(models or [])]
-        if not (files or inputs.text or inputs.dataset):
+        if not (input or inputs.text or inputs.dataset):
             _refuse_a_text_among(names)
-        options = options_of(scoring)
-        source = source_of(files or [], inputs, outputs, options["distributed"])
+        options = check_options(scoring)
+        source = read_source(input, inputs, options["distributed"], exclude=outputs.paths)
         import_engine()
-        board = ppl.leaderboard(names, source, tokenizer=scoring.tokenizer, out=out, html=html, **options)
-        if prints(options):
+        board = ppl.leaderboard(names, source, **outputs.keywords, **options)
+        if is_printer(options):
             show(board)
 
 

@@ -1,6 +1,5 @@
 """Errors and warnings, as one message each on standard error."""
 
-import logging
 import os
 import sys
 import warnings
@@ -15,17 +14,20 @@ from typer import Exit
 from ppl.cli.flags import OutputFlags
 from ppl.core.processes import is_one_of_many
 from ppl.errors import PageError, PplError, PplWarning
-from ppl.report.characters import printable
+from ppl.report.characters import make_printable
 
 _STATUS_OF_ERROR = 2
 STATUS_OF_INTERRUPT = 130
 
 
 @contextmanager
-def reported(
+def report_errors(
     outputs: OutputFlags | None = None, show_outcome: Callable[[Any], None] | None = None
 ) -> Iterator[None]:
-    """A command that can resume gives its `outputs`. `show_outcome` prints a result whose page failed."""
+    """Print the block's warnings, and turn its error or interrupt into a message and an exit status.
+
+    A verb that can resume gives its `outputs`. `show_outcome` prints a result whose page failed.
+    """
     # Each model of a leaderboard reads the text again, and meets the same warnings.
     say_once = cache(say)
 
@@ -55,11 +57,11 @@ def reported(
             say(f'Error: Cannot use "{error.filename}": {error.strerror}.')
             raise Exit(_STATUS_OF_ERROR) from None
         except KeyboardInterrupt:
-            say(_interrupted(outputs))
+            say(_explain_interrupt(outputs))
             raise Exit(STATUS_OF_INTERRUPT) from None
 
 
-def _interrupted(outputs: OutputFlags | None) -> str:
+def _explain_interrupt(outputs: OutputFlags | None) -> str:
     if outputs is None:
         return "Interrupted."
     if outputs.out is None:
@@ -67,23 +69,13 @@ def _interrupted(outputs: OutputFlags | None) -> str:
     return f'Interrupted. The work so far is saved in "{outputs.out}": run the same command again to resume.'
 
 
-def quieten_libraries(progress: bool) -> None:
-    """Call before they are imported. The user's own settings stand."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not (progress and sys.stderr.isatty()):
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # transformers imports torchao wherever it is installed, which then lists the extensions that it lacks.
-    for name in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
-
-
 def say(message: str) -> None:
     if _is_first_to_say(message):
-        print(printable(message), file=sys.stderr, flush=True)
+        print(make_printable(message), file=sys.stderr, flush=True)
 
 
 def _is_first_to_say(message: str) -> bool:
-    """Under torchrun every process meets most errors, and its store lets one of them speak."""
+    """Whether no other rank has said this. Under torchrun all meet most errors, and its store picks one."""
     if not is_one_of_many() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return True
     from torch.distributed import TCPStore

@@ -2,70 +2,56 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rich.console import Console
-from typer import Argument
 
 import ppl
-from ppl.cli import summary
-from ppl.cli.flags import ByPosition, InputFlags, OutputFlags, ScoringFlags, output_flag, with_flag_groups
-from ppl.cli.inputs import short, source_of
-from ppl.cli.messages import reported
-from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
-from ppl.errors import PplError, naming_flags
+from ppl.cli.flags import Files, InputFlags, Model, RunFlags, ScoringFlags
+from ppl.cli.inputs import hold_short_input, read_source
+from ppl.cli.messages import report_errors
+from ppl.cli.startup import check_options, import_engine, is_printer
+from ppl.core.options import output_flag
+from ppl.errors import PplError
 from ppl.inputs.rows import Source
-from ppl.report.outputs import check_outputs
-from ppl.report.standard_output import standard_output
-from ppl.report.terminal import ColouredTokens
+from ppl.report.outputs import check_outputs, open_standard_output
+from ppl.report.text import summary
+from ppl.report.text.tokens import ColouredTokens
 from ppl.storage.overwriting import run_names
 
-if TYPE_CHECKING:
-    from ppl.api.scorer import Scorer
 
-
-@with_flag_groups
 def score(
-    model: Annotated[str, Argument(help=f"{MODEL_HELP}.", show_default=False)],
+    model: Model,
     files: Files = None,
     *,
     inputs: InputFlags,
     scoring: ScoringFlags,
-    outputs: OutputFlags,
-    by_position: ByPosition = False,
-    save_reference: Annotated[
-        bool, output_flag("--save-reference", help="Save in --out what an exact KL from this model needs.")
-    ] = False,
-    show_tokens: Annotated[
-        bool, output_flag("--show-tokens", help="Print a short text, coloured by surprise.")
-    ] = False,
+    outputs: RunFlags,
+    save_reference: Annotated[bool, output_flag("Save in --out what an exact KL from it needs.")] = False,
+    show_tokens: Annotated[bool, output_flag("Print a short text, coloured by surprise.")] = False,
 ) -> None:
-    """Measure one model's perplexity on a text."""
+    """Measure one model's perplexity on a text.
+
+    Example: ppl score gpt2 corpus.jsonl --out run --html report.html
+    """
     show = partial(summary.show, as_json=outputs.json)
-    with reported(outputs, show), naming_flags():
-        options = options_of(scoring, outputs)
-        source = source_of(files or [], inputs, outputs, options["distributed"])
+    with report_errors(outputs, show):
+        options = check_options(scoring, outputs)
+        source = read_source(files, inputs, options["distributed"], exclude=outputs.paths)
         check_outputs(source, outputs.out, run_names(save_reference, outputs.out), outputs.html)
-        source, shown = short(source) if show_tokens else (source, [])
+        source, shown = hold_short_input(source) if show_tokens else (source, [])
         import_engine()
-        scorer = ppl.Scorer(model, scoring.tokenizer, **options)
-        result = scorer.score(
-            source,
-            out=outputs.out,
-            save_tokens=outputs.save_tokens,
-            html=outputs.html,
-            by_position=by_position,
-            save_reference=save_reference,
-        )
-        if prints(options):
+        scorer = ppl.Scorer(model, **options)
+        result = scorer.score(source, save_reference=save_reference, **outputs.keywords)
+        if is_printer(options):
             is_joined = scorer.run.rules.protocol.text == "joined"
-            with standard_output() as console:
+            with open_standard_output() as console:
                 documents = [source] if shown and is_joined else shown
                 _show_tokens(scorer, documents, Console(stderr=True) if outputs.json else console)
             show(result)
 
 
-def _show_tokens(scorer: "Scorer", documents: list[Source], console: Console) -> None:
+def _show_tokens(scorer: "ppl.Scorer", documents: list[Source], console: Console) -> None:
     for document in documents:
         # The corpus has been scored already, so the only possible error is a document with nothing to score.
         with suppress(PplError):

@@ -14,7 +14,7 @@ _GRACE_SECONDS = 5
 
 
 class StopSignals:
-    """Raises KeyboardInterrupt on the first such signal. One that is ignored, as under nohup, stays so."""
+    """Handlers that raise KeyboardInterrupt on the first signal. One that is ignored, as under nohup, stays so."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -37,7 +37,7 @@ class StopSignals:
             raise KeyboardInterrupt
 
     def _enforce_deadline(self) -> None:
-        """Python runs no handler during a call into C, such as a download or the wait for another process."""
+        """Exit soon after a signal, since Python runs no handler during a call into C, such as a download."""
         while (number := self._reader.recv(1)[0]) not in self._numbers:
             pass
         time.sleep(_GRACE_SECONDS)

@@ -4,53 +4,43 @@ from collections import deque
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
 import ppl
-from ppl.cli.flags import InputFlags, OutputFlags, ScoringFlags, with_flag_groups
-from ppl.cli.inputs import source_of
-from ppl.cli.messages import reported
-from ppl.cli.shared import MODEL_HELP, Files, import_engine, options_of, prints
-from ppl.errors import PplError, naming_flags
-from ppl.report.word_table import word_table
+from ppl.cli.flags import Files, InputFlags, Model, ScoringFlags, out_flag
+from ppl.cli.inputs import read_source
+from ppl.cli.messages import report_errors
+from ppl.cli.startup import check_options, import_engine, is_printer
+from ppl.core.options import Flag
+from ppl.errors import PplError
+from ppl.report.text.rows import prepare_word_writer
 
 
-@with_flag_groups
 def words(
-    model: Annotated[str, Argument(help=f"{MODEL_HELP}.", show_default=False)],
+    model: Model,
     files: Files = None,
     *,
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            help="A .tsv, .csv or .parquet file. Default: TSV on standard output.",
-            show_default=False,
-        ),
-    ] = None,
     bow_correction: Annotated[
-        bool,
-        Option(
-            "--bow-correction", help="Count the space between two words with the first, whose end it marks."
-        ),
+        bool, Flag("Count a space with the word before it, whose end it marks.")
     ] = False,
     inputs: InputFlags,
     scoring: ScoringFlags,
+    out: Annotated[Path | None, out_flag("A .tsv, .csv or .parquet file. Default: print TSV.")] = None,
 ) -> None:
-    """Give each word's surprisal, as a table."""
-    with reported(), naming_flags():
-        options = options_of(scoring)
+    """Give each word's surprisal, as a table.
+
+    Example: ppl words gpt2 sentences.txt --lines --out words.csv
+    """
+    with report_errors():
+        options = check_options(scoring)
         if inputs.group_by:
             raise PplError(
                 "Words are not added up by group. Leave out --group-by, or give each row's field with --id-field."
             )
-        source = source_of(files or [], inputs, OutputFlags(), options["distributed"])
-        write = word_table(output, source.local_files) if prints(options) else None
+        source = read_source(files, inputs, options["distributed"])
+        write = prepare_word_writer(out, source.local_files) if is_printer(options) else None
         import_engine()
-        scores = ppl.Scorer(model, scoring.tokenizer, **options).words(source, bow_correction=bow_correction)
+        scores = ppl.Scorer(model, **options).words(source, bow_correction=bow_correction)
         if write is not None:
             write(scores)
         else:
-            # The other processes of a team score their share, and write nothing.
+            # The other ranks score their windows, and write nothing.
             deque(scores, maxlen=0)

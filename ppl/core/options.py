@@ -1,10 +1,11 @@
-"""The options of a scorer, checked before anything is loaded."""
+"""The options of a scorer, each with the help of its flag. They are checked before anything is loaded."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral
 from os import PathLike
-from typing import Any
+from typing import Annotated, Any
 
 from ppl.core.protocols import PROTOCOLS
 from ppl.errors import PplError, option
@@ -16,28 +17,50 @@ _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16
 
 
 @dataclass(frozen=True)
+class Flag:
+    """How `--help` shows an option. The flag's name, type and default follow from the option's own."""
+
+    help: str
+    section: str | None = None
+    aliases: Collection[str] = ()
+    metavar: str | None = None
+
+
+protocol_flag = partial(Flag, section="Protocol")
+model_flag = partial(Flag, section="Model and machine")
+output_flag = partial(Flag, section="Output")
+
+
+@dataclass(frozen=True)
 class Options:
     """How to load a model and score with it. Each field is a keyword in Python and a flag of the command."""
 
-    protocol: str = "sliding"
-    window: int | None = None
-    stride: int | None = None
-    bos: str = "auto"
-    special_tokens: str | None = None
-    batch_tokens: int | None = None
-    device: str | None = None
-    dtype: str | None = None
-    backend: str = "auto"
-    revision: str | None = None
-    # The name or folder of an adapter's base.
-    base_model: Any = None
-    device_map: str | Mapping[str, Any] | None = None
-    trust_remote_code: bool = False
-    distributed: bool = False
-    progress: bool = False
-    # A file, or the template itself.
-    chat_template: str | PathLike[str] | None = None
-    share_prefixes: bool = True
+    protocol: Annotated[str, protocol_flag("sliding (the default), gptq, llama.cpp or lm-eval.")] = "sliding"
+    window: Annotated[int | None, protocol_flag("Tokens per window. Default: context, up to 2048.")] = None
+    stride: Annotated[int | None, protocol_flag("Tokens between windows. Default: half the window.")] = None
+    bos: Annotated[str, protocol_flag("Where the BOS token goes: auto, never, document or window.")] = "auto"
+    special_tokens: Annotated[
+        str | None, protocol_flag("Read special tokens as text, or parse them. Default: the protocol's.")
+    ] = None
+    batch_tokens: Annotated[int | None, model_flag("Tokens in a batch. Changes no score.")] = None
+    device: Annotated[str | None, model_flag("cpu, cuda, cuda:N or mps. Default: the best present.")] = None
+    dtype: Annotated[
+        str | None, model_flag("float32, float16 or bfloat16. Default: the checkpoint's; float32 on a CPU.")
+    ] = None
+    backend: Annotated[str, model_flag("auto, triton or torch.")] = "auto"
+    revision: Annotated[str | None, model_flag("The model's branch, tag or commit.")] = None
+    base_model: Annotated[Any, model_flag("An adapter's base. Default: the one that it names.")] = None
+    device_map: Annotated[
+        str | Mapping[str, Any] | None, model_flag("Spread the model with accelerate, as by: auto.")
+    ] = None
+    trust_remote_code: Annotated[bool, model_flag("Run the model's own code.")] = False
+    distributed: Annotated[bool, model_flag("Divide the work among ranks. Default: under torchrun.")] = False
+    progress: Annotated[bool, output_flag("Show progress on standard error.")] = False
+    # In Python, it may also be the template itself.
+    chat_template: Annotated[
+        str | PathLike[str] | None, model_flag("A Jinja file, in place of the tokenizer's template.")
+    ] = None
+    share_prefixes: Annotated[bool, model_flag("Prefill a shared prefix once. Changes no score.")] = True
 
     def __post_init__(self) -> None:
         _check_choice("protocol", self.protocol, PROTOCOLS)

@@ -1,1 +1,1 @@
-"""Results for people to read: the HTML page, and coloured text for a terminal."""
+"""Results for people to read: as text in `text`, and as pages in `html`."""

@@ -19,44 +19,44 @@ _MOST_IN_NAME = 24
 BROKEN = "\ufffd"
 
 
-def printable(text: str, keep: str = "") -> str:
+def make_printable(text: str, keep: str = "") -> str:
     r"""The text with its control characters spelled out (\n, \x1b, \u202e), but for those in `keep`."""
 
-    def spelled(match: re.Match[str]) -> str:
+    def spell(match: re.Match[str]) -> str:
         return match[0] if match[0] in keep else match[0].encode("unicode_escape").decode()
 
-    return _UNPRINTABLE.sub(spelled, text)
+    return _UNPRINTABLE.sub(spell, text)
 
 
-def spreadsheet_text(text: str) -> str:
-    """With an apostrophe before what a spreadsheet would run. Taking one off undoes it."""
+def escape_formula(text: str) -> str:
+    """A cell, with an apostrophe before what a spreadsheet would run. Taking one off undoes it."""
     return "'" * bool(re.match(r"['\s]*[=+\-@]|'*[\t\r]", text)) + text
 
 
-def shortened(text: str, most: int) -> str:
-    """Printable, and of at most `most` characters."""
-    return "".join(_fitting(_GRAPHEME.findall(text[: most + 1]), most))
+def shorten(text: str, most: int) -> str:
+    """The text, made printable and cut to at most `most` characters."""
+    return "".join(_fit_characters(_GRAPHEME.findall(text[: most + 1]), most))
 
 
-def shortened_from_left(text: str, most: int) -> str:
-    return "".join(_fitting(_GRAPHEME.findall(text[-most - 1 :])[::-1], most)[::-1])
+def shorten_from_left(text: str, most: int) -> str:
+    return "".join(_fit_characters(_GRAPHEME.findall(text[-most - 1 :])[::-1], most)[::-1])
 
 
-def _fitting(characters: list[str], most: int) -> list[str]:
+def _fit_characters(characters: list[str], most: int) -> list[str]:
     """The leading characters that fit, each made printable first so that no escape or emoji is cut in two."""
-    spelled = [printable(character) for character in characters]
+    spelled = [make_printable(character) for character in characters]
     lengths = list(accumulate(map(len, spelled), initial=0))
     return spelled if lengths[-1] <= most else [*spelled[: bisect_left(lengths, most) - 1], "…"]
 
 
-def token_name(text: str) -> str:
-    """In quotes, so that its spaces show."""
+def name_token(text: str) -> str:
+    """A token's text in quotes, so that its spaces show."""
     if not text or BROKEN in text:
         return "(part of a character)"
-    return f'"{shortened(text, _MOST_IN_NAME)}"'
+    return f'"{shorten(text, _MOST_IN_NAME)}"'
 
 
-def clusters(texts: Sequence[str]) -> list[slice]:
+def find_clusters(texts: Sequence[str]) -> list[slice]:
     """Runs of tokens that show as whole characters. A token with no text joins the next one."""
     edges = {match.end() for match in _GRAPHEME.finditer("".join(texts))}
     runs, first, length = [], 0, 0

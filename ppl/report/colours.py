@@ -46,18 +46,18 @@ SHADES = (*SURPRISE, EVEN, *BASE_BETTER, *OTHER_BETTER)
 _GAP_STEPS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
-def surprise_shade(bits: float) -> Shade:
+def shade_surprise(bits: float) -> Shade:
     return SURPRISE[bisect_right(SURPRISE_EDGES, bits)]
 
 
-def gap_edges(gaps: Iterable[float]) -> tuple[float, ...]:
-    """Edges that suit these gaps: a quantized model differs from its original far less than two models do."""
+def choose_gap_edges(gaps: Iterable[float]) -> tuple[float, ...]:
+    """The shades' edges for these gaps: a quantized copy differs far less than another model does."""
     typical = median([abs(gap) for gap in gaps] or [0.0])
     step = _GAP_STEPS[max(bisect_right(_GAP_STEPS, typical) - 1, 0)]
     return step, 3 * step, 8 * step
 
 
-def gap_shade(edges: Sequence[float], gap: float) -> Shade:
-    """For the bits that the other model loses against the base."""
+def shade_gap(edges: Sequence[float], gap: float) -> Shade:
+    """The shade for the bits that the other model loses against the base."""
     level = bisect_right(edges, abs(gap))
     return (BASE_BETTER if gap > 0 else OTHER_BETTER)[level - 1] if level else EVEN

@@ -1,16 +1,19 @@
-"""The files that a user names for results."""
+"""Where a result is written: a file that the user names, or standard output."""
 
+import io
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
+
+from rich.console import Console
 
 from ppl.core.paths import user_path
 from ppl.errors import PageError, PplError, option
 from ppl.inputs.rows import Source
-from ppl.report.standard_output import open_descriptor
 from ppl.storage.files import replacing
 from ppl.storage.manifest import named_folder
 from ppl.storage.overwriting import Inputs, check_file, check_folder
@@ -21,6 +24,8 @@ _START_OF_PAGE = b"<!doctype html>"
 _FOOTER_OF_PAGE = b'<footer class="note">Made by fused-ppl '
 _END_BYTES = 1 << 16
 _MOST_LINKS = 40
+# Where the result goes while a command runs. `sys.stdout` then leads to standard error.
+_reserved: TextIO | None = None
 
 
 def check_outputs(
@@ -38,10 +43,10 @@ def check_outputs(
 
 def is_stream(path: Path) -> bool:
     """Whether it is a device, a pipe or an open descriptor, which is written to and never replaced."""
-    return path.is_char_device() or path.is_fifo() or _named_descriptor(path) is not None
+    return path.is_char_device() or path.is_fifo() or _find_descriptor(path) is not None
 
 
-def _named_descriptor(path: Path) -> int | None:
+def _find_descriptor(path: Path) -> int | None:
     """The number behind a name such as /dev/stdout. Resolving it would give the file that the shell has opened."""
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
@@ -64,10 +69,10 @@ class OutputFile:
         inputs: Inputs,
         out: Location | None = None,
     ) -> None:
-        """Messages name `what` it holds, and its `flag`. It may lie in the folder `out`, which the run makes."""
+        """Check the path. It may lie in the folder `out`, which the run makes. Errors name `what` and `flag`."""
         self.path, self._what, self._flag, self._is_earlier = user_path(path), what, flag, is_earlier
         try:
-            if (descriptor := _named_descriptor(self.path)) is not None:
+            if (descriptor := _find_descriptor(self.path)) is not None:
                 os.write(descriptor, b"")
             if is_stream(self.path):
                 return
@@ -78,19 +83,19 @@ class OutputFile:
             if folder.exists() or out is None or not named_folder(out).resolve().is_relative_to(folder):
                 tempfile.TemporaryFile(dir=folder).close()
         except (OSError, ValueError) as error:
-            raise self._unwritable(error) from error
+            raise self._explain_failure(error) from error
 
     @contextmanager
-    def opened(self, is_empty: bool = False) -> Iterator[BinaryIO]:
-        """A result that `is_empty`, such as a header alone, replaces nothing but its like."""
+    def open(self, is_empty: bool = False) -> Iterator[BinaryIO]:
+        """Open it to write. A result that `is_empty`, such as a header alone, replaces nothing but its like."""
         try:
             with self._open_stream() if is_stream(self.path) else self._open_draft(is_empty) as file:
                 yield file
         except OSError as error:
-            raise self._unwritable(error) from error
+            raise self._explain_failure(error) from error
 
     def _open_stream(self) -> AbstractContextManager[BinaryIO]:
-        descriptor = _named_descriptor(self.path)
+        descriptor = _find_descriptor(self.path)
         return self.path.open("wb") if descriptor is None else open_descriptor(descriptor)
 
     @contextmanager
@@ -106,7 +111,7 @@ class OutputFile:
                     f"Check the input, or give {self._flag} another name."
                 )
 
-    def _unwritable(self, error: Exception) -> PplError:
+    def _explain_failure(self, error: Exception) -> PplError:
         return PplError(
             f'{self._what.capitalize()} cannot be written to "{self.path}": '
             f"{getattr(error, 'strerror', None) or error}. "
@@ -115,15 +120,15 @@ class OutputFile:
 
 
 class PageFile(OutputFile):
-    """The file of `html`."""
+    """The output file that `html` names."""
 
     def __init__(self, path: Location, out: Location | None = None, inputs: Inputs = ()) -> None:
         super().__init__(path, "the page", option("html"), _is_page, inputs, out)
 
     def save(self, html: bytes, outcome: object, is_empty: bool = False) -> None:
-        """The run is done by now, so an error carries its `outcome`."""
+        """Write the page. The run is done by now, so an error carries its `outcome`."""
         try:
-            with self.opened(is_empty) as file:
+            with self.open(is_empty) as file:
                 file.write(html)
         except PplError as error:
             raise PageError(str(error), outcome) from error
@@ -134,3 +139,92 @@ def _is_page(path: Path) -> bool:
         start = file.read(len(_START_OF_PAGE))
         file.seek(max(path.stat().st_size - _END_BYTES, 0))
         return start == _START_OF_PAGE and _FOOTER_OF_PAGE in file.read()
+
+
+@contextmanager
+def reserve_standard_output() -> Iterator[None]:
+    """Send all that is printed to standard error, except through `open_standard_output`.
+
+    The process's own descriptor is never given back, since C buffers and exit handlers print later still.
+    """
+    global _reserved
+    original = sys.stdout
+    is_of_process = original is None or _get_descriptor(original) == 1
+    _reserved = _divert_descriptor() if is_of_process else original
+    if isinstance(_reserved, io.TextIOWrapper):
+        # Its encoding may lack a character of the text, as that of a redirect on Windows does.
+        _reserved.reconfigure(errors="backslashreplace")
+    sys.stdout = sys.stderr
+    try:
+        yield
+    finally:
+        _reserved = None
+        if not is_of_process:
+            sys.stdout = original
+
+
+def _divert_descriptor() -> TextIO:
+    """Point descriptor 1 at standard error, and return a stream to where it led."""
+    # A standard descriptor that the shell has closed would be taken by the copy.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.dup2(1, spare, inheritable=False)
+    os.dup2(2, 1)
+    is_unbuffered = getattr(sys.stdout, "write_through", False)
+    encoding = getattr(sys.stdout, "encoding", None)
+    return open(spare, "w", 1 if is_unbuffered else -1, encoding, closefd=False)
+
+
+def _get_descriptor(stream: TextIO) -> int | None:
+    with suppress(OSError):
+        return stream.fileno()
+    return None
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # rich would end the process, before a gate has set its status.
+        raise BrokenPipeError
+
+
+@contextmanager
+def open_standard_output() -> Iterator[Console]:
+    """A console for the result, with the stream as its `file`. It never wraps, so a signature can be copied."""
+    global _reserved
+    stream = _reserved or sys.stdout
+    console = _Console(file=stream, soft_wrap=True)
+    if stream.isatty() and "COLUMNS" not in os.environ:
+        # rich measures only the standard descriptors, which may all lead elsewhere.
+        with suppress(OSError):
+            console.width = os.get_terminal_size(stream.fileno()).columns or console.width
+    try:
+        try:
+            yield console
+        except PplError:
+            stream.flush()
+            raise
+        stream.flush()
+    except OSError as error:
+        # Or Python would try to write what is left as it exits, and fail again.
+        with suppress(OSError):
+            stream.close()
+        _reserved = _reserved and io.StringIO()
+        # A reader that stops early, such as `head`, has all that it wants.
+        if not isinstance(error, BrokenPipeError):
+            raise PplError(f"The result cannot be written to standard output: {error.strerror}.") from error
+
+
+@contextmanager
+def open_descriptor(descriptor: int) -> Iterator[BinaryIO]:
+    """Open a descriptor, as for /dev/stdout. If that takes standard output, the summary goes to standard error."""
+    global _reserved
+    if descriptor != 1 or _reserved is None:
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
+        return
+    stream = _reserved
+    try:
+        with open_standard_output():
+            yield stream.buffer
+    finally:
+        _reserved = sys.stderr

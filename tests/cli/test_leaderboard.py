@@ -59,7 +59,9 @@ def test_json_has_the_comparisons_in_the_order_given_and_the_rows_by_rank(rank, 
 
 def test_the_terminal_has_the_figures_and_the_name_as_text(rank, expected):
     printed = rank().stdout
-    ranking, divergence = (line.partition(SHOWN)[2].split() for line in printed.splitlines() if SHOWN in line)
+    # A model with random weights is also named in a warning.
+    lines = [line for line in printed.splitlines() if SHOWN in line and not line.startswith("Warning")]
+    ranking, divergence = (line.partition(SHOWN)[2].split() for line in lines)
     assert float(ranking[4]) == pytest.approx(math.exp((expected.nll - expected.base_nll).mean()), abs=1e-4)
     assert float(divergence[0]) == pytest.approx(float(expected.kl.mean()), rel=5e-3)
     assert divergence[8] == f"{expected.agrees.double().mean():.2%}"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ppl
-from ppl.cli import summary
+from ppl.report.text import summary
 from tests import processes, tiny
 from tests.storage.corpus import Batches
 

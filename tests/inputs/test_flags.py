@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from ppl import PplError
 from ppl.cli.commands import app
-from ppl.cli.flags import InputFlags, OutputFlags
-from ppl.cli.inputs import source_of
+from ppl.cli.flags import InputFlags
+from ppl.cli.inputs import read_source
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def beside_a_table(tmp_path, monkeypatch):
 
 
 def contents(*files, **flags):
-    return [row.content for row in source_of(list(files), InputFlags(**flags), OutputFlags(), False).rows()]
+    return [row.content for row in read_source(list(files), InputFlags(**flags), False).rows()]
 
 
 @pytest.mark.parametrize(

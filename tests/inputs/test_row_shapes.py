@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import ppl
-from ppl.cli.flags import InputFlags, OutputFlags
-from ppl.cli.inputs import source_of
+from ppl.cli.flags import InputFlags
+from ppl.cli.inputs import read_source
 from ppl.inputs.items import item_of
 from tests import tiny
 from tests.chats import MODEL, assistant, call, scorer_with, shown, user
@@ -234,7 +234,7 @@ def test_flags_choose_the_prompt_and_the_answer(tmp_path, row, flags, expected, 
 
 def test_the_command_reads_a_backslash_n_in_the_prompt_as_a_line_break(tmp_path):
     flags = InputFlags(prompt=r"{input}\n\\n")
-    source = source_of([str(saved(tmp_path, [ALPACA]))], flags, OutputFlags(), False)
+    source = read_source([str(saved(tmp_path, [ALPACA]))], flags, False)
     assert shown(SCORER, source) == "?\n\\n«Yes.»"
 
 

@@ -25,7 +25,7 @@ def page_of(visit, tmp_path):
     ("count", "listed", "least"), [(5, (3, 2), 1), (25, (10, 10), 24)], ids=["whole", "large"]
 )
 def test_the_costliest_and_easiest_documents_link_to_their_text(page_of, monkeypatch, count, listed, least):
-    monkeypatch.setattr("ppl.report.gathering.WHOLE_BYTES", 2000)
+    monkeypatch.setattr("ppl.report.html.notes.WHOLE_BYTES", 2000)
     texts = ["", "\x7e\x5e", *(tiny.prose(25, seed) for seed in range(count - 1))]
     nll = {at: tiny.plain_nll(MODEL, TOKENIZER.encode(text)) for at, text in enumerate(texts) if text}
     ascending = sorted((at for at in nll if len(nll[at]) >= least), key=lambda at: nll[at].mean())
@@ -93,7 +93,7 @@ def test_a_windows_start_is_marked_and_quoted_without_what_the_model_never_saw(p
 
 
 def test_passages_are_ranked_without_their_windows_start_and_show_only_what_was_read(page_of, monkeypatch):
-    monkeypatch.setattr("ppl.report.gathering.WHOLE_BYTES", 0)
+    monkeypatch.setattr("ppl.report.html.notes.WHOLE_BYTES", 0)
     ids = TOKENIZER.encode("the penguin reads a long text in the cold fridge, and seven quickly. " * 7)
     windows = [ids[at : at + 40] for at in range(0, len(ids), 40)]
     counted = [tiny.plain_nll(MODEL, window)[8 if at else 0 :] for at, window in enumerate(windows)]
@@ -132,7 +132,7 @@ def test_documents_go_by_file_line_and_id_and_groups_have_their_figures(page_of,
         (name, 2, len(nll[name][0]), close(perplexity[name]))
         for name in sorted(nll, key=perplexity.get, reverse=True)
     ]
-    assert number(average[1]) == close(sum(perplexity.values()) / 3)
+    assert number(average[3]) == close(sum(perplexity.values()) / 3)
 
 
 def test_compared_groups_are_listed_by_their_ratio_and_fit_a_phone(visit, tmp_path, sources):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ppl
-from ppl.report.ranking_charts import last_step
+from ppl.report.html.charts import find_last_step
 from tests import tiny
 from tests.analysis.reference import TEXTS, noisy, plain
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, close, number, rows
@@ -98,7 +98,7 @@ def test_checkpoints_are_plotted_by_perplexity_and_step(pages, visit):
     ],
 )
 def test_a_names_step_is_its_last_and_no_part_of_another_word(name, step):
-    found = last_step(name)
+    found = find_last_step(name)
     assert (found and found[1]) == step
 
 

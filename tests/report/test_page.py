@@ -13,8 +13,8 @@ from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
 from ppl.pipeline import evaluate, start_jobs
-from ppl.report.gathering import RunNotes
-from ppl.report.page import Page
+from ppl.report.html.notes import RunNotes
+from ppl.report.html.page import Page
 from ppl.scoring.token_table import STATISTICS, TokenTable
 from tests import tiny
 from tests.model.reference import Recorder
@@ -106,7 +106,7 @@ def replayed(recorders, documents, notes, processes, random):
 @pytest.mark.parametrize("words", [200, 13_000], ids=["whole", "passages"])
 @pytest.mark.parametrize("kind", ["alone", "pair", "two tokenizers"])
 def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypatch, kind, words):
-    monkeypatch.setattr("ppl.report.gathering.SAMPLED_PASSAGES", 20)
+    monkeypatch.setattr("ppl.report.html.notes.SAMPLED_PASSAGES", 20)
     base, other = (
         ppl.Scorer(model, tokenizer, bos="window", stride=64).run
         for model, tokenizer in ((tiny.model(0), tiny.tokenizer()), (tiny.model(1), tiny.tokenizer(280)))

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppl.report import notation
-from ppl.report.characters import printable, shortened, shortened_from_left
-from ppl.report.excerpts import Excerpt, Speller
-from ppl.report.groups import GroupTable
-from ppl.report.passages import passage
+from ppl.report.characters import make_printable, shorten, shorten_from_left
+from ppl.report.html.excerpts import Excerpt, Speller, make_passage
+from ppl.report.tables import tabulate_ranked_groups
 from ppl.results import Result
 from ppl.scoring.token_table import TokenTable
 
@@ -20,47 +19,47 @@ BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def test_no_control_character_of_unicode_is_left():
-    shown = set(printable("".join(map(chr, range(0x10000)))))
+    shown = set(make_printable("".join(map(chr, range(0x10000)))))
     assert not {unicodedata.category(character) for character in shown} & {"Cc", "Cs", "Zl", "Zp"}
     assert not set(map(unicodedata.bidirectional, shown)) & BIDI_CONTROLS
 
 
 @given(st.text(st.characters(categories=["L", "M", "N", "P", "S", "Zs"]) | st.just("\u200d")))
 def test_ordinary_text_is_left_as_it_is(text):
-    assert printable(text) == text
+    assert make_printable(text) == text
 
 
 @given(st.lists(st.sampled_from(["a", "世", "\n", "\x1b", "\u202e", "👨\u200d👩"])), st.integers(1, 20))
 def test_a_text_is_shortened_between_whole_characters(characters, most):
-    spelled = [printable(character) for character in characters]
+    spelled = [make_printable(character) for character in characters]
     whole, cuts = "".join(spelled), range(len(spelled))
     starts, ends = (
         ["".join(spelled[:at]) + "…" for at in cuts],
         ["…" + "".join(spelled[at + 1 :]) for at in cuts],
     )
-    for shorten, choices in ((shortened, starts), (shortened_from_left, ends)):
+    for cut, choices in ((shorten, starts), (shorten_from_left, ends)):
         expected = max((choice for choice in [whole, *choices] if len(choice) <= most), key=len)
-        assert shorten("".join(characters), most) == expected
+        assert cut("".join(characters), most) == expected
 
 
 @pytest.mark.parametrize(
     ("write", "value", "text"),
     [
-        (notation.figure, 12345.6, "12,346"),
-        (notation.figure, 99.9999, "100.0"),
-        (notation.figure, 3e38, "3.000e+38"),
-        (notation.percent, 0.99973, "99.97%"),
-        (notation.percent, 1.0, "100%"),
-        (notation.percent, 2.86e-8, "1 in 35 million"),
-        (notation.percent, 1 / 999_900, "1 in 1 million"),
-        (notation.percent, 1 / 123_456, "1 in 123,000"),
-        (notation.percent, 1.2e-5, "0.00120%"),
-        (notation.percent, 1e-320, "1 in 10^320"),
-        (notation.ratio, 1.000321, "1.000321"),
-        (notation.probability, math.inf, "0%"),
-        (notation.place, 0, "1st"),
-        (notation.place, 111, "112th"),
-        (notation.place, 1021, "1,022nd"),
+        (notation.format_number, 12345.6, "12,346"),
+        (notation.format_number, 99.9999, "100.0"),
+        (notation.format_number, 3e38, "3.000e+38"),
+        (notation.format_percent, 0.99973, "99.97%"),
+        (notation.format_percent, 1.0, "100%"),
+        (notation.format_percent, 2.86e-8, "1 in 35 million"),
+        (notation.format_percent, 1 / 999_900, "1 in 1 million"),
+        (notation.format_percent, 1 / 123_456, "1 in 123,000"),
+        (notation.format_percent, 1.2e-5, "0.00120%"),
+        (notation.format_percent, 1e-320, "1 in 10^320"),
+        (notation.format_ratio, 1.000321, "1.000321"),
+        (notation.format_probability, math.inf, "0%"),
+        (notation.format_rank, 0, "1st"),
+        (notation.format_rank, 111, "112th"),
+        (notation.format_rank, 1021, "1,022nd"),
     ],
 )
 def test_notation(write, value, text):
@@ -76,9 +75,9 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
         # Each token's loss is its size, so a cell's tokens should cost both models alike.
         columns = {"start": edges[:-1], "stop": edges[1:], "nll": np.diff(edges).astype(float)}
         rows = TokenTable(columns | {"position": at, "rank": at, "argmax": at, "short_context": 0 * at})
-        readings.append(Speller(None).spelled(Excerpt(0, "", encoded, None, rows, (False, False))))
+        readings.append(Speller(None).spell(Excerpt(0, "", encoded, None, rows, (False, False))))
         all_edges.append(set(edges.tolist()))
-    cells = passage(readings).cells
+    cells = make_passage(readings).cells
     assert "".join(cell.text for cell in cells) == text
     assert all(cell.text and cell.nll == 0 for cell in cells)
     assert sum(token.nll for cell in cells for token in cell.tokens[0]) == len(encoded)
@@ -88,9 +87,10 @@ def test_two_tokenizations_are_cut_where_both_have_an_edge(text, data):
 
 @pytest.mark.parametrize(("count", "left_out"), [(3, 0), (50, 0), (51, 1), (1000, 950)])
 def test_of_very_many_groups_the_middle_is_left_out(count, left_out):
-    table = GroupTable.of("field", {str(at): Result(math.log(at), 1, "") for at in range(1, count + 1)})
-    descending = list(range(count, 0, -1))
-    assert [int(name) for name, _ in table.highest + table.lowest] == descending[:25] + descending[
-        25 + left_out :
-    ]
-    assert (table.left_out, table.averages) == (left_out, [pytest.approx((count + 1) / 2)])
+    groups = {str(at): Result(math.log(at), 1, "") for at in range(1, count + 1)}
+    (table,) = tabulate_ranked_groups(Result(1, 1, "", groups={"field": groups}))
+    *rows, average = table.rows
+    descending = list(map(str, range(count, 0, -1)))
+    gap = [f"({left_out} more in --json)"] if left_out else []
+    assert [row[0] for row in rows] == descending[:25] + gap + descending[25 + left_out :]
+    assert float(average[3]) == pytest.approx((count + 1) / 2)

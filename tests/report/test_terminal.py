@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 import ppl
-from ppl.report.terminal import ColouredTokens
+from ppl.report.text.tokens import ColouredTokens
 from tests import tiny
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, SPLIT, Plain, bits, close, number
 
@@ -70,8 +70,6 @@ def test_without_colour_each_token_has_a_line_of_figures(scorer, settings):
 
 
 def test_it_imports_no_heavy_library():
-    code = (
-        "import sys, ppl.report.terminal; print(*{'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
-    )
+    code = "import sys, ppl.report.text.tokens; print(*{'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
     root = Path(ppl.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split() == []

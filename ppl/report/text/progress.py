@@ -48,7 +48,7 @@ class Progress:
             self._bar.stop()
 
     def update(self, windows: Windows, tokens: TokenTable, totals: Totals) -> None:
-        """These tokens of `windows` are done. Those that were saved earlier do not count toward the speed."""
+        """Count these tokens of `windows` as done. Those that were saved earlier add nothing to the speed."""
         self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
         self._new_tokens += int(tokens["tokens"].sum()) * (tokens["window"][0] in windows.todo)
         now, done, total = time.monotonic(), self._done, self._corpus_size()

@@ -1,7 +1,8 @@
-"""Words and their figures as a table, written as they come."""
+"""Writers of row-by-row results: the words of `words`, and the items of `choose`."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,12 +10,12 @@ from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
+from ppl.choices import ItemScore
 from ppl.errors import PplError
-from ppl.report.characters import printable, spreadsheet_text
-from ppl.report.outputs import OutputFile, is_stream
-from ppl.report.standard_output import standard_output
+from ppl.report.characters import escape_formula, make_printable
+from ppl.report.outputs import OutputFile, is_stream, open_standard_output
 from ppl.storage.overwriting import Inputs
 from ppl.tokens import WordScore
 
@@ -28,15 +29,16 @@ _COLUMNS = {
     "bits": "float64",
     "tokens": "int64",
 }
-_row = attrgetter(*_COLUMNS)
+_get_cells = attrgetter(*_COLUMNS)
 _GROUP_ROWS = 1 << 16
 _HEADER_BYTES = 1 << 10
 
-Writer = Callable[[Iterable[WordScore]], None]
+_ITEM_FIELDS = ItemScore(0, (0.0, 0.0), (1, 1), 0).to_dict().keys()
+_LONGEST_LINE = 1 << 24
 
 
-def word_table(path: Path | None, inputs: Inputs) -> Writer:
-    """What writes words to this file, or to standard output. A bad path is refused at once."""
+def prepare_word_writer(path: Path | None, inputs: Inputs) -> Callable[[Iterable[WordScore]], None]:
+    """A function that writes words to this file, or to standard output. A bad path is refused at once."""
     if path is None:
         return _print
     write = _FORMATS.get(path.suffix.lower(), _FORMATS[".tsv"] if is_stream(path) else None)
@@ -44,15 +46,14 @@ def word_table(path: Path | None, inputs: Inputs) -> Writer:
         raise PplError(
             f'"{path}" is not the name of a table. Name a file that ends in .tsv, .csv or .parquet.'
         )
-    output = OutputFile(path, "the words", "-o", _holds_words, inputs)
+    return partial(_save, OutputFile(path, "the words", "-o", _holds_words, inputs), write)
 
-    def save(words: Iterable[WordScore]) -> None:
-        words = iter(words)
-        first = list(islice(words, 1))
-        with output.opened(is_empty=not first) as file:
-            write(file, chain(first, words))
 
-    return save
+def _save(output: OutputFile, write: Callable[[BinaryIO, Iterable[Any]], None], rows: Iterable[Any]) -> None:
+    rows = iter(rows)
+    first = list(islice(rows, 1))
+    with output.open(is_empty=not first) as file:
+        write(file, chain(first, rows))
 
 
 def _holds_words(path: Path) -> bool:
@@ -71,23 +72,23 @@ def _holds_words(path: Path) -> bool:
 
 
 def _print(words: Iterable[WordScore]) -> None:
-    with standard_output() as console:
+    with open_standard_output() as console:
         _write_rows(console.file, "\t", words)
 
 
 def _write_rows(file: IO[str], delimiter: str, words: Iterable[WordScore]) -> None:
-    shown = printable if file.isatty() else str
+    shown = make_printable if file.isatty() else str
 
-    def cell(value: object) -> object:
+    def format_cell(value: object) -> object:
         if isinstance(value, str):
-            return shown(spreadsheet_text(value))
+            return shown(escape_formula(value))
         return f"{value:.7g}" if isinstance(value, float) else value
 
     # Lines end in "\n". The writer keeps its own "\r\n", or it would not quote a cell that holds "\r".
     lines = SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))
     writer = csv.writer(lines, delimiter=delimiter)
     writer.writerow(_COLUMNS)
-    writer.writerows(map(cell, _row(word)) for word in words)
+    writer.writerows(map(format_cell, _get_cells(word)) for word in words)
 
 
 def _write_delimited(delimiter: str, file: BinaryIO, words: Iterable[WordScore]) -> None:
@@ -103,7 +104,7 @@ def _write_parquet(file: BinaryIO, words: Iterable[WordScore]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rows = map(_row, words)
+    rows = map(_get_cells, words)
     with pq.ParquetWriter(file, pa.schema(_COLUMNS)) as writer:
         while group := list(islice(rows, _GROUP_ROWS)):
             writer.write_table(pa.table(list(map(list, zip(*group, strict=True))), schema=writer.schema))
@@ -114,3 +115,23 @@ _FORMATS: dict[str, Callable[[BinaryIO, Iterable[WordScore]], None]] = {
     ".csv": partial(_write_delimited, ","),
     ".parquet": _write_parquet,
 }
+
+
+def prepare_item_writer(path: Path, inputs: Inputs) -> Callable[[Iterable[ItemScore]], None]:
+    """A function that writes items to this file. A bad path is refused at once."""
+    if path.suffix.lower() != ".jsonl" and not is_stream(path):
+        raise PplError(f'"{path}" is not the name of a JSON Lines file. Give -o one that ends in .jsonl.')
+    return partial(_save, OutputFile(path, "the items", "-o", _holds_items, inputs), _write_items)
+
+
+def _write_items(file: BinaryIO, items: Iterable[ItemScore]) -> None:
+    file.writelines(json.dumps(item.to_dict()).encode() + b"\n" for item in items)
+
+
+def _holds_items(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            first = json.loads(file.readline(_LONGEST_LINE))
+        except ValueError:
+            return False
+    return isinstance(first, dict) and first.keys() == _ITEM_FIELDS

@@ -1,0 +1,1 @@
+"""Results as text: summaries, leaderboards, coloured tokens, rows of data and the progress bar."""

@@ -3,11 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ppl.choices import Choices, ItemScore
-from ppl.comparison import Comparison
 from ppl.errors import PplError, PplWarning
-from ppl.results import CompletionScore, DocumentScore, Filtered, PositionBin, Result
-from ppl.tokens import TokenScore, TokenScores, WordScore
+from ppl.results import (
+    Choices,
+    Comparison,
+    CompletionScore,
+    DocumentScore,
+    Filtered,
+    ItemScore,
+    PositionBin,
+    Result,
+    TokenScore,
+    TokenScores,
+    WordScore,
+)
 from ppl.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppl.analysis.leaderboard_rows import LeaderboardRow
-from ppl.comparison import Comparison
 from ppl.report.text.leaderboard import format_csv, format_markdown, format_text
-from ppl.results import Result
+from ppl.results import Comparison, Result
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ import numpy as np
 from ppl.analysis.accumulators import Accumulator
 from ppl.analysis.gaps import DocumentGaps, TokenGaps
 from ppl.analysis.totals import Totals
-from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplError, warn
 from ppl.inputs.corpus import Chunk, Tally
-from ppl.results import Result, each_group
+from ppl.results import Comparison, Result, each_group
 from ppl.scoring.token_table import TokenTable
 
 _MOST_UNSHARED_BYTES = 0.001

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppl.comparison import Comparison
 from ppl.core.intervals import BlockSums, Per, mean_interval
-from ppl.results import Result, json_ready
+from ppl.results import Comparison, Result, json_ready
 
 _ROUNDING = 1e-9
 _OF_RESULT = ("model_bytes", "bits_per_weight", "perplexity", "bits_per_byte", "tokens")

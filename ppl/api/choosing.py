@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
-from ppl.choices import Choices, ItemScore
 from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import Chat
@@ -16,6 +15,7 @@ from ppl.inputs.items import IF_MISSING, AnswerPastEndError, are_whole_chats, it
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import read_row
 from ppl.pipeline import evaluate, start_jobs
+from ppl.results import Choices, ItemScore
 from ppl.scoring.run import Run
 
 

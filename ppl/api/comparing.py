@@ -9,13 +9,13 @@ from ppl.api.references import read_against
 from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
-from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.report.outputs import check_outputs
+from ppl.results import Comparison
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.overwriting import COMPARISON

@@ -18,7 +18,6 @@ from ppl.api.references import new_reference, read_against
 from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.specs import ModelSpec, digest
 from ppl.checkpoints.locating import is_name
-from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.core.protocols import DEFAULT_WINDOW
@@ -28,6 +27,7 @@ from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import make_printable
 from ppl.report.outputs import PageFile, check_outputs
+from ppl.results import Comparison
 from ppl.scoring.processes import join_processes
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage import files

@@ -11,11 +11,11 @@ from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.analysis.gaps import DocumentGaps
 from ppl.analysis.own_ids import OwnIdsCheck
 from ppl.analysis.positions import Positions
-from ppl.comparison import Comparison
 from ppl.core.options import Options
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.pipeline import Job, evaluate, start_jobs
+from ppl.results import Comparison
 from ppl.scoring.run import Run
 from ppl.storage.store import Outcome, RunStore
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from ppl.analysis.differences import pair
 from ppl.analysis.gaps import DocumentGaps, Name
-from ppl.comparison import Comparison
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
-from ppl.results import Result
+from ppl.results import Comparison, Result
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, named_folder

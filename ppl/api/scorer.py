@@ -12,7 +12,6 @@ from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.word_scores import word_scores
-from ppl.choices import Choices
 from ppl.core.options import Options
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
@@ -20,10 +19,9 @@ from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
 from ppl.pipeline import evaluate, start_jobs
 from ppl.report.outputs import check_outputs
-from ppl.results import CompletionScore, DocumentScore, Result
+from ppl.results import Choices, CompletionScore, DocumentScore, Result, TokenScores, WordScore
 from ppl.scoring.run import Run
 from ppl.storage.overwriting import run_names
-from ppl.tokens import TokenScores, WordScore
 
 
 class Scorer:

@@ -10,8 +10,8 @@ from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, warn
 from ppl.pipeline import evaluate, start_jobs
+from ppl.results import WordScore
 from ppl.scoring.run import Run
-from ppl.tokens import WordScore
 
 _REFUSALS = {
     "ids": "Words are found in text, and these documents are token ids. Decode them, and give the text."

@@ -10,9 +10,9 @@ from typer import Exit
 
 from ppl.cli.flags import get_given
 from ppl.cli.messages import say
-from ppl.comparison import Comparison
 from ppl.core.options import Flag
 from ppl.errors import PplError, option
+from ppl.results import Comparison
 
 _STATUS_OF_EXCESS = 3
 _gate = partial(Flag, section="Gate")

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ppl.comparison import Comparison, DocumentGap, TokenGap
 from ppl.core.intervals import LEAST_DOCUMENTS
 from ppl.core.signature import signature_fields
 from ppl.report.characters import shorten, shorten_from_left
-from ppl.results import Interval, Result
+from ppl.results import Comparison, DocumentGap, Interval, Result, TokenGap
 
 LN2 = math.log(2)
 NO_VALUE = "–"

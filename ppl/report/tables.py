@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import nlargest
 
 from ppl.analysis.leaderboard_rows import LeaderboardRow
-from ppl.comparison import Comparison
 from ppl.report.characters import make_printable, shorten_from_left
 from ppl.report.notation import (
     NO_VALUE,
@@ -15,7 +14,7 @@ from ppl.report.notation import (
     format_number,
     format_ratio,
 )
-from ppl.results import Result, binary_units, exp, mean
+from ppl.results import Comparison, Result, binary_units, exp, mean
 from ppl.table import Table
 
 _MOST_GROUPS = 50

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ppl.comparison import Comparison
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option
 from ppl.inputs.corpus import Chunk, Corpus
-from ppl.results import Result
+from ppl.results import Comparison, Result
 from ppl.scoring.division import Step
 from ppl.scoring.loop import Scoring
 from ppl.scoring.processes import Processes

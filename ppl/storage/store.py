@@ -5,9 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ppl.comparison import Comparison
 from ppl.inputs.corpus import Chunk, Corpus
-from ppl.results import Result
+from ppl.results import Comparison, Result
 from ppl.scoring.division import Step
 from ppl.scoring.loop import Scoring
 from ppl.scoring.processes import Processes

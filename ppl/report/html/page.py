@@ -13,7 +13,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ppl.analysis.leaderboard_rows import LeaderboardRow
-from ppl.comparison import Comparison
 from ppl.report import colours, notation
 from ppl.report.characters import make_printable, shorten, shorten_from_left
 from ppl.report.html import charts, excerpts
@@ -21,7 +20,7 @@ from ppl.report.html.excerpts import Cell, Excerpt, Passage, Speller, align_exce
 from ppl.report.html.notes import LEFT_OUT, PASSAGES, SAMPLED_PASSAGES, PageNotes, Reason
 from ppl.report.outputs import Location, PageFile
 from ppl.report.tables import list_leaderboard_notes, tabulate_leaderboard, tabulate_ranked_groups
-from ppl.results import Result, exp
+from ppl.results import Comparison, Result, exp
 from ppl.scoring.run import Run
 from ppl.version import __version__
 

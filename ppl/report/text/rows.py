@@ -12,12 +12,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
-from ppl.choices import ItemScore
 from ppl.errors import PplError
 from ppl.report.characters import escape_formula, make_printable
 from ppl.report.outputs import OutputFile, is_stream, open_standard_output
+from ppl.results import ItemScore, WordScore
 from ppl.storage.overwriting import Inputs
-from ppl.tokens import WordScore
 
 _COLUMNS = {
     "document": "int64",

@@ -8,14 +8,12 @@ from typing import Any
 
 from rich.text import Text
 
-from ppl.choices import Choices
-from ppl.comparison import Comparison
 from ppl.report import notation
 from ppl.report.characters import make_printable
 from ppl.report.notation import format_count, format_fixed, format_interval, format_probability
 from ppl.report.outputs import open_standard_output
 from ppl.report.tables import tabulate_breakdowns
-from ppl.results import Filtered, Interval, Result
+from ppl.results import Choices, Comparison, Filtered, Interval, Result
 from ppl.table import LABELLED, Table
 
 _LISTED = 5

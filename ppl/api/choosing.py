@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
-from ppl.choices import Choices, ItemScore
 from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import Chat
@@ -21,6 +20,7 @@ from ppl.inputs.layout import standardize_row
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import Kind, Mode, find_python_shape, make_documents
 from ppl.pipeline import evaluate, start_jobs
+from ppl.results import Choices, ItemScore
 from ppl.scoring.run import Run
 
 

@@ -11,7 +11,7 @@ from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
 from ppl.comparison import Comparison
 from ppl.core.options import Options
-from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
+from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.holding import held
 from ppl.inputs.rows import Source
@@ -19,8 +19,9 @@ from ppl.report.outputs import check_outputs
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.overwriting import COMPARISON
-from ppl.storage.reference import Reference, tokenizer_difference
+from ppl.storage.reference import Reference
 from ppl.tokenizing.ids import takes_bos
+from ppl.tokenizing.matching import aspects_in_use, tokenizer_difference
 from ppl.tokenizing.tokenizer import TextTokenizer
 
 _EVERY_BYTE = "The models' tokenizers differ, so both must score every byte of the text"
@@ -144,17 +145,7 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     if len(tokenizers := _tokenizers(pair)) < 2:
         return True
     first, second = tokenizers
-    uses_prefix = (
-        first.adds_bos or second.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
-    )
-    same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
-    if options.protocol == SLIDING.name:
-        same_start |= all(each.adds_bos or each.has_bos_in_template for each in tokenizers)
-    same_start &= first.added[0][1:] == second.added[0][1:]
-    if PROTOCOLS[options.protocol].calls_tokenizer:
-        same_start = first.added == second.added
-    same_prefix = first.prefix == second.prefix or not uses_prefix
-    return first.digest == second.digest and (options.bos == "never" or (same_start and same_prefix))
+    return not tokenizer_difference(first, second, aspects_in_use(first, second, options))
 
 
 def run_of_every_byte(loaded: LoadedModel, options: Options) -> Run:

@@ -10,7 +10,7 @@ from torch import nn
 from ppl.checkpoints.locating import Checkpoint, is_name
 from ppl.checkpoints.origin import Origin
 from ppl.core.options import Options
-from ppl.errors import PplError, option
+from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import check_live_adapters
 from ppl.model.engine import Engine
@@ -20,8 +20,8 @@ from ppl.model.resident import ResidentEngine
 from ppl.model.sharding import check_shared_run
 from ppl.model.sizes import size_on_disk
 from ppl.scoring.run import LoadedModel
-from ppl.tokenizing.fit import warn_of_another_vocabulary
 from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_tokenizer
+from ppl.tokenizing.matching import fits_model
 from ppl.tokenizing.tokenizer import TextTokenizer
 
 
@@ -41,11 +41,11 @@ def load(
     `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
     """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
-    text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
+    given = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
     if isinstance(model, Engine):
-        given = ModelTokenizer(None) if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
-        return LoadedModel(model, replace(given, chat_template=chat_template))
+        chosen = ModelTokenizer(None) if given is None else ModelTokenizer.of(given)
+        return LoadedModel(model, replace(chosen, chat_template=chat_template))
     files = None
     if is_name(model):
         name = str(model)
@@ -75,12 +75,15 @@ def load(
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
-    if text_tokenizer is not None:
-        saved = own.loaded_if_any if is_name(model) else None
-        warn_of_another_vocabulary(text_tokenizer, saved, engine.info.input_vocabulary, engine.info.name)
-    # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
-    text_tokenizer = text_tokenizer or (own.loaded_if_any if is_name(model) else None)
-    chosen = own if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
+    # A live model's own tokenizer is loaded only for text.
+    saved = own.loaded_if_any if is_name(model) else None
+    if given is not None and not fits_model(given, saved, engine.info.input_vocabulary):
+        warn(
+            f"The tokenizer has another vocabulary than {engine.info.name}, so its ids may mean other tokens to the "
+            f"model. Check {option('tokenizer')}."
+        )
+    # A tokenizer knows the special tokens better than a config does.
+    chosen = ModelTokenizer.of(known) if (known := given or saved) else own
     return LoadedModel(engine, replace(chosen, chat_template=chat_template))
 
 

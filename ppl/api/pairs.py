@@ -11,7 +11,7 @@ from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
 from ppl.model.overrides import without_hub_kernels
 from ppl.scoring.run import LoadedModel
-from ppl.tokenizing.tokenizer import TextTokenizer
+from ppl.tokenizing.matching import have_same_vocabulary, tokenizer_difference
 
 
 def load_pair(base: ModelSpec, other: ModelSpec) -> tuple[LoadedModel, LoadedModel]:
@@ -122,26 +122,9 @@ def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool)
                 f"so it reads with that of {base.engine.info.name}."
             )
         return borrowing
-    if own.digest == lent.digest and not own.gguf_name:
+    if not own.gguf_name and not tokenizer_difference(lent, own, ["digest"]):
         return borrowing if was_given else other
-    if not _have_one_vocabulary(lent, own):
+    if not have_same_vocabulary(lent, own):
         return other
     # A GGUF file is run with its own tokenizer wherever it goes, so that is checked even if one was given.
     return borrowing if was_given and not own.gguf_name else replace(borrowing, own_tokenizer=own)
-
-
-def _have_one_vocabulary(*tokenizers: TextTokenizer) -> bool:
-    """A converter to GGUF pads the vocabulary, and may write the spaces in an added token plainly."""
-    is_converted = bool(tokenizers[0].gguf_name) != bool(tokenizers[1].gguf_name)
-    fewer, more = sorted(
-        (
-            {
-                (token.replace("▁", " "), id)
-                for token, id in each.hf.get_vocab().items()
-                if is_converted or id not in each.special_tokens
-            }
-            for each in tokenizers
-        ),
-        key=len,
-    )
-    return fewer <= more if is_converted else fewer == more

@@ -28,6 +28,7 @@ from ppl.storage.migrate import upgrade_reference
 from ppl.storage.states import ReferenceEngine, UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
 from ppl.tokenizing.loading import ModelTokenizer
+from ppl.tokenizing.matching import tokenizer_difference
 from ppl.tokenizing.saving import read_tokenizer, save_tokenizer
 from ppl.tokenizing.tokenizer import TextTokenizer
 
@@ -89,18 +90,6 @@ def tokenizer_files(tokenizer: TextTokenizer | None, trust_remote_code: bool) ->
                 f"Name a fast tokenizer with {option('tokenizer')}, or compare with both models in memory."
             )
         return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
-
-
-def tokenizer_difference(first: TextTokenizer, second: TextTokenizer) -> str | None:
-    aspects = {
-        "digest": "the vocabulary or the rules for splitting differ",
-        "added": "the tokens added to each text differ",
-        "prefix": "the prefix tokens differ",
-    }
-    for name, words in aspects.items():
-        if getattr(first, name) != getattr(second, name):
-            return f"{words} ({getattr(first, name)} and {getattr(second, name)})"
-    return None
 
 
 class Reference:

@@ -20,6 +20,7 @@ from ppl.inputs.documents import Document
 from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.gguf import lacks_pre_tokenizer, tokenizer_of
 from ppl.tokenizing.markup import markup_pattern
+from ppl.tokenizing.matching import tokenizer_difference
 from ppl.tokenizing.saved_rules import with_saved_rules
 from ppl.tokenizing.tokenizer import TextTokenizer
 
@@ -129,9 +130,7 @@ def _tokenizer_of_live_model(origin: Origin) -> TextTokenizer:
     # A revision that the caller names settles it.
     candidates = [] if origin.named.revision else origin.candidates()
     tokenizers = [tokenizer for each in candidates if (tokenizer := ModelTokenizer(each).loaded_if_any)]
-    if any(
-        (each.digest, each.added) != (tokenizers[0].digest, tokenizers[0].added) for each in tokenizers[1:]
-    ):
+    if any(tokenizer_difference(tokenizers[0], each, ["digest", "added"]) for each in tokenizers[1:]):
         raise PplError(
             f'"{origin.named.name}" has revisions or subfolders with different tokenizers, and a live model does '
             f"not say which it came from. Pass its own with {option('tokenizer')}."

@@ -41,12 +41,12 @@ class OwnIdsCheck:
         tokenizer, rules = self._run.tokenizer, self._run.rules
         if document.kind == "chat" or rules.parses_special_tokens:
             return True
-        spells_special = rules.finds_markup and tokenizer.loaded.spelled_special.search(document.text)
+        spells_special = rules.finds_markup and tokenizer.for_text.spelled_special.search(document.text)
         return bool(spells_special and tokenizer.is_markup(document.text))
 
     def _first_difference(self, documents: list[Document], parses_special: bool) -> str | None:
         assert self._own is not None
-        tokenizers, rules = (self._run.tokenizer.loaded, self._own), self._run.rules
+        tokenizers, rules = (self._run.tokenizer.for_text, self._own), self._run.rules
         if rules.bos == "auto" and any(document.kind != "chat" for document in documents):
             first, second = (
                 takes_bos(each, rules) and (text_prefix(each, rules), added_tokens(each, rules)[0])

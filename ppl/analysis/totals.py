@@ -182,7 +182,7 @@ class Totals(Accumulator):
 
 def _signature(run: Run, engine: Engine, tally: Tally, counts: Counts) -> Signature:
     rules, bos_rules = run.rules, counts.bos_rules
-    tokenizer = run.tokenizer.loaded if tally.kinds - {"ids"} else None
+    tokenizer = run.tokenizer.for_text if tally.kinds - {"ids"} else None
     before, after = (
         added_tokens(tokenizer, rules) if tokenizer and tally.kinds & {"text", "completion"} else ([], [])
     )

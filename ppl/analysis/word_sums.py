@@ -70,7 +70,7 @@ class WordSums:
 
     def _are_special(self, document: Document, rows: TokenTable) -> np.ndarray:
         """The special tokens that the text spells out. One that stands for an unknown character is not among them."""
-        spellings = self._run.tokenizer.loaded.special_tokens
+        spellings = self._run.tokenizer.for_text.special_tokens
         are_special = np.zeros(len(rows), bool)
         for at, token in enumerate(rows["token"].tolist()):
             if token in spellings:

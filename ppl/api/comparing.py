@@ -137,7 +137,7 @@ def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> Ppl
 
 
 def _tokenizers(pair: Sequence[LoadedModel]) -> list[TextTokenizer]:
-    return [tokenizer for each in pair if (tokenizer := each.tokenizer.loaded_if_any)]
+    return [tokenizer for each in pair if (tokenizer := each.tokenizer.for_text_if_any)]
 
 
 def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
@@ -155,5 +155,5 @@ def run_of_every_byte(loaded: LoadedModel, options: Options) -> Run:
     rules.check_scores_all(_EVERY_BYTE)
     if rules.protocol is not SLIDING or rules.bos != "auto":
         return run
-    bos = "document" if rules.overlaps and not takes_bos(run.tokenizer.loaded, rules) else "window"
+    bos = "document" if rules.overlaps and not takes_bos(run.tokenizer.for_text, rules) else "window"
     return replace(run, rules=replace(rules, bos=bos))

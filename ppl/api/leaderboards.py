@@ -215,7 +215,7 @@ class _Board:
         """The BOS rule of a second reference, if the first lacks each document's first token."""
         run, saved = run_of_every_byte(base, self._settings), self._reference.rules
         run.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
-        has_bos = takes_bos(run.tokenizer.loaded, saved)
+        has_bos = takes_bos(run.tokenizer.for_text, saved)
         return None if run.rules.bos_rule(has_bos) == saved.bos_rule(has_bos) else run.rules.bos_rule(has_bos)
 
     def _base_on_every_byte(self, bos: str) -> Reference:

@@ -76,7 +76,7 @@ def load(
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
     # A live model's own tokenizer is loaded only for text.
-    saved = own.loaded_if_any if is_name(model) else None
+    saved = own.for_text_if_any if is_name(model) else None
     if given is not None and not fits_model(given, saved, engine.info.input_vocabulary):
         warn(
             f"The tokenizer has another vocabulary than {engine.info.name}, so its ids may mean other tokens to the "

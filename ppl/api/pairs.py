@@ -111,7 +111,7 @@ def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool)
 
     Two tokenizers allow no KL, and a converter or another version of a library may write one down in another way.
     """
-    lent, own = base.tokenizer.loaded_if_any, other.tokenizer.loaded_if_any
+    lent, own = base.tokenizer.for_text_if_any, other.tokenizer.for_text_if_any
     if lent is None:
         return other
     borrowing = replace(other, tokenizer=replace(other.tokenizer, source=lent))

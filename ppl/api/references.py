@@ -36,7 +36,7 @@ def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Op
     # Its owner may have adapted its head since it was loaded.
     with engine.session(options.distributed):
         head = engine.head_matrix()
-    saved_tokenizer = tokenizer_files(loaded.tokenizer.loaded_if_any, options.trust_remote_code)
+    saved_tokenizer = tokenizer_files(loaded.tokenizer.for_text_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
     row_bytes = head.hidden_size * engine.states_dtype.itemsize
     is_complete, room = (folder / files.RESULT).exists(), _room(folder)
@@ -71,8 +71,8 @@ def _room(folder: Path) -> int:
 def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:
     """The corpus, read to its end, if it is the reference's. `options` are those that the reference has completed."""
     settings = Options.parse(options)
-    text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, settings)
-    reference.read_with(text_tokenizer, load_chat_template(settings.chat_template))
+    given = None if tokenizer is None else resolve_tokenizer(tokenizer, settings)
+    reference.read_with(given, load_chat_template(settings.chat_template))
     corpus = Run.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
     expected = iter(reference.chunks)
     for chunk in corpus.chunks():

@@ -21,7 +21,7 @@ _REFUSALS = {
 def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) -> Iterator[WordScore]:
     """Bad options are refused at once, and not at the first word."""
     rules = run.rules
-    prefix = run.tokenizer.loaded.prefix
+    prefix = run.tokenizer.for_text.prefix
     lacks_prefix = prefix is None or prefix >= run.engines[0].info.input_vocabulary
     if lacks_prefix and rules.protocol is SLIDING and rules.bos in ("auto", "never"):
         if not rules.overlaps:
@@ -37,7 +37,7 @@ def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) ->
         rules.check_scores_all("Words need every token of a text scored")
     if rules.protocol is SLIDING and rules.bos != "never":
         rules = replace(rules, bos=rules.bos if rules.overlaps else "window", scores_first_token=True)
-    if bow_correction and not len(run.tokenizer.loaded.word_starts):
+    if bow_correction and not len(run.tokenizer.for_text.word_starts):
         raise PplError(
             f"{option('bow_correction')} is for tokenizers that put the space at a word's start, "
             "and this one does not. Leave it out."

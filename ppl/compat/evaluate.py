@@ -43,8 +43,8 @@ def compute(
     loaded = load(model_id, tokenizer, Options.parse(loading), as_loaded=True)
 
     # evaluate reads with the tokenizer that transformers builds.
-    text_tokenizer = loaded.tokenizer.loaded
-    rows = _token_ids(texts, text_tokenizer.rebuilt or text_tokenizer, add_start_token, max_length)
+    saved = loaded.tokenizer.for_text
+    rows = _token_ids(texts, saved.rebuilt or saved, add_start_token, max_length)
     window = max(map(len, rows))
     rules = Rules(SLIDING, window, window, "never")
     run = Run([loaded], rules, BatchBudget(batch_size * (window - 1)))

@@ -72,9 +72,9 @@ class Run:
     @property
     def any_tokenizer(self) -> TextTokenizer | None:
         """A tokenizer that can show token ids as text. That of either model will do."""
-        return next(filter(None, (model.tokenizer.loaded_if_any for model in self.models)), None)
+        return next(filter(None, (model.tokenizer.for_text_if_any for model in self.models)), None)
 
     @cached_property
     def word_starts(self) -> np.ndarray:
         """For each column of the head, whether its token starts a word."""
-        return np.isin(np.arange(self.engines[0].head.width), self.tokenizer.loaded.word_starts)
+        return np.isin(np.arange(self.engines[0].head.width), self.tokenizer.for_text.word_starts)

@@ -235,7 +235,7 @@ class FolderStore(RunStore):
         files.write_json(self.path / files.RESULT, outcome.to_dict(), self._scratch)
 
     def _write_tables(self, side: Path, run: int, model: int, results: list[dict[str, Any]]) -> None:
-        tokenizer = self._runs[run].models[model].tokenizer.loaded_if_any
+        tokenizer = self._runs[run].models[model].tokenizer.for_text_if_any
         token_text = tokenizer.token_text if tokenizer else None
         with writing_tables(side, self._scratch, self._save_tokens, token_text, results) as tables:
             for chunk in self._corpus.chunk_numbers:
@@ -289,7 +289,7 @@ class FolderStore(RunStore):
 
 def _settings(run: Run, with_weights: bool) -> dict[str, Any]:
     """What must not change while a run is resumed."""
-    rules, tokenizer = run.rules, run.tokenizer.loaded_if_any
+    rules, tokenizer = run.rules, run.tokenizer.for_text_if_any
     settings = {
         "protocol": rules.protocol.name,
         "window": rules.window,

@@ -221,7 +221,7 @@ class _Reading:
             return True
         if not document.text:
             return False
-        tokenizer = self._run.tokenizer.loaded
+        tokenizer = self._run.tokenizer.for_text
         return bool(
             self._rebuilt
             or takes_bos(tokenizer, rules) != takes_bos(tokenizer, self._rules)
@@ -244,7 +244,7 @@ class _Reading:
         """Format 1 tokenized the stretch after a special token as if a text began there."""
         from ppl.tokenizing.ids import text_prefix
 
-        tokenizer, rules = self._run.tokenizer.loaded, self._run.rules
+        tokenizer, rules = self._run.tokenizer.for_text, self._run.rules
         starts = filter(None, map(tokenizer.spelling, (tokenizer.bos, text_prefix(tokenizer, rules))))
         takes_prefix = document.kind != "chat" and rules.bos_rule(tokenizer.adds_bos) != "never"
         if not (document.literals or (takes_prefix and document.text.startswith(tuple(starts)))):
@@ -259,7 +259,7 @@ class _Reading:
         from ppl.checkpoints.locating import Checkpoint
         from ppl.tokenizing.tokenizer import TextTokenizer
 
-        name, present = self._run.engines[0].info.name, self._run.tokenizer.loaded_if_any
+        name, present = self._run.engines[0].info.name, self._run.tokenizer.for_text_if_any
         digest, *_ = self._stored["tokenizer"] or [None]
         if present is None:
             return None

@@ -27,9 +27,8 @@ from ppl.storage.manifest import RULES, Manifest, named_folder, stored_rules
 from ppl.storage.migrate import upgrade_reference
 from ppl.storage.states import ReferenceEngine, UnusableReferenceError, damaged
 from ppl.storage.tensor_files import tensor_draft
-from ppl.tokenizing.loading import ModelTokenizer
+from ppl.tokenizing.loading import ModelTokenizer, read_tokenizer, save_tokenizer
 from ppl.tokenizing.matching import tokenizer_difference
-from ppl.tokenizing.saving import read_tokenizer, save_tokenizer
 from ppl.tokenizing.tokenizer import TextTokenizer
 
 _FACTS = "reference.json"
@@ -166,7 +165,7 @@ class Reference:
 
     def read_with(self, tokenizer: TextTokenizer | None, chat_template: str | None) -> None:
         """Use the tokenizer and the template that the user names, as they may have done for the reference."""
-        own = self.tokenizer.loaded_if_any
+        own = self.tokenizer.for_text_if_any
         if tokenizer and own and (difference := tokenizer_difference(own, tokenizer)):
             raise UnusableReferenceError(
                 f'The reference in "{self.folder}" was saved with another tokenizer: {difference}. '

@@ -25,10 +25,9 @@ _TRIAL_TOOL = {
 
 
 class ChatTemplate:
-    """Turns a chat into a document whose spans are the assistant's turns."""
+    """Turns a chat into a document whose spans are the assistant's turns. `source` replaces its own template."""
 
     def __init__(self, tokenizer: Any, special_tokens: list[str], source: str | None = None) -> None:
-        """`source` stands in for the tokenizer's own template."""
         if not source and not getattr(tokenizer, "chat_template", None):
             raise PplError(
                 f"This tokenizer has no chat template. Use the model's chat variant, give one with "
@@ -119,7 +118,7 @@ class _Writer:
         return self.template.render(messages, variables, prompting)
 
     def spans(self, chat: Chat, rendering: Rendering) -> dict[int, list[Span]]:
-        """For each scored turn, by its number."""
+        """The spans of each scored turn, by its number."""
         if self._finder is not None:
             return dict(
                 zip(chat.scored, self._finder.spans(chat.messages, rendering, chat.scored), strict=True)
@@ -144,7 +143,7 @@ class _Writer:
         return self.render(messages, variables | self._variables, prompting)
 
     def _size_of(self, trial: Message, word: bytes) -> float:
-        """Of a trial chat. It is infinite if the template refuses the message or leaves out its word."""
+        """The bytes of a trial chat, or infinity if the template refuses the message or leaves out its word."""
         with suppress(BadRowError):
             if word in (text := self._trial([QUESTION, trial]).text):
                 return len(text)
@@ -195,7 +194,7 @@ def _unwritten_turns(chat: Chat, text: bytes, turns: dict[int, list[Span]], writ
 
 
 def _omissions(chat: Chat, text: bytes, turns: dict[int, list[Span]], reads_tools: bool) -> Iterator[str]:
-    """A line for each part of the chat that its figure does not cover."""
+    """A line for each part of the chat that its score does not cover."""
     if not chat.scored:
         yield "Chats with no assistant's turn to score"
     elif len(chat.scored) == len(chat.messages):

@@ -1,4 +1,4 @@
-"""All that follows from a fast tokenizer's definition. It is slow to work out, so equal tokenizers share it."""
+"""A fast tokenizer's JSON definition. What follows from it is slow to work out, so equal tokenizers share it."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _in_use: "WeakValueDictionary[str, Definition]" = WeakValueDictionary()
 
 
 class Definition:
-    """Its tokenizers are private copies, since transformers changes their settings as it encodes."""
+    """A definition, with private copies of its tokenizer, since transformers changes settings as it encodes."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -33,7 +33,7 @@ class Definition:
 
     @cached_property
     def plain(self) -> Tokenizer:
-        """Reads a special token that a text spells as text."""
+        """The copy that encodes a spelled-out special token as plain text."""
         return self._copy(parse_special=False)
 
     @cached_property
@@ -61,11 +61,11 @@ class Definition:
 
     @cached_property
     def reach(self) -> Reach:
-        """Unigram picks the best cut of a whole word, and a pattern that looks ahead can count from a word's end."""
         added = self.plain.get_added_tokens_decoder().values()
         splitter = self.plain.pre_tokenizer
         looks_ahead = splitter is not None and b"(?=" in splitter.__getstate__()
         longest = max((len(token.content.encode()) for token in added), default=0)
+        # Unigram picks the best cut of a whole word, and a pattern that looks ahead can count from a word's end.
         return Reach(longest, looks_ahead or isinstance(self.plain.model, models.Unigram))
 
     @cached_property

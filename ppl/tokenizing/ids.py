@@ -41,42 +41,38 @@ def tokenize_gradually(
     """The documents' ids, and whether they are whole. A long text at the end first comes as ever longer beginnings."""
     *earlier, last = documents
     is_long = last.kind == "text" and len(last.text) > LONG_TEXT_BYTES
-    if not is_long or (settled := _TextRules.of(tokenizer.loaded, rules)).own_bos_bytes(last):
+    if not is_long or (encoder := _TextEncoder(tokenizer, rules)).own_bos_bytes(last):
         yield tokenize(documents, tokenizer, rules), True
         return
-    text_tokenizer, tokenized = tokenizer.loaded, tokenize(earlier, tokenizer, rules)
-    _check_guess(text_tokenizer, rules)
-    is_markup = _is_markup(last, 0, tokenizer, rules)
-    for encoded in text_tokenizer.encode_gradually(last.text, is_markup or rules.parses_special_tokens):
+    tokenized = tokenize(earlier, tokenizer, rules)
+    _check_guess(tokenizer.for_text, rules)
+    is_markup = encoder.is_markup(last, 0)
+    for encoded in tokenizer.for_text.encode_gradually(last.text, is_markup or rules.parses_special_tokens):
         is_whole = not len(encoded.ids) or encoded.ends[-1] == len(last.text)
-        yield (
-            [*tokenized, _check_prefix(_text(last, encoded, text_tokenizer, settled, is_markup))],
-            bool(is_whole),
-        )
+        yield [*tokenized, _check_prefix(encoder.finish(last, encoded, is_markup))], bool(is_whole)
 
 
 def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
     if any(document.text for document in documents):
-        _check_guess(tokenizer.loaded, rules)
+        _check_guess(tokenizer.for_text, rules)
     # Documents of a kind are encoded in one call, which is much faster than a call for each.
     chats = [document.text for document in documents if document.text and document.kind == "chat"]
-    markups = iter(tokenizer.loaded.encode(chats, parse_special=True) if chats else [])
+    markups = iter(tokenizer.for_text.encode(chats, parse_special=True) if chats else [])
     plain = [document for document in documents if document.text and document.kind != "chat"]
-    texts = iter(_texts(plain, tokenizer, rules) if plain else [])
+    texts = iter(_TextEncoder(tokenizer, rules).encode(plain) if plain else [])
 
     def tokenized(document: Document) -> Tokenized:
         if not document.size:
             return Tokenized(document, np.zeros(0, np.int32))
         if document.ids is not None:
             given = Tokenized(document, document.ids, mask=document.mask, prefix=tokenizer.prefix)
-            return _with_own_bos(given, tokenizer.bos, rules)
+            return _take_own_bos(given, tokenizer.bos, rules)
         if document.kind == "chat":
-            text_tokenizer, literals = (
-                tokenizer.loaded,
-                () if rules.parses_special_tokens else document.literals,
+            literals = () if rules.parses_special_tokens else document.literals
+            encoded = _encode_literals(document.text, next(markups), literals, tokenizer.for_text)
+            return _take_own_bos(
+                _mask_spans(document, tokenizer.for_text, encoded), tokenizer.for_text.bos, rules
             )
-            encoded = _with_literals(document.text, next(markups), literals, text_tokenizer)
-            return _with_own_bos(_marked(document, text_tokenizer, encoded), text_tokenizer.bos, rules)
         return next(texts)
 
     return [_check_prefix(tokenized(document)) for document in documents]
@@ -102,100 +98,67 @@ def added_tokens(tokenizer: TextTokenizer, rules: Rules) -> tuple[list[int], lis
     return before[rules.protocol is not LM_EVAL :], after if rules.protocol.calls_tokenizer else []
 
 
-@dataclass(frozen=True)
-class _TextRules:
-    """What the rules mean for the texts and completions of one tokenizer."""
+class _TextEncoder:
+    """Tokenizes plain texts and completions under a run's rules."""
 
-    rules: Rules
-    # By the kind of document.
-    bos_rules: dict[str, str]
-    prefix: int | None
-    added: tuple[list[int], list[int]]
-    # A text that begins by spelling out the BOS has its prefix already, except to the tools that add one anyway.
-    own_bos: bytes | None
-    # lm-eval lets the tokenizer add nothing to a text that begins by spelling out the prefix token.
-    bare_start: bytes | None
-
-    @classmethod
-    def of(cls, tokenizer: TextTokenizer, rules: Rules) -> "_TextRules":
-        usual, prefix = rules.bos_rule(takes_bos(tokenizer, rules)), text_prefix(tokenizer, rules)
+    def __init__(self, model_tokenizer: ModelTokenizer, rules: Rules) -> None:
+        tokenizer = model_tokenizer.for_text
+        self._tokenizer, self._rules, self._template_wrote = tokenizer, rules, model_tokenizer.is_markup
+        usual = rules.bos_rule(takes_bos(tokenizer, rules))
         text_rule = "document" if usual == "never" and rules.scores_first_token else usual
-        return cls(
-            rules,
-            {"text": text_rule, "completion": usual},
-            prefix,
-            added_tokens(tokenizer, rules),
-            None if rules.protocol.calls_tokenizer else tokenizer.spelling(tokenizer.bos),
-            tokenizer.spelling(prefix) if rules.protocol is LM_EVAL else None,
-        )
+        self._bos_rules = {"text": text_rule, "completion": usual}
+        self._prefix, self._added = text_prefix(tokenizer, rules), added_tokens(tokenizer, rules)
+        # A text that begins by spelling out the BOS has its prefix already, except to the tools that add one anyway.
+        self._own_bos = None if rules.protocol.calls_tokenizer else tokenizer.spelling(tokenizer.bos)
+        # lm-eval lets the tokenizer add nothing to a text that begins by spelling out the prefix token.
+        self._bare_start = tokenizer.spelling(self._prefix) if rules.protocol is LM_EVAL else None
 
     def own_bos_bytes(self, document: Document) -> int:
-        if (
-            self.own_bos
-            and self.bos_rules[document.kind] != "never"
-            and document.text.startswith(self.own_bos)
-        ):
-            return len(self.own_bos)
-        return 0
+        """The length of the BOS that the document spells out at its start, or 0."""
+        bos = self._own_bos
+        has_bos_rule = self._bos_rules[document.kind] != "never"
+        return len(bos) if bos and has_bos_rule and document.text.startswith(bos) else 0
 
+    def is_markup(self, document: Document, start: int) -> bool | None:
+        """Whether the special tokens spelled from byte `start` on are markup. None if there is nothing to decide."""
+        if self._rules.finds_markup and self._tokenizer.spelled_special.search(document.text, start):
+            return self._template_wrote(document.text)
+        return None
 
-def _texts(documents: list[Document], tokenizer: ModelTokenizer, rules: Rules) -> list[Tokenized]:
-    text_tokenizer = tokenizer.loaded
-    settled = _TextRules.of(text_tokenizer, rules)
-    starts = [settled.own_bos_bytes(document) for document in documents]
-    readings = [_is_markup(it, start, tokenizer, rules) for it, start in zip(documents, starts, strict=True)]
-    rows = list(zip(documents, starts, readings, strict=True))
-    plain = [document.text for document, start, is_markup in rows if not (start or is_markup)]
-    markup = [document.text for document, start, is_markup in rows if is_markup and not start]
-    encodings = iter(text_tokenizer.encode(plain, rules.parses_special_tokens))
-    markups = iter(text_tokenizer.encode(markup, parse_special=True) if markup else [])
-    return [
-        _text(
-            document,
-            None if start else next(markups if is_markup else encodings),
-            text_tokenizer,
-            settled,
-            is_markup,
-        )
-        for document, start, is_markup in rows
-    ]
+    def encode(self, documents: list[Document]) -> list[Tokenized]:
+        starts = map(self.own_bos_bytes, documents)
+        rows = [(it, start, self.is_markup(it, start)) for it, start in zip(documents, starts, strict=True)]
+        plain = [document.text for document, start, is_markup in rows if not (start or is_markup)]
+        markup = [document.text for document, start, is_markup in rows if is_markup and not start]
+        encodings = iter(self._tokenizer.encode(plain, self._rules.parses_special_tokens))
+        markups = iter(self._tokenizer.encode(markup, parse_special=True) if markup else [])
+        return [
+            self.finish(document, None if start else next(markups if is_markup else encodings), is_markup)
+            for document, start, is_markup in rows
+        ]
 
-
-def _is_markup(document: Document, start: int, tokenizer: ModelTokenizer, rules: Rules) -> bool | None:
-    """None if there is nothing to decide. Any BOS of the text's own ends at `start`."""
-    if rules.finds_markup and tokenizer.loaded.spelled_special.search(document.text, start):
-        return tokenizer.is_markup(document.text)
-    return None
-
-
-def _text(
-    document: Document,
-    encoded: Encoded | None,
-    tokenizer: TextTokenizer,
-    settled: _TextRules,
-    is_markup: bool | None,
-) -> Tokenized:
-    """`encoded` is None if the text begins with its own BOS."""
-    rules, rule = settled.rules, settled.bos_rules[document.kind]
-    if encoded is None:
-        start = settled.own_bos_bytes(document)
-        parses = is_markup or rules.parses_special_tokens
-        spelled = () if parses else tokenizer.spelled_special.finditer(document.text, start)
-        (whole,) = tokenizer.encode([document.text], parse_special=True)
-        encoded = _with_literals(document.text, whole, [match.start() for match in spelled], tokenizer)
-        item = _with_own_bos(_marked(document, tokenizer, encoded), tokenizer.bos, rules, rule)
-    else:
-        item = _marked(document, tokenizer, encoded, rule, settled.prefix)
-        if any(settled.added) and not (settled.bare_start and document.text.startswith(settled.bare_start)):
-            item = _with_added(item, *settled.added, are_scored=rules.protocol.calls_tokenizer)
-    if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
-        item = replace(item, bos_rule="document")
-    item.is_markup = is_markup
-    return _with_last_repeated(item) if rules.reads_last_token and len(item.ids) else item
+    def finish(self, document: Document, encoded: Encoded | None, is_markup: bool | None) -> Tokenized:
+        """Apply the BOS rule and the mask to a text's ids. `encoded` is None if the text begins with its own BOS."""
+        tokenizer, rules, rule = self._tokenizer, self._rules, self._bos_rules[document.kind]
+        if encoded is None:
+            start = self.own_bos_bytes(document)
+            parses = is_markup or rules.parses_special_tokens
+            spelled = () if parses else tokenizer.spelled_special.finditer(document.text, start)
+            (whole,) = tokenizer.encode([document.text], parse_special=True)
+            encoded = _encode_literals(document.text, whole, [match.start() for match in spelled], tokenizer)
+            item = _take_own_bos(_mask_spans(document, tokenizer, encoded), tokenizer.bos, rules, rule)
+        else:
+            item = _mask_spans(document, tokenizer, encoded, rule, self._prefix)
+            if any(self._added) and not (self._bare_start and document.text.startswith(self._bare_start)):
+                item = _add_around(item, *self._added, are_scored=rules.protocol.calls_tokenizer)
+        if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
+            item = replace(item, bos_rule="document")
+        item.is_markup = is_markup
+        return _repeat_last(item) if rules.reads_last_token and len(item.ids) else item
 
 
 def _check_guess(tokenizer: TextTokenizer, rules: Rules) -> None:
-    """Only the protocol that is to give llama.cpp's figure may use llama.cpp's guess."""
+    """Refuse a guessed pre-tokenizer, except under the protocol that is to give llama.cpp's perplexity."""
     if not tokenizer.is_guess:
         return
     problem = f'"{tokenizer.gguf_name}" does not say how its tokenizer cuts text into words'
@@ -205,8 +168,10 @@ def _check_guess(tokenizer: TextTokenizer, rules: Rules) -> None:
     warn(f"{problem}, so llama.cpp's guess is used. {remedy}")
 
 
-def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], tokenizer: TextTokenizer) -> Encoded:
-    """`whole` has every special token in the text as markup. Those at the bytes in `literals` become text."""
+def _encode_literals(
+    text: bytes, whole: Encoded, literals: Sequence[int], tokenizer: TextTokenizer
+) -> Encoded:
+    """Encode the special tokens at the bytes in `literals` again, as text. `whole` has all of them as markup."""
     if not literals:
         return whole
     # Each stretch between two tokens of markup is encoded again, as text, if it holds a literal.
@@ -223,14 +188,14 @@ def _with_literals(text: bytes, whole: Encoded, literals: Sequence[int], tokeniz
     return Encoded(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _marked(
+def _mask_spans(
     document: Document,
     tokenizer: TextTokenizer,
     encoded: Encoded,
     bos_rule: str | None = None,
     prefix: int | None = None,
 ) -> Tokenized:
-    """With a mask over the document's spans."""
+    """The document's ids, with a mask over its scored spans."""
     mask = None
     if document.kind != "text":
         mask = np.zeros(len(encoded.ids), bool)
@@ -243,8 +208,8 @@ def _marked(
     )
 
 
-def _with_added(item: Tokenized, before: list[int], after: list[int], are_scored: bool) -> Tokenized:
-    """With the tokenizer's own ids around the text. They have no bytes."""
+def _add_around(item: Tokenized, before: list[int], after: list[int], are_scored: bool) -> Tokenized:
+    """Put the tokenizer's own ids around the text. They have no bytes."""
     assert item.edges is not None
     ids = np.concatenate([before, item.ids, after], dtype=item.ids.dtype, casting="unsafe")
     edges = np.pad(item.edges, (len(before), len(after)), "edge")
@@ -254,8 +219,8 @@ def _with_added(item: Tokenized, before: list[int], after: list[int], are_scored
     return replace(item, ids=ids, edges=edges, mask=mask, prefix_tail=len(before))
 
 
-def _with_last_repeated(item: Tokenized) -> Tokenized:
-    """The model never reads the copy, so any id would do. It has no bytes, and is scored if the last token is."""
+def _repeat_last(item: Tokenized) -> Tokenized:
+    """Append a copy of the last token, with no bytes. The model never reads the copy, so any id would do."""
     ids, edges, mask = (
         None if column is None else np.append(column, column[-1:])
         for column in (item.ids, item.edges, item.mask)
@@ -264,8 +229,8 @@ def _with_last_repeated(item: Tokenized) -> Tokenized:
     return replace(item, ids=ids, edges=edges, mask=mask)
 
 
-def _with_own_bos(item: Tokenized, bos: int | None, rules: Rules, rule: str | None = None) -> Tokenized:
-    """A BOS that the document begins with serves as the prefix. It settles the rule too, unless one is given."""
+def _take_own_bos(item: Tokenized, bos: int | None, rules: Rules, rule: str | None = None) -> Tokenized:
+    """Make a BOS that the document begins with its prefix. That settles the rule too, unless one is given."""
     has_bos = len(item.ids) > 0 and item.ids[0] == bos
     rule = rule or rules.bos_rule(has_bos)
     if not has_bos or rule == "never":

@@ -1,4 +1,4 @@
-"""A model's tokenizer, and how to load one."""
+"""A model's tokenizer, and how to load and save one."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.checkpoints.origin import Origin
@@ -19,10 +19,13 @@ from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document
 from ppl.tokenizing.chat import ChatTemplate
 from ppl.tokenizing.gguf import lacks_pre_tokenizer, tokenizer_of
-from ppl.tokenizing.markup import markup_pattern
 from ppl.tokenizing.matching import tokenizer_difference
 from ppl.tokenizing.saved_rules import with_saved_rules
-from ppl.tokenizing.tokenizer import TextTokenizer
+from ppl.tokenizing.tokenizer import FastTokenizer, TextTokenizer
+from ppl.tokenizing.turns import markup_pattern
+
+_DEFINITION = "tokenizer.json"
+_SETTINGS = "settings.json"
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class ModelTokenizer:
         return cls(tokenizer, tokenizer.bos, tokenizer.prefix)
 
     @cached_property
-    def loaded(self) -> TextTokenizer:
+    def for_text(self) -> TextTokenizer:
+        """The tokenizer itself. Raises if the model has none."""
         if self.source is None:
             raise PplError(
                 f"This model has no tokenizer to read text with. Pass {option('tokenizer')}, or give token ids."
@@ -51,15 +55,15 @@ class ModelTokenizer:
         return self.source if isinstance(self.source, TextTokenizer) else load_tokenizer(self.source)
 
     @cached_property
-    def loaded_if_any(self) -> TextTokenizer | None:
+    def for_text_if_any(self) -> TextTokenizer | None:
         try:
-            return self.loaded
+            return self.for_text
         except PplError:
             return None
 
     @cached_property
     def _chat(self) -> ChatTemplate:
-        return ChatTemplate(self.loaded.hf, list(self.loaded.special_tokens.values()), self.chat_template)
+        return ChatTemplate(self.for_text.hf, list(self.for_text.special_tokens.values()), self.chat_template)
 
     def chat_document(self, index: int, chat: Chat, id: str | None) -> Document:
         return self._chat.document(index, chat, id)
@@ -72,12 +76,12 @@ class ModelTokenizer:
     def _markup(self) -> re.Pattern[bytes] | None:
         # A template that is missing or broken has written nothing.
         with suppress(PplError):
-            return markup_pattern(self._chat.render_trial, self.loaded.spelling(self.loaded.bos) or b"")
+            return markup_pattern(self._chat.render_trial, self.for_text.spelling(self.for_text.bos) or b"")
         return None
 
 
 def load_chat_template(given: str | os.PathLike[str] | None) -> str | None:
-    """From a Jinja file, from a JSON file such as tokenizer_config.json, or from the template itself."""
+    """A template's source, given as it is, as a Jinja file, or in a JSON file such as tokenizer_config.json."""
     if given is None or (isinstance(given, str) and ("{%" in given or "{{" in given)):
         return given
     try:
@@ -97,9 +101,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> TextTokenizer:
     with checkpoint.explaining_errors("tokenizer"):
         if checkpoint.is_gguf:
             file = checkpoint.read_gguf()
-            text_tokenizer = TextTokenizer.of(tokenizer_of(file))
-            text_tokenizer.gguf_name, text_tokenizer.is_guess = file.name, lacks_pre_tokenizer(file)
-            return text_tokenizer
+            converted = TextTokenizer.of(tokenizer_of(file))
+            converted.gguf_name, converted.is_guess = file.name, lacks_pre_tokenizer(file)
+            return converted
         if checkpoint.is_adapter("tokenizer") and not _has_tokenizer(checkpoint):
             return load_tokenizer(cast(Checkpoint, checkpoint.adapter_base("tokenizer")))
         source, keywords = checkpoint.locate()
@@ -129,7 +133,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> TextTokenizer:
 def _tokenizer_of_live_model(origin: Origin) -> TextTokenizer:
     # A revision that the caller names settles it.
     candidates = [] if origin.named.revision else origin.candidates()
-    tokenizers = [tokenizer for each in candidates if (tokenizer := ModelTokenizer(each).loaded_if_any)]
+    tokenizers = [tokenizer for each in candidates if (tokenizer := ModelTokenizer(each).for_text_if_any)]
     if any(tokenizer_difference(tokenizers[0], each, ["digest", "added"]) for each in tokenizers[1:]):
         raise PplError(
             f'"{origin.named.name}" has revisions or subfolders with different tokenizers, and a live model does '
@@ -140,3 +144,22 @@ def _tokenizer_of_live_model(origin: Origin) -> TextTokenizer:
 
 def _has_tokenizer(checkpoint: Checkpoint) -> bool:
     return any(map(checkpoint.file, ("tokenizer_config.json", "tokenizer.json")))
+
+
+def save_tokenizer(tokenizer: TextTokenizer, folder: Path) -> None:
+    """Save a tokenizer. A fast one goes without its class, which would rebuild it and might be remote code."""
+    if not isinstance(tokenizer, FastTokenizer):
+        tokenizer.hf.save_pretrained(folder)
+        return
+    tokenizer.hf.backend_tokenizer.save(str(folder / _DEFINITION), pretty=False)
+    settings = tokenizer.hf.special_tokens_map | {"chat_template": tokenizer.hf.chat_template}
+    (folder / _SETTINGS).write_text(json.dumps(settings))
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> TextTokenizer:
+    if not (folder / _SETTINGS).exists():
+        return load_tokenizer(Checkpoint(str(folder.absolute()), None, trust_remote_code))
+    settings = json.loads((folder / _SETTINGS).read_bytes())
+    # Only these: transformers takes other keywords for files to read.
+    known = {name: value for name, value in settings.items() if name.endswith(("_token", "chat_template"))}
+    return TextTokenizer.of(PreTrainedTokenizerFast(tokenizer_file=str(folder / _DEFINITION), **known))

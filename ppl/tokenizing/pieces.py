@@ -71,7 +71,7 @@ class _Seam:
 
     @classmethod
     def before(cls, text: bytes, end: int, reach: Reach) -> "_Seam":
-        """One that has no room between `at` and `stop` never holds."""
+        """The last seam before byte `end`. One that has no room between `at` and `stop` never holds."""
         margin = reach.margin
         space = _LAST_LONE_SPACE.match(text, max(end - 2 * margin - _WIDE_MARGIN, 0), end - 2 * margin)
         margin = margin if space else max(margin, _WIDE_MARGIN)
@@ -80,7 +80,7 @@ class _Seam:
         return cls(character_start(text, max(at - margin, 0)), at, stop)
 
     def holds(self, earlier: Encoded, later: Encoded) -> bool:
-        """One piece lacks what follows, and the other what came before. If they agree here, neither needed it."""
+        """Whether both pieces agree at the seam. If so, neither needed the text that only the other has."""
         first, second = earlier.between(self.at, self.stop), later.between(self.at, self.stop)
         return len(first.ids) > 0 and (first.ids.tolist(), first.ends.tolist()) == (
             second.ids.tolist(),
@@ -88,7 +88,7 @@ class _Seam:
         )
 
 
-def in_pieces(encode: Encode, text: bytes, reach: Reach) -> Iterator[Encoded]:
+def encode_overlapping(encode: Encode, text: bytes, reach: Reach) -> Iterator[Encoded]:
     """The tokens of a long text, one stretch after another."""
     size = max(PIECE_BYTES, 8 * reach.margin)
     stops = [*(character_start(text, at) for at in range(size, len(text), size)), len(text)]
@@ -121,8 +121,8 @@ def in_pieces(encode: Encode, text: bytes, reach: Reach) -> Iterator[Encoded]:
     yield current.between(done, len(text))
 
 
-def with_shared_headers(encode: Encode, texts: Sequence[bytes], reach: Reach) -> list[Encoded]:
-    """A text that begins like another takes that one's first tokens, and only its rest is tokenized."""
+def encode_sharing_headers(encode: Encode, texts: Sequence[bytes], reach: Reach) -> list[Encoded]:
+    """Encode texts. One that begins like another takes that one's first tokens, and only its rest is encoded."""
     # In sorted order, a text has most in common with its neighbour.
     order = sorted(
         (at for at, text in enumerate(texts) if len(text) > _LEAST_HEADER_BYTES), key=texts.__getitem__

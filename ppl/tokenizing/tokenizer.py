@@ -1,4 +1,4 @@
-"""Token ids for text, with each token's share of the text's bytes. The user's tokenizer is left as it is."""
+"""Token ids for text, with each token's byte offsets. The user's tokenizer is left as it is."""
 
 import re
 from abc import ABC, abstractmethod
@@ -13,16 +13,16 @@ from tokenizers import Encoding, Tokenizer
 from ppl.errors import PplError
 from ppl.inputs.documents import shared_length
 from ppl.tokenizing.definition import MARKER, Definition, digest_of
-from ppl.tokenizing.pieces import Encoded, in_pieces, with_shared_headers
+from ppl.tokenizing.pieces import Encoded, encode_overlapping, encode_sharing_headers
 
-# A longer text is tokenized in pieces.
+# A longer text is split into overlapping pieces, which are tokenized in parallel.
 LONG_TEXT_BYTES = 1 << 17
 # How vocabularies spell a space: byte-level BPE, SentencePiece, and as it is.
 _SPACE_MARKS = ("Ġ", "▁", " ")
 
 
 class TextTokenizer(ABC):
-    """Our view of a transformers tokenizer: ids with their bytes, special tokens and a digest."""
+    """Wraps a transformers tokenizer, to give ids with byte offsets, its special tokens and a digest."""
 
     # The tokenizer that transformers builds from the same files, if that has other rules.
     rebuilt: "TextTokenizer | None" = None
@@ -49,7 +49,7 @@ class TextTokenizer(ABC):
     @cached_property
     def added(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before every text, and those that it puts after."""
-        whole, plain = self._with_special_tokens("a"), self._anchor
+        whole, plain = self._encode_with_special("a"), self._anchor
         start = next((at for at in range(len(whole)) if whole[at : at + len(plain)] == plain), None)
         return ([], []) if start is None else (whole[:start], whole[start + len(plain) :])
 
@@ -84,8 +84,8 @@ class TextTokenizer(ABC):
 
     @cached_property
     def digest(self) -> str:
-        """Covers what decides a text's ids. Padding, templates and unused special tokens are left out."""
-        return self._digest()
+        """A hash of what decides a text's ids. Padding, templates and unused special tokens are left out."""
+        return digest_of([type(self.hf).__name__, self.hf.get_vocab()])
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -127,7 +127,7 @@ class TextTokenizer(ABC):
         return int(min(ended, begun))
 
     def encode_after_special(self, text: bytes) -> Encoded:
-        """A stretch that follows a special token. Some tokenizers put a space only before a whole text."""
+        """Encode text that follows a special token. Some tokenizers put a space only before a whole text."""
         return self.encode([text])[0]
 
     def encode_gradually(self, text: bytes, parse_special: bool = False) -> Iterator[Encoded]:
@@ -136,17 +136,14 @@ class TextTokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[bytes], parse_special: bool = False) -> list[Encoded]:
-        """Without added special tokens. One that a text spells stays text, unless `parse_special`."""
+        """Encode texts and add no special tokens. One that a text spells stays text, unless `parse_special`."""
 
-    @abstractmethod
-    def _with_special_tokens(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def _digest(self) -> str: ...
+    def _encode_with_special(self, text: str) -> list[int]:
+        return self.hf.encode(text)
 
 
 class FastTokenizer(TextTokenizer):
-    """For fast tokenizers."""
+    """A tokenizer that the `tokenizers` library runs."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
@@ -157,7 +154,7 @@ class FastTokenizer(TextTokenizer):
         return self._encode(texts, self._backend(parse_special))
 
     def encode_gradually(self, text: bytes, parse_special: bool = False) -> Iterator[Encoded]:
-        return self._long(text, self._backend(parse_special), first_stop=LONG_TEXT_BYTES)
+        return self._encode_long(text, self._backend(parse_special), first_stop=LONG_TEXT_BYTES)
 
     def encode_after_special(self, text: bytes) -> Encoded:
         marker = MARKER.encode()
@@ -170,19 +167,23 @@ class FastTokenizer(TextTokenizer):
     def _encode(self, texts: Sequence[bytes], backend: Tokenizer) -> list[Encoded]:
         short = [text for text in texts if len(text) <= LONG_TEXT_BYTES]
         encoded = iter(
-            with_shared_headers(partial(self._in_one_call, backend), short, self._definition.reach)
+            encode_sharing_headers(partial(self._in_one_call, backend), short, self._definition.reach)
         )
         return [
-            next(encoded if len(text) <= LONG_TEXT_BYTES else self._long(text, backend, first_stop=len(text)))
+            next(
+                encoded
+                if len(text) <= LONG_TEXT_BYTES
+                else self._encode_long(text, backend, first_stop=len(text))
+            )
             for text in texts
         ]
 
-    def _long(self, text: bytes, backend: Tokenizer, first_stop: int) -> Iterator[Encoded]:
+    def _encode_long(self, text: bytes, backend: Tokenizer, first_stop: int) -> Iterator[Encoded]:
         """The tokens up to `first_stop`, then to twice as far, and so on."""
         # These grow in place, where a list of pieces would be held twice while it is joined.
         id_bytes, end_bytes, stop = bytearray(), bytearray(), first_stop
         offset_type = np.int32 if len(text) < 1 << 31 else np.int64
-        for piece in in_pieces(partial(self._in_one_call, backend), text, self._definition.reach):
+        for piece in encode_overlapping(partial(self._in_one_call, backend), text, self._definition.reach):
             id_bytes += piece.ids.tobytes()
             end_bytes += piece.ends.astype(offset_type).tobytes()
             if len(piece.ids) and stop <= piece.ends[-1] <= len(text) // 2:
@@ -191,9 +192,9 @@ class FastTokenizer(TextTokenizer):
         yield Encoded(np.frombuffer(id_bytes, np.int32), np.frombuffer(end_bytes, offset_type))
 
     def _in_one_call(self, backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:
-        """Byte-level tokens know their sizes, even inside a character. That spares the slow offsets."""
+        """Encode texts whole. Byte-level tokens know their sizes, which spares the library's slow offsets."""
         if (sizes := self._definition.token_sizes) is None:
-            return _with_offsets(backend, texts)
+            return _encode_with_offsets(backend, texts)
         encodings = backend.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
         arrays = [np.array(encoding.ids, np.int32) for encoding in encodings]
         if not arrays:
@@ -204,20 +205,23 @@ class FastTokenizer(TextTokenizer):
         encoded = [Encoded(ids[start:stop], ends[start:stop]) for start, stop in pairwise(bounds.tolist())]
         # The sizes do not add up where a normalizer has changed the text.
         changed = np.flatnonzero(np.diff(edges[bounds]) != [len(text) for text in texts]).tolist()
-        for at, again in zip(changed, _with_offsets(backend, [texts[at] for at in changed]), strict=True):
+        for at, again in zip(
+            changed, _encode_with_offsets(backend, [texts[at] for at in changed]), strict=True
+        ):
             encoded[at] = again
         return encoded
 
-    def _with_special_tokens(self, text: str) -> list[int]:
+    def _encode_with_special(self, text: str) -> list[int]:
         encoding = self._definition.plain.encode(text)
         return (encoding if self._post_processor is None else self._post_processor.process(encoding)).ids
 
-    def _digest(self) -> str:
+    @cached_property
+    def digest(self) -> str:
         return self._definition.digest
 
 
 class SlowTokenizer(TextTokenizer):
-    """For tokenizers that give no offsets. Sizes come from each token's own text."""
+    """A tokenizer that gives no offsets. Each token's size comes from its own text."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
@@ -252,14 +256,8 @@ class SlowTokenizer(TextTokenizer):
             text.decode(), add_special_tokens=False, split_special_tokens=not parse_special, verbose=False
         )
 
-    def _with_special_tokens(self, text: str) -> list[int]:
-        return self.hf.encode(text)
 
-    def _digest(self) -> str:
-        return digest_of([type(self.hf).__name__, self.hf.get_vocab()])
-
-
-def _with_offsets(backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:
+def _encode_with_offsets(backend: Tokenizer, texts: Sequence[bytes]) -> list[Encoded]:
     encodings = backend.encode_batch([text.decode() for text in texts], add_special_tokens=False)
     return [
         Encoded(np.array(encoding.ids, np.int32), _byte_ends(text, encoding))

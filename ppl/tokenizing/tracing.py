@@ -51,7 +51,7 @@ class TracedTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         environment = _compile_jinja_template("").environment.overlay()
         environment.filters = environment.filters | {"ppl_mark": _mark}
-        environment.is_safe_attribute = _remembered(environment.is_safe_attribute)
+        environment.is_safe_attribute = _cache_verdicts(environment.is_safe_attribute)
         marker = _Marker()
         try:
             tree = environment.parse(source)
@@ -70,7 +70,7 @@ class TracedTemplate:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], prompting: bool = False
     ) -> Rendering:
-        """With `prompting`, the text ends with the cue for the assistant to speak."""
+        """Render the messages. With `prompting`, the text ends with the generation prompt."""
         numbered = [_Numbered(message) for message in messages]
         for number, message in enumerate(numbered):
             message._number = number
@@ -91,8 +91,8 @@ class TracedTemplate:
         return rendering
 
 
-def _remembered(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
-    """The sandbox judges an attribute by its name and its object's type. Asking anew is a third of a rendering."""
+def _cache_verdicts(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
+    """Cache the sandbox's verdicts by type and attribute name. Asking anew takes a third of a rendering."""
     verdicts: dict[tuple[type, str], bool] = {}
 
     def remembering(subject: Any, name: str, value: Any) -> bool:
@@ -113,7 +113,7 @@ def _mark(subject: Any, depth: int, at: Any = None) -> str:
 
 
 def _read_marks(marked: bytes) -> Rendering:
-    """A mark is a loop's depth and its message, a depth alone where the loop ends, or a bracket."""
+    """Cut the marks out. Each is a loop's depth and its message, a depth alone at a loop's end, or a bracket."""
     pieces = marked.split(_FENCE.encode())
     texts = pieces[::2]
     written: dict[int, list[Span]] = {}

@@ -1,4 +1,4 @@
-"""Which part of the text written for an assistant's message the model itself would generate.
+"""A chat template's markup around its turns, and so the bytes that the model itself would generate.
 
 A turn begins after the cue to speak and ends with its closing markup. Both are learned once for a template,
 from small trial chats whose every word is known. The trials then test what was learned.
@@ -19,7 +19,7 @@ from ppl.tokenizing.tracing import Rendering
 Render = Callable[..., Rendering]
 _WORD = re.compile(rb"ppl[A-Z]+")
 # Markup is compared piece by piece, so that "<think>" and "<tool_call>" have no start in common.
-PIECE = re.compile(rb"<[^<>\n]*>|\[[^\[\]\n]*\]|[\w\x80-\xff]+|.", re.DOTALL)
+_PIECE = re.compile(rb"<[^<>\n]*>|\[[^\[\]\n]*\]|[\w\x80-\xff]+|.", re.DOTALL)
 # A cue often differs with these. A chat may have been written under any of them.
 _MODES = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
 
@@ -35,18 +35,18 @@ def _calls(name: str) -> Message:
 
 QUESTION, ANSWER, CALL = _says("user", "pplQUESTION"), _says("assistant", "pplANSWER"), _calls("pplCALL")
 _REASONED = ANSWER | {"reasoning_content": "pplTHOUGHT", "thinking": "pplTHOUGHT"}
-SEQUEL = [_says("user", "pplMORE"), _says("assistant", "pplLAST")]
-SYSTEM = _says("system", "pplSYSTEM")
+_SEQUEL = [_says("user", "pplMORE"), _says("assistant", "pplLAST")]
+_SYSTEM = _says("system", "pplSYSTEM")
 # What may stand before a turn, by the role that speaks last.
 _CONTEXTS: dict[str, list[Message]] = {
     "user": [QUESTION],
     "tool": [QUESTION, _calls("pplTOOL"), _says("tool", "pplRESULT", tool_call_id="123456789")],
     "assistant": [QUESTION, _says("assistant", "pplEARLIER")],
-    "system": [SYSTEM],
+    "system": [_SYSTEM],
     "": [],
 }
 _LIKE = {"ipython": "tool", "developer": "system"}
-_TURNS = [[ANSWER, *SEQUEL], [ANSWER], [CALL], [_REASONED]]
+_TURNS = [[ANSWER, *_SEQUEL], [ANSWER], [CALL], [_REASONED]]
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class TurnFinder:
         return spans
 
     def _by_beginnings(self, messages: Sequence[Message], text: bytes, turn: int) -> Span:
-        """For a template whose loops tell nothing. It is slow, and holds only if the chat grows at its end."""
+        """The spans from ever longer renderings, if the loops tell nothing. The chat must grow only at its end."""
         try:
             through = self._render(messages[: turn + 1]).text
             before = self._render(messages[:turn] or [ANSWER], turn > 0).text.partition(b"pplANSWER")[0]
@@ -173,7 +173,7 @@ class TurnFinder:
         return [start for start in (*cues, *after_user) if start.strip()] + stems
 
     def _user_opening(self, number: int) -> bytes:
-        return self._sides([QUESTION, ANSWER, *SEQUEL], number)[0]
+        return self._sides([QUESTION, ANSWER, *_SEQUEL], number)[0]
 
     def _sides(self, messages: list[Message], number: int) -> tuple[bytes, bytes]:
         with suppress(BadRowError):
@@ -181,7 +181,7 @@ class TurnFinder:
         return b"", b""
 
     def _learn_ending(self) -> _Ending:
-        chat = [QUESTION, ANSWER, *SEQUEL]
+        chat = [QUESTION, ANSWER, *_SEQUEL]
         followed, last = self._sides(chat, 1)[1], self._sides(chat, 3)[1]
         opening = self._user_opening(2)
         with suppress(BadRowError):
@@ -247,8 +247,8 @@ def _around_words(rendering: Rendering, number: int, messages: list[Message]) ->
 
 def _part_of_cue(opening: bytes, cue: bytes) -> bytes:
     """The start of a turn, as far as its pieces come in the cue in the same order."""
-    left, length = PIECE.findall(cue), 0
-    for piece in PIECE.finditer(opening):
+    left, length = _PIECE.findall(cue), 0
+    for piece in _PIECE.finditer(opening):
         if piece[0] in (left[:1] if piece[0].isspace() else left):
             left, length = left[left.index(piece[0]) + 1 :], piece.end()
         elif length or not piece[0].isspace():
@@ -257,14 +257,52 @@ def _part_of_cue(opening: bytes, cue: bytes) -> bytes:
 
 
 def _shared_start(first: bytes, *others: bytes) -> bytes:
-    pieces = PIECE.findall(first)
-    return b"".join(pieces[: min((shared_length(pieces, PIECE.findall(o)) for o in others), default=None)])
+    pieces = _PIECE.findall(first)
+    return b"".join(pieces[: min((shared_length(pieces, _PIECE.findall(o)) for o in others), default=None)])
 
 
 def _shared_end(first: bytes, second: bytes) -> bytes:
-    pieces, others = PIECE.findall(first), PIECE.findall(second)
+    pieces, others = _PIECE.findall(first), _PIECE.findall(second)
     return b"".join(pieces[len(pieces) - shared_length(pieces[::-1], others[::-1]) :])
 
 
 def _any_of(texts: list[bytes]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(map(re.escape, texts)) if texts else b"(?!)")
+
+
+def markup_pattern(render: Callable[[list[Message]], bytes], bos: bytes) -> re.Pattern[bytes]:
+    """A pattern for the texts that a template wrote, as against those that only mention its special tokens.
+
+    Such a text begins as the template begins a turn, and goes on to end a user's message as the template does.
+    """
+
+    def after(word: bytes, text: bytes) -> bytes:
+        return text.partition(word)[2].partition(b"ppl")[0]
+
+    exchange = render([QUESTION, ANSWER])
+    cue, closing = after(b"pplQUESTION", exchange), after(b"pplANSWER", exchange)
+    openings = [exchange.partition(b"pplQUESTION")[0]]
+    with suppress(BadRowError):
+        openings.append(render([_SYSTEM, QUESTION, ANSWER]).partition(b"pplSYSTEM")[0])
+    with suppress(BadRowError):
+        # A later turn shows the user's header without the system prompt that the template may put first.
+        between = after(b"pplANSWER", render([QUESTION, ANSWER, *_SEQUEL]))
+        if (later := between[shared_length(between, closing) :]).strip().removeprefix(bos):
+            openings.append(later)
+    # The rest of the cue may depend on whether the model is to think.
+    ending = b"".join(_PIECE.findall(cue.strip())[:1])
+    forms = []
+    for opening in openings:
+        if header := _header(opening.strip(b" ").removeprefix(bos)):
+            forms.append(rb"\s*(?:%b)?\s*%b.*?%b" % tuple(map(re.escape, (bos, header, ending))))
+        elif ending:
+            # With no header, only the whole cue to answer shows the template's hand.
+            first = re.escape(bos) if opening.startswith(bos) else b""
+            forms.append(first + b".*?" + re.escape(cue.strip()))
+    return re.compile(b"|".join(forms) or b"(?!)", re.DOTALL)
+
+
+def _header(opening: bytes) -> bytes:
+    """An opening's first line, up to any prose after a tag, since a date or a system prompt may vary."""
+    line = b"".join(opening.lstrip().splitlines(keepends=True)[:1]).rstrip(b" ")
+    return re.sub(rb"(?<=>)\w+ .*", b"", line, flags=re.DOTALL)

@@ -33,7 +33,7 @@ def test_distilgpt2(distilgpt2, texts, options, perplexity, tokens):
 
 
 def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2):
-    ids = distilgpt2.run.tokenizer.loaded.hf("He was unbelievable").input_ids
+    ids = distilgpt2.run.tokenizer.for_text.hf("He was unbelievable").input_ids
     expected = {
         ("The capital of France is", " Paris"): (-5.89129, 1),
         ("The capital of France is ", "Paris"): (-5.89129, 1),
@@ -50,7 +50,7 @@ def test_completions_give_lm_evals_figures_and_one_where_it_has_none(distilgpt2)
 
 def test_a_real_chat_template_scores_the_answer_and_its_ending():
     scorer = ppl.Scorer("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    tokenizer = scorer.run.tokenizer.loaded.hf
+    tokenizer = scorer.run.tokenizer.for_text.hf
     messages = [{"role": "user", "content": "Name a bird."}, {"role": "assistant", "content": "A penguin."}]
     cue = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(messages)["input_ids"]

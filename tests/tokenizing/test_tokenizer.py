@@ -172,13 +172,13 @@ def test_tokenizers_that_were_equal_each_keep_their_own_changes():
     before = TextTokenizer.of(grown)
     renamed.bos_token = renamed.eos_token = None
     grown.add_tokens(["the river"])
-    for text_tokenizer, tokenizer in (
+    for ours, tokenizer in (
         (before, same),
         (TextTokenizer.of(renamed), renamed),
         (TextTokenizer.of(grown), grown),
     ):
-        assert text_tokenizer.encode([b"the river"])[0].ids.tolist() == tokenizer("the river").input_ids
-        assert text_tokenizer.bos == tokenizer.bos_token_id
+        assert ours.encode([b"the river"])[0].ids.tolist() == tokenizer("the river").input_ids
+        assert ours.bos == tokenizer.bos_token_id
 
 
 def test_the_digest_follows_the_rules_of_a_tokenizer_and_not_its_padding():

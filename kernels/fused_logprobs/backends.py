@@ -1,4 +1,4 @@
-"""The choice between the Triton kernels and the PyTorch path."""
+"""The choice between the Triton kernels and the PyTorch backend."""
 
 import functools
 import importlib.util
@@ -47,7 +47,7 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def _driver_obstacle() -> str | None:
-    """Triton compiles its driver on first use, and fails in many ways where a slim container lacks the tools."""
+    """Why Triton's driver cannot start, if so. It compiles on first use, and a slim container lacks the tools."""
     from triton.runtime import driver
 
     try:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """z = scale * (hidden @ weight.T + bias); the logits are softcap * tanh(z / softcap), or z without a cap.
+    """An LM head. z = scale * (hidden @ weight.T + bias), and the logits are z, or softcap * tanh(z / softcap).
 
     `weight` is (V, D) and `bias` is (V,). Either may be a view or a Parameter, and neither is copied.
     """

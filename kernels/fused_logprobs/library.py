@@ -71,7 +71,7 @@ def token_divergence(
 
 @torch.library.custom_op("fused_logprobs::logit_logprobs", mutates_args=())
 def logit_logprobs(logits: Tensor, targets: Tensor, ignore_index: int, backend: str) -> Tensor:
-    """`logits` is (B, T, V), with B · T = N."""
+    """The targets' log-probabilities under (B, T, V) logits, with B · T = N."""
     check_target_range(targets, logits.shape[-1], ignore_index)
     return _implementation(backend, logits).logit_logprobs(logits, targets, ignore_index)
 

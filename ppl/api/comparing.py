@@ -79,7 +79,7 @@ def compare_loaded(
     outputs: Outputs,
     other_options: Options | None = None,
 ) -> Comparison:
-    """In one run if the two read alike. Otherwise each gets a run, and the second takes `other_options`."""
+    """Compare two loaded models. With different tokenizers each gets a run, and the second takes `other_options`."""
     if read_alike(pair, options):
         run, refusals = _shared_run(pair, options)
         runs = [run]
@@ -90,7 +90,7 @@ def compare_loaded(
 
 
 def _shared_run(pair: Sequence[LoadedModel], options: Options) -> tuple[Run, dict[str, str]]:
-    """The run of two models that read alike, and the message for each kind of document that it refuses."""
+    """The run of two models with the same tokenizer, and the message for each kind of document that it refuses."""
     base, other = pair
     tokenizers = _tokenizers(pair)
     # A GGUF file stands for its source, whose template a converter may leave out or rewrite.
@@ -149,7 +149,7 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
 
 
 def run_of_every_byte(loaded: LoadedModel, options: Options) -> Run:
-    """With its own tokens and windows, and a prefix token, so that the first token is scored too."""
+    """A model's run with its own tokens and windows, and a prefix token, so that the first token is scored too."""
     run = Run.of([loaded], options)
     rules = run.rules
     rules.check_scores_all(_EVERY_BYTE)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from ppl.analysis.leaderboard_rows import Entry, LeaderboardRow, ranked
 from ppl.api.comparing import EVERY_BYTE_REFUSALS, compare_loaded, read_alike, run_of_every_byte
-from ppl.api.kept_weights import KeptWeights
+from ppl.api.loading import KeptWeights
 from ppl.api.model_lists import model_specs
 from ppl.api.pairs import common_dtype, load_base, load_pair, with_a_base
 from ppl.api.references import new_reference, read_against

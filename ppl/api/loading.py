@@ -1,24 +1,27 @@
-"""Load a model together with its tokenizer."""
+"""Load a model together with its tokenizer, and reuse a base's weights for its adapters."""
 
+import copy
+import gc
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from ppl.checkpoints.locating import Checkpoint, is_name
-from ppl.checkpoints.origin import Origin
+from ppl.checkpoints.locating import Checkpoint, Origin, is_name
 from ppl.core.options import Options
 from ppl.errors import PplError, option, warn
 from ppl.model import live
-from ppl.model.adapters import check_live_adapters
+from ppl.model.adapters import SavedAdapter
 from ppl.model.engine import Engine
-from ppl.model.loading import load_model, refuse_load_options, refuse_skipped_quantization
+from ppl.model.loading import check_live_model, load_model, size_on_disk
 from ppl.model.overrides import without_hub_kernels
+from ppl.model.placement import free_cached_memory
 from ppl.model.resident import ResidentEngine
-from ppl.model.sharding import check_shared_run
-from ppl.model.sizes import size_on_disk
 from ppl.scoring.run import LoadedModel
 from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_tokenizer
 from ppl.tokenizing.matching import fits_model
@@ -34,10 +37,9 @@ def load(
     as_loaded: bool = False,
     label: str | None = None,
 ) -> LoadedModel:
-    """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own.
+    """Load a model's engine and its tokenizer, which defaults to the model's own.
 
-    `model` may be an engine too. `label` is what results call the model, in place of its name.
-
+    Each is a name or a live object, and `model` may be an engine. `label` replaces its name in results.
     `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
     """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
@@ -57,11 +59,8 @@ def load(
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
-        check_shared_run(module, options.distributed)
         checkpoint = checkpoint_of(name, options)
-        refuse_load_options(module, options)
-        check_live_adapters(module)
-        refuse_skipped_quantization(module)
+        check_live_model(module, options)
     # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
     with without_hub_kernels(options.trust_remote_code or not is_name(model)):
         engine = ResidentEngine(
@@ -103,3 +102,48 @@ def resolve_tokenizer(tokenizer: Any, options: Options) -> TextTokenizer:
     if is_name(tokenizer):
         return load_tokenizer(Checkpoint(str(tokenizer), None, options.trust_remote_code))
     return TextTokenizer.of(tokenizer)
+
+
+class KeptWeights:
+    """Loads models in turn with the same options, and keeps the last one's weights for its adapters."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Path, str | None], nn.Module] = {}
+        self._in_use: list[weakref.ref[torch.Tensor]] = []
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        model = self._shared_or_new(checkpoint, options)
+        self._in_use += map(weakref.ref, model.parameters())
+        return model
+
+    def _shared_or_new(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        if (base := checkpoint.adapter_base()) is None:
+            return self._whole(checkpoint, options)
+        with checkpoint.explaining_errors("adapter"):
+            adapter = SavedAdapter.read(checkpoint)
+            is_plain = not (adapter.changes_its_base or adapter.is_multimodal)
+            # A twin of a spread model would copy the weights that are offloaded.
+            if is_plain and options.device_map is None and base.exists():
+                return adapter.on(_twin(self._whole(base, options)))
+        self.release()
+        return load_model(checkpoint, options)
+
+    def release(self) -> None:
+        self._kept.clear()
+        # Hooks that refer back to their model keep it alive. Collecting is slow, so it is done only then.
+        if any(weight() is not None for weight in self._in_use):
+            gc.collect()
+        self._in_use.clear()
+        free_cached_memory()
+
+    def _whole(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        place = Path(checkpoint.name).resolve(), checkpoint.revision
+        if place not in self._kept:
+            self.release()
+            self._kept[place] = load_model(checkpoint, options)
+        return self._kept[place]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """New layers around the same tensors. PEFT replaces the layers of the model that it is given."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})

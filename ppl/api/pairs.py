@@ -15,26 +15,26 @@ from ppl.tokenizing.matching import have_same_vocabulary, tokenizer_difference
 
 
 def load_pair(base: ModelSpec, other: ModelSpec) -> tuple[LoadedModel, LoadedModel]:
-    """Both compute in one dtype unless the user has named two, or else their rounding would count as a difference."""
+    """Load both models, in one dtype unless the user names two, since rounding would count as a difference."""
     dtype = common_dtype([base, other])
     base, other = with_a_base(base, other).in_dtype(dtype), with_a_base(other, base).in_dtype(dtype)
     if base.reference is not None:
         other_model = other.load()
         base_model = base.load(beside=other_model)
     elif _adapts(other, base):
-        other_model, base_model = _with_its_base(other, base)
+        other_model, base_model = _load_with_base(other, base)
     elif _adapts(base, other):
-        base_model, other_model = _with_its_base(base, other)
+        base_model, other_model = _load_with_base(base, other)
     else:
         base_model = base.load()
         other_model = other.in_dtype(base_model.engine.info.dtype).load(beside=base_model)
     if other.tokenizer is None:
-        other_model = _with_lent_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
+        other_model = _lend_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)
     return base_model, other_model
 
 
 def common_dtype(specs: Sequence[ModelSpec]) -> str | None:
-    """What the named models are loaded in by default. None leaves it to the base."""
+    """The default dtype of the named models. None leaves it to the base."""
     if any(spec.options.dtype for spec in specs):
         return None
     fixed = set(filter(None, (spec.fixed_dtype for spec in specs)))
@@ -45,13 +45,13 @@ def common_dtype(specs: Sequence[ModelSpec]) -> str | None:
 
 
 def load_base(base: ModelSpec, others: Sequence[ModelSpec]) -> LoadedModel:
-    """The base alone. If one of the others is a live adapter that has been put into it, that is switched off."""
+    """Load the base alone. If one of the others is a live adapter that has been put into it, that is switched off."""
     adapter = next((other for other in others if not is_name(other.model) and _adapts(other, base)), None)
-    return base.load() if adapter is None else _with_its_base(adapter, base)[1]
+    return base.load() if adapter is None else _load_with_base(adapter, base)[1]
 
 
 def with_a_base(spec: ModelSpec, partner: ModelSpec) -> ModelSpec:
-    """`base_model` is for the model that is an adapter. One whose own base is gone takes its partner for it."""
+    """The spec with `base_model` only if it is an adapter. One whose own base is gone takes its partner for it."""
     if not spec.is_saved_adapter:
         return spec.with_base_model(None) if partner.is_saved_adapter else spec
     if spec.options.base_model is not None or not is_name(partner.model) or partner.is_saved_adapter:
@@ -88,8 +88,8 @@ def _adapts(adapter: ModelSpec, base: ModelSpec) -> bool:
     )
 
 
-def _with_its_base(adapter: ModelSpec, base: ModelSpec) -> tuple[LoadedModel, LoadedModel]:
-    """The base is the adapter's own module, run with the adapter switched off."""
+def _load_with_base(adapter: ModelSpec, base: ModelSpec) -> tuple[LoadedModel, LoadedModel]:
+    """Load an adapter and its base as one module, which runs with the adapter on or off."""
     if is_name(base.model):
         with without_hub_kernels(adapter.options.trust_remote_code):
             module = adapter.load_weights(adapter.checkpoint, adapter.options)
@@ -106,8 +106,8 @@ def _with_its_base(adapter: ModelSpec, base: ModelSpec) -> tuple[LoadedModel, Lo
     return adapter.load(), replace(base, model=module).load(without_adapter=True)
 
 
-def _with_lent_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:
-    """The base's tokenizer serves both, unless the other model's own has another vocabulary.
+def _lend_tokenizer(base: LoadedModel, other: LoadedModel, was_given: bool) -> LoadedModel:
+    """The other model with the base's tokenizer, unless its own has another vocabulary.
 
     Two tokenizers allow no KL, and a converter or another version of a library may write one down in another way.
     """

@@ -62,7 +62,7 @@ class ModelSpec:
 
     @property
     def fixed_dtype(self) -> str | None:
-        """That of a reference or a live model, which no option changes."""
+        """The dtype of a reference or a live model, which no option changes."""
         if self.reference is not None:
             return self.reference.info.dtype
         # A name has none, and nor has what is no model, which is refused when it is loaded.
@@ -71,7 +71,7 @@ class ModelSpec:
         return None
 
     def in_dtype(self, dtype: str | None) -> "ModelSpec":
-        """Unless it has one already."""
+        """This spec with a dtype, unless it has one already."""
         if dtype not in DTYPES or self.options.dtype or not is_name(self.model):
             return self
         if self.is_gguf and dtype != "float32":
@@ -85,11 +85,11 @@ class ModelSpec:
         return replace(self, options=replace(self.options, base_model=base_model))
 
     def for_its_kind(self) -> "ModelSpec":
-        """Among many models, `base_model` is for the adapters alone."""
+        """This spec without `base_model`, unless it is an adapter."""
         return self if self.is_saved_adapter else self.with_base_model(None)
 
     def load(self, beside: LoadedModel | None = None, without_adapter: bool = False) -> LoadedModel:
-        """A reference's head goes where that of the model `beside` it is."""
+        """Load the model. A reference's head goes to the device of the head of the model `beside` it."""
         if self.reference is not None:
             device = choose_device(self.options) if beside is None else beside.engine.head_device
             return self.reference.loaded(device, self.options.backend)
@@ -109,7 +109,7 @@ class ModelSpec:
         return f"{stem or 'model'}-{digest(place, self.options.dtype or choose_device(self.options).type, *facts)}"
 
     def state(self) -> str | None:
-        """Changes when the model's files do. None for a live model, and for one that is not to be found."""
+        """A digest of the sizes and times of the model's files. None for a live model, or one that is not found."""
         if not is_name(self.model):
             return None
         try:
@@ -122,7 +122,7 @@ class ModelSpec:
 
     @property
     def is_gone(self) -> bool:
-        """Given that it has no state: whether that is because it is not here, rather than because it is broken."""
+        """Whether a model that has no `state` is missing, rather than broken."""
         return is_name(self.model) and not user_path(self.model).exists()
 
 

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file, find_adapter_config_file
 
@@ -27,6 +28,8 @@ _LOADED_FILES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+# A model that is loaded has these as they were saved, whatever is done to it afterwards.
+_LASTING = ("model_type", "hidden_size", "num_hidden_layers", "n_embd", "n_layer")
 
 
 def is_name(model: object) -> bool:
@@ -97,7 +100,7 @@ class Checkpoint:
         return [self._gguf_part(part) for part in parts_of(str(self._gguf_name))]
 
     def config_file(self) -> Path | None:
-        """Of a model or an adapter. On the hub, its folder is named for the commit."""
+        """The config of a model or an adapter. On the hub, its folder is named for the commit."""
         return self.file("adapter_config.json" if self.is_adapter() else "config.json")
 
     def weight_files(self) -> list[Path]:
@@ -124,7 +127,7 @@ class Checkpoint:
 
     @contextmanager
     def explaining_errors(self, what: str) -> Iterator[None]:
-        """`what` is the thing that is loaded from here, such as "tokenizer"."""
+        """Turn any failure to load `what`, such as "tokenizer", into an error with a remedy."""
         try:
             yield
         except PplError:
@@ -163,7 +166,7 @@ class Checkpoint:
 
     @cached_property
     def _adapter_config_file(self) -> str | None:
-        """Kept, since each look on the hub is a request."""
+        """The adapter's config, if any. It is cached, since each look on the hub is a request."""
         source, keywords = self.locate()
         return None if self.is_gguf else find_adapter_config_file(source, **keywords)
 
@@ -231,7 +234,7 @@ def _loaded_files(folder: Path) -> list[Path]:
 
 
 def _advice_on_file(path: Path) -> str:
-    """Naming the folder of model-int8.safetensors would score the model.safetensors beside it."""
+    """Advice for a named file. Naming the folder of model-int8.safetensors would score another file."""
     with suppress(OSError), path.open("rb") as file:
         # As Ollama keeps its models.
         if file.read(4) == b"GGUF":
@@ -241,3 +244,43 @@ def _advice_on_file(path: Path) -> str:
     return (
         "That is a file, and not the one that its folder is loaded from. Save its model with save_pretrained."
     )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a live model came from. It keeps its name and its config, but not its subfolder or its revision."""
+
+    named: Checkpoint
+    config: Any
+
+    def candidates(self) -> list[Checkpoint]:
+        """The checkpoints under that name, on this machine, that the model could have come from."""
+        found = {}
+        for root, commit in self._roots():
+            for pattern in ("config.json", "*/config.json", "*/*/config.json"):
+                for folder in filter(has_weights, sorted(file.parent for file in root.glob(pattern))):
+                    name = "/".join((self.named.name, *folder.relative_to(root).parts))
+                    found[replace(self.named, name=name, revision=commit)] = _saved_config(folder)
+        # The vocabulary tells them apart too, unless it has been resized since.
+        for names in (_LASTING, ("vocab_size",)):
+            found = {each: saved for each, saved in found.items() if self._agrees(saved, names)} or found
+        return list(found)
+
+    def _roots(self) -> list[tuple[Path, str | None]]:
+        """The named folder, or else each revision that the hub's cache holds, the latest download first."""
+        if Path(self.named.name).is_dir():
+            return [(Path(self.named.name), None)]
+        repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.named.name.split("/")]))
+        snapshots = sorted(repository.glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
+        return [(folder, folder.name) for folder in snapshots]
+
+    def _agrees(self, saved: dict[str, Any], names: tuple[str, ...]) -> bool:
+        return all(saved[name] == getattr(self.config, name, None) for name in names if name in saved)
+
+
+def _saved_config(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / "config.json").read_bytes())
+    # A trainer may be writing or deleting this checkpoint right now.
+    except (OSError, ValueError):
+        return {}

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ppl.api.loading import load
-from ppl.compat.optional import importing
+from ppl.compat import importing
 from ppl.compat.requests import Request, answer_requests, check_context
 from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
@@ -34,7 +34,7 @@ Pair = tuple[tuple[str, str] | None, Ids, Ids]
 
 
 class FusedLM(HFLM):
-    """Takes the arguments of `hf`, which still does the loading, tokenizing, chat templates and generation."""
+    """lm-eval's `hf` model with our scoring. `hf` still does the loading, tokenizing, templates and generation."""
 
     def __init__(self, pretrained: Any, *arguments: Any, share_prefixes: bool = True, **options: Any) -> None:
         _refuse_unsupported(options)
@@ -88,12 +88,12 @@ class FusedLM(HFLM):
     def get_model_info(self) -> dict[str, Any]:
         if self._has_own_model_call:
             return super().get_model_info() | {"fused_path": "hf", "fused_backend": None}
-        model = self._engine()
-        return super().get_model_info() | {"fused_path": model.head.name, "fused_backend": model.backend}
+        engine = self._engine()
+        return super().get_model_info() | {"fused_path": engine.head.name, "fused_backend": engine.backend}
 
     @property
     def _has_own_model_call(self) -> bool:
-        """A subclass that makes the logits in its own way is scored on those logits, by the code of `hf`."""
+        """Whether a subclass makes the logits in its own way. The code of `hf` then scores those logits."""
         return getattr(self._model_call, "__func__", None) is not HFLM._model_call
 
     def _create_model(self, *arguments: Any, **options: Any) -> None:
@@ -125,7 +125,7 @@ class FusedLM(HFLM):
         return Request(context + continuation, len(context))
 
     def _own_split(self, context: str, continuation: str) -> tuple[Ids, Ids]:
-        """A token that straddles the join belongs to the continuation."""
+        """Split the ids at the join. A token that straddles it belongs to the continuation."""
         text = utf8(context + continuation)
         (encoded,) = self._tokenizer.encode([text], parse_special=True)
         ids, cut = encoded.ids.tolist(), self._tokenizer.tokens_before(text, encoded, len(utf8(context)))
@@ -148,11 +148,11 @@ class FusedLM(HFLM):
     ) -> None:
         if not requests:
             return
-        model, is_rolling = self._engine(), rules.protocol is LM_EVAL
+        engine, is_rolling = self._engine(), rules.protocol is LM_EVAL
         longest_input = min(max(len(request.ids) - (not is_rolling) for request in requests), self.max_length)
         # With no BOS named, ids that begin with one are scored as they are, as lm-eval does.
-        loaded = LoadedModel(model, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
-        budget = BatchBudget(self._batch_tokens(model, longest_input))
+        loaded = LoadedModel(engine, ModelTokenizer(None, prefix=self._prefix() if is_rolling else None))
+        budget = BatchBudget(self._batch_tokens(engine, longest_input))
         shares = self.share_prefixes and self.logits_cache
         run = Run([loaded], rules, budget, shares_prefixes=shares)
         check_context(run, longest_input)
@@ -165,11 +165,11 @@ class FusedLM(HFLM):
                 with_greedy=not is_rolling,
             )
 
-    def _batch_tokens(self, model: Engine, longest_input: int) -> int:
-        """As many as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
+    def _batch_tokens(self, engine: Engine, longest_input: int) -> int:
+        """As many tokens as the largest batch of `hf` holds. Shorter inputs then go more to a batch."""
         if self.batch_size != "auto":
             return self.batch_size * longest_input
-        default = default_batch_tokens(model.device)
+        default = default_batch_tokens(engine.device)
         return min(default, (self.max_batch_size or default) * longest_input)
 
     def _engine(self) -> Engine:
@@ -189,7 +189,7 @@ def _asks_for_kernels(options: dict[str, Any]) -> bool:
 
 
 def _refuse_unsupported(options: dict[str, Any]) -> None:
-    """Ignoring one of these would put a figure under settings that it does not have."""
+    """Refuse the options that cannot apply. Ignoring one would label a score with a setting that it lacks."""
     reasons = {
         "mixed_precision_dtype": "runs a model in its own dtype. Set dtype instead",
         "softmax_dtype": "always takes the softmax in float32. Leave it out",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_logprobs import Head, InputError, logit_logprobs, token_logprobs
-from ppl.compat.optional import importing
+from ppl.compat import importing
 from ppl.errors import PplError
 
 with importing("torchmetrics", "torchmetrics"):
@@ -58,14 +58,14 @@ class Perplexity(text.Perplexity):
         return (self.total_log_probs / self.count).exp().float()
 
     def _refuse_unmarked_padding(self, target: Tensor) -> None:
-        """Only on the CPU: on a GPU the check would make the host wait, and the figure is NaN instead."""
+        """Refuse negative targets on the CPU. On a GPU that would make the host wait, so the metric is NaN instead."""
         if self.ignore_index is None and isinstance(target, Tensor) and target.is_cpu and (target < 0).any():
             raise MetricInputError(
                 f"Target {int(target.min())} is no token. If it marks padding, pass it as ignore_index."
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Metric:
-        """The sum follows a parent module to its device, but not to its dtype."""
+        """Move the sum to a parent module's device, but not to its dtype."""
 
         def keeping_sum(tensor: Tensor) -> Tensor:
             if tensor.dtype is not torch.float64:

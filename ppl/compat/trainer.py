@@ -41,7 +41,7 @@ class PerplexityCallback(TrainerCallback):
         self._scoring: tuple[Any, Scorer] | None = None
         self._training = False
         self._first = _OnEvaluate(self.on_evaluate)
-        # The step that was scored last in this run of training, and its figure.
+        # The step that was scored last in this run of training, and its perplexity.
         self._latest: tuple[int, float] | None = None
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
@@ -53,7 +53,7 @@ class PerplexityCallback(TrainerCallback):
                 "The Trainer would keep the model with the highest perplexity. Set greater_is_better=False."
             )
         self._training, self._latest = True, None
-        # Callbacks run in order, and one listed earlier, such as early stopping, needs the figure too.
+        # Callbacks run in order, and one listed earlier, such as early stopping, needs the metric too.
         handler = _calling_trainer().callback_handler
         handler.callbacks = [self._first, *(each for each in handler.callbacks if each is not self._first)]
 
@@ -88,7 +88,7 @@ class PerplexityCallback(TrainerCallback):
         return self._steps is None and args.eval_strategy == "no" and control.should_log
 
     def _log(self) -> float:
-        """The figure of the present weights, scored and logged once a step."""
+        """The perplexity of the present weights, scored and logged once a step."""
         trainer = _calling_trainer()
         step = trainer.state.global_step
         if self._latest is not None and self._latest[0] == step:
@@ -123,7 +123,7 @@ class PerplexityCallback(TrainerCallback):
 
 
 class _OnEvaluate(TrainerCallback):
-    """Passes on that one event."""
+    """A callback that passes on only the evaluation event."""
 
     def __init__(self, action: Callable[..., None]) -> None:
         self._action = action
@@ -134,7 +134,7 @@ class _OnEvaluate(TrainerCallback):
 
 @contextmanager
 def _evaluation_weights(trainer: Trainer) -> Iterator[None]:
-    """A schedule-free optimizer keeps other weights in the model while it trains than it does for evaluation."""
+    """Switch a schedule-free optimizer to its evaluation weights, which differ from those that it trains."""
     optimizer: Any = trainer.optimizer
     is_training = hasattr(optimizer, "eval") and optimizer.param_groups[0].get("train_mode", False)
     if is_training:
@@ -147,7 +147,7 @@ def _evaluation_weights(trainer: Trainer) -> Iterator[None]:
 
 
 def _calling_trainer() -> Trainer:
-    """A callback is handed no Trainer, and runs after the reporters, so only `Trainer.log` can reach them."""
+    """The Trainer on the call stack. A callback is handed none, and only `Trainer.log` reaches the reporters."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):
@@ -157,7 +157,7 @@ def _calling_trainer() -> Trainer:
 
 
 def _refuse_sharded(trainer: Trainer) -> None:
-    """The Trainer may not have split its model yet, so the scorer's own check would not see it."""
+    """Refuse FSDP1 and ZeRO-3. The Trainer may not have split its model yet, so the scorer would not see them."""
     version = getattr(getattr(trainer.accelerator.state, "fsdp_plugin", None), "fsdp_version", 2)
     if is_deepspeed_zero3_enabled() or version != 2:
         raise PplError(

@@ -59,7 +59,7 @@ class BlockSums:
 
 
 def _sum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of two arrays of slots, which may differ in length. Neither is changed."""
+    """The sum of two arrays of slots, which may differ in length. Neither is changed."""
     shorter, longer = (first, second) if first.size < second.size else (second, first)
     if shorter.size:
         longer = longer.copy()

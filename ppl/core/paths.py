@@ -12,5 +12,5 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def is_url(path: Path) -> bool:
-    """Path collapses a URL's "//" to one slash. A scheme of one letter is a Windows drive."""
+    """Whether it is a URL, whose "//" Path has made one slash. A scheme of one letter is a Windows drive."""
     return re.match(r"[a-z][a-z0-9]+:/", path.as_posix()) is not None

@@ -10,7 +10,7 @@ def is_one_of_many() -> bool:
 
 
 def is_first_process(distributed: bool) -> bool:
-    """For what is said or written only once, even before the processes have met."""
+    """Whether this is rank 0, even before the process group exists."""
     if not distributed:
         return True
     dist = sys.modules.get("torch.distributed")

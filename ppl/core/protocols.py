@@ -175,7 +175,7 @@ class Rules:
         return windows.completion(count, prompt, self.window, stride, bos, reserved)
 
     def stride_under(self, bos: str, prefix_length: int = 1) -> int:
-        """A prefix in every window leaves less room for text."""
+        """The stride under a BOS rule. A prefix in every window leaves less room for text."""
         if self.protocol is not SLIDING or bos != "window":
             return self.stride
         if self.window <= prefix_length:

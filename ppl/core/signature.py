@@ -1,4 +1,4 @@
-"""All that makes two figures comparable, and its form as one line."""
+"""The signature: all that makes two scores comparable, written as one line."""
 
 from dataclasses import asdict, dataclass
 
@@ -7,7 +7,7 @@ DIGEST_CHARACTERS = 12
 
 @dataclass(frozen=True)
 class Signature:
-    """How a figure was scored. A field that does not apply is None, and is left out of the line."""
+    """The settings behind a score. A field that does not apply is None, and is left out of the line."""
 
     protocol: str
     window: int | None = None

@@ -88,7 +88,7 @@ class SavedAdapter:
         return adapted.eval()
 
     def _placing(self, model: Any, max_memory: dict[int | str, int] | None) -> dict[str, Any]:
-        """By default, peft loads through the first GPU, and spreads an offloaded model afresh over all of them."""
+        """The keywords that keep peft from loading through the first GPU, or spreading an offloaded model afresh."""
         keywords = {"torch_device": "cpu", "max_memory": max_memory}
         spread = getattr(model, "hf_device_map", None)
         # Prompt tuning adds a layer, which the base's map does not place.
@@ -153,5 +153,5 @@ def _refuse_activated_lora(config: Any) -> None:
     if getattr(config, "alora_invocation_tokens", None):
         raise PplError(
             "This is an activated LoRA (aLoRA), which switches on at the last invocation in its input. "
-            "Later tokens would change the figures of earlier ones, so it has no perplexity."
+            "Later tokens would change the scores of earlier ones, so it has no perplexity."
         )

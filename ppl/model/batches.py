@@ -26,9 +26,9 @@ def pass_tokens(device: torch.device, dtype: str, matrix_size: float) -> int:
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """The model reads tokens [start, stop) of each window in `sources`.
+    """One forward pass, over tokens [start, stop) of each window in `sources`.
 
-    At a `level` above 0, each window goes on from the row `parents` of the latest prefix pass one level lower.
+    At a `level` above 0, each window continues row `parents` of the latest prefix pass one level lower.
     """
 
     sources: np.ndarray
@@ -60,7 +60,7 @@ class Packed:
 
 
 def pack(inputs: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> Packed:
-    """`inputs` is (windows, longest), and `rows` gives each window's row, in rising order."""
+    """Pack (windows, longest) inputs into trees. `rows` gives each window's row, in rising order."""
     depth = np.arange(inputs.shape[1])
     is_real = depth < lengths[:, None]
     is_repeat = np.zeros_like(is_real)
@@ -87,7 +87,7 @@ def pack(inputs: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> Packed:
 class Batch:
     """The token ids of one forward pass, and the places whose hidden states are wanted.
 
-    With no KV cache and no packed rows, an engine's answer is `body(inputs)[rows, positions]`.
+    With no KV cache and no packed rows, an engine's answer is `hidden_states(inputs)[rows, positions]`.
     """
 
     forward_pass: ForwardPass

@@ -1,4 +1,4 @@
-"""Fork a model's cache, so that several branches go on from one prefix."""
+"""Fork a model's KV cache, so that several branches continue one prefix."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-# A token's activations in the body take about this many times the memory of its last hidden state.
+# A token's activations in the layers take about this many times the memory of its last hidden state.
 ACTIVATIONS = 16
 # Attention copies a layer's keys and values again, once for each query head that shares them.
 _COPIES = 4
 
 
-def forked(cache: Any, rows: Tensor) -> Any:
-    """A cache with these rows of `cache`, whose figures stay as they are."""
+def fork_cache(cache: Any, rows: Tensor) -> Any:
+    """A KV cache with these rows of `cache`, which keeps its own contents."""
     _stop_copying(cache)
     fork = copy.deepcopy(cache)
     fork.reorder_cache(rows)
@@ -24,7 +24,7 @@ def forked(cache: Any, rows: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class CacheSize:
-    """A cache's memory, in the unit of a batch's budget: one token's activations."""
+    """A KV cache's memory, in the unit of a batch's budget: one token's activations."""
 
     # For each token in it: what is stored once, what a branch borrows for one layer, and what a branch copies.
     stored: float = 0
@@ -35,7 +35,7 @@ class CacheSize:
 
     @classmethod
     def of(cls, short: Any, long: Any, lengths: tuple[int, int], states: Tensor) -> "CacheSize":
-        """From caches of one row at two lengths, and the hidden states of any pass."""
+        """Measure it from caches of one row at two lengths, and the hidden states of any pass."""
         token = ACTIVATIONS * states.shape[-1] * states.element_size()
         less, more = _copied_bytes(short), _copied_bytes(long)
         copied = (more - less) / (lengths[1] - lengths[0])
@@ -100,7 +100,7 @@ class _Shared(DynamicLayer):
 
 
 class _SharedSliding(_Shared, DynamicSlidingWindowLayer):
-    """The same, for a layer that sees only the latest tokens."""
+    """A shared layer with a sliding window."""
 
 
 SHARED_KINDS: dict[type, type] = {DynamicLayer: _Shared, DynamicSlidingWindowLayer: _SharedSliding}

@@ -1,7 +1,7 @@
-"""A few of the model's own logits, against which everything is checked at load."""
+"""The self-checks: a sample of the model's own logits, and how far rounding may move them."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +11,17 @@ from ppl.errors import PplError, first_line, is_out_of_memory, not_causal
 from ppl.model import live
 from ppl.model.forward import Forward
 from ppl.model.heads import HeadImpl
-from ppl.model.rounding import FLOAT32_NOISE, MASKED, Tolerance, errors
 
 _LENGTH = 10
+# A logit below this marks a forbidden token. It is left out when rounding errors are measured.
+_MASKED = -1e4
+# The relative error that float32 can make by adding in another order.
+_FLOAT32_NOISE = 3e-5
+_SAMPLED_COLUMNS = 4096
+# The share of a row's logits that counts toward its spread. Tokens that were never trained lie far from the rest.
+_CENTRAL_SHARE = 0.9
+# An error may be this many times the noise that was measured, but never this share of the spread.
+_NOISE_MARGIN, _MOST_NOISE = 4, 0.2
 
 
 class Sample:
@@ -41,13 +49,13 @@ class Sample:
         # The copy shows how far rounding alone moves a row. Later tokens must not move earlier logits further.
         first, *variants, twin = self.logits[:, : self._shared]
         leak = min(_distance(variant, original) for variant in variants for original in (first, twin))
-        if leak > max(4 * _distance(twin, first), self.eps, FLOAT32_NOISE):
+        if leak > max(4 * _distance(twin, first), self.eps, _FLOAT32_NOISE):
             raise not_causal(f"in {self._name}, as configured, each token sees later ones")
 
-    def survives_batching(self, impl: HeadImpl) -> bool:
+    def survives_batching(self, head: HeadImpl) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
         batched = self.rows.flip(0)[: self._shared]
-        tolerance = Tolerance(self._forward, impl, self.eps, roundings=32)
+        tolerance = Tolerance(self._forward, head, self.eps, roundings=32)
         return tolerance.allows(
             batched, lambda: self._forward.head_inputs(self.inputs[:1, : self._shared])[0]
         )
@@ -61,18 +69,18 @@ class Sample:
         (hidden,) = self._head_inputs
         return hidden[:, -self.inputs.shape[1] :].flatten(0, 1).flip(0)
 
-    def is_given_by(self, impl: HeadImpl) -> bool:
+    def is_given_by(self, head: HeadImpl) -> bool:
         has_states = self._forward.head_inputs(self.inputs).shape[:2] == self.inputs.shape
-        return has_states and self._close(impl.logits(self.rows).cpu(), self._expected)
+        return has_states and self._close(head.logits(self.rows).cpu(), self._expected)
 
-    def is_scored_by(self, impl: HeadImpl) -> bool:
-        """Whether the backend gives the right log-probabilities, on a path that gives the right logits."""
+    def is_scored_by(self, head: HeadImpl) -> bool:
+        """Whether the backend gives the right log-probabilities, for a head that gives the right logits."""
         # Half are first choices, so that an error in the sum shows as well as one in the target.
         targets = self.inputs.flatten() % self.width
         targets[::2] = self._expected[::2].argmax(-1)
-        # The path's logits rather than the model's, whose rounding would hide a small error.
-        expected = impl.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
-        actual = impl.scores(self.rows, targets, statistics=False)["logprob"].cpu()
+        # This head's logits rather than the model's, whose rounding would hide a small error.
+        expected = head.logits(self.rows).cpu().log_softmax(-1).gather(1, targets[:, None])
+        actual = head.scores(self.rows, targets, statistics=False)["logprob"].cpu()
         return self._close(actual[:, None], expected, max(1e-4, _matmul_eps(self._forward.device)))
 
     def narrowest_dtype(self, *stages: Tensor) -> torch.dtype:
@@ -90,10 +98,10 @@ class Sample:
         if actual.shape != expected.shape:
             return False
         eps = eps or self.eps
-        largest = self._expected.where(self._expected > MASKED, 0).abs().amax(-1, keepdim=True)
-        allowed = FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
+        largest = self._expected.where(self._expected > _MASKED, 0).abs().amax(-1, keepdim=True)
+        allowed = _FLOAT32_NOISE + max(4 * eps, 1e-5) * largest + 4 * eps * expected.abs()
         near = ((actual - expected).abs() <= allowed) & expected.isfinite()
-        return bool((near | (actual == expected) | (torch.maximum(actual, expected) <= MASKED)).all())
+        return bool((near | (actual == expected) | (torch.maximum(actual, expected) <= _MASKED)).all())
 
     def _run(self) -> Tensor:
         try:
@@ -141,7 +149,7 @@ def _rows_of_tokens(model: nn.Module, length: int) -> Tensor:
 
 
 def _ordinary_tokens(model: nn.Module) -> Tensor:
-    """Away from both ends of the vocabulary and from every special token that the config names."""
+    """Token ids away from both ends of the vocabulary, and from every special token that the config names."""
     size = live.input_vocabulary(model) or 2
     settings = getattr(getattr(model, "config", None), "__dict__", {})
     special = {value for name, value in settings.items() if "token_" in name and isinstance(value, int)}
@@ -156,5 +164,70 @@ def _matmul_eps(device: torch.device) -> float:
 
 
 def _distance(logits: Tensor, reference: Tensor) -> float:
-    """Relative to the logits' spread, over all positions."""
-    return float(errors(logits, reference)[:, 1].square().mean().sqrt())
+    """The root mean square error over all positions, relative to the logits' spread."""
+    return float(_relative_errors(logits, reference)[:, 1].square().mean().sqrt())
+
+
+class Tolerance:
+    """How far rounding may move one model's logits, as `_relative_errors` measures it."""
+
+    def __init__(self, forward: Forward, head: HeadImpl, eps: float, roundings: int) -> None:
+        self._forward, self._head, self._eps = forward, head, eps
+        self._of_size = self._of_spread = max(roundings * eps, _FLOAT32_NOISE)
+
+    @property
+    def is_coarse(self) -> bool:
+        return self._eps > _FLOAT32_NOISE
+
+    def allows(self, states: Tensor, recompute: Callable[[], Tensor]) -> bool:
+        """Whether these (positions, D) states give the logits of those that `recompute` computes."""
+        logits, expected = (self._head.logits(it).cpu() for it in (states, recompute()))
+        of_size, of_spread = self._typical(_relative_errors(logits, expected))
+        if not torch.equal(logits.isnan(), expected.isnan()) or of_size > self._of_size:
+            return False
+        if self._of_spread < of_spread <= _MOST_NOISE:
+            # Large activations, as in Pythia, magnify rounding. Changing the input's last bit shows how much.
+            with self._jitter_embedding():
+                jittered = recompute()
+            _, noise = self._typical(_relative_errors(self._head.logits(jittered).cpu(), expected))
+            self._of_spread = max(self._of_spread, min(_NOISE_MARGIN * noise, _MOST_NOISE))
+        return of_spread <= self._of_spread
+
+    def _typical(self, by_position: Tensor) -> list[float]:
+        """In 16 bits the worst position is left out, since rounding alone can send a token to another expert."""
+        if self.is_coarse and len(by_position) > 1:
+            by_position = by_position.sort(0).values[:-1]
+        return by_position.square().mean(0).sqrt().tolist()
+
+    def _jitter_embedding(self) -> AbstractContextManager[object]:
+        def jitter(_: object, __: object, output: Tensor) -> Tensor:
+            return output * (1 + self._eps * (torch.arange(output.shape[-1], device=output.device) % 2)).to(
+                output
+            )
+
+        embedding = live.embedding(self._forward.model)
+        return nullcontext() if embedding is None else embedding.register_forward_hook(jitter)
+
+
+def _relative_errors(logits: Tensor, reference: Tensor) -> Tensor:
+    """For each row on the host, its error relative to its logits' size, and relative to their spread.
+
+    An offset that all logits share changes no probability, so it is no error. Rounding grows with the size. But
+    where that is hundreds of times the spread, quite another prediction is a small error beside it.
+    """
+    step = max(1, reference.shape[-1] // _SAMPLED_COLUMNS)
+    logits, reference = logits[:, ::step].double(), reference[:, ::step].double()
+    usable = logits.isfinite() & reference.isfinite() & (reference > _MASKED)
+    reference = reference.where(usable, torch.nan)
+    away = (reference - reference.nanmedian(-1, keepdim=True).values).abs()
+    central = reference.where(away <= away.nanquantile(_CENTRAL_SHARE, -1, keepdim=True), torch.nan)
+    sizes = torch.stack([_norm(central), _norm(_centred(central))], -1)
+    return _norm(_centred(logits - central))[:, None] / sizes.clamp_min(1e-30)
+
+
+def _centred(rows: Tensor) -> Tensor:
+    return rows - rows.nanmean(-1, keepdim=True)
+
+
+def _norm(rows: Tensor) -> Tensor:
+    return rows.square().nansum(-1).sqrt()

@@ -42,7 +42,7 @@ def attention(
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """With oneDNN's matmuls, where PyTorch's kernel has MKL's. The heads that share a key head go together."""
+    """Causal attention with oneDNN's matmuls in place of MKL's. The heads that share a key head go together."""
     batch, heads, length, size = query.shape
     padded, key_heads = length + -length % _LENGTH_MULTIPLE, key.shape[1]
     # (batch, key heads, tokens, ...), in chunks that make the softmax's exponentials powers of two.
@@ -59,8 +59,9 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> T
 
 
 def _one_key_head(queries: Tensor, keys: Tensor, values: Tensor, output: Tensor) -> None:
-    """`queries` and `output` are (tokens, heads, size). Finding each row's maximum is slow, and seldom needed."""
+    """Attention for one key head. `queries` and `output` are (tokens, heads, size)."""
     later = queries.new_full((CAUSAL_BLOCK, CAUSAL_BLOCK), -math.inf).triu(1)[:, None]
+    # Finding each row's maximum is slow, and seldom needed.
     needs_maximum, start = False, 0
     while start < len(keys):
         stop = min(start + CAUSAL_BLOCK, len(keys))

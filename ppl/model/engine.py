@@ -15,8 +15,8 @@ from fused_logprobs import Head
 from ppl.errors import PplError, option
 from ppl.model.batches import Batch
 from ppl.model.cache import CacheSize
-from ppl.model.head_matrix import head_matrix
 from ppl.model.heads import FusedHead, HeadImpl
+from ppl.model.probe import head_matrix
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,11 @@ class Engine(ABC):
         return self.head.weights.weight.device if isinstance(self.head, FusedHead) else self.device
 
     def limits(self) -> BatchLimits | None:
-        """None if it makes no forward passes, and so takes any batch."""
+        """Its present limits. None if it makes no forward passes, and so takes any batch."""
         return BatchLimits()
 
     def session(self, distributed: bool) -> AbstractContextManager[None]:
-        """Lasts for one pass over a corpus. Nothing that depends on the weights may be kept beyond it."""
+        """A context for one pass over a corpus. Nothing that depends on the weights may be kept beyond it."""
         return nullcontext()
 
     def prepare_chunk(self, number: int, digest: Callable[[], str], windows: int) -> None:  # noqa: B027

@@ -40,13 +40,13 @@ def fingerprint(model: nn.Module, dtype: str, without_adapter: bool) -> dict[str
 
 
 def _adapters_in_use(model: nn.Module) -> list[str]:
-    """The weights do not tell: a model holds those of its idle adapters too."""
+    """The active adapters' names. The weights do not tell, since a model holds its idle adapters' too."""
     layers = (module for module in model.modules() if vars(module).get("_disable_adapters") is False)
     return sorted({name for layer in layers for name in getattr(layer, "active_adapters", ())})
 
 
 def _adapter_scales(model: nn.Module) -> list[float]:
-    """A live LoRA can be scaled up or down, which changes neither its weights nor its config."""
+    """The LoRA scales. Changing one in a live model changes neither its weights nor its config."""
     layers = (vars(module).get("scaling") for module in model.modules())
     return sorted(
         {float(scale) for scales in layers if isinstance(scales, dict) for scale in scales.values()}
@@ -130,7 +130,7 @@ def _is_packed(module: nn.Module) -> bool:
 
 
 def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
-    """A quantized weight is a wrapper around its values and scales."""
+    """The plain tensors in a weight. A quantized one is a wrapper around its values and scales."""
     if hasattr(tensor, "full_tensor"):
         # A sharded weight is gathered, so that every process finds the digest of the whole model.
         yield from _plain_parts(tensor.full_tensor())

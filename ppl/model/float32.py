@@ -1,18 +1,15 @@
 """Linear layers with float32 outputs whatever their weights' dtype, so that logits are not rounded."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from fused_logprobs.chunked.matmuls import product
+from ppl.model.overrides import TorchOverride
 
 
 def is_dense(tensor: object) -> bool:
-    """False for the tensor subclasses that quantize or shard a weight."""
+    """Whether it is a plain float tensor, and no subclass that quantizes or shards a weight."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_floating_point()  # type: ignore[attr-defined]
 
 
@@ -30,14 +27,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return output if bias is None else output.add_(bias)
 
 
-class Float32Linears(TorchFunctionMode):
-    """Reaches every linear layer inside a head, an adapter's and an offloaded one's too."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return (linear if func is functional.linear else func)(*args, **(kwargs or {}))
+def widen_linears() -> TorchOverride:
+    """A context that gives every linear layer float32 outputs, an adapter's and an offloaded one's too."""
+    return TorchOverride(functional.linear, linear)

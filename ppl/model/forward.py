@@ -20,7 +20,7 @@ _OP_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Forward:
-    """Every call takes token ids of shape (batch, time)."""
+    """Runs a model on token ids of shape (batch, time), up to its LM head or through it."""
 
     def __init__(self, model: nn.Module, without_adapter: bool, as_loaded: bool = False) -> None:
         self.model = model
@@ -68,38 +68,38 @@ class Forward:
         return self._needs_eager or live.text_config(self.model)._attn_implementation == "eager"
 
     def logits(self, inputs: Tensor) -> Tensor:
-        """(batch, time, V). Rows that prompt tuning puts in front are left out."""
+        """The (batch, time, V) logits. Rows that prompt tuning puts in front are left out."""
         return self._call(inputs)[:, -inputs.shape[1] :]
 
     def head_inputs(self, inputs: Tensor) -> Tensor:
-        """(batch, time, D)."""
-        return self._to_head(inputs, self._call)[0]
+        """The (batch, time, D) hidden states that enter the head."""
+        return self._run_to_head(inputs, self._call)[0]
 
-    def continued(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def run_with_cache(self, inputs: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The head's inputs for tokens that follow those in `cache`, and the cache with these added."""
         arguments = {"use_cache": True, self._cache_keyword: cache}
-        hidden, output = self._to_head(inputs, partial(self._output, **arguments))
+        hidden, output = self._run_to_head(inputs, partial(self._output, **arguments))
         for value in output.values() if isinstance(output, dict) else output:
             if isinstance(value, Cache):
                 return hidden, value
         raise TypeError("it returns none that can be forked")
 
-    def packed(self, inputs: Tensor, positions: Tensor, mask: Tensor, cache: Any) -> Tensor:
+    def run_packed(self, inputs: Tensor, positions: Tensor, mask: Tensor, cache: Any) -> Tensor:
         """The head's inputs, for tokens at these positions that attend as the 4D `mask` says."""
         arguments = self._arguments if cache is None else {"use_cache": True, self._cache_keyword: cache}
         call = partial(self._output, position_ids=positions, attention_mask=mask, **arguments)
-        return self._to_head(inputs, call)[0]
+        return self._run_to_head(inputs, call)[0]
 
     @cached_property
     def _cache_keyword(self) -> str:
-        """transformers has renamed it, and a wrapper such as PEFT's only hands it on."""
+        """The KV cache's keyword. transformers has renamed it, and a wrapper such as PEFT's only hands it on."""
         keywords = (
             name for module in self.model.modules() for name in inspect.signature(module.forward).parameters
         )
         return next((name for name in keywords if name in ("cache", "past_key_values")), "past_key_values")
 
-    def _to_head(self, inputs: Tensor, call: Callable[[Tensor], Any]) -> tuple[Tensor, Any]:
-        """The head gets one row, rather than none, so that wrappers can finish."""
+    def _run_to_head(self, inputs: Tensor, call: Callable[[Tensor], Any]) -> tuple[Tensor, Any]:
+        """The head's inputs and the model's output. The head runs on one row, so that wrappers can finish."""
         seen = []
 
         def shrink(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -110,7 +110,7 @@ class Forward:
         has_shortcuts = self.device.type == "cpu" and self.dtype is torch.float32
         with (
             self.head.register_forward_pre_hook(shrink, prepend=True),
-            shortcuts.taken(self.model, inputs.numel()) if has_shortcuts else nullcontext(),
+            shortcuts.use_for(self.model, inputs.numel()) if has_shortcuts else nullcontext(),
         ):
             output = call(inputs)
         (hidden,) = seen

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from ppl.core.options import dtype_name
 from ppl.errors import PplError
 from ppl.model import float32, live
 from ppl.model.forward import Forward
+from ppl.model.placement import to_device
 from ppl.model.spot_checks import DeviceScores, Rows, SpotChecks
 
 # The most logits that a replay holds at once: 64 MiB in float32.
@@ -33,7 +35,7 @@ _LEAST_CHUNK_ROWS = 16
 
 @dataclass(frozen=True)
 class Transform:
-    """What a model does after its head, where a `Head` can express it."""
+    """The scale, softcap and width that a model applies after its LM head."""
 
     width: int
     scale: float = 1.0
@@ -45,7 +47,7 @@ class Transform:
 
 
 class HeadImpl(ABC):
-    """One way from rows of a model's states to their figures."""
+    """An implementation of an LM head. It scores `rows`, which are the hidden states of single tokens."""
 
     name: str
 
@@ -57,14 +59,14 @@ class HeadImpl(ABC):
 
     @property
     def rounded_logits(self) -> str | None:
-        """The name of that dtype, if it is not float32."""
+        """The name of the dtype to which the logits are rounded, unless it is float32."""
         return None if self.logits_dtype is torch.float32 else dtype_name(self.logits_dtype)
 
     @abstractmethod
     def logits(self, rows: Tensor) -> Tensor:
-        """(rows, V) in float32. For a few rows at a time."""
+        """The (rows, V) logits in float32, for a few rows at a time."""
 
-    def held(self) -> AbstractContextManager[None]:
+    def keep_loaded(self) -> AbstractContextManager[None]:
         """Keep what `logits` needs in memory, for several calls to it."""
         return nullcontext()
 
@@ -79,12 +81,30 @@ class HeadImpl(ABC):
                 scores["argmax"] = logits.argmax(-1)
             return scores
 
-        with self.held():
-            return in_chunks(of_chunk, rows, self.width)
+        with self.keep_loaded():
+            return _score_in_chunks(of_chunk, rows, self.width)
+
+    def log_mass(self, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor) -> Tensor:
+        """For each row, the log of the summed probability of the tokens that `is_member` marks.
+
+        `logprobs` are those of `targets` in these rows, which saves a fused head one pass.
+        """
+        others = to_device(~is_member, logprobs.device)
+
+        def of_chunk(chunk: slice) -> DeviceScores:
+            return {
+                "mass": self.logits(rows[chunk])
+                .log_softmax(-1)
+                .masked_fill_(others, -torch.inf)
+                .logsumexp(-1)
+            }
+
+        with self.keep_loaded():
+            return _score_in_chunks(of_chunk, rows, self.width)["mass"]
 
 
 class FusedHead(HeadImpl):
-    """The op reads the head's weight, and no logits exist."""
+    """An LM head whose weight the fused op reads, so that no logits are stored."""
 
     name = "fused"
 
@@ -98,7 +118,7 @@ class FusedHead(HeadImpl):
 
     @classmethod
     def of(cls, head: Head, backend: str = "auto") -> "FusedHead":
-        """For a head whose weights are fixed."""
+        """A fused head on fixed weights."""
         transform = Transform(head.vocab_size, head.scale, head.softcap)
         return cls(
             lambda: (head.weight, head.bias),
@@ -130,9 +150,37 @@ class FusedHead(HeadImpl):
         kernel = "stats" if statistics else "logprobs"
         return self.spot_checks.run(kernel, of_rows, lambda some: self.logits(rows[some]))
 
+    def log_mass(self, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor) -> Tensor:
+        marks = to_device(is_member, logprobs.device)
+        rows, targets = rows.to(marks.device), targets.to(marks.device)
+        members = self._log_sum_exp(rows, marks)
+        # A bias may rule a target out, and its -inf then says nothing of the sum.
+        if self.weights.bias is not None:
+            return members - self._log_sum_exp(rows, torch.ones_like(marks))
+        return members - (self._gather_logits(self.weights, rows, targets) - logprobs)
+
+    def _log_sum_exp(self, rows: Tensor, marks: Tensor) -> Tensor:
+        """The logsumexp of the marked logits: one logit less its log-probability, once a bias hides the rest."""
+        head = self.weights
+        bias = torch.zeros(len(marks), device=marks.device) if head.bias is None else head.bias.float()
+        bias = bias.masked_fill(~marks, -torch.inf)
+        head, targets = replace(head, bias=bias), bias.argmax().expand(len(rows))
+        total = self._gather_logits(head, rows, targets) - token_logprobs(
+            rows, head, targets, backend=self.backend
+        )
+        if not head.softcap:
+            return total
+        # A softcap lifts each hidden column to -cap. No marked one is lower, so taking them out loses little precision.
+        return total + torch.log1p(-(~marks).sum() * torch.exp(-head.softcap - total))
+
+    def _gather_logits(self, head: Head, rows: Tensor, columns: Tensor) -> Tensor:
+        """One logit of each row."""
+        outputs = (rows.float() * head.weight[columns]).sum(-1, keepdim=True)
+        return self.transform(outputs if head.bias is None else outputs + head.bias[columns, None])[:, 0]
+
 
 class ReplayHead(HeadImpl):
-    """The model's own head runs on a few rows at a time."""
+    """The model's own LM head, run on a few rows at a time."""
 
     name = "replay"
 
@@ -144,15 +192,15 @@ class ReplayHead(HeadImpl):
         self.after = after
         self._widen = widen
 
-    def held(self) -> AbstractContextManager[None]:
+    def keep_loaded(self) -> AbstractContextManager[None]:
         assert self.forward.head is not None
         # Without a Transform the whole model runs for each chunk, and its layers need the memory.
         return live.kept_loaded(self.forward.head) if isinstance(self.after, Transform) else nullcontext()
 
     def head_outputs(self, rows: Tensor) -> Tensor:
-        """(1, rows, V), before whatever the model does after its head."""
+        """The head's (1, rows, V) outputs, before whatever the model does after its head."""
         assert self.forward.head is not None
-        with self.forward.eval_mode(), float32.Float32Linears() if self._widen else nullcontext():
+        with self.forward.eval_mode(), float32.widen_linears() if self._widen else nullcontext():
             outputs = self.forward.head(rows[None])
         return outputs.float() if self._widen else outputs
 
@@ -177,30 +225,30 @@ def backend_for(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def scores_by_model(
-    impls: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
+    heads: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
 ) -> list[DeviceScores]:
-    """Each model's figures. With several models, each also has its first choices and KL(first model ‖ itself)."""
-    first, *others = zip(impls, rows, strict=True)
+    """Each model's scores. With several models, each also has its first choices and KL(first model ‖ itself)."""
+    first, *others = zip(heads, rows, strict=True)
     if not others:
-        return [impls[0].scores(rows[0], targets, statistics)]
-    pairs = [_divergence(*first, *other, targets) for other in others]
+        return [heads[0].scores(rows[0], targets, statistics)]
+    pairs = [_score_pair(*first, *other, targets) for other in others]
     base = {"logprob": pairs[0]["base_logprob"], "argmax": pairs[0]["base_argmax"]}
     base["kl"] = torch.zeros_like(pairs[0]["kl"])
     by_model = [base, *({name: pair[name] for name in base} for pair in pairs)]
     return [
-        impl.scores(own, targets, True) | paired if statistics else paired
-        for impl, own, paired in zip(impls, rows, by_model, strict=True)
+        head.scores(own, targets, True) | paired if statistics else paired
+        for head, own, paired in zip(heads, rows, by_model, strict=True)
     ]
 
 
-def _divergence(
+def _score_pair(
     base: HeadImpl, base_rows: Tensor, other: HeadImpl, rows: Tensor, targets: Tensor
 ) -> DeviceScores:
-    """The fields of a `TokenDivergence`, on any two paths."""
+    """The fields of a `TokenDivergence`, for any two kinds of head."""
     if isinstance(base, FusedHead) and isinstance(other, FusedHead):
         device = other.weights.weight.device
         if base.weights.weight.device == device:
-            return _fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
+            return _score_fused_pair(base, base_rows.to(device), other, rows.to(device), targets.to(device))
 
     def of_chunk(chunk: slice) -> DeviceScores:
         logits = other.logits(rows[chunk])
@@ -213,11 +261,11 @@ def _divergence(
             scores[prefix + "argmax"] = side.argmax(-1)
         return scores
 
-    with base.held(), other.held():
-        return in_chunks(of_chunk, rows, base.width + other.width)
+    with base.keep_loaded(), other.keep_loaded():
+        return _score_in_chunks(of_chunk, rows, base.width + other.width)
 
 
-def _fused_pair(
+def _score_fused_pair(
     base: FusedHead, base_rows: Tensor, other: FusedHead, rows: Tensor, targets: Tensor
 ) -> DeviceScores:
     def of_rows(some: Rows, backend: str) -> DeviceScores:
@@ -230,7 +278,7 @@ def _fused_pair(
     return other.spot_checks.run("divergence", of_rows, logits_of)
 
 
-def in_chunks(scores_of: Callable[[slice], DeviceScores], rows: Tensor, width: int) -> DeviceScores:
+def _score_in_chunks(scores_of: Callable[[slice], DeviceScores], rows: Tensor, width: int) -> DeviceScores:
     step = max(_LEAST_CHUNK_ROWS, (_GPU_CHUNK_LOGITS if rows.is_cuda else _CHUNK_LOGITS) // width)
     chunks = [scores_of(slice(start, start + step)) for start in range(0, len(rows), step)]
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}

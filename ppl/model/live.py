@@ -1,4 +1,4 @@
-"""Facts about a live model, and how to borrow it without changing it."""
+"""Facts about a live model, and how to run it without changing it."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -143,13 +143,9 @@ def context_length(model: nn.Module, without_adapter: bool) -> int | None:
     return context if without_adapter else context - _virtual_tokens(model)
 
 
-def has_rope(model: nn.Module) -> bool:
-    return bool(_rope(model))
-
-
 def scaled_context(model: nn.Module, context: int | None) -> int | None:
     """`context`, widened by RoPE's scaling. A config may state its context with that scaling or without."""
-    rope = _rope(model)
+    rope = rope_parameters(model)
     if context is None or rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
         return context
     stated = text_config(model).max_position_embeddings
@@ -165,7 +161,7 @@ def rope_switches(model: nn.Module) -> list[int]:
 
 
 def longest_batched(model: nn.Module) -> int:
-    """Past its context, dynamic RoPE changes with every token of padding, so longer inputs go one at a time."""
+    """The longest input that may be batched. Past its context, dynamic RoPE changes with every token of padding."""
     if any(kind.get("rope_type") == "dynamic" for kind in _rope_kinds(model)):
         return text_config(model).max_position_embeddings - _virtual_tokens(model)
     return sys.maxsize
@@ -173,7 +169,7 @@ def longest_batched(model: nn.Module) -> int:
 
 @contextmanager
 def _with_fresh_frequencies(rope: nn.Module) -> Iterator[None]:
-    """Dynamic RoPE keeps the frequencies of the longest input so far, so one window would change the next."""
+    """Reset dynamic RoPE. It keeps the frequencies of its longest input, so one window would change the next."""
     attributes, buffers = dict(vars(rope)), dict(rope._buffers)
     vars(rope).update({name: 0 for name in attributes if name.endswith("max_seq_len_cached")})
     try:
@@ -184,13 +180,13 @@ def _with_fresh_frequencies(rope: nn.Module) -> Iterator[None]:
             present.update(earlier)
 
 
-def _rope(model: nn.Module) -> Mapping[str, Any]:
+def rope_parameters(model: nn.Module) -> Mapping[str, Any]:
     return getattr(text_config(model), "rope_parameters", None) or {}
 
 
 def _rope_kinds(model: nn.Module) -> list[Mapping[str, Any]]:
-    """A model such as Gemma 3 has one for each type of layer."""
-    rope = _rope(model)
+    """Every set of RoPE parameters. A model such as Gemma 3 has one for each type of layer."""
+    rope = rope_parameters(model)
     return [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
 
 

@@ -1,10 +1,15 @@
-"""Load a checkpoint's weights into a model."""
+"""Load a checkpoint's weights into a model, and refuse a model that would not compute what was saved."""
 
-from collections.abc import Callable, Iterator
+import copy
+import re
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -15,20 +20,24 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Co
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.core.options import Options, dtype_name
-from ppl.errors import PplError, not_causal, option
+from ppl.errors import PplError, not_causal, option, warn
 from ppl.model import live
-from ppl.model.adapters import SavedAdapter
+from ppl.model.adapters import SavedAdapter, check_live_adapters
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
-from ppl.model.unused_weights import check_weights
+from ppl.model.sharding import check_shared_run
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+# Masks and tables of positions, which older code saved and today's works out.
+_DERIVED = re.compile(
+    r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions|masked_bias|_mask|_extra_state|(attn|attention)\.bias)$"
+)
 
 
-def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
+def load_model(checkpoint: Checkpoint, options: Options) -> nn.Module:
     base = checkpoint.adapter_base()
     if base is None and checkpoint.base_model is not None:
         raise PplError(
@@ -44,8 +53,8 @@ def load_model(checkpoint: Checkpoint, options: Options) -> torch.nn.Module:
 
 def _load_weights(
     checkpoint: Checkpoint, options: Options, what: str, with_images: bool = False
-) -> torch.nn.Module:
-    """`with_images` asks for the whole of a multimodal model, where its language model would do."""
+) -> nn.Module:
+    """Load a model. `with_images` asks for the whole of a multimodal one, where its language model would do."""
     device = choose_device(options)
     if options.distributed and device.type == "cuda":
         # A quantizer's library may work on the current GPU, which is the first for every process.
@@ -60,7 +69,7 @@ def _load_weights(
             output_loading_info=True,
             **loading_keywords(options),
         )
-    check_weights(checkpoint.name, model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    _check_weights(checkpoint.name, model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
     return model
 
 
@@ -124,7 +133,7 @@ def _auto_class(name: str, config: Any, with_images: bool) -> Any:
 
 
 def _unknown_quantization(config: Any) -> str | None:
-    """transformers skips a method that it does not know, and reads the weights without their scales."""
+    """A quantization method that transformers does not know. It would read the weights without their scales."""
     for part in _with_inner_configs(config):
         settings = getattr(part, "quantization_config", None)
         if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
@@ -132,8 +141,16 @@ def _unknown_quantization(config: Any) -> str | None:
     return None
 
 
-def refuse_skipped_quantization(model: torch.nn.Module) -> None:
-    """For a live model, which the quantizer's own library would have given layers or tensors of its own."""
+def check_live_model(module: nn.Module, options: Options) -> None:
+    """Refuse a live model that cannot be scored as it is under these options."""
+    check_shared_run(module, options.distributed)
+    _refuse_load_options(module, options)
+    check_live_adapters(module)
+    _refuse_skipped_quantization(module)
+
+
+def _refuse_skipped_quantization(model: nn.Module) -> None:
+    """Refuse a quantized config with plain layers. The quantizer's library would have put in its own."""
     method = _unknown_quantization(getattr(model, "config", None))
     parts = (*model.modules(), *model.parameters())
     if method and all(type(part).__module__.startswith(("torch.nn.", "transformers.")) for part in parts):
@@ -144,8 +161,8 @@ def refuse_skipped_quantization(model: torch.nn.Module) -> None:
         )
 
 
-def refuse_load_options(module: torch.nn.Module, options: Options) -> None:
-    """A live model is already loaded. Ignoring an option would label its figure with a setting that it lacks."""
+def _refuse_load_options(module: nn.Module, options: Options) -> None:
+    """Refuse options for loading. Ignoring one would label a live model's score with a setting that it lacks."""
     device, dtype = live.placement(module)
     wanted = None if options.device is None else choose_device(options)
     conflicts = {
@@ -162,6 +179,72 @@ def refuse_load_options(module: torch.nn.Module, options: Options) -> None:
         if conflicting:
             raise PplError(
                 f"A live model keeps its own device and dtype ({device}, {dtype_name(dtype)}), so {option(name)} "
-                # Not `model.to(dtype)`, which rounds RoPE's frequencies too and so gives another figure.
+                # Not `model.to(dtype)`, which rounds RoPE's frequencies too and so gives another score.
                 "cannot apply. Pass the model's name, or load it again with that setting in from_pretrained."
             )
+
+
+def _check_weights(name: str, model: nn.Module, missing: list[str], unused: list[str]) -> None:
+    """Refuse a checkpoint whose tensors and layers do not match, unless no score can depend on it."""
+    if missing:
+        raise PplError(
+            f'Perplexity needs a causal language model with all its weights, but "{name}" lacks {len(missing)}, '
+            f"such as {missing[0]}, and random ones would give a meaningless score. "
+            "Use a checkpoint that was saved with its head."
+        )
+    layers = _layer_names(model)
+    unused = [key for key in unused if not _DERIVED.search(key)]
+    if skipped := [key for key in unused if not layers.isdisjoint(_enclosing(key))]:
+        raise PplError(
+            f'"{name}" holds {len(skipped)} tensors that its layers would ignore, such as {skipped[0]}. They may be '
+            "a quantizer's scales or an adapter's weights, without which the score would be wrong. Restore the "
+            "config that describes them, or load the model with the library that saved it and pass it live."
+        )
+    if unused:
+        warn(
+            f'"{name}" holds {len(unused)} weights that its language model does not use, such as {unused[0]}.'
+        )
+
+
+def _layer_names(model: nn.Module) -> set[str]:
+    """The blocks of the model, and the layers around them. A vision tower or a draft head lies in none of these."""
+    names: set[str] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList):
+            names.update(f"{name}.{number}" for number in range(len(module)))
+        elif hasattr(module, "weight"):
+            names.add(name)
+    # A checkpoint may have been saved without the head, or with its language model inside a multimodal one.
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    return names | {name.removeprefix(prefix) for name in names}
+
+
+def _enclosing(key: str) -> list[str]:
+    parts = [part for part in key.split(".")[:-1] if part != "language_model"]
+    spellings = (key.split(".")[:-1], parts)
+    return [name for each in spellings for name in accumulate(each, "{}.{}".format)]
+
+
+def size_on_disk(
+    module: Any, files: Sequence[Path], without_adapter: bool
+) -> tuple[int | None, float | None]:
+    """The bytes of its weight files, and their bits for each weight. An adapter's files hold only a few weights."""
+    if not files:
+        return None, None
+    size, is_adapted = sum(file.stat().st_size for file in files), hasattr(module, "active_peft_config")
+    if is_adapted and not without_adapter:
+        return size, None
+    # A quantizer packs several weights into an element and adds scales, and an adapter adds weights of its own.
+    if is_adapted or getattr(module.config, "quantization_config", None):
+        module = _plain_twin(module.get_base_model() if is_adapted else module)
+    return size, None if module is None else 8 * size / sum(each.numel() for each in module.parameters())
+
+
+def _plain_twin(module: Any) -> nn.Module | None:
+    """The model as its config describes it, with no memory for its weights."""
+    try:
+        with torch.device("meta"):
+            return type(module)(copy.deepcopy(module.config))
+    # A model's own code may not be able to do without that memory.
+    except Exception:
+        return None

@@ -1,4 +1,4 @@
-"""Functions of transformers that are replaced while we load or run a model. Other threads keep the originals."""
+"""Functions of torch and transformers that are replaced while a model loads or runs, on this thread alone."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, NoReturn
 
+from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations import hub_kernels
@@ -21,12 +22,23 @@ KERNEL_SETTINGS = {
 
 
 class HubKernelError(PplError, FileNotFoundError):
-    """Also a missing file, since transformers then falls back to PyTorch where it can."""
+    """A refused download. It is a missing file too, so that transformers falls back to PyTorch where it can."""
+
+
+class TorchOverride(TorchFunctionMode):
+    """A context in which calls of one torch function go to a replacement."""
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self._original, self._replacement = original, replacement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._replacement if func is self._original else func)(*args, **(kwargs or {}))
 
 
 @contextmanager
 def without_hub_kernels(is_trusted: bool) -> Iterator[None]:
-    """Quantizers, some architectures and a config's own settings download kernels, whatever `use_kernels` says."""
+    """Refuse the kernels that quantizers, architectures and configs download, whatever `use_kernels` says."""
 
     def refuse(repository: Any, *_: Any, **__: Any) -> NoReturn:
         raise HubKernelError(
@@ -51,7 +63,7 @@ def needs_download(setting: str, value: object) -> bool:
 
 @contextmanager
 def without_needless_waits() -> Iterator[None]:
-    """In each forward pass, these two would make the host wait until the device has finished the pass before."""
+    """Skip two steps of transformers that make the host wait until the device has finished the pass before."""
     with (
         # Given no mask, transformers fetches the positions to see whether they start again. Ours never do.
         _replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None),

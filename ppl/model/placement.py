@@ -1,10 +1,13 @@
-"""Which devices a process loads its model onto."""
+"""Devices: which ones a process loads its model onto, and copies that do not make the host wait for them."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from ppl.core.options import Options
 from ppl.errors import PplError, is_on_command_line, option
@@ -74,8 +77,29 @@ def _local_processes() -> int:
 
 
 def _own_gpus(options: Options) -> range:
-    """A launcher may show each process only the GPUs that are its own, so there can be fewer than processes."""
+    """This process's GPUs. A launcher may show it only its own, so there can be fewer than processes."""
     visible, rank = torch.accelerator.device_count(), int(os.environ.get("LOCAL_RANK", 0))
     each = (visible // _local_processes() or visible) if options.device_map in _SPREADING else 1
     first = rank % (visible // each) * each
     return range(first, first + each)
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    # A copy from pageable memory waits.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def start_copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy, and return a function that waits for it and gives it. Any thread may call that."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+    if not tensor.is_cuda:
+        return lambda: copy
+    done = torch.cuda.Event(blocking=True)
+    done.record(torch.cuda.current_stream(tensor.device))
+
+    def finish() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return finish

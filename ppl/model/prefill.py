@@ -1,4 +1,4 @@
-"""Read a shared prefix once, by a KV cache or a packed row, as far as that gives the whole input's logits."""
+"""Prefill a shared prefix once, with a KV cache or a packed row, as far as that gives the whole input's logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,32 +6,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import DynamicCache
 
 from ppl.errors import PplError, first_line, is_out_of_memory
 from ppl.model import live
-from ppl.model.cache import CacheSize, forked
-from ppl.model.checks import random_tokens
+from ppl.model.cache import SHARED_KINDS, CacheSize, fork_cache
+from ppl.model.checks import Tolerance, random_tokens
 from ppl.model.forward import Forward
 from ppl.model.heads import HeadImpl
-from ppl.model.rounding import Tolerance
-from ppl.model.tree_attention import longest_packed, read_trees
 
 # A real input is checked again once it, or its cached part, is this much longer than any before.
 _RECHECK_GROWTH = 1.25
 _CHECKED_POSITIONS = 8
-# These go wrong when they read on from a cache, by so little that rounding to 16 bits could hide it from the check.
+# These go wrong when they prefill from a KV cache, by so little that rounding to 16 bits could hide it from the check.
 WRONG_FROM_CACHE = ("bamba", "dory", "ergo", "falcon_mamba", "jamba", "mamba", "moshi", "zamba")
 # Wrong only once its cache is past its sliding window, which may happen between two checks.
 _NEVER_FROM_CACHE = ("moshi",)
-# The first check's passes: which earlier pass each goes on from, from which of its rows, and by how many tokens.
+# The first check's passes: the earlier pass whose cache each forks, the rows of that cache, and the new tokens.
 # The last repeats a fork, which must have left its parent as it was. Many models have other code for one token.
 _FORKS = ((0, [1], 4), (1, [0, 0, 0], 2), (2, [2, 0], 1), (3, [1, 0, 1], 2), (0, [1, 0], 3))
 _FIRST_LENGTH = 3
+# From 8,192 on, Llama 4 scales attention by a token's place in its row, which packing moves by up to 1,024.
+_LONGEST_PACKED = 7168
 
 
 class CacheFault(Exception):
-    """The model cannot read on from its cache. It is scored on whole inputs instead."""
+    """The model cannot prefill from its KV cache. It is scored on whole inputs instead."""
 
 
 class PackingFault(Exception):
@@ -39,12 +40,12 @@ class PackingFault(Exception):
 
 
 class Prefiller:
-    """Runs a model's body on the rest of an input, given the cache of its beginning."""
+    """Prefills the rest of an input from the KV cache of its prefix, and checks that against whole inputs."""
 
-    def __init__(self, forward: Forward, impl: HeadImpl, name: str, eps: float, longest: int) -> None:
+    def __init__(self, forward: Forward, head: HeadImpl, name: str, eps: float, longest: int) -> None:
         self._forward, self._name = forward, name
-        self._tolerance = Tolerance(forward, impl, eps, roundings=8)
-        # The longest input that may be read from a cache. It falls to 0 at the first fault.
+        self._tolerance = Tolerance(forward, head, eps, roundings=8)
+        # The longest input that may be prefilled from a cache. It falls to 0 at the first fault.
         self.longest = longest
         self.fault: str | None = None
         self._size: CacheSize | None = None
@@ -58,7 +59,7 @@ class Prefiller:
         return min(self.longest, longest_packed(self._forward.model)) if self._may_pack else 0
 
     def size(self) -> CacheSize:
-        """The first call checks the cache on random tokens, so a job that never uses it pays nothing."""
+        """The KV cache's size. The first call checks the cache, so a job that never uses it pays nothing."""
         if self._size is None:
             with self._faults():
                 self._size = self._check_forks()
@@ -68,17 +69,19 @@ class Prefiller:
     def longest_checked(self) -> float:
         return _RECHECK_GROWTH * max(longest for _, longest in self._checked.values())
 
-    def read(self, inputs: Tensor, cache: Any, parents: Tensor) -> tuple[Tensor, Any]:
-        """The head's inputs for tokens that go on from these rows of the cache, and the new cache."""
+    def prefill(self, inputs: Tensor, cache: Any, parents: Tensor) -> tuple[Tensor, Any]:
+        """The head's inputs for tokens that follow these rows of the cache, and the new cache."""
         with self._faults():
-            return self._forward.continued(inputs, None if cache is None else forked(cache, parents))
+            return self._forward.run_with_cache(inputs, None if cache is None else fork_cache(cache, parents))
 
-    def read_packed(self, trees: Tensor, start: int, cache: Any, parents: Tensor) -> Tensor:
-        """The head's inputs for rows as `read_trees` takes them. The first call checks that on random tokens."""
+    def prefill_packed(self, trees: Tensor, start: int, cache: Any, parents: Tensor) -> Tensor:
+        """The head's inputs for rows as `_run_trees` takes them. The first call checks that on random tokens."""
         with self._faults(is_packed=True):
             if not self._packing_is_checked:
                 self._check_packing()
-            return read_trees(self._forward, trees, start, None if cache is None else forked(cache, parents))
+            return _run_trees(
+                self._forward, trees, start, None if cache is None else fork_cache(cache, parents)
+            )
 
     def check_branch(
         self,
@@ -88,10 +91,10 @@ class Prefiller:
         is_packed: bool,
         states_at: Callable[[np.ndarray], Tensor],
     ) -> None:
-        """Read a real input again whole, unless one of about its size has been. Sharing bears on it from `first` on."""
+        """Check a real input from position `first` on, unless one of about its size has been checked."""
         sizes, checked = (cached, len(ids)), self._checked[is_packed]
         if any(size > _RECHECK_GROWTH * known for size, known in zip(sizes, checked, strict=True)):
-            positions = _spread(first, len(ids))
+            positions = _pick_positions(first, len(ids))
             with self._faults(is_packed):
                 self._check(torch.from_numpy(ids)[None], positions, states_at(positions))
             self._checked[is_packed] = max(cached, checked[0]), max(len(ids), checked[1])
@@ -102,11 +105,11 @@ class Prefiller:
         with self._faults():
             shorter = prefill_tokens - prefill_tokens // 4 - 1
             if not self._checked_in_chunks:
-                head, positions = inputs[:, :prefill_tokens], _spread(shorter, prefill_tokens)
+                head, positions = inputs[:, :prefill_tokens], _pick_positions(shorter, prefill_tokens)
                 self._check(head, positions, self._prefill_in_chunks(head, shorter)[0, positions])
             states = self._prefill_in_chunks(inputs, prefill_tokens)
             if inputs.shape[1] > _RECHECK_GROWTH * self._checked_in_chunks:
-                positions = _spread(shorter, inputs.shape[1])
+                positions = _pick_positions(shorter, inputs.shape[1])
                 self._compare(
                     states[0, positions], lambda: self._prefill_in_chunks(inputs, shorter)[0, positions]
                 )
@@ -116,7 +119,7 @@ class Prefiller:
     def _prefill_in_chunks(self, inputs: Tensor, prefill_tokens: int) -> Tensor:
         cache, parts = None, []
         for ids in inputs.split(prefill_tokens, 1):
-            states, cache = self._forward.continued(ids, cache)
+            states, cache = self._forward.run_with_cache(ids, cache)
             parts.append(states)
         return torch.cat(parts, 1)
 
@@ -127,11 +130,11 @@ class Prefiller:
             raise ValueError("its logits would differ from those of the whole input")
         tokens = random_tokens(forward.model, (len(_FORKS) + 1, 3, 4))
         inputs = [tokens[0, :2, :_FIRST_LENGTH]]
-        states, cache = forward.continued(inputs[0], None)
+        states, cache = forward.run_with_cache(inputs[0], None)
         caches = [cache]
         for (parent, rows, width), choices in zip(_FORKS, tokens[1:], strict=True):
             new = choices[: len(rows), :width]
-            states, cache = forward.continued(new, forked(caches[parent], torch.tensor(rows)))
+            states, cache = forward.run_with_cache(new, fork_cache(caches[parent], torch.tensor(rows)))
             inputs.append(torch.cat([inputs[parent][rows], new], 1))
             caches.append(cache)
             # These two rest on all the passes before them.
@@ -139,23 +142,23 @@ class Prefiller:
                 length = inputs[-1].shape[1]
                 self._check(inputs[-1], np.arange(length - width, length), states.flatten(0, 1))
         lengths = _FIRST_LENGTH, inputs[1].shape[1]
-        return CacheSize.of(forked(caches[0], torch.tensor([0])), caches[1], lengths, states)
+        return CacheSize.of(fork_cache(caches[0], torch.tensor([0])), caches[1], lengths, states)
 
     def _check_packing(self) -> None:
-        """Two tokens, and two branches of three. The second must neither see the first nor count its positions."""
+        """Check a tree with two branches. The second must neither see the first nor count its positions."""
         ids = random_tokens(self._forward.model, (1, 8))
         depths, ends = [0, 1, 2, 3, 4, 2, 3, 4], [8, 8, 5, 5, 5, 8, 8, 8]
         trees = torch.cat([ids, torch.tensor([depths, ends], device="cpu")])[:, None]
-        states = read_trees(self._forward, trees.to(self._forward.device), 0, None)
+        states = _run_trees(self._forward, trees.to(self._forward.device), 0, None)
         self._check(ids[:, [0, 1, 5, 6, 7]], np.arange(2, 5), states[0, 5:])
         self._packing_is_checked = True
 
     def _check(self, inputs: Tensor, positions: np.ndarray, states: Tensor) -> None:
-        """Hold the states at these positions of each input against a pass over the whole."""
+        """Compare the states at these positions of each input with a pass over the whole."""
         self._compare(states, lambda: self._forward.head_inputs(inputs)[:, positions].flatten(0, 1))
 
-    def _compare(self, states: Tensor, read_again: Callable[[], Tensor]) -> None:
-        if not self._tolerance.allows(states, read_again):
+    def _compare(self, states: Tensor, recompute: Callable[[], Tensor]) -> None:
+        if not self._tolerance.allows(states, recompute):
             raise ValueError("its logits differ from those of the whole input")
 
     @contextmanager
@@ -168,10 +171,47 @@ class Prefiller:
             if is_packed:
                 self._may_pack = False
                 raise PackingFault from error
-            self.longest, self.fault = 0, f"{self._name} cannot read on from its cache: {first_line(error)}"
+            self.longest, self.fault = (
+                0,
+                f"{self._name} cannot prefill from its KV cache: {first_line(error)}",
+            )
             raise CacheFault(self.fault) from error
 
 
-def _spread(start: int, stop: int) -> np.ndarray:
+def _pick_positions(start: int, stop: int) -> np.ndarray:
     """A few positions, closer together toward the end, where the deepest branch is."""
     return np.unique(stop - np.geomspace(1, stop - start, _CHECKED_POSITIONS).round().astype(int))
+
+
+def longest_packed(model: nn.Module) -> int:
+    """The longest input that this model may read in a packed row. 0 if none.
+
+    Its attention must follow the mask alone, as transformers declares for the models that vLLM can run.
+    No layer may be recurrent. A sliding window is no part of our mask, so an input must lie within it.
+    """
+    config = live.text_config(model)
+    is_masked = getattr(config, "_attn_implementation", None) in ("sdpa", "eager")
+    if not (is_masked and getattr(model, "_supports_attention_backend", False)):
+        return 0
+    try:
+        layers = DynamicCache(config=config).layers
+    # The model has a kind of layer that only its own cache knows.
+    except (KeyError, AttributeError):
+        return 0
+    if not all(type(layer) in SHARED_KINDS for layer in layers):
+        return 0
+    return min([_LONGEST_PACKED, *(getattr(layer, "sliding_window", _LONGEST_PACKED) for layer in layers)])
+
+
+def _run_trees(forward: Forward, trees: Tensor, start: int, cache: Any) -> Tensor:
+    """The head's inputs for packed rows, in which a token sees its ancestors and the `start` tokens in `cache`.
+
+    `trees` is (3, rows, width): each token's id, its depth, and the end of its descendants.
+    """
+    ids, depths, ends = trees
+    places = torch.arange(ids.shape[1], device=ids.device)
+    sees = (places[None, :] <= places[:, None]) & (places[:, None] < ends[:, None, :])
+    mask = torch.cat([sees.new_ones(*ids.shape, start), sees], -1)[:, None]
+    if forward.has_eager_attention:
+        mask = (~mask).to(forward.dtype) * torch.finfo(forward.dtype).min
+    return forward.run_packed(ids, start + depths, mask, cache)

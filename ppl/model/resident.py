@@ -16,13 +16,18 @@ from ppl.model.fingerprint import fingerprint
 from ppl.model.forward import Forward
 from ppl.model.heads import LogitsHead, backend_for
 from ppl.model.prefill import Prefiller
-from ppl.model.probe import find_head_impl, find_transform
+from ppl.model.probe import choose_head, find_transform
 from ppl.model.runner import ModelRunner
 from ppl.model.sharding import ShardedForward, check_shared_run, is_sharded
 
 
 class ResidentEngine(Engine):
-    """A torch module that has passed the self-check."""
+    """The engine of a torch module, which must pass the self-checks.
+
+    `files` has the fields of `ModelInfo` that describe them. Without any, the caller may change the module.
+    `without_adapter` scores the base of a PEFT model, on the weights that the two share.
+    `as_loaded` keeps an attention kernel that skips the model's softcap.
+    """
 
     def __init__(
         self,
@@ -34,11 +39,6 @@ class ResidentEngine(Engine):
         without_adapter: bool = False,
         as_loaded: bool = False,
     ) -> None:
-        """`files` has the fields of `ModelInfo` that describe them. Without any, the caller may change the module.
-
-        `without_adapter` scores the base of a PEFT model, on the weights that the two share.
-        `as_loaded` keeps an attention kernel that skips the model's softcap.
-        """
         self.module, self._name, self._files = module, name, files
         self._backend, self._without_adapter, self._as_loaded = backend, without_adapter, as_loaded
         if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
@@ -81,9 +81,9 @@ class ResidentEngine(Engine):
             self.forward.release()
 
     def check_length(self, length: int, subject: str, setting: str) -> None:
-        """RoPE runs past the context, if badly, where a table of positions would crash."""
+        """Only warn if the model has RoPE, which runs past the context, where a table of positions would crash."""
         context = live.scaled_context(self.module, self.info.context)
-        if not live.has_rope(self.module):
+        if not live.rope_parameters(self.module):
             super().check_length(length, subject, setting)
         elif context is not None and length > context:
             warn(
@@ -110,7 +110,7 @@ class ResidentEngine(Engine):
         sample = Sample(forward, context)
         sample.check_language_model()
         transform = find_transform(forward, sample.inputs)
-        self.head = find_head_impl(forward, sample, transform, self._backend)
+        self.head = choose_head(forward, sample, transform, self._backend)
         self.forward, self.device, self.states_dtype = forward, forward.device, forward.dtype
         takes_logits = isinstance(self.head, LogitsHead)
         self.can_batch = not takes_logits and sample.survives_batching(self.head)
@@ -136,11 +136,12 @@ class ResidentEngine(Engine):
         self.forward.logits(self._probe_inputs[:1])
 
     def _longest_cached(self) -> int:
-        """Prompt tuning brings a cache of its own, and some kinds of RoPE depend on the whole input's length."""
+        """The longest input that may be prefilled from a KV cache."""
+        # Prompt tuning brings a cache of its own, and some kinds of RoPE depend on the whole input's length.
         tuning = getattr(self.module, "active_peft_config", None)
         if not self.can_batch or self.idle_pass or getattr(tuning, "is_prompt_learning", False):
             return 0
-        rope = str(getattr(live.text_config(self.module), "rope_parameters", None))
+        rope = str(live.rope_parameters(self.module))
         return min([self._longest_batched, *(self._rope_switches if "longrope" in rope else ())])
 
 

@@ -23,7 +23,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def check_shared_run(model: nn.Module, distributed: bool) -> None:
-    """Every process must join each forward pass of a sharded model, or the others wait for it for ever."""
+    """Refuse a sharded model unless every process joins its forward passes. The others would wait for ever."""
     if is_sharded(model) and not distributed:
         raise PplError(
             "This model is sharded by FSDP2, so all processes must score it together. "

@@ -1,7 +1,7 @@
-"""Quicker ways through a float32 body on a CPU. Each gives PyTorch's answer, up to rounding."""
+"""Faster float32 layers for a forward pass on a CPU. Each gives PyTorch's answer, up to rounding."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.activations import NewGELUActivation
 
+from fused_logprobs.chunked import onednn
 from fused_logprobs.chunked.autotuning import Autotuner, Call, expect_work, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
-from ppl.model import cpu_attention, onednn
+from ppl.model import cpu_attention
 from ppl.model.float32 import is_dense
 
 # Every torch call takes a few microseconds longer meanwhile, which a smaller forward pass would not repay.
@@ -21,8 +22,8 @@ LEAST_MULTIPLICATIONS = 1 << 32
 
 
 @contextmanager
-def taken(model: nn.Module, tokens: int) -> Iterator[None]:
-    """For one forward pass over that many tokens. The model is as it was afterwards."""
+def use_for(model: nn.Module, tokens: int) -> Iterator[None]:
+    """Use the shortcuts for one forward pass over that many tokens. The model is as it was afterwards."""
     weights = sum(parameter.numel() for parameter in model.parameters())
     with ExitStack() as stack:
         if tokens * weights >= LEAST_MULTIPLICATIONS:
@@ -38,20 +39,16 @@ def taken(model: nn.Module, tokens: int) -> Iterator[None]:
 
 
 class Shortcuts(TorchFunctionMode):
-    """A shortcut returns None for a form of call that it does not suit, which then runs as it would have."""
+    """Sends torch calls to their shortcuts. One that returns None leaves the call to PyTorch."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, output = kwargs or {}, None
         if func is functional.linear and not kwargs and _are_plain(*args):
-            output = onednn.linear(*args)
+            output = _onednn_linear(*args)
         elif func is torch.addmm and not kwargs and len(args) == 3 and _are_plain(*args):
-            output = onednn.addmm(*args)
+            # GPT-2's `Conv1D` calls this.
+            bias, input, weight = args
+            output = _onednn_linear(input, weight.t(), bias) if input.ndim == weight.ndim == 2 else None
         elif func is functional.gelu and kwargs == {"approximate": "tanh"} and _are_plain(*args):
             output = _sigmoid_gelu(*args) if _GELUS.rival_wins() else None
         elif func is functional.scaled_dot_product_attention and len(args) == 3 and _are_plain(*args):
@@ -90,3 +87,18 @@ def _gelus() -> tuple[Call, Call]:
 
 
 _GELUS = Autotuner(_gelus)
+
+
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """A linear layer through oneDNN. None where that does not suit, or is no faster than PyTorch's choice, MKL."""
+    suits = (
+        weight.ndim == 2
+        and input.ndim >= 2
+        and input.shape[-1] == weight.shape[1]
+        and (weight.is_contiguous() or weight.t().is_contiguous())
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+    )
+    if not suits or not onednn.is_faster(input.shape[:-1].numel(), weight):
+        return None
+    rows = input.flatten(0, -2)
+    return onednn.linear(onednn.padded(rows), weight, bias)[: len(rows)].unflatten(0, input.shape[:-1])

@@ -15,7 +15,7 @@ _ROWS = 16
 # Far above the op's own bound, so that only a broken kernel stops a run.
 _ABSOLUTE, _RELATIVE = 1e-3, 4e-4
 
-# A column for each figure, such as "logprob", on the model's device.
+# A column for each score, such as "logprob", on the model's device.
 DeviceScores = dict[str, Tensor]
 Rows = slice | Tensor
 
@@ -40,7 +40,7 @@ class SpotChecks:
         scores_of: Callable[[Rows, str], DeviceScores],
         logits_of: Callable[[Rows], Tensor],
     ) -> DeviceScores:
-        """`scores_of` takes some of the batch's rows, and a backend."""
+        """Score a batch, and check it if its size is new. `scores_of` takes some of its rows, and a backend."""
         scores = scores_of(slice(None), self._backend)
         count, device = len(scores["logprob"]), scores["logprob"].device
         launch = kernel, (count - 1).bit_length()

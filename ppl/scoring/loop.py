@@ -13,11 +13,9 @@ from ppl.errors import PplError, is_out_of_memory, option, warn
 from ppl.model.batches import Batch, ForwardPass
 from ppl.model.engine import BatchLimits, Engine
 from ppl.model.heads import scores_by_model
-from ppl.model.mass import log_mass
-from ppl.model.placement import free_cached_memory
+from ppl.model.placement import free_cached_memory, to_device
 from ppl.model.prefill import CacheFault, PackingFault
 from ppl.model.spot_checks import DeviceScores
-from ppl.model.transfers import to_device
 from ppl.scoring.iterators import fan_out
 from ppl.scoring.processes import Processes
 from ppl.scoring.run import Run
@@ -148,8 +146,8 @@ class Scoring:
         by_model = scores_by_model(heads, states, targets, statistics=not STATISTICS.isdisjoint(self.needs))
         if "word_start_mass" in self.needs:
             for scores, head, own in zip(by_model, heads, states, strict=True):
-                scores["word_start_mass"] = log_mass(
-                    head, own, self._run.word_starts, targets, scores["logprob"]
+                scores["word_start_mass"] = head.log_mass(
+                    own, self._run.word_starts, targets, scores["logprob"]
                 )
         return by_model
 

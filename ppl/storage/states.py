@@ -19,7 +19,7 @@ from ppl.errors import PplError, option
 from ppl.model.batches import Batch
 from ppl.model.engine import Engine, ModelInfo
 from ppl.model.heads import FusedHead
-from ppl.model.transfers import start_copy_to_host, to_device
+from ppl.model.placement import start_copy_to_host, to_device
 from ppl.scoring.token_table import run_starts
 from ppl.storage import files
 from ppl.storage.manifest import Manifest

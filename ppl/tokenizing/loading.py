@@ -11,8 +11,7 @@ from typing import Any, cast
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ppl.checkpoints.locating import Checkpoint
-from ppl.checkpoints.origin import Origin
+from ppl.checkpoints.locating import Checkpoint, Origin
 from ppl.core.paths import user_path
 from ppl.errors import PplError, first_line, option
 from ppl.inputs.chats import Chat

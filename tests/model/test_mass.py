@@ -7,7 +7,6 @@ import torch
 
 import ppl
 from ppl.model.heads import LogitsHead
-from ppl.model.mass import log_mass
 from tests import tiny
 from tests.model.architectures import build
 
@@ -38,14 +37,14 @@ def softcapped():
 def test_the_mass_is_that_of_the_models_own_logits(make, backend):
     model = make().to("cuda" if torch.cuda.is_available() else "cpu")
     checked = ppl.Scorer(model, backend=backend.replace("logits", "torch")).engine
-    path, states = checked.head, checked.forward.head_inputs
-    assert path.name == "fused"
+    head, states = checked.head, checked.forward.head_inputs
+    assert head.name == "fused"
     if backend == "logits":
-        path, states = LogitsHead(path.width, "torch"), checked.forward.logits
-    ids, is_member = IDS.to(model.device), torch.arange(path.width) % 3 != 1
+        head, states = LogitsHead(head.width, "torch"), checked.forward.logits
+    ids, is_member = IDS.to(model.device), torch.arange(head.width) % 3 != 1
     logprobs = model(ids).logits[0].double().log_softmax(-1)
     expected = logprobs.cpu()[:, is_member].logsumexp(-1)
     # The first few are among the columns that the bias rules out.
     targets = torch.arange(ids.shape[1], device=model.device)
-    found = log_mass(path, states(ids)[0], is_member.numpy(), targets, logprobs.diagonal().float())
+    found = head.log_mass(states(ids)[0], is_member.numpy(), targets, logprobs.diagonal().float())
     assert found.tolist() == pytest.approx(expected.tolist(), abs=5e-5)

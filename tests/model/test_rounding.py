@@ -46,9 +46,9 @@ def fault_after_sharing(model):
 @pytest.mark.usefixtures("forks_only")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_sound_cache_passes_and_one_with_its_rows_mixed_up_does_not(make, dtype, monkeypatch):
-    model, forked = make(dtype), prefill.forked
+    model, fork_cache = make(dtype), prefill.fork_cache
     assert fault_after_sharing(model) is None
-    monkeypatch.setattr(prefill, "forked", lambda cache, rows: forked(cache, 0 * rows))
+    monkeypatch.setattr(prefill, "fork_cache", lambda cache, rows: fork_cache(cache, 0 * rows))
     assert "logits differ" in fault_after_sharing(model)
 
 

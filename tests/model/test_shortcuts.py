@@ -97,7 +97,9 @@ def test_a_body_goes_through_onednn_and_matches_its_own_logits(model_type):
 def test_pytorchs_switch_turns_it_off(monkeypatch):
     model = ppl.Scorer(architectures.build("llama")).engine
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert with_onednn_calls(lambda: model.states(torch.tensor(reference.documents((8,)))))[1] == 0
+    assert (
+        with_onednn_calls(lambda: model.forward.head_inputs(torch.tensor(reference.documents((8,)))))[1] == 0
+    )
 
 
 @needs_onednn
@@ -113,7 +115,9 @@ def test_onednn_meets_few_shapes_since_it_keeps_memory_for_each():
 def test_a_layer_stays_with_pytorch_where_onednn_is_no_faster(monkeypatch):
     monkeypatch.setattr(autotuning.Autotuner, "rival_wins", lambda _: False)
     model = ppl.Scorer(architectures.build("gpt2")).engine
-    assert with_onednn_calls(lambda: model.states(torch.tensor(reference.documents((8,)))))[1] == 0
+    assert (
+        with_onednn_calls(lambda: model.forward.head_inputs(torch.tensor(reference.documents((8,)))))[1] == 0
+    )
 
 
 @torch.no_grad()

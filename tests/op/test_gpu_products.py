@@ -7,7 +7,7 @@ from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_logprobs import Head, chunked
-from ppl.model.float32 import Float32Linears
+from ppl.model.float32 import widen_linears
 from tests.op.support import Backend, check_divergence, check_head, draw
 
 FLOAT32, FLOAT16, BFLOAT16 = torch.float32, torch.float16, torch.bfloat16
@@ -63,7 +63,7 @@ def test_16_bit_inputs_are_multiplied_as_they_are(products, function, dtype):
 def test_so_are_a_replayed_heads(h100, monkeypatch, dtype):
     # Unlike meta tensors, fake ones can be on a device that autocast knows. But they are a subclass.
     monkeypatch.setattr("ppl.model.float32.is_dense", lambda weight: True)
-    with FakeTensorMode(), Products() as products, Float32Linears():
+    with FakeTensorMode(), Products() as products, widen_linears():
         hidden, weight = (torch.empty(shape, dtype=dtype, device="cuda") for shape in [(1, 8, 64), (100, 64)])
         logits = linear(hidden, weight)
     assert products.dtypes == {(dtype, dtype, FLOAT32)}
@@ -124,7 +124,7 @@ def test_16_bit_products_are_within_the_bound(monkeypatch, dtype, fp16_accumulat
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_a_replayed_heads_logits_are_not_rounded(dtype):
     hidden, head, _ = draw(64, 1000, 1024, dtype, bias=True)
-    with Float32Linears():
+    with widen_linears():
         logits = linear(hidden.cuda().unsqueeze(0), head.weight.cuda(), head.bias.cuda())
     expected = linear(hidden.double(), head.weight.double(), head.bias.double())
     torch.testing.assert_close(logits[0].cpu().double(), expected, rtol=0, atol=3e-4)

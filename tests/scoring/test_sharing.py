@@ -172,7 +172,9 @@ def test_a_model_that_fails_with_a_cache_is_scored_without_one(fault):
         return positions * 1.02 if first > (100 if "long" in fault else 0) else positions
 
     model.transformer.wpe.register_forward_hook(spoil)
-    with pytest.warns(ppl.PplWarning, match="cannot read on from its cache.*`share_prefixes=False`") as said:
+    with pytest.warns(
+        ppl.PplWarning, match="cannot prefill from its KV cache.*`share_prefixes=False`"
+    ) as said:
         assert scored(model, TASK)[0] < 1e-4
     assert sum("cache" in str(warning.message) for warning in said) == 1
 
@@ -238,7 +240,7 @@ def test_a_cache_that_goes_wrong_only_past_the_first_piece_gives_no_figure():
 def test_a_cache_that_goes_wrong_past_a_sliding_window_is_not_trusted_just_below_it():
     model = architectures.build("moshi", sliding_window=88)
     scorer = ppl.Scorer(model, bos="never", window=128)
-    with pytest.warns(ppl.PplWarning, match="cannot read on from its cache"):
+    with pytest.warns(ppl.PplWarning, match="cannot prefill from its KV cache"):
         errors = [
             reference.largest_error(scorer, model, reference.branching(header, [1], [6] * 5))
             for header in (80, 94)

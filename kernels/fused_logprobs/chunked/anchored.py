@@ -18,7 +18,7 @@ LEAST_PROBABILITY = 1e-30
 
 
 def anchored_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
-    """For a head with no bias and no softcap. A row that this method cannot score gives NaN."""
+    """Log-probabilities under a head with no bias and no softcap. A row that this method cannot score gives NaN."""
     columns = targets.clamp(0, head.vocab_size - 1)
     anchors = (hidden.float() * head.weight[columns]).sum(1)
     width = block_shape(hidden.device)[1]

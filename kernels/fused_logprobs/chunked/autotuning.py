@@ -1,4 +1,4 @@
-"""Which of two ways to do a thing is faster on this CPU. Neither its maker nor its instruction set tells."""
+"""Autotuning: time two implementations, since neither a CPU's maker nor its instruction set tells the faster."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-# In multiplications: about half a second for two cores, and some five times what a contest takes.
+# In multiplications: about half a second for two cores, and some five times what autotuning takes.
 LEAST_WORK = 1 << 35
 # Fewer rows mostly wait for memory, whichever library reads it.
 _LEAST_ROWS = 64
@@ -15,7 +15,7 @@ _MARGIN = 1.08
 _ROUNDS_TO_WIN = 4
 # A first call generates code. The next two may still page in their results, which can double their time.
 _ROUNDS_TO_WARM_UP = 3
-# Of each entrant, in the closest contest.
+# The calls of each candidate when the timings are closest.
 MOST_CALLS = _ROUNDS_TO_WARM_UP + 2 * _ROUNDS_TO_WIN - 1
 
 Call = Callable[[], object]
@@ -24,7 +24,7 @@ _work = 0
 
 
 def expect_work(rows: int, weights: int) -> None:
-    """Call this before multiplying each row by that many weights, so that all of it is done in one way."""
+    """Announce a matmul of each row with that many weights, so that one implementation does all of it."""
     global _work
     if rows >= _LEAST_ROWS:
         _work += rows * weights
@@ -32,7 +32,7 @@ def expect_work(rows: int, weights: int) -> None:
 
 @dataclass(frozen=True)
 class Autotuner:
-    """PyTorch's usual way against a rival. It is timed once, when the process has met enough work to repay that."""
+    """Times PyTorch's implementation against a rival, once the process has met enough work to repay that."""
 
     candidates: Callable[[], tuple[Call, Call]]
     """Makes sample inputs, and returns the usual way and the rival as calls on them."""
@@ -49,7 +49,7 @@ class Autotuner:
 
 
 def sample(*shape: int) -> torch.Tensor:
-    """Leaves the random state alone, and ignores the default dtype and device."""
+    """An input for timing. It leaves the random state alone, and ignores the default dtype and device."""
     return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
 
 

@@ -36,7 +36,7 @@ def matmul_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None = None)
 
 
 def mm_blocks(hidden: Tensor, weight: Tensor, offsets: Tensor | None) -> Iterator[Tensor]:
-    """From PyTorch's BLAS library, which is MKL on x86. Every block has the same memory."""
+    """Matmul blocks from PyTorch's BLAS library, which is MKL on x86. Every block has the same memory."""
     memory = hidden.new_empty(len(hidden) * min(len(weight), CPU_BLOCK[1]))
     for block in weight.split(CPU_BLOCK[1]):
         out = memory[: len(hidden) * len(block)].view(len(hidden), len(block))
@@ -83,7 +83,7 @@ def logit_blocks(hidden: Tensor, head: Head) -> Iterator[Tensor]:
 
 
 def finish_logits(products: Tensor, head: Head, columns: slice | Tensor) -> Tensor:
-    """Turn the products for these columns of the vocabulary into logits, in place."""
+    """Turn the matmul's results for these columns of the vocabulary into logits, in place."""
     if head.bias is not None:
         products.add_(head.bias[columns])
     if head.softcap:

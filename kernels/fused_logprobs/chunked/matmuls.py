@@ -8,7 +8,7 @@ WIDENED_ELEMENTS = 1 << 22
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """rows @ weight.T, for two matrices."""
+    """The matmul rows @ weight.T of two matrices, in float32."""
     if multiplies_in_16_bits(rows, weight):
         # Partial sums are rounded at most to the result's dtype, so `allow_*_reduced_precision_reduction`
         # changes nothing here.

@@ -35,7 +35,7 @@ def is_faster(rows: int, weight: Tensor, autotuner: Autotuner | None = None) -> 
 
 
 def padded(rows: Tensor) -> Tensor:
-    """With zeros below, up to one of a few lengths."""
+    """The rows with zeros below, up to one of a few lengths."""
     missing = -len(rows) % ROW_MULTIPLE
     if not missing or -len(rows) % _FULL_BATCH <= _MOST_WINDOWS:
         return rows
@@ -43,7 +43,7 @@ def padded(rows: Tensor) -> Tensor:
 
 
 def packed(weight: Tensor, rows: int) -> Tensor:
-    """In the layout that `linear` would otherwise make on each call, for inputs of that many rows."""
+    """The weight in the layout that `linear` would otherwise make on each call, for inputs of that many rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
@@ -57,7 +57,7 @@ def _libraries(by_rows: bool) -> tuple[Call, Call]:
     return lambda: rows @ weight.T, lambda: linear(rows, weight)
 
 
-# oneDNN's speed depends on how the weight is stored, so each way has a contest of its own.
+# oneDNN's speed depends on how the weight is stored, so each layout is autotuned by itself.
 BY_ROWS, BY_COLUMNS = (
     Autotuner(partial(_libraries, by_rows=True)),
     Autotuner(partial(_libraries, by_rows=False)),

@@ -47,7 +47,7 @@ def card_of(device: torch.device) -> Card | None:
 
 @functools.cache
 def _interpreting() -> bool:
-    """Triton reads TRITON_INTERPRET as it defines each function, so ask one of its own."""
+    """Whether Triton interprets. It reads TRITON_INTERPRET as it defines each function, so ask one of its own."""
     import triton
 
     return not isinstance(triton.language.sum, triton.JITFunction)

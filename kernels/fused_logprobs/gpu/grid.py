@@ -33,7 +33,7 @@ class Grid:
 def plan_grid(
     rows: int, columns: int, tile: Tile, processors: int, hidden_bytes: int, partial_bytes: int
 ) -> Grid:
-    """`hidden_bytes` is one row's size, and `partial_bytes` what one split stores for one row."""
+    """Choose a grid. `hidden_bytes` is one row's size, and `partial_bytes` what one split stores for one row."""
     row_blocks, tiles = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     # One split is kept for the columns that only the wider of two heads has.
     most_splits = max(1, min(MAX_SPLITS - 1, PARTIALS_BYTES // (rows * partial_bytes)))

@@ -118,7 +118,7 @@ def finish_logits(products, columns, head):
 
 @triton.jit
 def tanh(x):
-    """Good to a few parts in a million. The hardware's own tanh is a hundred times coarser."""
+    """tanh, to a few parts in a million. The hardware's own tanh is a hundred times coarser."""
     # Squaring rsqrt spares the range checks of a division.
     root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)
     far = tl.fma(-2 * root, root, 1.0)

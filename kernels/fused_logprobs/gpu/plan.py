@@ -144,7 +144,7 @@ def plan_divergence(
 
 
 def plan_logits(logits: Tensor, targets: Tensor, ignore_index: int) -> Plan:
-    """`logits` is (batch, time, V). One tile serves every card."""
+    """The plan for stored (batch, time, V) logits. One tile serves every card."""
     logprob = torch.empty_like(targets, dtype=torch.float32)
     arguments = (logits, logits.stride(), targets, logprob, ignore_index, *logits.shape[1:], STORED_COLUMNS)
     return Plan([Launch(stored.score_logits, len(targets), arguments, warps=4)], [logprob])

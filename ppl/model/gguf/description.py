@@ -24,7 +24,7 @@ class Description:
         return name in self._keys or name in self.file.tensors
 
     def key(self, name: str, default: Any = _REQUIRED) -> Any:
-        """`name` goes without the architecture in front, as in "block_count"."""
+        """A key's value. `name` goes without the architecture in front, as in "block_count"."""
         if name not in self._keys and default is _REQUIRED:
             raise PplError(f'"{self.file.name}" lacks the key {self.architecture}.{name}. Convert it again.')
         self._taken.add(name)
@@ -35,12 +35,12 @@ class Description:
         return self.file.tensors[name]
 
     def expect(self, name: str, *values: Any) -> None:
-        """For a key that transformers has no setting for, and that is harmless only at these values."""
+        """Refuse a key that transformers has no setting for, unless it has one of these harmless values."""
         if self.key(name, values[0]) not in values:
             self.refuse(name)
 
     def pass_over(self, *beginnings: str) -> None:
-        """For keys and tensors that change no figure."""
+        """Mark the keys and tensors that change no score as taken."""
         self._taken.update(name for name in (*self._keys, *self.file.tensors) if name.startswith(beginnings))
 
     def refuse_the_rest(self) -> None:
@@ -53,6 +53,6 @@ class Description:
             f"{self.architecture}.{name} = {self._keys[name]}" if name in self._keys else f"the tensor {name}"
         )
         raise PplError(
-            f'"{self.file.name}" has {what}, which cannot be applied, and without it the figure would be '
+            f'"{self.file.name}" has {what}, which cannot be applied, and without it the score would be '
             "another model's. Score this file with llama.cpp's llama-perplexity."
         )

@@ -76,7 +76,7 @@ def weights_of(file: Description, config: Any) -> dict[str, LazyWeight]:
 
 
 def _parts(file: Description, name: str, shapes: dict[str, torch.Size]) -> list[StoredTensor]:
-    """A weight may be stored by itself, in two halves, or as some of the rows of a larger tensor."""
+    """The tensors of a weight. It may be stored by itself, in two halves, or as some of the rows of a larger tensor."""
     if file.has(name):
         return [file.tensor(name)]
     halves = [name.replace("gate_up", half) for half in ("gate", "up")]
@@ -93,7 +93,7 @@ def _parts(file: Description, name: str, shapes: dict[str, torch.Size]) -> list[
 
 
 def _kind(name: str) -> str:
-    """As "attn_q" of blk.0.attn_q.weight."""
+    """A tensor's kind, as "attn_q" of blk.0.attn_q.weight."""
     return name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
 
 
@@ -101,7 +101,7 @@ def _stored_name(name: str, table: Any) -> str:
     for end, stored in _MORE_NAMES.items():
         if name.endswith(end):
             return f"blk.{re.findall(r'[.]([0-9]+)[.]', name)[0]}.{stored}"
-    # The table knows some models without the name of their body in front.
+    # The table knows some models without their base model's prefix.
     found = (table.get_name(each, (".weight", ".bias")) for each in (name, name.partition(".")[2]))
     return next(filter(None, found), name)
 
@@ -131,7 +131,7 @@ def _restored(name: str, architecture: str, config: Any, tensor: Tensor) -> Tens
 
 
 def _by_attention_group(tensor: Tensor, width: int, heads: int) -> Tensor:
-    """From all queries, all keys, all values, to each key and value after the queries that use them."""
+    """Reorder from all queries, all keys, all values, to each key and value after the queries that use them."""
     key_width = (len(tensor) - width) // 2
     groups = key_width // (width // heads)
     parts = tensor.split([width, key_width, key_width])
@@ -139,7 +139,7 @@ def _by_attention_group(tensor: Tensor, width: int, heads: int) -> Tensor:
 
 
 def _by_key_head(kind: str, tensor: Tensor, config: Any) -> Tensor:
-    """The file has the first value head of every key head, then the second. transformers keeps them together."""
+    """Group the value heads by key head. The file has the first of every key head, then the second."""
     key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
 
     def regrouped(rows: Tensor) -> Tensor:

@@ -33,7 +33,8 @@ from ppl.model.sharding import check_shared_run
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 # Masks and tables of positions, which older code saved and today's works out.
 _DERIVED = re.compile(
-    r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions|masked_bias|_mask|_extra_state|(attn|attention)\.bias)$"
+    r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions(\.weights)?|"
+    r"masked_bias|_mask|_extra_state|(attn|attention)\.bias)$"
 )
 
 

@@ -87,12 +87,16 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     )
     ids = {name: keys.get(f"{name}_id") for name in ("bos_token", "eos_token")}
     if adds_bos and (bos := ids["bos_token"]) is not None:
-        template = {"id": "bos", "ids": [bos], "tokens": [tokens[bos]]}
-        backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[template])
+        put_bos_first(backend, bos)
     named = {name: tokens[id] for name, id in ids.items() if id is not None}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=keys.get("tokenizer.chat_template"), **named
     )
+
+
+def put_bos_first(backend: Tokenizer, bos: int) -> None:
+    template = {"id": "bos", "ids": [bos], "tokens": [backend.id_to_token(bos)]}
+    backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[template])
 
 
 def lacks_pre_tokenizer(file: GgufFile) -> bool:

@@ -120,13 +120,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> TextTokenizer:
             f'"{checkpoint.name}" holds no tokenizer. Name one with {option("tokenizer")}, or give token ids.'
         )
     with checkpoint.explaining_errors("tokenizer"):
-        # A class that comes with the model is its publisher's word too.
-        is_own_code = type(tokenizer).__module__.startswith("transformers_modules.")
-        if is_own_code or (saved := checkpoint.file("tokenizer.json")) is None:
-            return TextTokenizer.of(tokenizer)
-        config = checkpoint.file("config.json")
-        model_type = "" if config is None else json.loads(config.read_bytes()).get("model_type", "")
-        return with_saved_rules(TextTokenizer.of(tokenizer), saved, model_type)
+        return with_saved_rules(TextTokenizer.of(tokenizer), checkpoint)
 
 
 def _tokenizer_of_live_model(origin: Origin) -> TextTokenizer:

@@ -4,25 +4,36 @@ Most classes of transformers take only the vocabulary from that file, and put th
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ppl.tokenizing.gguf import TEKKEN_PATTERN
+from ppl.checkpoints.locating import Checkpoint
+from ppl.tokenizing.gguf import TEKKEN_PATTERN, put_bos_first
 from ppl.tokenizing.tokenizer import FastTokenizer, TextTokenizer
 
 _MISTRAL_FAMILIES = ("mistral", "ministral", "pixtral", "voxtral")
 _LEAST_TEKKEN_VOCABULARY = 100_000
 
 
-def with_saved_rules(rebuilt: TextTokenizer, file: Path, model_type: str) -> TextTokenizer:
-    """`rebuilt` itself if it has the file's rules, so that it keeps the digest of the same tokenizer passed live."""
+def with_saved_rules(rebuilt: TextTokenizer, checkpoint: Checkpoint) -> TextTokenizer:
+    """The tokenizer with its saved rules. That is `rebuilt` if it has them, which keeps its digest when passed live."""
+    # A class that comes with the model is its publisher's word too.
+    is_own_code = type(rebuilt.hf).__module__.startswith("transformers_modules.")
+    if is_own_code or (file := checkpoint.file("tokenizer.json")) is None:
+        return rebuilt
     tokenizer, saved = rebuilt.hf, Tokenizer.from_file(str(file))
-    _correct_mistral_pattern(saved, model_type)
+    _correct_mistral_pattern(saved, _read_setting(checkpoint, "config.json", "model_type") or "")
+    if isinstance(saved.model, models.BPE):
+        # Dropout is for training, and would give other ids at each call.
+        saved.model.dropout = None
     # tokenizer_config.json may add tokens that the file lacks.
     saved.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
+    # DeepSeek leaves the BOS to this setting, which transformers ignores beside a tokenizer.json since version 5.
+    wants_bos = _read_setting(checkpoint, "tokenizer_config.json", "add_bos_token") and tokenizer.bos_token
+    if wants_bos and not saved.num_special_tokens_to_add(False):
+        put_bos_first(saved, saved.token_to_id(tokenizer.bos_token))
     if isinstance(rebuilt, FastTokenizer) and _have_same_rules(saved, tokenizer.backend_tokenizer):
         return rebuilt
     roles = {name: token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
@@ -31,6 +42,11 @@ def with_saved_rules(rebuilt: TextTokenizer, file: Path, model_type: str) -> Tex
     )
     corrected.rebuilt = rebuilt
     return corrected
+
+
+def _read_setting(checkpoint: Checkpoint, file: str, name: str) -> Any:
+    path = checkpoint.file(file)
+    return None if path is None else json.loads(path.read_bytes()).get(name)
 
 
 def _correct_mistral_pattern(tokenizer: Tokenizer, model_type: str) -> None:

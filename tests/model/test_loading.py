@@ -266,6 +266,15 @@ def test_a_tensor_that_a_layer_would_ignore_is_refused(folder, key, is_refused):
     assert key in (str(refusal.value) if is_refused else result.warnings[0])
 
 
+@pytest.mark.parametrize(
+    "key", ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.embed_positions.weights"]
+)
+def test_a_table_that_the_model_works_out_itself_is_not_warned_of(folder, key):
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load_file(file) | {key: torch.ones(1)}, file)
+    assert not any(key in warning for warning in ppl.perplexity(folder, "the river").warnings)
+
+
 def test_unused_weights_are_warned_of(folder):
     edit(folder / "config.json", num_hidden_layers=1)
     with pytest.warns(ppl.PplWarning, match="does not use, such as model.layers.1"):

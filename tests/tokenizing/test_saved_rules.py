@@ -65,10 +65,10 @@ def lower_case_with_bos():
     return backend
 
 
-def save(folder, backend, tokenizer_class="GPT2Tokenizer"):
+def save(folder, backend, tokenizer_class="GPT2Tokenizer", **settings):
     MODEL.save_pretrained(folder)
     backend.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class} | settings))
     return str(folder)
 
 
@@ -132,6 +132,33 @@ def test_mistrals_wrong_pattern_is_corrected(model_type, merges, is_corrected, t
     # Tekken parts a word where a capital follows a small letter.
     tokens = ["Ġp", "H"] if is_corrected else ["ĠpH"]
     assert read(str(tmp_path), " pH") == list(map(saved.token_to_id, tokens))
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "GPT2Tokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_bos_that_only_the_tokenizers_config_asks_for_is_added(label, adds_bos, tmp_path):
+    saved = byte_level()
+    saved.post_processor = processors.ByteLevel()
+    name = save(tmp_path / "model", saved, label, add_bos_token=adds_bos, bos_token=tiny.BOS)
+    ids = [saved.token_to_id(tiny.BOS)] * adds_bos + saved.encode(LIST).ids
+    result = ppl.perplexity(name, LIST, out=tmp_path / "run", save_reference=True)
+    assert result.nll == pytest.approx(float(tiny.plain_nll(MODEL, ids).sum()), rel=1e-5)
+    assert ppl.compare(tmp_path / "run", name, LIST).kl == pytest.approx(0, abs=1e-6)
+
+
+def test_a_run_that_lacked_that_bos_is_not_passed_off_as_one_with_it(tmp_path):
+    name = save(tmp_path / "model", byte_level(), add_bos_token=True, bos_token=tiny.BOS)
+    ppl.Scorer(name, AutoTokenizer.from_pretrained(name)).score(LIST, out=tmp_path / "run")
+    as_format_2(tmp_path / "run")
+    with pytest.raises(ppl.PplError, match="earlier version misread"):
+        ppl.Scorer(name).score(LIST, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("label", ["GPT2Tokenizer", "PreTrainedTokenizerFast"])
+def test_saved_bpe_dropout_is_switched_off(label, tmp_path):
+    saved = byte_level()
+    saved.model.dropout = 1.0
+    assert read(save(tmp_path, saved, label), LIST) == byte_level().encode(LIST).ids
 
 
 def test_a_run_with_the_rebuilt_tokenizer_goes_on_only_if_its_ids_were_right(tmp_path):

@@ -129,9 +129,10 @@ def _with_reference(
 
 
 def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> PplError:
+    first, second = _tokenizers(pair)
     return PplError(
         f'The reference in "{reference.folder}" was saved with another tokenizer: '
-        f"{tokenizer_difference(*_tokenizers(pair))}. KL needs the same tokens. To rank {pair[1].engine.info.name} "
+        f"{tokenizer_difference(first, second)}. KL needs the same tokens. To rank {pair[1].engine.info.name} "
         "by bits per byte, use `leaderboard`."
     )
 

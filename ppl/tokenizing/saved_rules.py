@@ -31,9 +31,9 @@ def with_saved_rules(rebuilt: TextTokenizer, checkpoint: Checkpoint) -> TextToke
     # tokenizer_config.json may add tokens that the file lacks.
     saved.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
     # DeepSeek leaves the BOS to this setting, which transformers ignores beside a tokenizer.json since version 5.
-    wants_bos = _read_setting(checkpoint, "tokenizer_config.json", "add_bos_token") and tokenizer.bos_token
-    if wants_bos and not saved.num_special_tokens_to_add(False):
-        put_bos_first(saved, saved.token_to_id(tokenizer.bos_token))
+    wants_bos = _read_setting(checkpoint, "tokenizer_config.json", "add_bos_token")
+    if wants_bos and tokenizer.bos_token_id is not None and not saved.num_special_tokens_to_add(False):
+        put_bos_first(saved, tokenizer.bos_token_id)
     if isinstance(rebuilt, FastTokenizer) and _have_same_rules(saved, tokenizer.backend_tokenizer):
         return rebuilt
     roles = {name: token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}

@@ -119,8 +119,8 @@ def test_a_head_wider_than_the_tokenizer_keeps_all_its_columns():
 def test_the_sweep_calls_a_lost_softcap_wrong(monkeypatch):
     from ppl.model.heads import FusedHead
 
-    def uncapped(path, rows, targets, statistics):
-        return {"logprob": ppl.token_logprobs(rows, path.head.weight, targets)}
+    def uncapped(head, rows, targets, statistics):
+        return {"logprob": ppl.token_logprobs(rows, head.weights.weight, targets)}
 
     monkeypatch.setattr("ppl.model.probe._check_kernel", lambda *_: None)
     monkeypatch.setattr(FusedHead, "scores", uncapped)

@@ -232,7 +232,7 @@ def test_a_cache_that_goes_wrong_only_past_the_first_piece_gives_no_figure():
     with (
         limit,
         warnings.catch_warnings(action="ignore"),
-        pytest.raises(ppl.PplError, match=r"single window.*its cache"),
+        pytest.raises(ppl.PplError, match=r"single window.*its KV cache"),
     ):
         scorer.score(reference.documents([120]))
 

@@ -10,7 +10,7 @@ from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
 from ppl.core.options import Options
-from ppl.core.protocols import LM_EVAL, PROTOCOLS, SLIDING
+from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.rows import Source, hold_rows
 from ppl.report.outputs import check_outputs
@@ -18,8 +18,9 @@ from ppl.results import Comparison
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.overwriting import COMPARISON
-from ppl.storage.reference import Reference, tokenizer_difference
+from ppl.storage.reference import Reference
 from ppl.tokenizing.ids import takes_bos
+from ppl.tokenizing.matching import aspects_in_use, tokenizer_difference
 from ppl.tokenizing.tokenizer import TextTokenizer
 
 _EVERY_BYTE = "The models' tokenizers differ, so both must score every byte of the text"
@@ -77,7 +78,7 @@ def compare_loaded(
     outputs: Outputs,
     other_options: Options | None = None,
 ) -> Comparison:
-    """In one run if the two read alike. Otherwise each gets a run, and the second takes `other_options`."""
+    """Compare two loaded models. With different tokenizers each gets a run, and the second takes `other_options`."""
     if read_alike(pair, options):
         run, refusals = _shared_run(pair, options)
         runs = [run]
@@ -88,7 +89,7 @@ def compare_loaded(
 
 
 def _shared_run(pair: Sequence[LoadedModel], options: Options) -> tuple[Run, dict[str, str]]:
-    """The run of two models that read alike, and the message for each kind of document that it refuses."""
+    """The run of two models with the same tokenizer, and the message for each kind of document that it refuses."""
     base, other = pair
     tokenizers = _tokenizers(pair)
     # A GGUF file stands for its source, whose template a converter may leave out or rewrite.
@@ -127,15 +128,16 @@ def _with_reference(
 
 
 def _another_tokenizer(reference: Reference, pair: Sequence[LoadedModel]) -> PplError:
+    first, second = _tokenizers(pair)
     return PplError(
         f'The reference in "{reference.folder}" was saved with another tokenizer: '
-        f"{tokenizer_difference(*_tokenizers(pair))}. KL needs the same tokens. To rank {pair[1].engine.info.name} "
+        f"{tokenizer_difference(first, second)}. KL needs the same tokens. To rank {pair[1].engine.info.name} "
         "by bits per byte, use `leaderboard`."
     )
 
 
 def _tokenizers(pair: Sequence[LoadedModel]) -> list[TextTokenizer]:
-    return [tokenizer for each in pair if (tokenizer := each.tokenizer.loaded_if_any)]
+    return [tokenizer for each in pair if (tokenizer := each.tokenizer.for_text_if_any)]
 
 
 def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
@@ -143,25 +145,15 @@ def read_alike(pair: Sequence[LoadedModel], options: Options) -> bool:
     if len(tokenizers := _tokenizers(pair)) < 2:
         return True
     first, second = tokenizers
-    uses_prefix = (
-        first.adds_bos or second.adds_bos or options.bos != "auto" or options.protocol == LM_EVAL.name
-    )
-    same_start = first.adds_bos == second.adds_bos or options.bos != "auto"
-    if options.protocol == SLIDING.name:
-        same_start |= all(each.adds_bos or each.has_bos_in_template for each in tokenizers)
-    same_start &= first.added[0][1:] == second.added[0][1:]
-    if PROTOCOLS[options.protocol].calls_tokenizer:
-        same_start = first.added == second.added
-    same_prefix = first.prefix == second.prefix or not uses_prefix
-    return first.digest == second.digest and (options.bos == "never" or (same_start and same_prefix))
+    return not tokenizer_difference(first, second, aspects_in_use(first, second, options))
 
 
 def run_of_every_byte(loaded: LoadedModel, options: Options) -> Run:
-    """With its own tokens and windows, and a prefix token, so that the first token is scored too."""
+    """A model's run with its own tokens and windows, and a prefix token, so that the first token is scored too."""
     run = Run.of([loaded], options)
     rules = run.rules
     rules.check_scores_all(_EVERY_BYTE)
     if rules.protocol is not SLIDING or rules.bos != "auto":
         return run
-    bos = "document" if rules.overlaps and not takes_bos(run.tokenizer.loaded, rules) else "window"
+    bos = "document" if rules.overlaps and not takes_bos(run.tokenizer.for_text, rules) else "window"
     return replace(run, rules=replace(rules, bos=bos))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from ppl.analysis.leaderboard_rows import Entry, LeaderboardRow, ranked
 from ppl.api.comparing import EVERY_BYTE_REFUSALS, compare_loaded, read_alike, run_of_every_byte
-from ppl.api.kept_weights import KeptWeights
+from ppl.api.loading import KeptWeights
 from ppl.api.model_lists import model_specs
 from ppl.api.pairs import common_dtype, load_base, load_pair, with_a_base
 from ppl.api.references import new_reference, read_against
@@ -215,7 +215,7 @@ class _Board:
         """The BOS rule of a second reference, if the first lacks each document's first token."""
         run, saved = run_of_every_byte(base, self._settings), self._reference.rules
         run.corpus(self._texts, refusals=EVERY_BYTE_REFUSALS).read_through()
-        has_bos = takes_bos(run.tokenizer.loaded, saved)
+        has_bos = takes_bos(run.tokenizer.for_text, saved)
         return None if run.rules.bos_rule(has_bos) == saved.bos_rule(has_bos) else run.rules.bos_rule(has_bos)
 
     def _base_on_every_byte(self, bos: str) -> Reference:

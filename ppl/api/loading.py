@@ -1,27 +1,30 @@
-"""Load a model together with its tokenizer."""
+"""Load a model together with its tokenizer, and reuse a base's weights for its adapters."""
 
+import copy
+import gc
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from ppl.checkpoints.locating import Checkpoint, is_name
-from ppl.checkpoints.origin import Origin
+from ppl.checkpoints.locating import Checkpoint, Origin, is_name
 from ppl.core.options import Options
-from ppl.errors import PplError, option
+from ppl.errors import PplError, option, warn
 from ppl.model import live
-from ppl.model.adapters import check_live_adapters
+from ppl.model.adapters import SavedAdapter
 from ppl.model.engine import Engine
-from ppl.model.loading import load_model, refuse_load_options, refuse_skipped_quantization
+from ppl.model.loading import check_live_model, load_model, size_on_disk
 from ppl.model.overrides import without_hub_kernels
+from ppl.model.placement import free_cached_memory
 from ppl.model.resident import ResidentEngine
-from ppl.model.sharding import check_shared_run
-from ppl.model.sizes import size_on_disk
 from ppl.scoring.run import LoadedModel
-from ppl.tokenizing.fit import warn_of_another_vocabulary
 from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_tokenizer
+from ppl.tokenizing.matching import fits_model
 from ppl.tokenizing.tokenizer import TextTokenizer
 
 
@@ -34,18 +37,17 @@ def load(
     as_loaded: bool = False,
     label: str | None = None,
 ) -> LoadedModel:
-    """Each of `model` and `tokenizer` is a name or a live object. The tokenizer defaults to the model's own.
+    """Load a model's engine and its tokenizer, which defaults to the model's own.
 
-    `model` may be an engine too. `label` is what results call the model, in place of its name.
-
+    Each is a name or a live object, and `model` may be an engine. `label` replaces its name in results.
     `as_loaded` is for the drop-ins, whose models must compute what transformers does, even where that is wrong.
     """
     # A tokenizer that is given is checked first, since the model may take minutes to load.
-    text_tokenizer = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
+    given = None if tokenizer is None else resolve_tokenizer(tokenizer, options)
     chat_template = load_chat_template(options.chat_template)
     if isinstance(model, Engine):
-        given = ModelTokenizer(None) if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
-        return LoadedModel(model, replace(given, chat_template=chat_template))
+        chosen = ModelTokenizer(None) if given is None else ModelTokenizer.of(given)
+        return LoadedModel(model, replace(chosen, chat_template=chat_template))
     files = None
     if is_name(model):
         name = str(model)
@@ -57,11 +59,8 @@ def load(
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")
-        check_shared_run(module, options.distributed)
         checkpoint = checkpoint_of(name, options)
-        refuse_load_options(module, options)
-        check_live_adapters(module)
-        refuse_skipped_quantization(module)
+        check_live_model(module, options)
     # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
     with without_hub_kernels(options.trust_remote_code or not is_name(model)):
         engine = ResidentEngine(
@@ -75,12 +74,15 @@ def load(
     bos, eos = (live.special_id(module, token) for token in ("bos_token_id", "eos_token_id"))
     source = checkpoint if is_name(model) else Origin(checkpoint, getattr(module, "config", None))
     own = ModelTokenizer(source if name else None, bos, eos if bos is None else bos)
-    if text_tokenizer is not None:
-        saved = own.loaded_if_any if is_name(model) else None
-        warn_of_another_vocabulary(text_tokenizer, saved, engine.info.input_vocabulary, engine.info.name)
-    # A tokenizer knows the special tokens better than a config does. A live model's is loaded only for text.
-    text_tokenizer = text_tokenizer or (own.loaded_if_any if is_name(model) else None)
-    chosen = own if text_tokenizer is None else ModelTokenizer.of(text_tokenizer)
+    # A live model's own tokenizer is loaded only for text.
+    saved = own.for_text_if_any if is_name(model) else None
+    if given is not None and not fits_model(given, saved, engine.info.input_vocabulary):
+        warn(
+            f"The tokenizer has another vocabulary than {engine.info.name}, so its ids may mean other tokens to the "
+            f"model. Check {option('tokenizer')}."
+        )
+    # A tokenizer knows the special tokens better than a config does.
+    chosen = ModelTokenizer.of(known) if (known := given or saved) else own
     return LoadedModel(engine, replace(chosen, chat_template=chat_template))
 
 
@@ -100,3 +102,48 @@ def resolve_tokenizer(tokenizer: Any, options: Options) -> TextTokenizer:
     if is_name(tokenizer):
         return load_tokenizer(Checkpoint(str(tokenizer), None, options.trust_remote_code))
     return TextTokenizer.of(tokenizer)
+
+
+class KeptWeights:
+    """Loads models in turn with the same options, and keeps the last one's weights for its adapters."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Path, str | None], nn.Module] = {}
+        self._in_use: list[weakref.ref[torch.Tensor]] = []
+
+    def load(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        model = self._shared_or_new(checkpoint, options)
+        self._in_use += map(weakref.ref, model.parameters())
+        return model
+
+    def _shared_or_new(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        if (base := checkpoint.adapter_base()) is None:
+            return self._whole(checkpoint, options)
+        with checkpoint.explaining_errors("adapter"):
+            adapter = SavedAdapter.read(checkpoint)
+            is_plain = not (adapter.changes_its_base or adapter.is_multimodal)
+            # A twin of a spread model would copy the weights that are offloaded.
+            if is_plain and options.device_map is None and base.exists():
+                return adapter.on(_twin(self._whole(base, options)))
+        self.release()
+        return load_model(checkpoint, options)
+
+    def release(self) -> None:
+        self._kept.clear()
+        # Hooks that refer back to their model keep it alive. Collecting is slow, so it is done only then.
+        if any(weight() is not None for weight in self._in_use):
+            gc.collect()
+        self._in_use.clear()
+        free_cached_memory()
+
+    def _whole(self, checkpoint: Checkpoint, options: Options) -> nn.Module:
+        place = Path(checkpoint.name).resolve(), checkpoint.revision
+        if place not in self._kept:
+            self.release()
+            self._kept[place] = load_model(checkpoint, options)
+        return self._kept[place]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """New layers around the same tensors. PEFT replaces the layers of the model that it is given."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})

@@ -298,10 +298,10 @@ def test_many_copies_of_a_document_do_not_reach_the_head_at_once(endings, monkey
     texts = [[*TASK[0][:100], 20 + number % endings, 17] for number in range(200)]
     model, scores_by_model = tiny.model(context=128), loop.scores_by_model
 
-    def with_little_room(paths, rows, *others):
+    def with_little_room(paths, rows, *others, **options):
         if len(rows[0]) > 16 * 128:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return scores_by_model(paths, rows, *others)
+        return scores_by_model(paths, rows, *others, **options)
 
     monkeypatch.setattr(loop, "scores_by_model", with_little_room)
     with reference.body_inputs(model) as shapes:

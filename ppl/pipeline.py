@@ -105,7 +105,7 @@ def start_jobs(
 
 @contextmanager
 def _rare_full_collections() -> Iterator[None]:
-    """Documents live long enough to make Python search all objects for garbage every 30,000 or so.
+    """Make full garbage collections rare. Long-lived documents would cause one every 30,000 or so.
 
     With torch's million objects that stops the host for a third of a second each time, and the device with it.
     """

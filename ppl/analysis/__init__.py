@@ -1,1 +1,1 @@
-"""From token figures to totals, results and comparisons."""
+"""From the token table to totals, results and comparisons."""

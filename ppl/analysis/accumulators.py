@@ -30,7 +30,7 @@ class Metric(ABC):
 
     @abstractmethod
     def __call__(self, document: Document, tokens: TokenTable) -> float:
-        """`tokens` has one model's row for each of the document's scored tokens, in order. There is at least one."""
+        """Score a document. `tokens` has one model's row for each scored token, in order, and at least one row."""
 
 
 class IsGreedy(Metric):

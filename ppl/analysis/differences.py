@@ -58,7 +58,7 @@ class Divergence(Accumulator):
         self._kl_blocks += other._kl_blocks
 
     def fields(self, total_gap: float) -> dict[str, Any]:
-        """Its part of a `Comparison`."""
+        """The fields that this accumulator gives a `Comparison`."""
         change, square = (self._sums / self._histogram.sum()).tolist()
         interval = mean_interval([self._kl_blocks], [], "tokens")
         return {
@@ -93,7 +93,7 @@ def pair(
 def compare_totals(
     totals: Sequence[Totals], results: Sequence[Result], documents: DocumentGaps, divergence: Divergence
 ) -> Comparison:
-    """`totals` are those of one run with both models, or of a run for each. Only the first gives a KL."""
+    """Compare the totals of one run with both models, or of a run for each. Only one run gives a KL."""
     by_byte = len(totals) > 1
     sides = [(totals[0], 0), (totals[-1], int(not by_byte))]
 

@@ -49,7 +49,7 @@ class DocumentBuffer(Accumulator):
         self._held: list[TokenTable] = []
 
     def __getstate__(self) -> None:
-        """At the end it is empty, so another process needs nothing of it."""
+        """Send nothing to other processes, since the buffer is empty at the end of a run."""
 
     def update(self, chunk: Chunk, tokens: TokenTable) -> None:
         if self.needs:
@@ -59,7 +59,7 @@ class DocumentBuffer(Accumulator):
             self._held.append(tokens.compacted(by=["document"]))
 
     def finish(self, chunks: Sequence[Chunk], processes: Processes) -> DocumentTable:
-        """Every process gets all the documents of these chunks, which all have finished scoring."""
+        """Put together the documents of these chunks, which all processes have scored. Every process gets them all."""
         gathered, self._held = processes.gather(self._held, about=chunks[-1].digest), []
         tokens = TokenTable.concatenate([table for held in gathered for table in held])
         documents = [document for chunk in chunks for document in chunk.documents]

@@ -25,7 +25,7 @@ def gaps_between(base_nll: np.ndarray, nll: np.ndarray) -> np.ndarray:
 
 
 def place_of(document: Document) -> str | None:
-    """Such as "reviews.csv, line 3". A Python object has none."""
+    """Where a document came from, such as "reviews.csv, line 3". A Python object has no place."""
     return None if document.file is None else str(document.origin.place)
 
 
@@ -46,7 +46,7 @@ class LargestGaps(Generic[Item]):
             top.merge(other._by_sign[sign])
 
     def toward(self, total_gap: float) -> tuple[Item, ...]:
-        """Those with the sign of the total, largest first."""
+        """The gaps that have the sign of the total, largest first."""
         top = self._by_sign.get(np.sign(total_gap), Top(0))
         return tuple(item for (merit, _, _), item in top.best_first().items() if merit > 0)
 

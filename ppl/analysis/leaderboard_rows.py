@@ -1,4 +1,4 @@
-"""Put models in order by their loss against one base, and find the neighbours that cannot be told apart."""
+"""Rank models by their loss against one base, and find the neighbours that are tied."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class LeaderboardRow:
         return () if self.result is None else self.result.warnings
 
     def to_dict(self) -> dict[str, Any]:
-        """The row's figures, ready for strict JSON. Every row has the same keys."""
+        """The row's metrics, ready for strict JSON. Every row has the same keys."""
         scores = {name: getattr(self, name) for name in ("rank", "model", "is_base", "tied_with_above")}
         scores |= {name: getattr(self.result, name, None) for name in _OF_RESULT}
         scores |= {name: getattr(self.comparison, name, None) for name in _OF_COMPARISON}
@@ -59,7 +59,7 @@ class Entry:
 
 
 def ranked(entries: Sequence[Entry]) -> tuple[LeaderboardRow, ...]:
-    """Best first, and the failures last.
+    """The rows of a leaderboard: the best model first, and the failures last.
 
     Each loss is taken less the base's on the same bytes, since a model with another tokenizer scores the first
     token of each document, which the others may leave out.
@@ -74,7 +74,7 @@ def ranked(entries: Sequence[Entry]) -> tuple[LeaderboardRow, ...]:
 
 
 def _order(entry: Entry, per: Per) -> tuple[float, float]:
-    """Against a base of infinite loss, all gaps are alike, and each model's own loss decides."""
+    """The sort key. Against a base of infinite loss, all gaps are alike, and each model's own loss decides."""
     result = entry.board_row.result
     assert result is not None
     return _gap(entry, per), result.nll / getattr(result, per)

@@ -12,7 +12,7 @@ from ppl.tokenizing.ids import added_tokens, takes_bos, text_prefix
 
 
 class OwnIdsCheck:
-    """Sees each chunk of a comparison, until one has a document whose ids differ."""
+    """An accumulator that tokenizes each chunk of a comparison again, until a document's ids differ."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._own = run, run.models[-1].own_tokenizer
@@ -33,7 +33,7 @@ class OwnIdsCheck:
                 base, other = (engine.info.name for engine in self._run.engines)
                 warn(
                     f"The tokenizer of {other} gives other token ids than that of {base}, first {place}. Both "
-                    "models read the base's ids, so the figures leave out what that difference costs."
+                    "models read the base's ids, so the scores leave out what that difference costs."
                 )
                 return
 

@@ -13,7 +13,7 @@ MEASURES = ("perplexity", "loss", "bits-per-byte")
 
 @dataclass(frozen=True)
 class Range:
-    """Of percentiles or of values. Both ends belong to it."""
+    """A range of percentiles or of values. Both ends belong to it."""
 
     low: float
     high: float
@@ -21,7 +21,7 @@ class Range:
 
     @classmethod
     def parse(cls, percentiles: str | None, values: str | None) -> "Range":
-        """From LOW:HIGH, in which either may be left out."""
+        """Parse LOW:HIGH, in which either end may be left out."""
         if (percentiles is None) == (values is None):
             raise PplError(
                 f"Say which rows to keep with one of {option('keep', '20:80')}, in percentiles, "

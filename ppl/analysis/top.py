@@ -15,7 +15,7 @@ class Top(Generic[Item]):
     """The items of highest merit. Of all the others, it keeps only the count and the sum of their merits."""
 
     def __init__(self, size: int, join: Callable[[Item, Item], Item] | None = None) -> None:
-        """`join` combines two items that have the same key, such as two parts of one passage."""
+        """Start empty. `join` combines two items that have the same key, such as two parts of one passage."""
         self._size, self._join = size, join
         self._items: dict[Key, Item] = {}
         self._heap: list[Key] = []
@@ -29,7 +29,7 @@ class Top(Generic[Item]):
     def offer(
         self, merits: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Item]
     ) -> None:
-        """`make` is called only for the candidates that get in. One whose merit is NaN never does."""
+        """Consider these candidates, and call `make` for those that get in. A merit of NaN never gets in."""
         (hopeful,) = np.nonzero(merits >= (self._heap[0][0] if self.is_full else -np.inf))
         is_out = np.ones(len(merits), bool)
         for at in hopeful[np.lexsort((places[hopeful], documents[hopeful], -merits[hopeful]))]:

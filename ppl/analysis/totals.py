@@ -80,7 +80,7 @@ class Totals(Accumulator):
         self._sums: dict[tuple[int, int], Sums] = defaultdict(Sums)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the sums go to other processes."""
+        """Send only the sums to other processes."""
         return {"_counts": self._counts, "_sums": self._sums}
 
     def count(self, windows: Windows) -> None:
@@ -114,7 +114,7 @@ class Totals(Accumulator):
         return self._sums[(tally or self.corpus).number, model]
 
     def groups(self) -> dict[str, dict[str, Tally]] | None:
-        """By field and value. A group in which nothing was scored has no result, and is left out."""
+        """Each group's result, by field and value. A group in which nothing was scored is left out."""
         return {
             name: {value: tally for value, tally in sorted(tallies.items()) if self.sums(0, tally).tokens}
             for name, tallies in self.corpus.groups.items()

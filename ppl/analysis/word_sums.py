@@ -51,7 +51,7 @@ class WordSums:
     def _corrected(
         self, logprobs: np.ndarray, edges: np.ndarray, rows: TokenTable, may_go_on: bool
     ) -> np.ndarray:
-        """The chance that a new word starts moves from that word to the one before, whose end it predicts.
+        """Move the probability that a new word starts from that word to the one before, whose end it predicts.
 
         `edges` has each word's first row, and then the row after the last word. `may_go_on` says that the text
         ends in a word, which the model could have made longer.
@@ -82,7 +82,7 @@ class WordSums:
 
 
 def _with_first_token(rows: TokenTable) -> TokenTable:
-    """With a row for the text's unscored first token, which shows where the first word ends."""
+    """Add a row for the text's unscored first token, which shows where the first word ends."""
     rows = rows.take(np.append(0, np.arange(len(rows))))
     rows["bytes"][0] = rows["offset"][0]
     rows["position"][0] = rows["offset"][0] = 0

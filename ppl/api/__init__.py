@@ -1,1 +1,1 @@
-"""The public functions, and the only place that wires the other folders together. Start at flow.py."""
+"""The public functions. Each loads what it needs, and calls `ppl.pipeline.evaluate`."""

@@ -103,7 +103,7 @@ def _check_measure(measure: str, results: list[Result]) -> None:
             raise PplError(f"Token ids have no bytes. Use {option('measure', 'loss')}.")
     elif len({signature_fields(result.signature).get("tokenizer") for result in results}) > 1:
         raise PplError(
-            "The runs' tokenizers differ, so their figures for each token cannot be subtracted. "
+            "The runs' tokenizers differ, so their scores for each token cannot be subtracted. "
             f"Use {option('measure', 'bits-per-byte')}."
         )
 

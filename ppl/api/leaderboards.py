@@ -71,7 +71,7 @@ def leaderboard(
 
 @contextmanager
 def _temporary_folder(distributed: bool) -> Iterator[Path]:
-    """The first process's. Each deletes it, since one that is stopped later than the first may write there again."""
+    """A folder that all processes share. Each deletes it, since one that stops late may write there again."""
     with ExitStack() as stack:
         with join_processes(distributed) as processes:
             own = stack.enter_context(files.temporary(Path(tempfile.mkdtemp(prefix="ppl-"))))
@@ -134,7 +134,7 @@ class _Board:
         return self._reference.info.name if self._is_given_as_reference else str(self._base.label)
 
     def _saved_base(self, name: str, options: dict[str, Any], dtype: str | None) -> Reference:
-        """The base is loaded only if its reference is unfinished, or if its files may have changed since."""
+        """The base's reference. The base is loaded only if that is unfinished, or if its files may have changed."""
         trusts, folder = self._settings.trust_remote_code, self._folder / name
         if self._is_given_as_reference:
             return Reference(self._base.model, trusts)
@@ -157,7 +157,7 @@ class _Board:
 
     @recording_warnings()
     def _save_base(self, folder: Path, options: Options, dtype: str | None) -> None:
-        """Its dtype becomes that of every row, and stays once the folder has it."""
+        """Save the base as a reference. Its dtype becomes that of every row, and stays once the folder has it."""
         self._say(f"Base: {self._base.label}")
         if (folder / files.MANIFEST).exists():
             with files.reading(folder / files.MANIFEST):
@@ -190,7 +190,7 @@ class _Board:
         )
 
     def _finished(self, spec: ModelSpec, stem: str, state: str | None) -> Path | None:
-        """A model that has been deleted since, as a trainer deletes old checkpoints, keeps its latest figures."""
+        """A model's finished row, if any. A model that was deleted since, as old checkpoints are, keeps its row."""
         if state is None and not spec.is_gone:
             return None
         results = (self._folder / files.MODELS).glob(f"{stem}-{state or '*'}/{files.RESULT}")
@@ -239,7 +239,7 @@ class _Board:
         return load_pair(ModelSpec(None, self._base.tokenizer, self._settings, reference), other)
 
     def _together(self, load: Callable[[], _Value]) -> _Value:
-        """If a model fails to load in one process, all must go on to the next."""
+        """Make an error in one process an error in all, so that all go on to the next model."""
         value, error = None, None
         try:
             value = load()

@@ -33,7 +33,7 @@ def model_specs(models: Any, options: Options, out: str | os.PathLike[str] | Non
 
 
 def _expanded(models: list[Any], out: str | os.PathLike[str] | None) -> Iterator[Any]:
-    """A pattern leaves out the models that are named besides, so that `base.gguf *.gguf` has its base once."""
+    """The names that a pattern matches, less those named besides, so `base.gguf *.gguf` has its base once."""
     taken = {user_path(each).resolve() for each in (*models, out) if each is not None and is_name(each)}
     for model in models:
         if not (is_name(model) and glob.has_magic(name := str(model)) and not _exists(name)):
@@ -51,7 +51,7 @@ def _expanded(models: list[Any], out: str | os.PathLike[str] | None) -> Iterator
 
 
 def _natural(name: str) -> list[Any]:
-    """So that checkpoint-500 comes before checkpoint-1000."""
+    """A sort key that puts checkpoint-500 before checkpoint-1000."""
     return [(int(part), part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
 
 
@@ -77,7 +77,7 @@ def _exists(name: str) -> bool:
 
 
 def _with_distinct_labels(specs: list[ModelSpec]) -> Iterator[ModelSpec]:
-    """Live models often share a name."""
+    """Give each model a label of its own, since live models often share a name."""
     seen = Counter[str | None]()
     for spec in specs:
         seen[spec.label] += 1

@@ -49,7 +49,7 @@ class Outputs:
 
 @recording_warnings()
 def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs) -> Outcome:
-    """One model gives a result, and two give a comparison."""
+    """Score the corpus to a result for one model, or to a comparison for two."""
     page = None
     if outputs.html is not None:
         # Imported late, like the folder's store: matplotlib and pyarrow would slow every start.
@@ -93,7 +93,7 @@ def _store(runs: Sequence[Run], outputs: Outputs) -> RunStore:
 
 
 def _score(jobs: Sequence[Job], outputs: Outputs, notes: "PageNotes | None") -> Outcome:
-    """Two tokenizers make two jobs, whose documents are put side by side as they are finished."""
+    """Evaluate the jobs. Two tokenizers make two, whose documents are put side by side as they are finished."""
     is_pair = sum(len(job.run.models) for job in jobs) > 1
     divergence, gaps = Divergence(), DocumentGaps()
     positions = [Positions(len(job.run.models)) for job in jobs]

@@ -46,18 +46,18 @@ def saved_result(folder: Path) -> Result:
     manifest = Manifest.read(folder)
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
-    figures = read_result(folder)
-    if "ratio" in figures:
+    saved = read_result(folder)
+    if "ratio" in saved:
         sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
         raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
     with files.reading(folder / files.RESULT):
-        result = Result.from_dict(figures)
+        result = Result.from_dict(saved)
     warn_of_faults(folder, manifest, result.model)
     return result
 
 
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
-    """Whether the tokenizers differ. Then each run may have its own windows."""
+    """Refuse runs that cannot be compared. Returns whether the tokenizers, and so maybe the windows, differ."""
     first, second = signature_fields(base.signature), signature_fields(other.signature)
     # The signature's digest depends on how the text was divided into files.
     for folder, fields in zip(folders, (first, second), strict=True):
@@ -88,7 +88,7 @@ def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -
 
 
 def _document_gaps(folders: tuple[Path, Path], results: list[Result]) -> DocumentGaps | None:
-    """None unless the runs have the same rows. Even on one text, their ids and empty rows can differ."""
+    """The documents that differ most, or None unless the runs have the same rows, ids and empty rows."""
     if results[0].documents != results[1].documents:
         return None
     is_same_input = len({Manifest.read(folder).input for folder in folders}) == 1
@@ -105,7 +105,7 @@ def _document_gaps(folders: tuple[Path, Path], results: list[Result]) -> Documen
 
 
 def _are_same_rows(first: Any, second: Any) -> bool:
-    """For one input that was divided into other shards. A row that came from no file has no checksum."""
+    """Whether two runs hold the same rows in other shards. A row that came from no file has no checksum."""
     has_checksums = all(
         "checksum" in rows.schema.names and not rows["checksum"].null_count for rows in (first, second)
     )
@@ -113,6 +113,6 @@ def _are_same_rows(first: Any, second: Any) -> bool:
 
 
 def _name(rows: Any, at: int) -> Name:
-    """A saved run does not say whether it counts lines or rows, so its places read "reviews.csv:3"."""
+    """A document's place, such as "reviews.csv:3". A saved run does not say whether it counts lines or rows."""
     (row,) = rows.slice(at, 1).to_pylist()
     return row["id"], row.get("file") and row["file"] + ("" if row["line"] is None else f":{row['line']}")

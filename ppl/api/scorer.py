@@ -24,7 +24,7 @@ from ppl.storage.overwriting import run_names
 
 
 class Scorer:
-    """Holds a model, which is a hub name, a folder or a live one. docs/python.md lists the options."""
+    """A loaded model, from a hub name, a folder or a live model. docs/python.md lists the options."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         self.options = Options.parse(options)
@@ -44,7 +44,7 @@ class Scorer:
         by_position: bool = False,
         save_reference: bool = False,
     ) -> Result:
-        """The figures of the whole corpus. `out` is a folder to save and resume in; `html` is a page to write."""
+        """Score the whole corpus. `out` is a folder to save and resume in, and `html` is a page to write."""
         record_warnings(self._load_warnings)
         out = check_outputs(texts, out, run_names(save_reference, out), html)
         outputs = Outputs(out, save_tokens, html, by_position)
@@ -54,7 +54,7 @@ class Scorer:
         return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
-        """Each document's figures, lazily and in input order."""
+        """Each document's score, lazily and in input order."""
         for table in self._documents(texts):
             for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
                 yield DocumentScore(document.index, float(nll), int(tokens), document.id)
@@ -79,7 +79,7 @@ class Scorer:
 
     @recording_warnings()
     def tokens(self, text: Any) -> TokenScores:
-        """One document, token by token."""
+        """Score one document, token by token."""
         record_warnings(self._load_warnings)
         tables = []
         with start_jobs(self.run.corpus(text), [self.run], progress=self.options.progress) as (job,):

@@ -19,7 +19,7 @@ _REFUSALS = {
 
 
 def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) -> Iterator[WordScore]:
-    """Bad options are refused at once, and not at the first word."""
+    """Each word's score, lazily. Bad options are refused at once, and not at the first word."""
     rules = run.rules
     prefix = run.tokenizer.for_text.prefix
     lacks_prefix = prefix is None or prefix >= run.engines[0].info.input_vocabulary

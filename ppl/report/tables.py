@@ -136,8 +136,11 @@ def list_leaderboard_notes(board: Sequence[LeaderboardRow]) -> Iterator[str]:
     for each in board:
         if each.error is not None:
             yield make_printable(f"{each.model} failed: {each.error}")
-    for warning in dict.fromkeys(warning for each in board for warning in each.warnings):
-        yield make_printable(f"Warning: {warning}")
+
+
+def list_leaderboard_warnings(board: Sequence[LeaderboardRow]) -> list[str]:
+    """The rows' distinct warnings, made printable."""
+    return list(dict.fromkeys(make_printable(warning) for each in board for warning in each.warnings))
 
 
 def _name_model(row: LeaderboardRow) -> str:

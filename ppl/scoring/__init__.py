@@ -1,1 +1,1 @@
-"""From token ids to windows, batches and token figures, on one process or many."""
+"""From token ids to windows, batches and the token table, on one process or many."""

@@ -20,7 +20,7 @@ def default_batch_tokens(device: torch.device) -> int:
 
 @dataclass
 class BatchBudget:
-    """Holds the limits on a batch, which lack of memory lowers for good."""
+    """The limits on a batch. Running out of memory lowers them for the rest of the run."""
 
     tokens: int
     may_keep_prefixes: bool = True

@@ -25,7 +25,7 @@ class RankSlice:
 
     @property
     def is_owner(self) -> bool:
-        """True on exactly one process, which counts the chunk's tokens and words."""
+        """Whether this is the one process that counts the chunk's tokens and words."""
         return self.first == 0
 
     def own(self, windows: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ class Step:
 
 
 def divide(chunks: Iterator[Chunk], processes: Processes) -> Iterator[Step]:
-    """Each process takes a whole chunk if the chunks are of like size, so that each is tokenized once.
+    """Group chunks into steps. Chunks of like size go whole to one process each, so each is tokenized once.
 
     Otherwise, as with one long text, every process tokenizes every chunk and takes some of its windows.
     """

@@ -18,7 +18,7 @@ Step = TypeVar("Step")
 def prefetch(
     steps_of: Callable[[Item], Iterator[Step]], items: Iterator[Item]
 ) -> Iterator[tuple[Item, Iterator[Step]]]:
-    """Each item with its steps. While the caller works on one, the next step and the next item's first are prepared.
+    """Yield each item with its steps, and prepare the next step on a thread while the caller works.
 
     The items themselves are drawn on the caller's thread, since a user's iterable may need that.
     """
@@ -56,7 +56,7 @@ def prefetch(
 
 
 def fan_out(items: Iterator[Item], count: int) -> list[Iterator[Item]]:
-    """Like `itertools.tee`, which keeps dozens of items after all readers have had them. These items are large."""
+    """Give each item to several readers. `itertools.tee` would keep dozens of these large items for too long."""
     queues: list[deque[Item]] = [deque() for _ in range(count)]
 
     def read(own: deque[Item]) -> Iterator[Item]:

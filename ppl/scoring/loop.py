@@ -51,7 +51,7 @@ class Scoring:
         self._latest: ForwardPass | None = None
 
     def __call__(self, windows: Windows, sink: StatesSink | None = None) -> Iterator[TokenTable]:
-        """The tokens of the windows that are still to do, about a second's worth at a time."""
+        """Score the windows that are still to do, and yield their tokens about once a second."""
         if windows.table is None:
             return
         launched: list[_Launched] = []
@@ -67,7 +67,7 @@ class Scoring:
     def _launch_all(
         self, chunk: int, table: WindowTable, todo: np.ndarray, sink: StatesSink | None
     ) -> Iterator[_Launched]:
-        """When memory runs out or a KV cache fails, the windows that are left get a new schedule."""
+        """Launch every pass. If memory runs out or a KV cache fails, the remaining windows get a new schedule."""
         is_left = np.zeros(len(table), bool)
         is_left[todo] = True
         while is_left.any():
@@ -177,7 +177,7 @@ class Scoring:
         warn(f"Out of memory; going on with {change}.")
 
     def _fetch(self, table: WindowTable, launched: list[_Launched]) -> TokenTable:
-        """Each column is joined on its device, and comes over in one copy."""
+        """Bring the batches' columns to the host. Each column is joined on its device, and needs one copy."""
         by_model = list(zip(*(batch.by_model for batch in launched), strict=True))
         columns = {
             name: np.stack([torch.cat([it[name] for it in own]).cpu().numpy() for own in by_model], 1)

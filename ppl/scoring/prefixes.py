@@ -21,7 +21,7 @@ _KEY_FACTORS = 1 << 20 * np.arange(_LEAST_PREFIX)
 
 @dataclass
 class Prefix:
-    """The first `length` tokens of the window `source`, and what goes on from them."""
+    """A node of the tree: the first `length` tokens of the window `source`, and their continuations."""
 
     length: int
     source: int
@@ -41,7 +41,7 @@ class Prefix:
             yield from longer.all_windows()
 
     def saving(self, start: int, stop: int) -> float:
-        """What it saves, in tokens, to read the stretch [start, stop) once and not for each branch."""
+        """The tokens saved by reading the stretch [start, stop) once, and not once for each branch."""
         gathering = (start + self.branches * (stop - start)) / CACHED_PER_TOKEN
         return (stop - start) * (self.branches - 1) - gathering
 

@@ -53,7 +53,7 @@ class Processes:
 
 
 class DistributedProcesses(Processes):
-    """A thread on each process exchanges a heartbeat over gloo, however long a batch takes."""
+    """Several processes. A thread on each exchanges a heartbeat over gloo, however long a batch takes."""
 
     def __init__(self, heartbeats: dist.ProcessGroup) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
@@ -116,7 +116,7 @@ class DistributedProcesses(Processes):
 
 
 class LockstepProcesses(DistributedProcesses):
-    """For a sharded model, whose every forward pass needs every process. One with no batch runs an idle pass."""
+    """The processes of a sharded model, which must all join each forward pass, if only with an idle one."""
 
     # A pass that was broken off leaves the others in the middle of theirs.
     may_retry = False
@@ -130,7 +130,7 @@ class LockstepProcesses(DistributedProcesses):
         self._take_turn(_WORKING)
 
     def advance(self) -> None:
-        """Joint passes keep the processes together already, and waiting here would hold up the others' passes."""
+        """Do nothing. Joint passes keep the processes together, and waiting here would hold up the others' passes."""
 
     def gather(self, value: T, about: object = None) -> list[T]:
         while self._take_turn(_IDLE) == _WORKING:
@@ -159,7 +159,7 @@ class LockstepProcesses(DistributedProcesses):
 
 @contextmanager
 def join_processes(distributed: bool, idle_pass: Callable[[], None] | None = None) -> Iterator[Processes]:
-    """A sharded model needs `idle_pass`, which runs a forward pass on no input of its own."""
+    """The processes that share this run. For a sharded model, `idle_pass` runs a forward pass on no input."""
     if distributed and not dist.is_initialized():
         _start_process_group()
     if not distributed or dist.get_world_size() == 1:

@@ -42,7 +42,7 @@ class Run:
 
     @classmethod
     def of(cls, models: Sequence[LoadedModel], options: Options) -> "Run":
-        """By default, the window fits the smallest context."""
+        """The run of these models. By default, the window fits the smallest context."""
         engines = [model.engine for model in models]
         context = min(filter(None, (engine.info.context for engine in engines)), default=None)
         rules = next((model.rules for model in models if model.rules), None) or Rules.settle(

@@ -96,13 +96,13 @@ def _sharing(
 def warn_of_lost_saving(fault: CacheFault, saving: float) -> None:
     if saving >= _LARGE_SAVING:
         warn(
-            f"{fault}. Each input is read whole, which gives the right figures more slowly. "
+            f"{fault}. Each input is read whole, which gives the right scores more slowly. "
             f"Use {option('share_prefixes', False)} to do so without this warning."
         )
 
 
 def _twin_groups(table: WindowTable, same: list[int], copies: int) -> list[list[int]]:
-    """Each scored token takes a copy of its state to the head, and a position has room for so many `copies`."""
+    """Group identical windows. Each scored token takes a copy of its state to the head, up to `copies`."""
     room = int(table.lengths[same[0]]) * copies
     size = max(room // int((table.stop[same] - table.first_target[same]).max()), 1)
     return [same[start : start + size] for start in range(0, len(same), size)]

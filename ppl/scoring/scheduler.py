@@ -40,7 +40,7 @@ class Scheduler:
     scored: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def cost(self, passes: Sequence[ForwardPass]) -> float:
-        """About how long these take, in tokens."""
+        """About how long these passes take, counted in tokens."""
 
         def of_pass(each: ForwardPass) -> float:
             width = each.stop - each.start
@@ -61,7 +61,7 @@ class Scheduler:
         widest = int(min(WIDEST_ROW, room))
 
         def add(row: int, prefix: Prefix) -> None:
-            """A small tree is packed. The prefix of a large one may be worth a KV cache."""
+            """Schedule one tree. A small tree is packed, and the prefix of a large one may be worth a KV cache."""
             if prefix.length <= start:
                 open_up(row, prefix)
                 return

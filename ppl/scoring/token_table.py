@@ -88,7 +88,7 @@ class TokenTable:
         return np.where((self["window_offset"] > 0) & (self["context"] <= SHORT_CONTEXT), self["context"], 0)
 
     def sum_by_document(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        """For one model's table: the loss, tokens and bytes of each document in `indices`, which is sorted."""
+        """One model's loss, tokens and bytes for each document in `indices`, which is sorted."""
         owners = np.searchsorted(indices, self["document"])
         return {name: np.bincount(owners, self[name], len(indices)) for name in ("nll", "tokens", "bytes")}
 

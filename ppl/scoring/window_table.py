@@ -106,14 +106,14 @@ class WindowTable:
         return Counts(tokens, words, len(self), bos_rules, cut, max(needed, default=0), *spelling)
 
     def settled(self) -> tuple[int, int]:
-        """If the last document is only begun: how many windows its rest cannot change, and the bytes so far."""
+        """How many windows the rest of a half-tokenized last document cannot change, and the bytes so far."""
         is_settled = (self.owner < len(self.documents) - 1) | (
             self._edges[self.stop + self.owner] < self._edges[-1]
         )
         return int(is_settled.sum()), int(self._byte_starts[-1] - self._byte_starts[0] + self._edges[-1])
 
     def digest(self) -> str:
-        """Of all that decides what the model reads in each window, and which tokens it scores."""
+        """A digest of all that decides what the model reads in each window, and which tokens it scores."""
         digest = hashlib.sha256()
         for array in (self.ids, self.start, self.first_target, self.stop, self.prefix):
             digest.update(np.ascontiguousarray(array, np.int64).data)
@@ -124,7 +124,7 @@ class WindowTable:
         return len(self.start)
 
     def check_ids(self, readable: int, predictable: int) -> None:
-        """On a GPU, a bad id would crash the process or give NaN far from its cause."""
+        """Refuse ids outside the vocabulary. On a GPU they would crash the process, or give NaN much later."""
         limit = min(readable, predictable)
         outside = np.flatnonzero((self.ids < 0) | (self.ids >= limit))
         if len(outside):
@@ -248,5 +248,5 @@ def _edges(item: Tokenized) -> np.ndarray:
 
 
 def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
-    """A single array is not copied, since it may be that of a huge document."""
+    """Join the arrays. A single array is not copied, since it may be that of a huge document."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

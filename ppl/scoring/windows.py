@@ -35,7 +35,7 @@ class Windows:
 
 
 def tokenize_slice(run: Run, slice: RankSlice, needs_whole_chunks: bool) -> Iterator[Windows]:
-    """A long text comes in several steps, so that scoring starts before all of it is tokenized."""
+    """Tokenize this process's slice of a chunk. A long text comes in steps, so that scoring starts early."""
     chunk, rules = slice.chunk, run.rules
     starts_early = not (needs_whole_chunks or any(engine.needs_whole_chunks for engine in run.engines))
 
@@ -62,7 +62,7 @@ def tokenize_slice(run: Run, slice: RankSlice, needs_whole_chunks: bool) -> Iter
 
 
 def _prepare_engines(run: Run, chunk: Chunk, table: WindowTable) -> None:
-    """Bad ids are refused now: once the chunk's digest is saved, a corrected file would no longer match it."""
+    """Check the ids now. Once the chunk's digest is saved, a corrected file would no longer match it."""
     for engine in run.engines:
         table.check_ids(engine.info.input_vocabulary, engine.head.width)
         # A reference's window for chats may be too long for the model that is compared with it.

@@ -53,7 +53,7 @@ def temporary(path: Path) -> Iterator[Path]:
 
 
 def remove_temporary() -> None:
-    """For a process that must exit before its blocks have ended."""
+    """Delete all temporary files now, for a process that must exit before its blocks have ended."""
     for path in list(_temporary):
         _remove(path)
 

@@ -51,7 +51,7 @@ class FolderStore(RunStore):
         reference: NewReference | None = None,
         is_temporary: bool = False,
     ) -> None:
-        """Nothing is resumed in a temporary folder, so it does without the slow digest of each model's weights."""
+        """Describe the run. A temporary folder is never resumed, so it skips the slow digest of the weights."""
         self.path, self._runs, self._save_tokens, self._reference = Path(path), runs, save_tokens, reference
         self.needs = STATISTICS if statistics else frozenset()
         self._scratch = self.path / files.PARTS
@@ -71,7 +71,7 @@ class FolderStore(RunStore):
 
     @contextmanager
     def open(self, corpus: Corpus, processes: Processes) -> Iterator[Iterator[Chunk]]:
-        """The first process holds the lock for all."""
+        """Claim the folder, and give the corpus's chunks. The first process holds the lock for all."""
         self._corpus, self._processes = corpus, processes
         with ExitStack() as stack:
             is_new = False
@@ -213,7 +213,7 @@ class FolderStore(RunStore):
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _merge(self, outcome: Outcome) -> None:
-        """result.json comes last, so a folder that has it is whole."""
+        """Merge the parts into the final tables. result.json comes last, so a folder that has it is whole."""
         corpus, stored = self._corpus, self._stored
         results = [each.to_dict() for each in ([outcome] if isinstance(outcome, Result) else outcome.results)]
         for side, (number, model) in zip(self._sides, self._models, strict=True):

@@ -24,7 +24,7 @@ _PIECE = 1 << 20
 
 
 def seal_metadata(results: Iterable[Mapping[str, Any]]) -> dict[bytes, bytes]:
-    """For a table's footer, with room for the digest that `seal` fills in."""
+    """The metadata for a table's footer, with room for the digest that `seal` fills in."""
     return {_RESULTS: b" ".join(map(_result_digest, results)), b"seal": _SEAL + b"0" * _DIGITS}
 
 
@@ -38,18 +38,18 @@ def seal(path: Path) -> None:
 
 def read_result(folder: Path, with_tokens: bool = False) -> dict[str, Any]:
     """A complete folder's result.json, once it and the tables have been checked. Missing tables are let pass."""
-    figures = read_json(folder / RESULT)
-    sides = {folder / side: figures.get(side) for side in SIDES} if SIDES[0] in figures else {folder: figures}
+    result = read_json(folder / RESULT)
+    sides = {folder / side: result.get(side) for side in SIDES} if SIDES[0] in result else {folder: result}
     for side, totals in sides.items():
         for name in (DOCUMENTS, BLOCKS, TOKENS) if with_tokens else (DOCUMENTS, BLOCKS):
             if not (side / name).exists():
                 continue
             results = _check_table(side / name, totals)
             # The tokens of an earlier run on the same text stay when a folder is scored afresh.
-            if results and name != TOKENS and _result_digest(figures) not in results:
+            if results and name != TOKENS and _result_digest(result) not in results:
                 with reading(folder / RESULT):
                     raise ValueError(f'it is not the result that was saved with "{side / name}"')
-    return figures
+    return result
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def reading_table(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _check_table(path: Path, totals: Any) -> list[bytes]:
-    """Returns the digests of the results in its seal, if it has one."""
+    """Verify a table, and return the digests of the results in its seal, if it has one."""
     with reading_table(path) as stream:
         if (place := _find_seal(stream)) is None:
             check_unsealed(pq.ParquetFile(stream, pre_buffer=False), path.name, totals)
@@ -73,13 +73,13 @@ def _check_table(path: Path, totals: Any) -> list[bytes]:
         return list(pq.read_metadata(stream).metadata[_RESULTS].split())
 
 
-def _result_digest(figures: Mapping[str, Any]) -> bytes:
-    """Of the values and not the file, whose line ends git may change."""
-    return hashlib.sha256(json.dumps(figures).encode()).hexdigest().encode()
+def _result_digest(result: Mapping[str, Any]) -> bytes:
+    """A digest of a result's values. The file's own bytes will not do, since git may change its line ends."""
+    return hashlib.sha256(json.dumps(result).encode()).hexdigest().encode()
 
 
 def _find_seal(file: IO[bytes]) -> int | None:
-    """Where its digest starts. It is searched for, so that nothing is parsed before it is verified."""
+    """Where a seal's digest starts. It is searched for, so that nothing is parsed before it is verified."""
     start = file.seek(max(file.seek(0, os.SEEK_END) - _PIECE, 0))
     found = file.read().rfind(_SEAL)
     return None if found < 0 else start + found + len(_SEAL)

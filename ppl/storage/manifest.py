@@ -68,7 +68,7 @@ class Manifest:
         write_json(folder / MANIFEST, fields, scratch)
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
-        """Phrases that go on from "the folder holds a run with"."""
+        """How the saved run differs from this one, as phrases that go on from "the folder holds a run with"."""
         counts = [sum(len(run["models"]) for run in side.runs) for side in (self, wanted)]
         if counts[0] != counts[1]:
             yield "one model, not two" if counts[0] == 1 else "two models, not one"
@@ -97,7 +97,7 @@ def stored_rules(run: dict[str, Any]) -> Rules:
 
 
 def settings_digest(run: dict[str, Any]) -> str:
-    """Tells one model and protocol from any other. It is saved with them, as "digest"."""
+    """A digest that tells one model and protocol from any other. It is saved with them, as "digest"."""
     return hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
 
 
@@ -107,7 +107,7 @@ def named_folder(name: str | os.PathLike[str]) -> Path:
 
 
 def is_saved_run(name: str) -> bool:
-    """A model's folder can hold a run as well, and is then taken for the model."""
+    """Whether this names a run folder. A model's folder can hold a run too, and then counts as the model."""
     folder = named_folder(name)
     is_model = any((folder / config).exists() for config in ("config.json", "adapter_config.json"))
     return (folder / MANIFEST).is_file() and not is_model
@@ -140,7 +140,7 @@ def is_quantized_by_config(model: dict[str, Any]) -> bool:
 
 
 def _changed(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
-    """A key that only one side has comes from another version of a library, and is no change."""
+    """The keys whose values differ. A key on one side only comes from another library version, and is let pass."""
     for name in sorted(stored.keys() & settings.keys()):
         if isinstance(stored[name], dict) and isinstance(settings[name], dict):
             yield from (f"{name}.{inner}" for inner in _changed(stored[name], settings[name]))

@@ -47,21 +47,21 @@ _MARK = "migrated"
 
 
 def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 took the whole input as one shard, which the default of `shards` says."""
+    """Convert run.json. Formats 1 and 2 took the whole input as one shard, which is the default of `shards`."""
     runs = [_EARLIER_SETTINGS | run | {"digest": settings_digest(run)} for run in stored.pop("tracks")]
     marks = {"format": FORMAT, "migrated_from": stored["format"], "mark": stored.get("mark") or _MARK}
     return stored | marks | {"runs": runs}
 
 
 def upgrade_reference(facts: dict[str, Any]) -> dict[str, Any]:
-    """The content of reference.json."""
+    """Convert reference.json."""
     if "units" not in facts:
         return facts
     return facts | {"chunks": facts["units"], "model": facts["model"] | {"from_gguf": facts["from_gguf"]}}
 
 
 def warn_of_faults(folder: Path, manifest: Manifest, model_name: str | None) -> None:
-    """Of what may be wrong with a result of format 1, where the text is not at hand to check it."""
+    """Warn of what may be wrong with a result of format 1, where the text is not at hand to check it."""
     for fault in _faults(manifest, model_name or "") if manifest.migrated_from == 1 else ():
         warn(
             f'"{folder}" was saved by an earlier version, which {fault}. Score it again into another folder.'
@@ -101,7 +101,7 @@ def upgrade_parts(folder: Path, manifest: Manifest) -> None:
 
 
 def _read_without_checksum(path: Path) -> pa.Table | None:
-    """None if it is damaged. Its pages have checksums, and its footer says everything twice."""
+    """Read a part, or return None if it is damaged. Its pages have checksums, and its footer is redundant."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             table = file.read(use_threads=False)
@@ -113,7 +113,7 @@ def _read_without_checksum(path: Path) -> pa.Table | None:
 
 
 def _check_footer(file: pq.ParquetFile) -> None:
-    """For a file without a checksum. pyarrow saves the schema and the metadata twice, so the two must agree."""
+    """Check a footer without a checksum. pyarrow saves the schema and the metadata twice, so both must agree."""
     metadata = dict(file.metadata.metadata or {})
     second = pa.ipc.read_schema(pa.py_buffer(b64decode(metadata.pop(b"ARROW:schema", b""))))
     if not second.equals(file.schema_arrow) or (second.metadata or {}) != metadata:
@@ -121,7 +121,7 @@ def _check_footer(file: pq.ParquetFile) -> None:
 
 
 def check_unsealed(file: pq.ParquetFile, name: str, totals: Mapping[str, Any]) -> None:
-    """A table of formats 1 and 2 has no checksum, so it is checked against itself and its result's totals."""
+    """Check a table of format 1 or 2, which has no checksum, against itself and its result's totals."""
     _check_footer(file)
     sums: dict[str, Any] = Counter()
     last = -1
@@ -146,7 +146,7 @@ def check_unsealed(file: pq.ParquetFile, name: str, totals: Mapping[str, Any]) -
 
 
 def _check_documents(batch: pa.RecordBatch) -> None:
-    """A change to one row's loss can vanish in the total, but not beside the row's own perplexity."""
+    """Check each row's loss against its own perplexity, since a change to one row can vanish in the total."""
     index, nll, tokens = (batch[column].to_numpy() for column in ("index", "nll", "tokens"))
     perplexity = batch["perplexity"].to_numpy(zero_copy_only=False)
     with np.errstate(all="ignore"):
@@ -162,7 +162,7 @@ def _check_documents(batch: pa.RecordBatch) -> None:
 
 
 class EarlierRuns:
-    """Earlier versions gave some documents other ids or windows. Their work stands if it has no such document."""
+    """Decides whether older work stands. It does unless its version gave a document other ids or windows."""
 
     def __init__(self, folder: Path, stored: Manifest, wanted: Manifest, runs: Sequence["Run"]) -> None:
         self._folder, self._readings = folder, list[_Reading]()
@@ -203,7 +203,7 @@ class _Reading:
         return settings | {"models": list(map(_accepted_model, settings["models"], wanted["models"]))}
 
     def misread(self, documents: list[Document]) -> Document | None:
-        """The first of these that it read otherwise."""
+        """The first of these documents that the earlier version read otherwise."""
         for document in documents if self._format == 1 else ():
             if document.text and self._misread_special_token(document):
                 return document
@@ -213,7 +213,7 @@ class _Reading:
         return None
 
     def _may_differ(self, document: Document) -> bool:
-        """Tokenizing is slow, and most documents need none."""
+        """Whether the document needs a check. Tokenizing is slow, and most documents need none."""
         from ppl.tokenizing.ids import takes_bos
 
         rules = self._run.rules
@@ -241,7 +241,7 @@ class _Reading:
         )
 
     def _misread_special_token(self, document: Document) -> bool:
-        """Format 1 tokenized the stretch after a special token as if a text began there."""
+        """Whether format 1 misread a special token, by tokenizing what follows it as the start of a text."""
         from ppl.tokenizing.ids import text_prefix
 
         tokenizer, rules = self._run.tokenizer.for_text, self._run.rules
@@ -273,7 +273,7 @@ class _Reading:
 
 
 def _accepted_model(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 recorded no adapter's scale, and of a quantization only what the config holds."""
+    """The model as format 1 recorded it: without an adapter's scale, and with only the config's quantization."""
     is_unknown = (
         "quantization" not in stored and wanted.get("quantization") and not is_quantized_by_config(wanted)
     )

@@ -36,7 +36,7 @@ class NewFiles:
 
 
 class _Draft(io.FileIO):
-    """Reports its own errors, so that a full disk is not blamed on the input, nor a damaged input on the disk."""
+    """One file's draft. It reports its own errors, so that a full disk and a damaged input are told apart."""
 
     def __init__(self, path: Path, folder: Path) -> None:
         super().__init__(path, "x")
@@ -49,7 +49,7 @@ class _Draft(io.FileIO):
 
 @contextmanager
 def new_files(folder: Path, names: Sequence[Path]) -> Iterator[NewFiles]:
-    """Refuses at once if any of these names is taken. After any failure, the folder is as it was found."""
+    """Write these files together. Taken names are refused at once, and a failure leaves the folder as it was."""
     # Writers of the same names meet in one scratch folder, where each also clears what a killed one has left.
     digest = hashlib.sha256(b"\0".join(sorted(map(os.fsencode, names)))).hexdigest()
     scratch = folder / f".draft-{digest[:16]}"

@@ -41,7 +41,7 @@ class SavedWork:
         return self.counts is not None and len(self.windows) == self.counts.windows
 
     def tokens(self, windows: np.ndarray) -> Iterator[TokenTable]:
-        """Those of these windows, in the text's order. Only a few parts are in memory at once."""
+        """The saved tokens of these windows, in the text's order. Only a few parts are in memory at once."""
         windows = np.sort(windows)
         step = max(map(len, self.parts.values()), default=1) or 1
         bounds = {path: (own.min(), own.max()) for path, own in self.parts.items() if len(own)}
@@ -96,7 +96,7 @@ class Parts:
         self._replace(chunk.number, _DOCUMENTS, listed_documents(chunk))
 
     def save(self, chunk: Chunk, run: int, counts: Counts | None, tokens: TokenTable) -> None:
-        """A long text has no counts until all of it is tokenized."""
+        """Save scored tokens as a part. A long text has no counts until all of it is tokenized."""
         columns = _flat(_shifted(tokens, chunk.shard, -1).columns)
         table = pa.table(columns, metadata={"facts": json.dumps(counts and asdict(counts))})
         write_part(self._folder(chunk.number), f"{run}-{self._mark}", table)
@@ -106,7 +106,7 @@ class Parts:
         self._replace(chunk, f"metrics{run}", pa.table(_flat(metrics)))
 
     def load(self, chunk: int, shard: Shard, run: int, needs: Collection[str]) -> SavedWork:
-        """A part that lacks one of the columns in `needs` does not count, so its windows are scored again."""
+        """Find a chunk's saved work. A part that lacks a column in `needs` does not count, and is scored again."""
         counts, parts = None, {}
         seen: set[int] = set()
         for path in sorted(self._folder(chunk).glob(self._pattern(str(run)))):
@@ -133,7 +133,7 @@ class Parts:
         raise _work_missing(self._folder(chunk))
 
     def _replace(self, chunk: int, stem: str, table: pa.Table) -> None:
-        """An earlier attempt may have had other groups or paths."""
+        """Save a chunk's documents anew, since an earlier attempt may have had other groups or paths."""
         saved = self._read(chunk, stem)
         if saved is None or not saved.equals(table, check_metadata=True):
             earlier = set(self._folder(chunk).glob(self._pattern(stem)))
@@ -152,7 +152,7 @@ class Parts:
 
 
 def write_part(folder: Path, stem: str, table: pa.Table) -> Path:
-    """The file's name ends with its checksum."""
+    """Save a part, under a name that ends with its checksum."""
     content = io.BytesIO()
     pq.write_table(table, content, write_statistics=False)
     path = folder / f"{stem}-{hashlib.sha256(content.getbuffer()).hexdigest()}.parquet"
@@ -162,7 +162,7 @@ def write_part(folder: Path, stem: str, table: pa.Table) -> Path:
 
 
 def read_part(path: Path, columns: list[str] | None = None) -> pa.Table | None:
-    """A damaged part counts as missing, so its work is done again."""
+    """Read a part. A damaged part counts as missing, so its work is done again."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -187,7 +187,7 @@ def another_input(folder: Path) -> PplError:
 
 
 def _shifted(tokens: TokenTable, shard: Shard, sign: int) -> TokenTable:
-    """Parts count documents and blocks from the start of their shard."""
+    """Renumber documents and blocks, which parts count from the start of their shard."""
     firsts = {"document": shard.first_document, "block": shard.first_block}
     return TokenTable(tokens.columns | {name: tokens[name] + sign * first for name, first in firsts.items()})
 

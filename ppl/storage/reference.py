@@ -37,7 +37,7 @@ _TOKENIZER = "tokenizer"
 
 
 def text_digest(chunk: Chunk) -> str:
-    """Unlike the chunk's own, it leaves out the documents' ids, so the text may be given under another file name."""
+    """A digest of a chunk's text without its documents' ids, so that the file may be renamed."""
     return hashlib.sha256(b"".join(each.fingerprint() for each in chunk.documents if each.size)).hexdigest()
 
 
@@ -52,7 +52,7 @@ class NewReference:
     chunks: list[str]
 
     def write(self, folder: Path) -> dict[str, str]:
-        """Returns each file's checksum."""
+        """Write the reference's files, and return the checksum of each."""
         own, scratch = folder / files.REFERENCE, folder / files.PARTS
         head, tokenizer = self.head, self.loaded.tokenizer
         facts = {

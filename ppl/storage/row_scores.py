@@ -1,4 +1,4 @@
-"""A saved run's figures, by the row of the input."""
+"""A saved run's scores, by the row of the input."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ SKIPPED = -1
 
 @dataclass(frozen=True)
 class RowScores:
-    """Each array has an entry for each row. A packed row has the sums of its documents."""
+    """Arrays with an entry for each row of the input. A packed row has the sums of its documents."""
 
     folder: Path
     options: ReadOptions
@@ -39,7 +39,7 @@ class RowScores:
     def read(
         cls, folder: Path, settings: Mapping[str, Any], result: Result, score: Callable[..., np.ndarray]
     ) -> "RowScores":
-        """`settings` are those of `read_reading`. `score` takes the rows' summed loss, tokens and bytes."""
+        """Read a run, whose `settings` are those of `read_reading`. `score` takes the rows' loss, tokens and bytes."""
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
         sums: dict[str, np.ndarray] = {
@@ -74,7 +74,7 @@ class RowScores:
         files: list[InputFile],
         field: str | None,
     ) -> "RowScores":
-        """For a run without checksums, as of Python objects. The files must give the digest of its text."""
+        """Match a run without checksums, as of Python objects, to files that give the digest of its text."""
         count = result.documents + result.skipped_rows
         # A text file that gave several documents was read by lines.
         options = ReadOptions(field, None, None, False, count > len(files), "UTF-8", None, None)

@@ -76,7 +76,7 @@ class ChunkStates:
         raise damaged(next(iter(self._unsound), self._own), self._folder)
 
     def read(self, windows: np.ndarray) -> Tensor:
-        """(tokens, D), given each scored token's window."""
+        """The (tokens, D) hidden states, given each scored token's window."""
         rows = []
         for window in windows[run_starts(windows)].tolist():
             place = self._places[window]
@@ -85,7 +85,7 @@ class ChunkStates:
         return torch.cat(rows)
 
     def write(self, windows: np.ndarray, rows: Tensor, writer: "StatesWriter") -> None:
-        """A run that was killed may have saved a window's states, though not its figures."""
+        """Save a batch's states. A run that was killed may have saved a window's states, though not its scores."""
         while self._unsound:
             self._unsound.pop().unlink(missing_ok=True)
         is_new = ~np.isin(windows, self.windows)
@@ -124,7 +124,7 @@ class StatesWriter:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        """What has been scored is saved after Ctrl-C too."""
+        """Wait for the writes, so that what has been scored is saved after Ctrl-C too."""
         self._pool.shutdown()
         if error is None:
             self.wait()
@@ -134,7 +134,7 @@ class StatesWriter:
             self._waiting.popleft()[0].result()
 
     def submit(self, save: Callable[[], None], size: int) -> None:
-        """Waits only if the disk has fallen far behind. Raises the error of any earlier file."""
+        """Queue a write, and raise the error of any earlier one. This waits only if the disk is far behind."""
         waiting = self._waiting
         while waiting and (waiting[0][0].done() or sum(size for _, size in waiting) > _MOST_WAITING_BYTES):
             waiting.popleft()[0].result()
@@ -174,4 +174,4 @@ class ReferenceEngine(Engine):
         return None
 
     def check_length(self, length: int, subject: str, setting: str) -> None:
-        """Its model has read these windows already."""
+        """Accept any length, since the reference's model has read these windows already."""

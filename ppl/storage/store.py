@@ -38,14 +38,14 @@ class RunStore:
         return score(windows)
 
     def save_metrics(self, run: Run, chunks: Sequence[Chunk], metrics: Mapping[str, np.ndarray]) -> None:
-        """`metrics` has a row for each document of these chunks, and a column for each model."""
+        """Save `metrics`, which has a row for each document of these chunks and a column for each model."""
 
     def has_outcome(self, by_position: bool) -> bool:
         """Whether a complete run is saved, with the breakdowns that this call asks for."""
         return False
 
     def read_outcome(self) -> Outcome:
-        """Call it only if there is one, and once the corpus has been read to its end."""
+        """Read the saved result or comparison. It must exist, and the corpus must have been read to its end."""
         raise NotImplementedError
 
     def finish(self, outcome: Outcome) -> None:

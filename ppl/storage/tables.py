@@ -59,7 +59,7 @@ class Tables:
     def __init__(self, append: dict[str, _Append], token_text: Callable[[int], str] | None) -> None:
         self._append = append
         self._token_text = cache(token_text or (lambda _: None))
-        # A block can reach into the next chunk, so the last block waits for the figures that follow.
+        # A block can reach into the next chunk, so the last block waits for the scores that follow.
         self.open_block = TokenTable.concatenate([])
 
     def add(
@@ -101,7 +101,7 @@ def writing_tables(
     token_text: Callable[[int], str] | None,
     results: Sequence[Mapping[str, Any]],
 ) -> Iterator[Tables]:
-    """`results` are the contents of each result.json that these tables will belong to."""
+    """Open each model's final tables. `results` are the contents of the result.json of each."""
     names = (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS)
     with ExitStack() as stack:
         append = {name: stack.enter_context(_appending(folder / name, scratch, results)) for name in names}
@@ -142,7 +142,7 @@ def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) 
 
 
 def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """By default, the columns that every such table has. `read_result` must have checked the folder."""
+    """Read a table, by default the columns that all such tables have. Call `read_result` first, to check it."""
     with reading_table(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
         yield from file.iter_batches(columns=columns or _SCHEMAS[path.name].names, use_threads=False)
 

@@ -1,4 +1,4 @@
-"""Our figures for each token, beside those of the model's own logits."""
+"""Our scores for each token, beside those of the model's own logits."""
 
 import math
 from contextlib import contextmanager

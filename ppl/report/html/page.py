@@ -19,7 +19,12 @@ from ppl.report.html import charts, excerpts
 from ppl.report.html.excerpts import Cell, Excerpt, Passage, Speller, align_excerpts, make_passage, sum_gap
 from ppl.report.html.notes import LEFT_OUT, PASSAGES, SAMPLED_PASSAGES, PageNotes, Reason
 from ppl.report.outputs import Location, PageFile
-from ppl.report.tables import list_leaderboard_notes, tabulate_leaderboard, tabulate_ranked_groups
+from ppl.report.tables import (
+    list_leaderboard_notes,
+    list_leaderboard_warnings,
+    tabulate_leaderboard,
+    tabulate_ranked_groups,
+)
 from ppl.results import Comparison, Result, exp
 from ppl.scoring.run import Run
 from ppl.version import __version__
@@ -154,6 +159,7 @@ def render_leaderboard(board: Sequence[LeaderboardRow], base: Result) -> bytes:
         plots=list(charts.draw_leaderboard(board)),
         tables=tabulate_leaderboard(board),
         notes=list(list_leaderboard_notes(board)),
+        warnings=list_leaderboard_warnings(board),
     ).encode()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report.characters import escape_formula, make_printable
 from ppl.report.notation import describe_documents
-from ppl.report.tables import list_leaderboard_notes, tabulate_leaderboard
+from ppl.report.tables import list_leaderboard_notes, list_leaderboard_warnings, tabulate_leaderboard
 from ppl.results import Result
 
 _INTERVALS = ("ratio_interval", "kl_interval")
@@ -18,8 +18,15 @@ _PERCENTILES = ("50", "90", "99", "99.9", "100")
 
 def format_text(board: Sequence[LeaderboardRow], base: Result) -> str:
     blocks = map(str, tabulate_leaderboard(board))
-    notes = [*list_leaderboard_notes(board), f"{_describe_extent(base)} {base.signature}"]
+    notes = [*_list_notes(board), f"{_describe_extent(base)} {base.signature}"]
     return "\n\n".join([*blocks, "\n".join(notes)])
+
+
+def _list_notes(board: Sequence[LeaderboardRow]) -> list[str]:
+    return [
+        *list_leaderboard_notes(board),
+        *(f"Warning: {each}" for each in list_leaderboard_warnings(board)),
+    ]
 
 
 def _describe_extent(base: Result) -> str:
@@ -32,7 +39,7 @@ def format_markdown(board: Sequence[LeaderboardRow], base: Result) -> str:
         rule = ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
         rows = [map(_escape, table.header), rule, *(map(_escape, row) for row in table.rows)]
         blocks += [f"**{_escape(table.title)}**", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-    for note in list_leaderboard_notes(board):
+    for note in _list_notes(board):
         # A note starts with a name, which must not begin a list or a heading.
         blocks.append(re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escape(note.strip())))
     return "\n\n".join([*blocks, f"{_describe_extent(base)} `{base.signature}`"]) + "\n"

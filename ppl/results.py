@@ -89,6 +89,8 @@ class Result:
     bits_per_weight: float | None = field(default=None, compare=False)
     # What the run warned of. A group has none of its own.
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    # What was applied from a saved checkpoint, such as "Q4_K_M" or "NVFP4 W4A4".
+    quantization: str | None = field(default=None, compare=False)
 
     @property
     def mean_nll(self) -> float:

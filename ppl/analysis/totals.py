@@ -175,6 +175,7 @@ class Totals(Accumulator):
             backend=engine.backend,
             model_bytes=engine.info.model_bytes,
             bits_per_weight=engine.info.bits_per_weight,
+            quantization=engine.info.quantization,
             cut_documents=counts.cut_documents,
             empty_documents=tally.empty_documents,
         )

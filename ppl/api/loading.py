@@ -18,7 +18,7 @@ from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter
 from ppl.model.engine import Engine
-from ppl.model.loading import check_live_model, load_model, size_on_disk
+from ppl.model.loading import check_live_model, describe_files, load_model
 from ppl.model.overrides import without_hub_kernels
 from ppl.model.placement import free_cached_memory
 from ppl.model.resident import ResidentEngine
@@ -54,8 +54,7 @@ def load(
         checkpoint = checkpoint_of(name, options)
         with without_hub_kernels(options.trust_remote_code):
             module = load_weights(checkpoint, options)
-        size, bits = size_on_disk(module, checkpoint.weight_files(), without_adapter)
-        files = {"model_bytes": size, "bits_per_weight": bits, "from_gguf": checkpoint.is_gguf}
+        files = describe_files(module, checkpoint, without_adapter)
     else:
         module = live.unwrap(model)
         name = getattr(module, "name_or_path", "")

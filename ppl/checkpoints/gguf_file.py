@@ -3,7 +3,6 @@
 The gguf package has a reader, but it makes arrays for each token of the vocabulary, which takes seconds.
 """
 
-import math
 import mmap
 import re
 import struct
@@ -13,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from ppl.checkpoints.tensors import FileTensor
 from ppl.errors import PplError
 
 # struct's code for each of GGUF's value types, by its number.
@@ -21,8 +22,6 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING = 8
 _LENGTH = struct.Struct("<Q")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-# gguf dequantizes 16 rows in a step. Rows of this many values keep a step large, and still in the cache.
-_ROW_VALUES = 8192
 
 
 def parts_of(name: str) -> list[str]:
@@ -34,26 +33,30 @@ def parts_of(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor as the file holds it. Its bytes are mapped, and not yet read."""
+    """A tensor as the file holds it. Its bytes are not yet read."""
 
     shape: tuple[int, ...]
     quantization: Any
-    # (blocks, bytes of a block)
-    blocks: np.ndarray
+    # Its bytes, in the same shape but for the last dimension.
+    packed: FileTensor
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
-        step = len(self.blocks) // self.shape[0]
-        blocks = self.blocks[start * step : stop * step]
-        return StoredTensor((stop - start, *self.shape[1:]), self.quantization, blocks)
+        if len(self.shape) == 1:
+            size = self.packed.nbytes // self.shape[0]
+            return StoredTensor(
+                (stop - start,), self.quantization, self.packed.rows(start * size, stop * size)
+            )
+        return StoredTensor((stop - start, *self.shape[1:]), self.quantization, self.packed.rows(start, stop))
 
-    def values(self) -> np.ndarray:
-        """In float32, and in memory of their own."""
+    def decode(self, packed: torch.Tensor) -> torch.Tensor:
+        """The float32 values of some of its rows."""
         import gguf
 
-        block_values = math.prod(self.shape) // len(self.blocks)
-        rows = len(self.blocks) // math.gcd(len(self.blocks), _ROW_VALUES // block_values)
-        values = gguf.dequantize(self.blocks.reshape(rows, -1), self.quantization)
-        return np.require(values.reshape(self.shape), requirements="W")
+        values = gguf.dequantize(packed.cpu().numpy(), self.quantization)
+        return torch.from_numpy(values).to(packed.device)
+
+    def values(self) -> np.ndarray:
+        return self.decode(self.packed[...]).numpy()
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ def _read_part(path: Path) -> GgufFile:
     except struct.error:
         raise cut_short from None
     start = header.at + -header.at % keys.get("general.alignment", 32)
-    data, tensors = np.frombuffer(header.data, np.uint8)[start:], {}
+    tensors = {}
     for name, (shape, number, offset) in table.items():
         if number not in gguf.GGML_QUANT_SIZES:
             raise PplError(
@@ -132,9 +135,9 @@ def _read_part(path: Path) -> GgufFile:
             )
         quantization = gguf.GGMLQuantizationType(number)
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[quantization]
-        stop = offset + math.prod(shape) // block_values * block_bytes
-        if stop > len(data):
+        row_bytes = shape[-1] // block_values * block_bytes
+        packed = FileTensor(path, start + offset, (*shape[:-1], row_bytes), torch.uint8)
+        if packed.offset + packed.nbytes > len(header.data):
             raise cut_short
-        blocks = data[offset:stop].reshape(-1, block_bytes)
-        tensors[name] = StoredTensor(shape, quantization, blocks)
+        tensors[name] = StoredTensor(shape, quantization, packed)
     return GgufFile(str(path), keys, tensors)

@@ -14,8 +14,10 @@ from typing import Any
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils.hub import cached_files
 
 from ppl.checkpoints.gguf_file import GgufFile, parts_of
+from ppl.checkpoints.tensors import FileTensor, read_safetensors
 from ppl.errors import PplError, first_line, is_out_of_memory, not_causal, option
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -109,6 +111,16 @@ class Checkpoint:
             return self.gguf_paths()
         config = self.config_file()
         return [] if config is None else _loaded_files(config.parent)
+
+    def read_tensors(self) -> dict[str, FileTensor]:
+        """The tensors of its safetensors files, which are downloaded if need be. Other files give none."""
+        if (single := self.file("model.safetensors")) is not None:
+            return read_safetensors([single])
+        if (index := self.file("model.safetensors.index.json")) is None:
+            return {}
+        source, keywords = self.locate()
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return read_safetensors(map(Path, cached_files(source, shards, **keywords) or ()))
 
     def is_adapter(self, what: str = "model") -> bool:
         return self._adapter_config(what) is not None

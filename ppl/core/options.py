@@ -61,6 +61,17 @@ class Options:
         str | PathLike[str] | None, model_flag("A Jinja file, in place of the tokenizer's template.")
     ] = None
     share_prefixes: Annotated[bool, model_flag("Prefill a shared prefix once. Changes no score.")] = True
+    # In Python, it may also be a number of bytes.
+    max_memory: Annotated[
+        str | None,
+        model_flag("Memory to use, such as 8GiB. Default: what the device has free.", metavar="SIZE"),
+    ] = None
+    stream_layers: Annotated[
+        bool | None, model_flag("Hold one layer at a time. Default: only if the model does not fit.")
+    ] = None
+    quantize_activations: Annotated[
+        bool, model_flag("Quantize activations and the KV cache where the checkpoint declares it.")
+    ] = True
 
     def __post_init__(self) -> None:
         _check_choice("protocol", self.protocol, PROTOCOLS)

@@ -9,13 +9,12 @@ from torch import nn
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.errors import PplError, option
+from ppl.model.converter import SIDE_PART
 
 # Other ways to initialize a LoRA, such as PiSSA, rewrite the base's weights.
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # These settings repeat the base's layers, or cut its weights down.
 _RESHAPING = ("layer_replication", "kasa_config")
-# Towers for images and sound, and draft heads, take no part in scoring a text.
-_SIDE_PART = re.compile(r"vision|visual|image|audio|speech|multi_modal|projector|\b(mtp|draft|medusa|eagle)")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class SavedAdapter:
         unused = [
             key
             for key in unmatched
-            if "." in key and not (is_tied and "lm_head.token_adapter." in key) and not _SIDE_PART.search(key)
+            if "." in key and not (is_tied and "lm_head.token_adapter." in key) and not SIDE_PART.search(key)
         ]
         if unused:
             raise PplError(

@@ -27,10 +27,11 @@ class ModelInfo:
     dtype: str
     context: int | None
     input_vocabulary: int
-    # These three describe the files that it was loaded from. A live model has none.
+    # These four describe the files that it was loaded from. A live model has none.
     model_bytes: int | None = None
     bits_per_weight: float | None = None
     from_gguf: bool = False
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,15 +19,19 @@ from transformers.quantizers import AutoHfQuantizer
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ppl.checkpoints.locating import Checkpoint
+from ppl.checkpoints.tensors import read_safetensors
 from ppl.core.options import Options, dtype_name
 from ppl.errors import PplError, not_causal, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, check_live_adapters
+from ppl.model.converter import Converter, bits_per_weight, loading_through
+from ppl.model.formats import read_quantized
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
 from ppl.model.sharding import check_shared_run
+from ppl.model.weights import SavedWeight, SavedWeights
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
 _NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
@@ -36,6 +40,17 @@ _DERIVED = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions(\.weights)?|"
     r"masked_bias|_mask|_extra_state|(attn|attention)\.bias)$"
 )
+
+# A call of `from_pretrained`, and the weights that it is to get in place of those that it opens.
+_Loader = tuple[Callable[..., Any], SavedWeights | None]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What is known of a model only while it loads. The model keeps it as `ppl_loaded`."""
+
+    quantization: str | None = None
+    bits_per_weight: float | None = None
 
 
 def load_model(checkpoint: Checkpoint, options: Options) -> nn.Module:
@@ -60,34 +75,63 @@ def _load_weights(
     if options.distributed and device.type == "cuda":
         # A quantizer's library may work on the current GPU, which is the first for every process.
         torch.cuda.set_device(device)
+    facts: list[Loaded] = []
+
+    def load_weights(converter: Converter) -> Any:
+        if converter.has_quantizer:
+            return converter.load_as_opened()
+        weights = saved.by_name if saved else _dense_weights(checkpoint, converter)
+        bits = bits_per_weight(weights, converter.targets(weights), converter.model)
+        facts.append(Loaded(saved.quantization if saved else None, bits))
+        if saved is None:
+            return converter.load_as_opened()
+        converter.warm_up()
+        return converter.load(weights, device)
+
     with checkpoint.explaining_errors(what):
-        load = _gguf_loader(checkpoint) if checkpoint.is_gguf else _loader(checkpoint, with_images)
-        model, report = load(
-            # A 16-bit dtype would round a GGUF file's weights a second time.
-            dtype=options.dtype or ("float32" if device.type == "cpu" or checkpoint.is_gguf else "auto"),
-            # transformers would swap layers for kernels that it downloads.
-            use_kernels=False,
-            output_loading_info=True,
-            **loading_keywords(options),
+        load, saved = (
+            _gguf_loader(checkpoint) if checkpoint.is_gguf else _loader(checkpoint, options, with_images)
         )
+        with loading_through(load_weights):
+            model, report = load(
+                # A 16-bit dtype would round a GGUF file's weights a second time.
+                dtype=options.dtype or ("float32" if device.type == "cpu" or checkpoint.is_gguf else "auto"),
+                # transformers would swap layers for kernels that it downloads.
+                use_kernels=False,
+                output_loading_info=True,
+                **loading_keywords(options),
+            )
     _check_weights(checkpoint.name, model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    if saved is not None:
+        saved.prepare(model)
+    model.ppl_loaded = facts[-1] if facts else _loaded_by_library(model, checkpoint)
     return model
 
 
-def _loader(checkpoint: Checkpoint, with_images: bool) -> Callable[..., Any]:
+def _dense_weights(checkpoint: Checkpoint, converter: Converter) -> dict[str, SavedWeight]:
+    is_pickled = all(isinstance(tensor, torch.Tensor) for tensor in converter.state_dict.values())
+    tensors = converter.state_dict if is_pickled else read_safetensors(checkpoint.weight_files())
+    return {name: SavedWeight.dense(tensor) for name, tensor in tensors.items()}
+
+
+def _loader(checkpoint: Checkpoint, options: Options, with_images: bool) -> _Loader:
     source, keywords = checkpoint.locate()
     keywords["trust_remote_code"] = checkpoint.trust_remote_code
     config = AutoConfig.from_pretrained(source, **keywords)
-    if method := _unknown_quantization(config):
+    auto_class = _auto_class(checkpoint.name, config, with_images)
+    if (saved := read_quantized(checkpoint, config, options.quantize_activations)) is not None:
+        keywords["config"] = config
+    elif method := _unknown_quantization(config):
         raise PplError(
             f'"{checkpoint.name}" is quantized with {method}, which this transformers cannot read. '
             "Upgrade transformers, or load the model with the quantizer's own library and pass it live."
         )
-    auto_class = _auto_class(checkpoint.name, config, with_images)
     if not checkpoint.trust_remote_code:
         keywords |= _without_downloaded_kernels(config)
     # A model saved for tracing has return_dict off, and its own forward then fails.
-    return partial(auto_class.from_pretrained, source, return_dict=True, **keywords)
+    config.return_dict = True
+    keywords |= {"return_dict": True} if saved is None else {}
+    return partial(auto_class.from_pretrained, source, **keywords), saved
 
 
 def _without_downloaded_kernels(config: Any) -> dict[str, Any]:
@@ -109,7 +153,7 @@ def _with_inner_configs(config: Any) -> Iterator[Any]:
         yield from _with_inner_configs(getattr(config, name, None))
 
 
-def _gguf_loader(checkpoint: Checkpoint) -> Callable[..., Any]:
+def _gguf_loader(checkpoint: Checkpoint) -> _Loader:
     file = Description(checkpoint.read_gguf())
     # It imports gguf, which is an extra.
     from ppl.model.gguf.weights import weights_of
@@ -118,7 +162,7 @@ def _gguf_loader(checkpoint: Checkpoint) -> Callable[..., Any]:
     weights = weights_of(file, config)
     file.refuse_the_rest()
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return partial(model_class.from_pretrained, None, config=config, state_dict=weights)
+    return partial(model_class.from_pretrained, None, config=config, state_dict={}), SavedWeights(weights)
 
 
 def _auto_class(name: str, config: Any, with_images: bool) -> Any:
@@ -226,19 +270,25 @@ def _enclosing(key: str) -> list[str]:
     return [name for each in spellings for name in accumulate(each, "{}.{}".format)]
 
 
-def size_on_disk(
-    module: Any, files: Sequence[Path], without_adapter: bool
-) -> tuple[int | None, float | None]:
-    """The bytes of its weight files, and their bits for each weight. An adapter's files hold only a few weights."""
-    if not files:
-        return None, None
-    size, is_adapted = sum(file.stat().st_size for file in files), hasattr(module, "active_peft_config")
-    if is_adapted and not without_adapter:
-        return size, None
-    # A quantizer packs several weights into an element and adds scales, and an adapter adds weights of its own.
-    if is_adapted or getattr(module.config, "quantization_config", None):
-        module = _plain_twin(module.get_base_model() if is_adapted else module)
-    return size, None if module is None else 8 * size / sum(each.numel() for each in module.parameters())
+def describe_files(module: Any, checkpoint: Checkpoint, without_adapter: bool) -> dict[str, Any]:
+    """The fields of `ModelInfo` that describe a loaded model's files. An adapter's files hold only a few weights."""
+    loaded, files = module.ppl_loaded, checkpoint.weight_files()
+    is_adapted = hasattr(module, "active_peft_config") and not without_adapter
+    return {
+        "model_bytes": sum(file.stat().st_size for file in files) or None,
+        "bits_per_weight": None if is_adapted else loaded.bits_per_weight,
+        "from_gguf": checkpoint.is_gguf,
+        "quantization": loaded.quantization,
+    }
+
+
+def _loaded_by_library(model: Any, checkpoint: Checkpoint) -> Loaded:
+    """A quantizer's library packs several weights into an element, so they are counted in a plain twin."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    method = quantizer and quantizer.quantization_config.quant_method
+    size, twin = sum(file.stat().st_size for file in checkpoint.weight_files()), _plain_twin(model)
+    bits = None if twin is None else 8 * size / sum(each.numel() for each in twin.parameters())
+    return Loaded(getattr(method, "value", method), bits or None)
 
 
 def _plain_twin(module: Any) -> nn.Module | None:

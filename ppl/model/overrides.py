@@ -52,7 +52,7 @@ def without_hub_kernels(is_trusted: bool) -> Iterator[None]:
     downloaders += [(getattr(kernels, name, None), "load") for name in ("LayerRepository", "FuncRepository")]
     with ExitStack() as stack:
         for owner, name in () if is_trusted else downloaders:
-            stack.enter_context(_replaced(owner, name, refuse))
+            stack.enter_context(replaced(owner, name, refuse))
         yield
 
 
@@ -66,15 +66,16 @@ def without_needless_waits() -> Iterator[None]:
     """Skip two steps of transformers that make the host wait until the device has finished the pass before."""
     with (
         # Given no mask, transformers fetches the positions to see whether they start again. Ours never do.
-        _replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None),
+        replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None),
         # Each layer of a new KV cache copies its window's size to the device, where only DataParallel reads it.
-        _replaced(DynamicSlidingWindowLayer, "lazy_initialization", DynamicLayer.lazy_initialization),
+        replaced(DynamicSlidingWindowLayer, "lazy_initialization", DynamicLayer.lazy_initialization),
     ):
         yield
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of a module or a class, for this block and this thread."""
     switch = _switch(owner, name)
     token = switch.set(replacement)
     try:

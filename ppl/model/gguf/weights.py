@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from ppl.checkpoints.gguf_file import StoredTensor
 from ppl.errors import PplError
 from ppl.model.gguf.description import Description
+from ppl.model.weights import SavedWeight
 
 # Weights that gguf's own table of names lacks, by the end of their name.
 _MORE_NAMES = {
@@ -40,23 +40,27 @@ _JOINED = {
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")
 
 
-@dataclass(frozen=True)
-class LazyWeight:
-    """A weight that is dequantized when `from_pretrained` slices it, so that few are held in float32 at once."""
+def _saved_weight(
+    tensors: list[StoredTensor], restore: Callable[[Tensor], Tensor], shape: torch.Size, keeps_rows: bool
+) -> SavedWeight:
+    parts = [
+        SavedWeight(each.shape, [each.packed], each.decode, int(len(each.shape) > 1)) for each in tensors
+    ]
+    if keeps_rows:
+        return parts[0]
 
-    parts: list[StoredTensor]
-    restore: Callable[[Tensor], Tensor]
-    shape: torch.Size
-
-    def __getitem__(self, _: object) -> Tensor:
-        parts = [torch.from_numpy(part.values()) for part in self.parts]
-        weight = self.restore(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+    def decode(*values: Tensor) -> Tensor:
+        weight = restore(values[0] if len(values) == 1 else torch.cat(values, dim=1))
         # The file drops dimensions of size 1. Any other difference is for `from_pretrained` to refuse.
-        fits = [size for size in weight.shape if size > 1] == [size for size in self.shape if size > 1]
-        return (weight.reshape(self.shape) if fits else weight).contiguous()
+        fits = [size for size in weight.shape if size > 1] == [size for size in shape if size > 1]
+        return (weight.reshape(shape) if fits else weight).contiguous()
+
+    return SavedWeight(
+        tuple(decode(*(torch.empty(each.shape, device="meta") for each in tensors)).shape), parts, decode
+    )
 
 
-def weights_of(file: Description, config: Any) -> dict[str, LazyWeight]:
+def weights_of(file: Description, config: Any) -> dict[str, SavedWeight]:
     with torch.device("meta"):
         wanted = AutoModelForCausalLM.from_config(config).state_dict()
     if config.tie_word_embeddings:
@@ -66,10 +70,11 @@ def weights_of(file: Description, config: Any) -> dict[str, LazyWeight]:
     names = {name: _stored_name(name, table) for name in wanted}
     shapes = {names[name]: weight.shape for name, weight in wanted.items()}
     return {
-        name: LazyWeight(
+        name: _saved_weight(
             _parts(file, stored, shapes),
             partial(_restored, stored, file.architecture, config),
             shapes[stored],
+            stored in ("token_embd.weight", "output.weight"),
         )
         for name, stored in names.items()
     }

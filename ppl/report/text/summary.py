@@ -108,6 +108,8 @@ def _summarize_result(result: Result, unit: str = "") -> Iterator[_Row]:
     }
     yield from ((label, format_fixed(value)) for label, value in metrics.items() if value is not None)
     yield "Model", str(result.model)
+    if result.quantization is not None:
+        yield "Quantization", result.quantization
     if result.size_in_words is not None:
         yield "Size on disk", result.size_in_words
     yield "Head", f"{_HEADS.get(str(result.path), result.path)}, {result.backend} backend"

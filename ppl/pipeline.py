@@ -89,6 +89,8 @@ def start_jobs(
         processes = stack.enter_context(join_processes(distributed, idle_pass))
         is_shown = progress and processes.rank == 0
         bar = stack.enter_context(Progress(is_shown, corpus.estimated_size, processes.world_size, len(runs)))
+        for engine in engines:
+            engine.show_status = bar.show
         chunks = stack.enter_context(store.open(corpus, processes))
         streams = fan_out(chunks, len(runs))
         try:

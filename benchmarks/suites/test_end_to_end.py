@@ -17,7 +17,7 @@ from benchmarks.suites.models import DISTILGPT2, GEMMA_3_MODEL, LLAMA_3_MODEL, Q
 from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
-from ppl.scoring.batching import default_batch_tokens
+from ppl.model.batches import default_batch_tokens
 
 CONTENDERS = [names.GUIDE_LOOP, names.BATCHED_LOOP, names.SCORER]
 # PyTorch prefers cuDNN's attention on Hopper, and `ppl` turns it off. These two make the other choice.

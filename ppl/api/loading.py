@@ -18,10 +18,9 @@ from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter
 from ppl.model.engine import Engine
-from ppl.model.loading import check_live_model, describe_files, load_model
+from ppl.model.loading import check_live_model, describe_files, engine_of, is_streamed, load_model
 from ppl.model.overrides import without_hub_kernels
 from ppl.model.placement import free_cached_memory
-from ppl.model.resident import ResidentEngine
 from ppl.scoring.run import LoadedModel
 from ppl.tokenizing.loading import ModelTokenizer, load_chat_template, load_tokenizer
 from ppl.tokenizing.matching import fits_model
@@ -62,7 +61,7 @@ def load(
         check_live_model(module, options)
     # Some layers fetch their kernel in their first pass. A live model's owner has chosen its layers.
     with without_hub_kernels(options.trust_remote_code or not is_name(model)):
-        engine = ResidentEngine(
+        engine = engine_of(
             module,
             label or name or type(module).__name__,
             options.backend,
@@ -121,8 +120,9 @@ class KeptWeights:
         with checkpoint.explaining_errors("adapter"):
             adapter = SavedAdapter.read(checkpoint)
             is_plain = not (adapter.changes_its_base or adapter.is_multimodal)
-            # A twin of a spread model would copy the weights that are offloaded.
-            if is_plain and options.device_map is None and base.exists():
+            can_share = is_plain and options.device_map is None and base.exists()
+            # A twin of a spread model would copy its offloaded weights, and a streamed layer loads into no twin.
+            if can_share and not is_streamed(self._whole(base, options)):
                 return adapter.on(_twin(self._whole(base, options)))
         self.release()
         return load_model(checkpoint, options)

@@ -11,6 +11,7 @@ from ppl.checkpoints.locating import is_name
 from ppl.errors import PplError, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, can_switch_off
+from ppl.model.memory import leaving_room_for_partner
 from ppl.model.overrides import without_hub_kernels
 from ppl.scoring.run import LoadedModel
 from ppl.tokenizing.matching import have_same_vocabulary, tokenizer_difference
@@ -21,14 +22,16 @@ def load_pair(base: ModelSpec, other: ModelSpec) -> tuple[LoadedModel, LoadedMod
     dtype = common_dtype([base, other])
     base, other = with_a_base(base, other).in_dtype(dtype), with_a_base(other, base).in_dtype(dtype)
     if base.reference is not None:
-        other_model = other.load()
+        with leaving_room_for_partner():
+            other_model = other.load()
         base_model = base.load(beside=other_model)
     elif _adapts(other, base):
         other_model, base_model = _load_with_base(other, base)
     elif _adapts(base, other):
         base_model, other_model = _load_with_base(base, other)
     else:
-        base_model = base.load()
+        with leaving_room_for_partner():
+            base_model = base.load()
         other_model = other.in_dtype(base_model.engine.info.dtype).load(beside=base_model)
     if other.tokenizer is None:
         other_model = _lend_tokenizer(base_model, other_model, was_given=base.tokenizer is not None)

@@ -12,10 +12,11 @@ from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import LM_EVAL, SLIDING, Rules
 from ppl.errors import PplError, warn
 from ppl.inputs.documents import utf8
+from ppl.model.batches import default_batch_tokens
 from ppl.model.engine import Engine
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
 from ppl.results import CompletionScore
-from ppl.scoring.batching import BatchBudget, default_batch_tokens
+from ppl.scoring.batching import BatchBudget
 from ppl.scoring.run import LoadedModel, Run
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.tokenizer import TextTokenizer

@@ -1,5 +1,6 @@
 """The options of a scorer, each with the help of its flag. They are checked before anything is loaded."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -81,10 +82,16 @@ class Options:
             _check_choice("special_tokens", self.special_tokens, ("text", "parse"))
         if self.dtype is not None:
             _check_choice("dtype", self.dtype, DTYPES)
-        if self.device is not None and self.device_map is not None:
-            raise PplError(
-                f"{option('device')} and {option('device_map')} both place the model. Give only one of them."
-            )
+        if self.max_memory is not None:
+            parse_size(self.max_memory)
+        for name in ("stream_layers", "quantize_activations"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise PplError(f"{option(name)} must be True or False, not {value!r}.")
+        for name in ("device", "max_memory", "stream_layers"):
+            if getattr(self, name) and self.device_map is not None:
+                raise PplError(
+                    f"{option(name)} and {option('device_map')} both place the model. Give only one of them."
+                )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -109,6 +116,17 @@ class Options:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def parse_size(size: object) -> int:
+    """The bytes in a size such as "8GiB" or "500 MB". A bare "8G" is binary, as it is for SLURM and Docker."""
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) > 0:
+        return int(size)
+    if (found := re.fullmatch(r"(\d+\.?\d*) ?([kmgt])(i?b|i|)", str(size).strip().lower())) is None:
+        raise PplError(
+            f"{option('max_memory')} must be a size with a unit, such as 8GiB or 500MB, not {size!r}."
+        )
+    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
 
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:

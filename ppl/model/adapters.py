@@ -47,6 +47,13 @@ class SavedAdapter:
         has_tokens = bool(getattr(self.config, "trainable_token_indices", None))
         return has_tokens or any(map(whole_layer.search, self.rows)) or not _leaves_its_base(self.config)
 
+    @property
+    def rewrites_its_base(self) -> bool:
+        """Whether it needs the matrices of its base's layers in memory, to overwrite or reshape them."""
+        return not _keeps_matrices(self.config) or any(
+            re.search(r"\.\d+\..*base_layer\.weight$", it) for it in self.rows
+        )
+
     def on(self, model: Any, max_memory: dict[int | str, int] | None = None) -> nn.Module:
         from peft import PeftModel
 
@@ -135,11 +142,12 @@ def can_switch_off(model: Any) -> bool:
 
 
 def _leaves_its_base(config: Any) -> bool:
-    return (
-        getattr(config, "bias", "none") == "none"
-        and getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
-        and all(getattr(config, name, None) is None for name in _RESHAPING)
-    )
+    return getattr(config, "bias", "none") == "none" and _keeps_matrices(config)
+
+
+def _keeps_matrices(config: Any) -> bool:
+    is_harmless = getattr(config, "init_lora_weights", True) in _HARMLESS_INITS
+    return is_harmless and all(getattr(config, name, None) is None for name in _RESHAPING)
 
 
 def check_live_adapters(model: nn.Module) -> None:

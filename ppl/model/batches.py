@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
+# Enough rows for the matmuls to run at full speed. Larger activations are paged in afresh for each layer.
+CPU_BATCH_TOKENS = 2048
 GPU_BATCH_TOKENS = 16384
 # What a forward pass costs, in tokens, since all the weights must be fetched.
 CPU_PASS_TOKENS = 64
@@ -14,6 +16,14 @@ _LEAST_GPU_PASS_TOKENS = 512
 # could do this many multiplications in 16 bits, and an eighth as many in float32.
 _MULTIPLICATIONS_PER_LAUNCH = 2e10
 _FLOAT32_SLOWDOWN = 8
+
+
+class ScheduleFault(Exception):
+    """A self-check has narrowed the engine's limits, so the remaining windows need a new schedule."""
+
+
+def default_batch_tokens(device: torch.device) -> int:
+    return CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS
 
 
 def pass_tokens(device: torch.device, dtype: str, matrix_size: float) -> int:

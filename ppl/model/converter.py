@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
 
+from ppl.errors import PplError, option
 from ppl.model.overrides import replaced
 from ppl.model.weights import SavedWeight
 
@@ -68,6 +69,17 @@ class Converter:
         """Load the model as transformers would have."""
         self.warm_up()
         return self._convert(self.model, self.state_dict, self.load_config)
+
+    def load_whole(self, weights: Mapping[str, SavedWeight], device: torch.device) -> Any:
+        """Load the model from these weights, in place of those that transformers has opened."""
+        # accelerate would read offloaded weights from the checkpoint as they are, still packed.
+        if "disk" in (self.load_config.device_map or {}).values():
+            raise PplError(
+                f"{option('device_map')} would leave some quantized weights on disk, where they cannot be decoded. "
+                "Leave it out, and a model that does not fit is streamed."
+            )
+        self.warm_up()
+        return self.load(weights, device)
 
     def load(
         self, weights: Mapping[str, SavedWeight], device: torch.device, into: nn.Module | None = None

@@ -88,6 +88,8 @@ class Engine(ABC):
     needs_whole_chunks = False
     # For a model that is sharded over processes: joins a forward pass of the others, with no input of its own.
     idle_pass: Callable[[], None] | None = None
+    # For an engine that is long in giving its first answer: shows how far it has come, beside the progress bar.
+    show_status: Callable[[str], None] = staticmethod(lambda _: None)
 
     @abstractmethod
     def hidden_states(self, batches: Iterable[Batch]) -> Iterator[Tensor]:

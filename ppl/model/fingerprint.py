@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -26,9 +27,15 @@ _QUANTIZING = re.compile(r"quant|qtype|qconfig|qscheme|torchao|bitsandbytes", re
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+|, device='[^']*'")
 
 
-def fingerprint(model: nn.Module, dtype: str, without_adapter: bool) -> dict[str, Any]:
+# Gives a tensor's values in pieces, for a model whose weights are not all in memory.
+_Reader = Callable[[Tensor], Iterable[Tensor]]
+
+
+def fingerprint(
+    model: nn.Module, dtype: str, without_adapter: bool, read: _Reader = lambda tensor: [tensor]
+) -> dict[str, Any]:
     return {
-        "weights": _weights_digest(model),
+        "weights": _weights_digest(model, read),
         "dtype": dtype,
         "without adapter": without_adapter,
         "config": _settings(getattr(model, "config", None)),
@@ -99,19 +106,19 @@ def _described(value: Any) -> Any:
     return type(value).__name__, settings, [_described(part) for part in parts if _is_wrapper(part)]
 
 
-def _weights_digest(model: nn.Module) -> str:
+def _weights_digest(model: nn.Module, read: _Reader) -> str:
     digest = hashlib.sha256()
     for module in model.modules():
         if hasattr(module, "_hf_hook") and next(module.parameters(recurse=False), None) is not None:
             # Brings an offloaded weight in for as long as it is read.
             with align_module_device(module):
-                _update(digest, module)
+                _update(digest, module, read)
         else:
-            _update(digest, module)
+            _update(digest, module, read)
     return digest.hexdigest()
 
 
-def _update(digest: Any, module: nn.Module) -> None:
+def _update(digest: Any, module: nn.Module, read: _Reader) -> None:
     # Buffers that are not saved are caches, which change as the model runs.
     tensors = module._parameters | {
         name: buffer
@@ -121,7 +128,7 @@ def _update(digest: Any, module: nn.Module) -> None:
     # torch.ao packs a layer's weights into an object that is no tensor.
     packed = module._weight_bias() if _is_packed(module) else ()  # type: ignore[operator]
     for tensor in (*tensors.values(), *(None if each is None else each.dequantize() for each in packed)):
-        for part in () if tensor is None else _plain_parts(tensor):
+        for part in () if tensor is None else chain.from_iterable(map(_plain_parts, read(tensor))):
             digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
 
 

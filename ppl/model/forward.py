@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -107,10 +107,9 @@ class Forward:
             return (arguments[0][:1, -1:], *arguments[1:])
 
         assert self.head is not None
-        has_shortcuts = self.device.type == "cpu" and self.dtype is torch.float32
         with (
             self.head.register_forward_pre_hook(shrink, prepend=True),
-            shortcuts.use_for(self.model, inputs.numel()) if has_shortcuts else nullcontext(),
+            self._shortcuts(inputs.numel()),
         ):
             output = call(inputs)
         (hidden,) = seen
@@ -122,17 +121,22 @@ class Forward:
         with self.head.register_forward_hook(lambda _, __, output: replace(output)):
             return self._call(inputs)
 
+    def _shortcuts(self, tokens: int) -> AbstractContextManager[None]:
+        has_shortcuts = self.device.type == "cpu" and self.dtype is torch.float32
+        return shortcuts.use_for(self.model, tokens) if has_shortcuts else nullcontext()
+
     def _output(self, inputs: Tensor, **arguments: Any) -> Any:
-        inputs = inputs.to(self.device)
         with self.eval_mode(), without_needless_waits():
-            return (
-                self.model(input_ids=inputs, **arguments)
-                if self._by_name
-                else self.model(inputs, **arguments)
-            )
+            return self._run_model(inputs, **arguments)
+
+    def _run_model(self, inputs: Tensor, **arguments: Any) -> Any:
+        inputs = inputs.to(self.device)
+        return self.model(input_ids=inputs, **arguments) if self._by_name else self.model(inputs, **arguments)
 
     def _call(self, inputs: Tensor) -> Tensor:
-        output = self._output(inputs, **self._arguments)
+        return self._logits_in(self._output(inputs, **self._arguments))
+
+    def _logits_in(self, output: Any) -> Tensor:
         if isinstance(output, tuple):
             output = output[0]
         logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)

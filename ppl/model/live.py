@@ -127,6 +127,10 @@ def input_vocabulary(model: nn.Module) -> int | None:
     )
 
 
+def hidden_size(model: nn.Module) -> int:
+    return getattr(text_config(model), "hidden_size", None) or getattr(embedding(model), "embedding_dim", 1)
+
+
 def context_length(model: nn.Module, without_adapter: bool) -> int | None:
     """How many tokens of text the model can read, or None if it has no limit."""
     config = text_config(model)
@@ -171,9 +175,10 @@ def longest_batched(model: nn.Module) -> int:
 def _with_fresh_frequencies(rope: nn.Module) -> Iterator[None]:
     """Reset dynamic RoPE. It keeps the frequencies of its longest input, so one window would change the next."""
     attributes, buffers = dict(vars(rope)), dict(rope._buffers)
-    vars(rope).update({name: 0 for name in attributes if name.endswith("max_seq_len_cached")})
+    forgotten = {name: 0 for name in attributes if name.endswith("max_seq_len_cached")}
     try:
-        yield
+        with rope.register_forward_pre_hook(lambda *_: vars(rope).update(forgotten)):
+            yield
     finally:
         for present, earlier in ((vars(rope), attributes), (rope._buffers, buffers)):
             present.clear()

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,13 +24,20 @@ from ppl.core.options import Options, dtype_name
 from ppl.errors import PplError, not_causal, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, check_live_adapters
+from ppl.model.batches import default_batch_tokens
+from ppl.model.cache import ACTIVATIONS
 from ppl.model.converter import Converter, bits_per_weight, loading_through
+from ppl.model.engine import Engine
 from ppl.model.formats import read_quantized
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
+from ppl.model.layers import StreamedLayers
+from ppl.model.memory import Needs, plan_memory
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
+from ppl.model.resident import ResidentEngine
 from ppl.model.sharding import check_shared_run
+from ppl.model.streaming import StreamingEngine
 from ppl.model.weights import SavedWeight, SavedWeights
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
@@ -40,6 +47,9 @@ _DERIVED = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions(\.weights)?|"
     r"masked_bias|_mask|_extra_state|(attn|attention)\.bias)$"
 )
+
+# The op's blocks, the tokenizer and the libraries' workspaces.
+_WORKING_BYTES = 256 << 20
 
 # A call of `from_pretrained`, and the weights that it is to get in place of those that it opens.
 _Loader = tuple[Callable[..., Any], SavedWeights | None]
@@ -51,6 +61,9 @@ class Loaded:
 
     quantization: str | None = None
     bits_per_weight: float | None = None
+    # Only for a model whose layers are streamed.
+    layers: StreamedLayers | None = None
+    sweep_bytes: int = 0
 
 
 def load_model(checkpoint: Checkpoint, options: Options) -> nn.Module:
@@ -63,31 +76,42 @@ def load_model(checkpoint: Checkpoint, options: Options) -> nn.Module:
         return _load_weights(checkpoint, options, "model")
     with checkpoint.explaining_errors("adapter"):
         adapter = SavedAdapter.read(checkpoint)
-        model = _load_weights(base, options, "adapter's base model", adapter.is_multimodal)
+        model = _load_weights(base, options, "adapter's base model", adapter)
         return adapter.on(model, own_memory(options))
 
 
 def _load_weights(
-    checkpoint: Checkpoint, options: Options, what: str, with_images: bool = False
+    checkpoint: Checkpoint, options: Options, what: str, adapter: SavedAdapter | None = None
 ) -> nn.Module:
-    """Load a model. `with_images` asks for the whole of a multimodal one, where its language model would do."""
+    """Load a model, as the base of `adapter` if there is one. Its layers stay on disk if it does not fit."""
     device = choose_device(options)
     if options.distributed and device.type == "cuda":
         # A quantizer's library may work on the current GPU, which is the first for every process.
         torch.cuda.set_device(device)
-    facts: list[Loaded] = []
+    loaded = None
 
     def load_weights(converter: Converter) -> Any:
+        nonlocal loaded
         if converter.has_quantizer:
+            size = sum(file.stat().st_size for file in checkpoint.weight_files())
+            plan_memory(
+                checkpoint.name, Needs(size, size, "its quantizer's library loads it"), options, device
+            )
             return converter.load_as_opened()
         weights = saved.by_name if saved else _dense_weights(checkpoint, converter)
-        bits = bits_per_weight(weights, converter.targets(weights), converter.model)
-        facts.append(Loaded(saved.quantization if saved else None, bits))
-        if saved is None:
-            return converter.load_as_opened()
-        converter.warm_up()
-        return converter.load(weights, device)
+        targets = converter.targets(weights)
+        loaded = Loaded(
+            saved.quantization if saved else None, bits_per_weight(weights, targets, converter.model)
+        )
+        # An adapter may read or grow the whole of an embedding table.
+        layers = StreamedLayers(converter, weights, targets, by_rows=adapter is None)
+        needs = _estimate_needs(converter.model, layers, adapter, options, device)
+        if (sweep_bytes := plan_memory(checkpoint.name, needs, options, device)) is not None:
+            loaded = replace(loaded, layers=layers, sweep_bytes=sweep_bytes)
+            return layers.load_the_rest(device)
+        return converter.load_as_opened() if saved is None else converter.load_whole(weights, device)
 
+    with_images = adapter is not None and adapter.is_multimodal
     with checkpoint.explaining_errors(what):
         load, saved = (
             _gguf_loader(checkpoint) if checkpoint.is_gguf else _loader(checkpoint, options, with_images)
@@ -102,10 +126,31 @@ def _load_weights(
                 **loading_keywords(options),
             )
     _check_weights(checkpoint.name, model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+    model.ppl_loaded = loaded = loaded or _loaded_by_library(model, checkpoint)
+    if loaded.layers is not None:
+        loaded.layers.install(model)
     if saved is not None:
         saved.prepare(model)
-    model.ppl_loaded = facts[-1] if facts else _loaded_by_library(model, checkpoint)
     return model
+
+
+def _estimate_needs(
+    model: nn.Module,
+    layers: StreamedLayers,
+    adapter: SavedAdapter | None,
+    options: Options,
+    device: torch.device,
+) -> Needs:
+    tokens = max(options.batch_tokens or default_batch_tokens(device), options.window or 0)
+    work = _WORKING_BYTES + tokens * ACTIVATIONS * live.hidden_size(model) * next(model.parameters()).itemsize
+    obstacles = {
+        "it has no list of layers": not layers.layers,
+        f"{option('device_map')} places them": options.device_map is not None,
+        "its adapter rewrites their weights": adapter is not None and adapter.rewrites_its_base,
+    }
+    largest = max((layer.peak_bytes for layer in layers.layers), default=0)
+    obstacle = next((clause for clause, holds in obstacles.items() if holds), None)
+    return Needs(layers.whole_bytes + work, layers.kept_bytes + largest + work, obstacle)
 
 
 def _dense_weights(checkpoint: Checkpoint, converter: Converter) -> dict[str, SavedWeight]:
@@ -220,6 +265,15 @@ def _refuse_load_options(module: nn.Module, options: Options) -> None:
         raise PplError(
             f"{option('base_model')} is for a saved adapter, and this model is live. Leave it out."
         )
+    for name in ("max_memory", "stream_layers"):
+        if getattr(options, name):
+            raise PplError(
+                f"{option(name)} is for a saved model, and this one is in memory already. Leave it out."
+            )
+    if not options.quantize_activations:
+        raise PplError(
+            f"{option('quantize_activations', False)} is for a saved model. A live one runs as it is."
+        )
     for name, conflicting in conflicts.items():
         if conflicting:
             raise PplError(
@@ -268,6 +322,19 @@ def _enclosing(key: str) -> list[str]:
     parts = [part for part in key.split(".")[:-1] if part != "language_model"]
     spellings = (key.split(".")[:-1], parts)
     return [name for each in spellings for name in accumulate(each, "{}.{}".format)]
+
+
+def is_streamed(module: nn.Module) -> bool:
+    return getattr(module, "ppl_loaded", Loaded()).layers is not None
+
+
+def engine_of(module: Any, name: str, backend: str, **settings: Any) -> Engine:
+    """The engine for a module. `settings` are those of `ResidentEngine`."""
+    if not is_streamed(module):
+        return ResidentEngine(module, name, backend, **settings)
+    return StreamingEngine(
+        module, name, backend, module.ppl_loaded.layers, module.ppl_loaded.sweep_bytes, **settings
+    )
 
 
 def describe_files(module: Any, checkpoint: Checkpoint, without_adapter: bool) -> dict[str, Any]:

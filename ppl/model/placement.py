@@ -43,9 +43,9 @@ def choose_device(options: Options) -> torch.device:
         return device
     own = torch.device(device.type, _own_gpus(options)[0])
     # In Python each process can name a GPU of its own, but all get the same command line.
-    if device.index not in (None, own.index) and is_on_command_line() and _local_processes() > 1:
+    if device.index not in (None, own.index) and is_on_command_line() and local_processes() > 1:
         raise PplError(
-            f"{setting} {device} would put all {_local_processes()} processes of this machine on one GPU. "
+            f"{setting} {device} would put all {local_processes()} processes of this machine on one GPU. "
             "Leave it out, and each takes its own. To choose among the GPUs, set CUDA_VISIBLE_DEVICES."
         )
     return own if device.index is None else device
@@ -53,11 +53,11 @@ def choose_device(options: Options) -> torch.device:
 
 def own_memory(options: Options) -> dict[int | str, int] | None:
     """This process's part of the machine, for a spread model. accelerate would give every process all of it."""
-    is_shared = options.distributed and _local_processes() > 1
+    is_shared = options.distributed and local_processes() > 1
     if not is_shared or options.device_map is None or choose_device(options).type != "cuda":
         return None
     memory: dict[int | str, int] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in _own_gpus(options)}
-    return memory | {"cpu": int(_USABLE_HOST_MEMORY * psutil.virtual_memory().available / _local_processes())}
+    return memory | {"cpu": int(_USABLE_HOST_MEMORY * psutil.virtual_memory().available / local_processes())}
 
 
 def free_cached_memory() -> None:
@@ -72,14 +72,14 @@ def _named_device(options: Options) -> str | None:
     return str(options.device_map) if is_one_device else options.device
 
 
-def _local_processes() -> int:
+def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _own_gpus(options: Options) -> range:
     """This process's GPUs. A launcher may show it only its own, so there can be fewer than processes."""
     visible, rank = torch.accelerator.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    each = (visible // _local_processes() or visible) if options.device_map in _SPREADING else 1
+    each = (visible // local_processes() or visible) if options.device_map in _SPREADING else 1
     first = rank % (visible // each) * each
     return range(first, first + each)
 

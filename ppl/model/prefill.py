@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from ppl.errors import PplError, first_line, is_out_of_memory
 from ppl.model import live
+from ppl.model.batches import ScheduleFault
 from ppl.model.cache import SHARED_KINDS, CacheSize, fork_cache
 from ppl.model.checks import Tolerance, random_tokens
 from ppl.model.forward import Forward
@@ -33,10 +34,6 @@ _LONGEST_PACKED = 7168
 
 class CacheFault(Exception):
     """The model cannot prefill from its KV cache. It is scored on whole inputs instead."""
-
-
-class PackingFault(Exception):
-    """The model does not follow a packed row's mask and positions. Its cache is forked instead."""
 
 
 class Prefiller:
@@ -170,7 +167,7 @@ class Prefiller:
                 raise
             if is_packed:
                 self._may_pack = False
-                raise PackingFault from error
+                raise ScheduleFault from error
             self.longest, self.fault = (
                 0,
                 f"{self._name} cannot prefill from its KV cache: {first_line(error)}",

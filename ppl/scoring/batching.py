@@ -5,17 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from ppl.model.batches import GPU_BATCH_TOKENS
-
-# Enough rows for the matmuls to run at full speed. Larger activations are paged in afresh for each layer.
-CPU_BATCH_TOKENS = 2048
 _MOST_PADDING = 0.06
-
-
-def default_batch_tokens(device: torch.device) -> int:
-    return CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS
 
 
 @dataclass

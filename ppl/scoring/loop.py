@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ppl.errors import PplError, is_out_of_memory, option, warn
-from ppl.model.batches import Batch, ForwardPass
+from ppl.model.batches import Batch, ForwardPass, ScheduleFault
 from ppl.model.engine import BatchLimits, Engine
 from ppl.model.heads import scores_by_model
 from ppl.model.placement import free_cached_memory, to_device
-from ppl.model.prefill import CacheFault, PackingFault
+from ppl.model.prefill import CacheFault
 from ppl.model.spot_checks import DeviceScores
 from ppl.scoring.iterators import fan_out
 from ppl.scoring.processes import Processes
@@ -81,7 +81,7 @@ class Scoring:
             except CacheFault as fault:
                 warn_of_lost_saving(fault, chosen.saving)
                 continue
-            except PackingFault:
+            except ScheduleFault:
                 continue
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

@@ -11,8 +11,9 @@ from ppl.core.options import Options
 from ppl.core.protocols import Rules
 from ppl.errors import option
 from ppl.inputs.corpus import Corpus
+from ppl.model.batches import default_batch_tokens
 from ppl.model.engine import Engine
-from ppl.scoring.batching import BatchBudget, default_batch_tokens
+from ppl.scoring.batching import BatchBudget
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.tokenizer import TextTokenizer
 

@@ -1,12 +1,13 @@
 """Score a tiny random model of every causal-LM class in transformers, against its own logits.
 
-    python -m tests.model.sweep [--from-disk] [--multimodal] [MODEL_TYPE...]
+    python -m tests.model.sweep [--from-disk | --streamed] [--multimodal] [MODEL_TYPE...]
 
 Each class runs in a process of its own, with limits on time and memory. Linux only.
 """
 
 import argparse
 import copy
+import logging
 import multiprocessing
 import resource
 import sys
@@ -29,6 +30,7 @@ from tests.model import architectures, reference
 
 TOLERANCE = 1e-4
 LEAST_SCORED = LEAST_SHARING = 170
+LEAST_STREAMED = 190
 _LONGEST = 128
 PATHS = ("fused", "replay", "logits")
 
@@ -45,15 +47,21 @@ class Outcome:
 
 
 def judge(model, from_disk=False):
-    """Short documents of unequal length in one batch, then two that fill the window, then some that begin alike."""
+    """Short documents of unequal length in one batch, then two that fill the window, then some that begin alike.
+
+    `from_disk` may be "streamed", which leaves the layers there.
+    """
+    folder = tempfile.TemporaryDirectory()
     try:
-        scorer = _reloaded(model) if from_disk else ppl.Scorer(model, bos="never")
+        scorer = _reloaded(model, folder.name, from_disk) if from_disk else ppl.Scorer(model, bos="never")
         window = min(scorer.run.rules.window, _LONGEST)
         texts = reference.documents((window, window - 5, *reference.LENGTHS))
         error = reference.largest_error(scorer, model, texts)
         sharing_error, shares = _with_shared_prefixes(scorer, model)
     except ppl.PplError as error:
         return Outcome("refused", str(error))
+    finally:
+        folder.cleanup()
     if not error <= TOLERANCE:
         return Outcome("WRONG", f"off by {error:.3g} on the {scorer.engine.head.name} path", error)
     if not sharing_error <= TOLERANCE:
@@ -103,10 +111,11 @@ def _sharing_error(scorer, model):
     return error, sum(rows * width for rows, width in shapes) < 0.75 * sum(map(len, texts))
 
 
-def _reloaded(model):
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return ppl.Scorer(folder, device="cpu", bos="never")
+def _reloaded(model, folder, how):
+    model.save_pretrained(folder)
+    # Several batches, so that their passes take turns.
+    streaming = {"stream_layers": True, "batch_tokens": 64} if how == "streamed" else {}
+    return ppl.Scorer(folder, device="cpu", bos="never", **streaming)
 
 
 def _leak(model):
@@ -182,6 +191,9 @@ def main():
         "--multimodal", action="store_true", help="sweep the image-text-to-text classes instead"
     )
     parser.add_argument("--from-disk", action="store_true", help="save each model, and score its folder")
+    parser.add_argument(
+        "--streamed", dest="from_disk", action="store_const", const="streamed", help="and stream its layers"
+    )
     arguments = parser.parse_args()
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     multimodal = [
@@ -193,6 +205,7 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
+    logging.getLogger("ppl").disabled = True
     torch.set_num_threads(1)
     # Once, so that each process starts with everything imported.
     judge(architectures.build("llama"), arguments.from_disk)
@@ -204,7 +217,11 @@ def main():
     text, scored, faults = summary(outcomes)
     print(text)
     sharing = sum(outcome.shares for outcome in outcomes.values())
-    return int(faults > 0 or (names is causal and (scored < LEAST_SCORED or sharing < LEAST_SHARING)))
+    is_streamed = arguments.from_disk == "streamed"
+    is_enough = (
+        scored >= LEAST_STREAMED if is_streamed else scored >= LEAST_SCORED and sharing >= LEAST_SHARING
+    )
+    return int(faults > 0 or (names is causal and not is_enough))
 
 
 if __name__ == "__main__":

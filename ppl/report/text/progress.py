@@ -55,10 +55,12 @@ class Progress:
         if tokens["window"][0] in windows.todo:
             self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
             self._new_tokens += int(tokens["tokens"].sum())
-        now, done, total = time.monotonic(), self._done, self._corpus_size()
         sums = totals.sums(len(totals.run.models) - 1)
-        speed = self._processes * self._new_tokens / max(now - self._started, 1e-9)
-        status = f"{speed:,.0f} tokens/s  perplexity {exp(sums.nll / sums.tokens):.5g}"
+        speed = self._processes * self._new_tokens / max(time.monotonic() - self._started, 1e-9)
+        self.show(f"{speed:,.0f} tokens/s  perplexity {exp(sums.nll / sums.tokens):.5g}")
+
+    def show(self, status: str) -> None:
+        now, done, total = time.monotonic(), self._done, self._corpus_size()
         self._bar.update(self._task, completed=done, total=total, description=status)
         if self._logs and now - self._logged >= _LOG_SECONDS:
             self._logged = now

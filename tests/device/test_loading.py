@@ -145,7 +145,7 @@ def test_all_rows_of_a_leaderboard_keep_the_dtype_of_its_first_call(saved, tmp_p
 
 def test_an_unfinished_leaderboard_keeps_its_dtype_and_says_what_that_does_to_a_gguf_file(saved, tmp_path):
     with simulated.running():
-        stopping = mock.patch("ppl.storage.folder.RunFolder.merge", side_effect=KeyboardInterrupt)
+        stopping = mock.patch("ppl.storage.folder.FolderStore._merge", side_effect=KeyboardInterrupt)
         with stopping, pytest.raises(KeyboardInterrupt):
             ppl.leaderboard([saved / "bfloat16", saved / "other"], texts(2), out=tmp_path)
         with pytest.warns(ppl.PplWarning, match="base.gguf.* runs in bfloat16"):

@@ -16,6 +16,7 @@ PLACEMENTS = {
     "two GPUs": ("cuda", {"device_map": _OVER_TWO}, {"cuda:0", "cuda:1"}),
     "an offloaded head": ("cuda", {"device_map": {"model": "cuda:0", "lm_head": "cpu"}}, {"cuda:0"}),
     "mps": ("mps", {}, {"mps:0"}),
+    "streamed through a second GPU": ("cuda", {"device": "cuda:1", "stream_layers": True}, {"cuda:1"}),
 }
 
 

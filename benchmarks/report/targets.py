@@ -109,6 +109,10 @@ def resident_over_one_model_and_a_head(case: CaseRows, contender: str) -> float 
     return own["resident_mib"] / (alone["resident_mib"] + own["head_mib"])
 
 
+def resident_mib(case: CaseRows, contender: str) -> float | None:
+    return case[contender].entry.facts.get("resident_mib")
+
+
 def memory_over(yardstick: str) -> Figure:
     def figure(case: CaseRows, contender: str) -> float | None:
         own, other = (extra_mib(case, name) if name in case else None for name in (contender, yardstick))
@@ -219,6 +223,21 @@ TARGETS = {
         Target(
             "Against a reference, ten times the text: memory", names.REFERENCE_SCALING, names.TEN_TEXTS,
             memory_over(names.ONE_TEXT), "at most", 1.05,
+        ),
+        Target(
+            "Llama 3 8B's shape under `--max-memory 6GiB`: resident memory", names.LARGE_MODEL, names.IN_SIX_GIB,
+            resident_mib, "at most", 6144, " MiB",
+        ),
+        Target(
+            "A 1B model, streamed: time over that of the whole model", names.STREAMING, names.STREAMED,
+            time_over(names.HELD_WHOLE), "at most", 1.1,
+        ),
+        *(
+            Target(
+                f"Streamed, {name}: resident memory over `--max-memory`", names.STREAMED_MEMORY, name,
+                fact_over("resident_mib", "limit_mib"), "at most", 1,
+            )
+            for name in (names.TWICE_THE_LAYERS, names.TEN_TEXTS)
         ),
         *_ANYWHERE,
     ],

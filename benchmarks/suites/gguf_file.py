@@ -22,12 +22,7 @@ def write(
 
     config = model.config
     writer = gguf.GGUFWriter(path, config.model_type, **splitting)
-    for key, value in (_model_keys(config) | tokenizer_keys(tokenizer) | (keys or {})).items():
-        # llama.cpp wants a count unsigned, and gguf would take it for signed.
-        if type(value) is int:
-            writer.add_uint32(key, value)
-        elif value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    add_keys(writer, model_keys(config) | tokenizer_keys(tokenizer) | (keys or {}))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for name, weight in model.named_parameters():
         stored_as = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
@@ -48,7 +43,18 @@ def write(
     return path
 
 
-def _model_keys(config: Any) -> dict[str, Any]:
+def add_keys(writer: Any, keys: dict[str, Any]) -> None:
+    import gguf
+
+    for key, value in keys.items():
+        # llama.cpp wants a count unsigned, and gguf would take it for signed.
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def model_keys(config: Any) -> dict[str, Any]:
     keys = {
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,

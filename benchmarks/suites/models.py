@@ -43,12 +43,15 @@ class RandomWeights:
     def __str__(self) -> str:
         return self.name
 
-    def build(self, device: torch.device, dtype: torch.dtype) -> Loaded:
+    @property
+    def config(self) -> Any:
         sizes = {"hidden_size": self.head.hidden_size, "vocab_size": self.head.vocab_size, **self.body}
-        config = AutoConfig.for_model(self.model_type, tie_word_embeddings=False, **sizes)
+        return AutoConfig.for_model(self.model_type, tie_word_embeddings=False, **sizes)
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> Loaded:
         torch.manual_seed(0)
         with device:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+            model = AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
         # Logits with a deviation of 3. Under flat ones, scoring the wrong tokens would give the right sum.
         torch.nn.init.normal_(model.get_output_embeddings().weight, std=3 / self.head.hidden_size**0.5)
         return Loaded(model, offline_tokenizer(self.head.vocab_size))
@@ -74,6 +77,9 @@ GEMMA_3_MODEL = RandomWeights(
 )
 QWEN_3_MODEL = RandomWeights(heads.QWEN_3, "qwen3", _body(28, 3072, 16, 8, 128))
 LLAMA_3_MODEL = RandomWeights(heads.LLAMA_3, "llama", _body(32, 14336, 32, 8, 128))
+LLAMA_3_1B_MODEL = RandomWeights(
+    heads.Shape("Llama 3.2 1B", 2048, 128256), "llama", _body(16, 8192, 32, 8, 64)
+)
 TINY_MODEL = RandomWeights(heads.TINY, "llama", _body(1, 32, 2, 2, 16))
 
 

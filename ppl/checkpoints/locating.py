@@ -13,6 +13,7 @@ from typing import Any
 
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.hub import cached_files
 
@@ -207,7 +208,10 @@ class Checkpoint:
         if "trust_remote_code" in str(error):
             return f"It needs to run code of its own. If you trust that code, pass {option('trust_remote_code', True)}."
         if is_out_of_memory(error):
-            return f"It does not fit in memory. Use {option('dtype', 'bfloat16')}, or {option('device_map', 'auto')}."
+            return f"It does not fit in memory. Use {option('stream_layers', True)}, or a 16-bit {option('dtype')}."
+        if isinstance(error, SafetensorError):
+            # Its message names no file. This raises one that does.
+            read_safetensors(self.weight_files())
         if what == "adapter" and re.search("size mismatch|Target modules", str(error)):
             return f"Its layers or their shapes are not its base's. Name the right one with {option('base_model')}."
         if "ignore_mismatched_sizes" in str(error) or "size mismatch" in str(error):

@@ -202,7 +202,7 @@ def _window_too_large(tokens: int, cache_fault: str | None) -> PplError:
     no_pieces = f" It cannot be read in pieces, since {cache_fault.rstrip('.')}." if cache_fault else ""
     return PplError(
         f"Out of memory on a single window of {tokens} tokens.{no_pieces} Use a smaller {option('window')}, "
-        f"a 16-bit {option('dtype')}, or {option('device_map', 'auto')} to spread the model."
+        f"a 16-bit {option('dtype')}, or {option('stream_layers', True)} to hold less of the model."
     )
 
 

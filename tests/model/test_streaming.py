@@ -20,6 +20,7 @@ from ppl.model.layers import StreamedLayers
 from tests import tiny
 from tests.device import jobs
 from tests.model import architectures, reference
+from tests.scoring.test_processes import in_processes
 
 STREAMED = {"stream_layers": True, "device": "cpu"}
 TEXTS = jobs.texts(12)
@@ -47,7 +48,7 @@ def loads(monkeypatch):
 
 def streamed(model, folder, **options):
     model.save_pretrained(folder)
-    return ppl.Scorer(folder, bos="never", batch_tokens=32, **STREAMED | options)
+    return ppl.Scorer(folder, bos="never", **STREAMED | {"batch_tokens": 32} | options)
 
 
 # Fused experts, a shared KV cache with tables for each layer, a block that layers share, and a state-space model.
@@ -142,6 +143,17 @@ def test_an_interrupt_loses_one_sweep_and_leaves_no_pass_waiting(
     assert 0 < sum(width > 10 for _, width in shapes) < len(TEXTS)
     model = architectures.build("llama", **jobs._SHAPE)
     assert result.nll == pytest.approx(reference.own_nll(model, ids).sum(), rel=1e-5)
+
+
+def in_each_process(rank, out, batches):
+    return ppl.perplexity(out.parent / "model", TEXTS, out=out, distributed=True, **STREAMED).to_dict()
+
+
+def test_two_processes_each_stream_the_layers(saved, tmp_path):
+    (tmp_path / "model").symlink_to(saved / "base")
+    model, ids = architectures.build("llama", **jobs._SHAPE), tiny.tokenizer()(TEXTS).input_ids
+    expected = pytest.approx(reference.own_nll(model, ids).sum(), rel=1e-5)
+    assert [each["nll"] for each in in_processes(2, in_each_process, tmp_path)] == [expected, expected]
 
 
 def test_a_later_layer_that_sees_later_tokens_is_refused(saved):

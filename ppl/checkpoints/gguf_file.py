@@ -6,6 +6,7 @@ The gguf package has a reader, but it makes arrays for each token of the vocabul
 import mmap
 import re
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppl.checkpoints.gguf_blocks import dequantize
 from ppl.checkpoints.tensors import FileTensor
 from ppl.errors import PplError
 
@@ -50,10 +52,7 @@ class StoredTensor:
 
     def decode(self, packed: torch.Tensor) -> torch.Tensor:
         """The float32 values of some of its rows."""
-        import gguf
-
-        values = gguf.dequantize(packed.cpu().numpy(), self.quantization)
-        return torch.from_numpy(values).to(packed.device)
+        return dequantize(packed, self.quantization)
 
     def values(self) -> np.ndarray:
         return self.decode(self.packed[...]).numpy()
@@ -78,6 +77,22 @@ class GgufFile:
                 f"under the names that they were given, such as model-00001-of-{count:05}.gguf."
             )
         return cls(name, first.keys, tensors)
+
+    @property
+    def quantization(self) -> str | None:
+        """The file's type as llama-quantize names it, such as "Q4_K_M". None if no tensor is quantized."""
+        import gguf
+
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if gguf.GGML_QUANT_SIZES[tensor.quantization][0] > 1:
+                sizes[tensor.quantization.name] += tensor.packed.nbytes
+        if not sizes:
+            return None
+        names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+        declared = names.get(self.keys.get("general.file_type", -1), "")
+        # The key is optional, and gpt-oss's "F16" files hold experts in MXFP4.
+        return sizes.most_common(1)[0][0] if declared in ("", "F32", "F16", "BF16") else declared
 
 
 class _Header:

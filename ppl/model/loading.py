@@ -162,7 +162,8 @@ def _gguf_loader(checkpoint: Checkpoint) -> _Loader:
     weights = weights_of(file, config)
     file.refuse_the_rest()
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return partial(model_class.from_pretrained, None, config=config, state_dict={}), SavedWeights(weights)
+    saved = SavedWeights(weights, file.file.quantization)
+    return partial(model_class.from_pretrained, None, config=config, state_dict={}), saved
 
 
 def _auto_class(name: str, config: Any, with_images: bool) -> Any:

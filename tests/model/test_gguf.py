@@ -21,7 +21,7 @@ from tests.model import architectures, reference
 from tests.storage.corpus import watched
 from tests.storage.test_released_formats import as_format_1
 
-pytest.importorskip("gguf")
+gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.filterwarnings("error:(?!The loss is above):ppl.PplWarning")
 TOKENIZER, TEXT = tiny.tokenizer(), tiny.prose(25)
 ADD_BOS, PRE = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.pre"
@@ -73,6 +73,24 @@ def test_projections_that_the_converter_joined_are_cut_apart(tmp_path):
     joined["blk.0.attn_qkv.bias"] = np.append(joined["blk.0.attn_qkv.bias"], 0)
     with pytest.raises(ppl.PplError, match=r"attn_qkv\.bias"):
         ppl.Scorer(write(tmp_path / "longer.gguf", stored, tensors=joined))
+
+
+@pytest.mark.parametrize(
+    ("kind", "file_type", "named"),
+    [("BF16", 32, None), ("Q8_0", None, "Q8_0"), ("Q8_0", 1, "Q8_0"), ("Q5_0", 15, "Q4_K_M")],
+)
+def test_a_result_names_the_files_type_and_counts_each_stored_bit_once(kind, file_type, named, tmp_path):
+    model = architectures.build("qwen2")
+    attention = model.model.layers[0].self_attn
+    joined = np.concatenate([attention._modules.pop(f"{part}_proj").weight.data for part in "qkv"])
+    tensors = {"blk.0.attn_qkv.weight": joined, "blk.0.attn_qkv.bias": np.zeros(len(joined))}
+    path = write(tmp_path / "tiny.gguf", model, kind, keys={"general.file_type": file_type}, tensors=tensors)
+    stored = gguf.GGUFReader(path).tensors
+    result = ppl.perplexity(path, TEXT)
+    assert result.quantization == named
+    assert result.bits_per_weight == pytest.approx(
+        8 * sum(each.n_bytes for each in stored) / sum(each.n_elements for each in stored)
+    )
 
 
 def test_files_of_one_name_each_give_their_own_weights(tmp_path, monkeypatch):

@@ -41,23 +41,27 @@ _NORMS_PLUS_ONE = ("gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")
 
 
 def _saved_weight(
-    tensors: list[StoredTensor], restore: Callable[[Tensor], Tensor], shape: torch.Size, keeps_rows: bool
+    tensors: list[StoredTensor], restore: Callable[[Tensor], Tensor], shape: torch.Size
 ) -> SavedWeight:
     parts = [
         SavedWeight(each.shape, [each.packed], each.decode, int(len(each.shape) > 1)) for each in tensors
     ]
-    if keeps_rows:
-        return parts[0]
+    stored = parts[0]
+    if len(parts) > 1:
+        # The halves are joined one expert at a time, so that they are never held whole beside the result.
+        experts, _, *rest = stored.shape
+        rows = sum(part.shape[1] for part in parts)
+        stored = SavedWeight((experts, rows, *rest), parts, lambda *halves: torch.cat(halves, 1), len(parts))
 
-    def decode(*values: Tensor) -> Tensor:
-        weight = restore(values[0] if len(values) == 1 else torch.cat(values, dim=1))
+    def decode(values: Tensor) -> Tensor:
+        weight = restore(values)
         # The file drops dimensions of size 1. Any other difference is for `from_pretrained` to refuse.
         fits = [size for size in weight.shape if size > 1] == [size for size in shape if size > 1]
-        return (weight.reshape(shape) if fits else weight).contiguous()
+        return (weight.reshape(shape) if fits and weight.shape != shape else weight).contiguous()
 
-    return SavedWeight(
-        tuple(decode(*(torch.empty(each.shape, device="meta") for each in tensors)).shape), parts, decode
-    )
+    probe = torch.empty(stored.shape, device="meta")
+    restored = decode(probe)
+    return stored if restored is probe else SavedWeight(tuple(restored.shape), [stored], decode)
 
 
 def weights_of(file: Description, config: Any) -> dict[str, SavedWeight]:
@@ -74,7 +78,6 @@ def weights_of(file: Description, config: Any) -> dict[str, SavedWeight]:
             _parts(file, stored, shapes),
             partial(_restored, stored, file.architecture, config),
             shapes[stored],
-            stored in ("token_embd.weight", "output.weight"),
         )
         for name, stored in names.items()
     }

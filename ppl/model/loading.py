@@ -37,7 +37,6 @@ from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
 from ppl.model.resident import ResidentEngine
 from ppl.model.sharding import check_shared_run
-from ppl.model.streaming import StreamingEngine
 from ppl.model.weights import SavedWeight, SavedWeights
 
 # On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
@@ -333,6 +332,9 @@ def engine_of(module: Any, name: str, backend: str, **settings: Any) -> Engine:
     """The engine for a module. `settings` are those of `ResidentEngine`."""
     if not is_streamed(module):
         return ResidentEngine(module, name, backend, **settings)
+    # It imports greenlet, which is compiled. A GPU machine without a network may lack that, and can still run the rest.
+    from ppl.model.streaming import StreamingEngine
+
     return StreamingEngine(
         module, name, backend, module.ppl_loaded.layers, module.ppl_loaded.sweep_bytes, **settings
     )

@@ -90,3 +90,13 @@ def test_a_batchs_logits_never_exist():
     before = torch.cuda.memory_allocated()
     logits_bytes = scorer.score(texts).tokens * vocabulary * 2
     assert torch.cuda.max_memory_allocated() - before < logits_bytes / 20
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_streamed_layers_match_the_models_own_logits(model_type, tmp_path):
+    pytest.importorskip("greenlet")
+    model = architectures.build(model_type)
+    model.save_pretrained(tmp_path)
+    scorer = ppl.Scorer(tmp_path, bos="never", batch_tokens=32, stream_layers=True)
+    assert scorer.engine.backend == "triton"
+    assert reference.largest_error(scorer, model.cuda()) < 5e-4

@@ -116,7 +116,14 @@ class ModelSpec:
             checkpoint = self.for_its_kind().checkpoint
             stamps = _stamps(checkpoint)
             base = checkpoint.adapter_base() if stamps else None
-            return digest(stamps, base and base.exists() and _stamps(base)) if stamps else None
+            if not stamps:
+                return None
+            has_base = base is not None and base.exists()
+            # Only a quantized model depends on this option, and so only its rows are scored again.
+            settings = [self.options.quantize_activations] * _is_quantized(
+                base if base and has_base else checkpoint
+            )
+            return digest(stamps, base and has_base and _stamps(base), *settings)
         except (PplError, OSError, ValueError):
             return None
 
@@ -128,6 +135,13 @@ class ModelSpec:
 
 def digest(*facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def _is_quantized(checkpoint: Checkpoint) -> bool:
+    """Whether a safetensors checkpoint declares a quantization, in its config or in a file beside that."""
+    if checkpoint.is_gguf or (config := checkpoint.config_file()) is None:
+        return False
+    return b'"quantization' in config.read_bytes() or any(config.parent.glob("*quant*config.json"))
 
 
 def _stamps(checkpoint: Checkpoint) -> list[object]:

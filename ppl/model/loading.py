@@ -92,6 +92,8 @@ def _load_weights(
     def load_weights(converter: Converter) -> Any:
         nonlocal loaded
         if converter.has_quantizer:
+            if not options.quantize_activations:
+                _refuse_own_activations(f'"{checkpoint.name}"', converter.model.config)
             size = sum(file.stat().st_size for file in checkpoint.weight_files())
             plan_memory(
                 checkpoint.name, Needs(size, size, "its quantizer's library loads it"), options, device
@@ -265,21 +267,25 @@ def _refuse_load_options(module: nn.Module, options: Options) -> None:
         raise PplError(
             f"{option('base_model')} is for a saved adapter, and this model is live. Leave it out."
         )
-    for name in ("max_memory", "stream_layers"):
-        if getattr(options, name):
-            raise PplError(
-                f"{option(name)} is for a saved model, and this one is in memory already. Leave it out."
-            )
     if not options.quantize_activations:
-        raise PplError(
-            f"{option('quantize_activations', False)} is for a saved model. A live one runs as it is."
-        )
+        _refuse_own_activations("This live model", getattr(module, "config", None))
     for name, conflicting in conflicts.items():
         if conflicting:
             raise PplError(
                 f"A live model keeps its own device and dtype ({device}, {dtype_name(dtype)}), so {option(name)} "
                 # Not `model.to(dtype)`, which rounds RoPE's frequencies too and so gives another score.
                 "cannot apply. Pass the model's name, or load it again with that setting in from_pretrained."
+            )
+
+
+def _refuse_own_activations(subject: str, config: Any) -> None:
+    """Refuse to score the weights alone where a quantizer's library may quantize the activations too."""
+    for part in _with_inner_configs(config):
+        settings = getattr(part, "quantization_config", None)
+        if settings and not (getattr(settings, "load_in_4bit", False) or "WeightOnly" in str(settings)):
+            raise PplError(
+                f"{subject} runs through its quantizer's library, so {option('quantize_activations', False)} "
+                "cannot apply. Leave it out."
             )
 
 

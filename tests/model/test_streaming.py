@@ -235,10 +235,18 @@ def test_what_cannot_be_done_is_refused_at_once(saved, options, message):
         ppl.Scorer(saved / "base", **{"device": "cpu"} | options)
 
 
-@pytest.mark.parametrize("options", [{"max_memory": "8GiB"}, STREAMED, {"quantize_activations": False}])
-def test_a_live_model_takes_no_option_for_loading(options):
-    with pytest.raises(ppl.PplError, match="is for a saved model"):
-        ppl.Scorer(tiny.model(), **options)
+def test_a_live_model_is_compared_with_one_that_is_streamed(saved, loads):
+    live = architectures.build("llama", **jobs._SHAPE)
+    options = {"tokenizer": tiny.tokenizer(), "stream_layers": True, "quantize_activations": False}
+    assert ppl.compare(live, saved / "base", TEXTS, device="cpu", **options).kl == pytest.approx(0, abs=1e-6)
+    assert loads == [0, 1]
+
+
+def test_a_live_quantized_model_cannot_be_scored_by_its_weights_alone():
+    model = tiny.model()
+    model.config.quantization_config = {"quant_method": "fp8"}
+    with pytest.raises(ppl.PplError, match="runs through its quantizer's library"):
+        ppl.Scorer(model, quantize_activations=False)
 
 
 @pytest.mark.parametrize(

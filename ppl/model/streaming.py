@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ppl.core.processes import is_first_process, is_one_of_many
-from ppl.errors import is_out_of_memory, warn
+from ppl.errors import PplError, is_out_of_memory, warn
 from ppl.model import live
 from ppl.model.batches import Batch, ScheduleFault
 from ppl.model.engine import BatchLimits
@@ -143,6 +143,11 @@ class StreamingEngine(ResidentEngine):
             super()._check(forward)
         # A model may fail in any way on layers that are skipped or replayed. Its real layers then decide.
         except Exception as error:
+            # What torch says of a write to a placeholder.
+            if "written-to tensor" in str(error):
+                raise PplError(
+                    f'The layers of "{self._name}" cannot be streamed, since it changes its own weights as it runs.'
+                ) from error
             if is_out_of_memory(error) or not self._checks.is_enabled:
                 raise
             self._checks.is_enabled = False

@@ -173,10 +173,11 @@ def summary(outcomes):
     lines = [
         f"transformers {transformers.__version__}, torch {torch.__version__}: {len(outcomes)} model types",
         f"scored: {len(scored)}, with a largest error of {worst:.1e} nats",
-        f"sharing prefixes: {sum(outcome.shares for outcome in scored)}; not "
-        + ", ".join(name for name, it in outcomes.items() if it.verdict in PATHS and not it.shares),
-        f"reading packed rows: {sum(outcome.packs for outcome in scored)}",
     ]
+    if sharing := sum(outcome.shares for outcome in scored):
+        others = ", ".join(name for name, it in outcomes.items() if it.verdict in PATHS and not it.shares)
+        lines.append(f"sharing prefixes: {sharing}; not {others}")
+        lines.append(f"reading packed rows: {sum(outcome.packs for outcome in scored)}")
     for verdict in (*PATHS, "refused", "unbuilt", "WRONG", "FAILED"):
         lines.append(f"{verdict}: {len(groups[verdict])}")
         exceptions = {name: it for name, it in groups[verdict].items() if it.detail or verdict != "fused"}

@@ -212,6 +212,11 @@ def test_a_fault_in_the_last_layer_is_found_before_the_first_is_loaded(tmp_path,
     assert not loads
 
 
+def test_a_model_that_rescales_its_own_weights_is_not_streamed(tmp_path):
+    with pytest.raises(ppl.PplError, match="changes its own weights"):
+        streamed(architectures.build("rwkv"), tmp_path)
+
+
 def test_an_adapter_that_rewrites_its_base_is_not_streamed(saved, tmp_path):
     base = architectures.build("llama", **jobs._SHAPE)
     base.name_or_path = str(saved / "base")

@@ -19,6 +19,14 @@ _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _SIGNS, _SIGNS_OR_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+# The letters that have a case, as DeepSeek's tokenizer lists them.
+_DEEPSEEK_LETTERS = (
+    "A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚḀ-ἕἘ-Ἕἠ-"
+    "ὅὈ-Ὅὐ-ὗὙὛὝὟ-\u1f7dᾀ-ᾴᾶ-ᾼ\u1fbeῂ-ῄῆ-ῌῐ-\u1fd3ῖ-\u1fdbῠ-Ῥῲ-ῴῶ-ῼℂℇℊ-ℓℕℙ-ℝℤ\u2126ℨ\u212a-ℭ"
+    "ℯ-ℴℹℼ-ℿⅅ-ⅉⅎↃↄⰀ-ⱻⱾ-ⳤⳫ-ⳮⳲⳳꙀ-ꙭꚀ-ꚛꜢ-ꝯꝱ-ꞇꞋ-ꞎꭰ-ꮿﬀ-ﬆﬓ-ﬗＡ-Ｚａ-ｚ𐐀-𐑏𐒰-𐓓𐓘-𐓻\U00010c80-\U00010cb2\U00010cc0"
+    "-\U00010cf2𑢠-𑣟\U0001e900-\U0001e943"
+)
+_CJK = "[一-龥ࠀ-一가-퟿]+"
 
 
 def _or_spaces(*patterns: str) -> str:
@@ -32,8 +40,10 @@ class _Family:
     names: str
     # Each cuts the pieces of the one before. None at all stands for GPT-2's own.
     patterns: tuple[str, ...]
-    # Whether a word that is in the vocabulary skips the merges, and a BOS is added unless the file forbids it.
-    is_like_llama3: bool = False
+    # Whether a word that is in the vocabulary skips the merges.
+    skips_merges: bool = False
+    # Whether a BOS is added unless the file forbids it.
+    adds_bos: bool = False
 
 
 _LLAMA3 = _or_spaces(_ENDINGS, _LEAD + r"\p{L}+", _THREE_DIGITS, _SIGNS)
@@ -41,8 +51,14 @@ TEKKEN_PATTERN = _or_spaces(*_CASED_WORDS, _DIGIT, _SIGNS_OR_SLASH)
 _FAMILIES = (
     _Family("gpt-2 phi-2 mpt olmo jais trillion exaone4 gigachat a.x-4.0 mellum granite-docling", ()),
     _Family("smollm starcoder refact command-r codeshell exaone minerva-7b", (_DIGIT, _GPT2)),
-    _Family("llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral midm-2.0 lfm2", (_LLAMA3,), True),
-    _Family("dbrx smaug-bpe glm4 chatglm-bpe", (_LLAMA3,)),
+    _Family(
+        "llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral midm-2.0 lfm2",
+        (_LLAMA3,),
+        skips_merges=True,
+        adds_bos=True,
+    ),
+    _Family("dbrx smaug-bpe chatglm-bpe", (_LLAMA3,)),
+    _Family("glm4 glm5", (_LLAMA3,), skips_merges=True),
     _Family(
         "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open",
         (_or_spaces(_ENDINGS, _LEAD + r"\p{L}+", _DIGIT, _SIGNS),),
@@ -51,12 +67,39 @@ _FAMILIES = (
         "qwen35",
         (_or_spaces(_ENDINGS, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),),
     ),
-    _Family("tekken", (TEKKEN_PATTERN,), True),
+    _Family("tekken", (TEKKEN_PATTERN,), skips_merges=True, adds_bos=True),
     _Family(
         "gpt-4o llama4 kanana2 talkie minimax-m2",
         (_or_spaces(*(f"{word}{_ENDINGS}?" for word in _CASED_WORDS), _THREE_DIGITS, _SIGNS_OR_SLASH),),
     ),
-    _Family("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", _DIGIT)),
+    _Family("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    _Family(
+        "deepseek-llm",
+        (
+            r"[\r\n]",
+            rf"\s?[{_DEEPSEEK_LETTERS}]+",
+            "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+            r"\s+$",
+            _CJK,
+            r"\p{N}+",
+        ),
+    ),
+    _Family(
+        "deepseek-v3",
+        (
+            _THREE_DIGITS,
+            "[一-龥\u3040-ゟ゠-ヿ]+",
+            _or_spaces(
+                r"[!-/:-@\[-`{-~][A-Za-z]+",
+                r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+                r" ?[\p{P}\p{S}]+[\r\n]*",
+            ),
+        ),
+    ),
+    _Family(
+        "kimi-k2",
+        (_or_spaces(r"\p{Han}+", _LEAD + r"[\p{L}&&[^\p{Han}]]+" + _ENDINGS + "?", _THREE_DIGITS, _SIGNS),),
+    ),
     _Family("bloom poro-chat gpt3-finnish", (r" ?[^(\s|.,!?…。，、।۔،)]+",)),
     _Family("falcon", (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     _Family("default", (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
@@ -68,7 +111,7 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     kind = keys.get("model")
     if kind == "gpt2":
         family = _family(file.name, keys.get("pre") or "default")
-        backend, adds_bos = _byte_level(keys, family), keys.get("add_bos_token", family.is_like_llama3)
+        backend, adds_bos = _byte_level(keys, family), keys.get("add_bos_token", family.adds_bos)
     elif kind == "llama":
         keys = {"bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0, "add_space_prefix": True} | keys
         backend, adds_bos = _sentencepiece(keys), keys.get("add_bos_token", True)
@@ -121,7 +164,7 @@ def _unknown(file: str, what: str) -> PplError:
 
 def _byte_level(keys: dict[str, Any], family: _Family) -> Tokenizer:
     backend = Tokenizer(
-        models.BPE(_vocabulary(keys), _listed_merges(keys), ignore_merges=family.is_like_llama3)
+        models.BPE(_vocabulary(keys), _listed_merges(keys), ignore_merges=family.skips_merges)
     )
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splits)

@@ -257,6 +257,9 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
         ("smollm", ["It", "'", "S", "Ġ", *"12345"]),
         ("qwen2", ["It", "'S", "Ġ", *"12345"]),
         ("llama-bpe", ["It", "'S", "Ġ", "123", "45"]),
+        ("deepseek-llm", ["It", "'", "S", "Ġ", "12345"]),
+        ("deepseek-v3", ["It", "'S", "Ġ", "123", "45"]),
+        ("kimi-k2", ["It'S", "Ġ", "123", "45"]),
         ("gpt-4o", ["It'S", "Ġ", "123", "45"]),
     ],
 )

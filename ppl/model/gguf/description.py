@@ -23,6 +23,9 @@ class Description:
     def has(self, name: str) -> bool:
         return name in self._keys or name in self.file.tensors
 
+    def has_in_a_layer(self, tensor: str) -> bool:
+        return any(name.endswith("." + tensor) for name in self.file.tensors)
+
     def key(self, name: str, default: Any = _REQUIRED) -> Any:
         """A key's value. `name` goes without the architecture in front, as in "block_count"."""
         if name not in self._keys and default is _REQUIRED:
@@ -31,6 +34,8 @@ class Description:
         return self._keys.get(name, default)
 
     def tensor(self, name: str) -> StoredTensor:
+        if name not in self.file.tensors:
+            raise PplError(f'"{self.file.name}" lacks the tensor {name}. Convert or download it again.')
         self._taken.add(name)
         return self.file.tensors[name]
 

@@ -7,7 +7,7 @@ from ppl.model.gguf.description import Description
 
 _SCALING = "rope.scaling."
 # The architectures in which llama.cpp divides RoPE's frequencies by a tensor.
-_WITH_DIVISORS = ("llama", "phi3")
+_WITH_DIVISORS = ("llama", "llama4", "phi3")
 
 
 def rope_parameters(file: Description, head_dim: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -26,6 +27,9 @@ _DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+
+# NumPy asks for huge pages from this size on. Vector instructions want a tensor to start at a cache line.
+_HUGE_BYTES, _ALIGNMENT = 4 << 20, 64
 
 Rows = EllipsisType | slice | Tensor
 
@@ -57,7 +61,7 @@ class FileTensor:
         return self._read((self.offset + rows * size).tolist(), size).view(len(rows), *self.shape[1:])
 
     def _read(self, offsets: list[int], size: int) -> Tensor:
-        values = torch.empty(len(offsets) * size // self.dtype.itemsize, dtype=self.dtype, device="cpu")
+        values = allocate((len(offsets) * size // self.dtype.itemsize,), self.dtype, torch.device("cpu"))
         data = values.view(torch.uint8).numpy()
         with self.path.open("rb") as file:
             for at, offset in enumerate(offsets):
@@ -65,6 +69,16 @@ class FileTensor:
                 if file.readinto(data[at * size : (at + 1) * size].data) < size:
                     raise PplError(f'"{self.path}" is cut short. Download it again.')
         return values
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty tensor. NumPy asks Linux for huge pages, without which first writing to it takes ten times as long."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    data = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -data.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(data[start : start + size]).view(dtype).view(shape)
 
 
 def read_safetensors(paths: Iterable[Path]) -> dict[str, FileTensor]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
 
+from ppl.checkpoints.tensors import allocate
 from ppl.errors import PplError, option
 from ppl.model.overrides import replaced
 from ppl.model.weights import SavedWeight
@@ -28,11 +29,16 @@ class _Slice:
 
     weight: SavedWeight
     device: torch.device
+    dtype: torch.dtype | None
 
     def __getitem__(self, _: object) -> Tensor:
         if self.device.type == "meta":
             return torch.empty(self.weight.shape, device="meta")
-        return self.weight.read(self.device)
+        values = self.weight.read(self.device)
+        # The converter would widen it too, but into memory that is slower to fill.
+        if self.dtype is torch.float32 and values.dtype in (torch.float16, torch.bfloat16):
+            return allocate(tuple(values.shape), self.dtype, self.device).copy_(values)
+        return values
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class Converter:
         config = self.load_config
         if into is not None or device.type == "meta":
             config = replace(config, device_map={"": device})
-        slices = {key: _Slice(weight, device) for key, weight in weights.items()}
+        slices = {key: _Slice(weight, device, config.dtype) for key, weight in weights.items()}
         with (
             # torch decodes on every core already, and a pool would hold all of a model's experts twice.
             replaced(core_model_loading, "ThreadPoolExecutor", lambda **_: None),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ppl.checkpoints.tensors import FileTensor, Rows
+from ppl.checkpoints.tensors import FileTensor, Rows, allocate
 
 # Decoding makes several temporaries. For this many values they stay in a CPU's cache, and are small on a GPU.
 _CPU_STEP_VALUES, _GPU_STEP_VALUES = 1 << 19, 1 << 25
@@ -48,7 +48,7 @@ class SavedWeight:
         whole = None
         for some in self.row_steps(device):
             values = self._decoded(device, some)
-            whole = values.new_empty(self.shape) if whole is None else whole
+            whole = allocate(self.shape, values.dtype, device) if whole is None else whole
             whole[some] = values
         assert whole is not None
         return whole

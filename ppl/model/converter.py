@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ppl.model.overrides import replaced
 from ppl.model.weights import SavedWeight
@@ -124,3 +125,9 @@ def bits_per_weight(
     ]
     count = sum(math.prod(weight.shape) for weight in used)
     return 8 * sum(weight.nbytes for weight in used) / count if count else None
+
+
+def targets_in(model: Any, weights: Mapping[str, SavedWeight]) -> dict[str, str]:
+    """`Converter.targets` for a model that has been loaded."""
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(model))
+    return Converter(model, {}, config, None, lambda: None).targets(weights)

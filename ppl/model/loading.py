@@ -16,7 +16,6 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 )
 from transformers.quantizers import AutoHfQuantizer
-from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.checkpoints.tensors import read_safetensors
@@ -33,8 +32,6 @@ from ppl.model.placement import choose_device, loading_keywords, own_memory
 from ppl.model.sharding import check_shared_run
 from ppl.model.weights import SavedWeight, SavedWeights
 
-# On a GPU, these keep their weights packed for kernels from the hub. Dequantized, they need none.
-_NEED_HUB_KERNELS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 # Masks and tables of positions, which older code saved and today's works out.
 _DERIVED = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|embed_positions(\.weights)?|"
@@ -141,9 +138,6 @@ def _without_downloaded_kernels(config: Any) -> dict[str, Any]:
         for name in KERNEL_SETTINGS:
             if needs_download(name, getattr(part, f"_{name}", None)):
                 keywords[name] = None
-        settings = getattr(part, "quantization_config", None)
-        if isinstance(settings, dict) and settings.get("quant_method") in _NEED_HUB_KERNELS:
-            keywords["quantization_config"] = _NEED_HUB_KERNELS[settings["quant_method"]](dequantize=True)
     return keywords
 
 

@@ -21,7 +21,7 @@ from ppl.model.placement import loading_keywords
 from tests import tiny
 from tests.device import simulated
 from tests.device.jobs import texts
-from tests.model import architectures, reference
+from tests.model import reference
 
 
 def dtypes(*results):
@@ -40,25 +40,6 @@ def test_a_config_cannot_ask_for_a_kernel_from_the_hub(saved, tmp_path, attentio
     with simulated.running():
         asking = with_config(saved / "base", tmp_path, attn_implementation=attention)
         assert ppl.perplexity(asking, texts(2)).nll == ppl.perplexity(saved / "base", texts(2)).nll
-
-
-def test_fp8_weights_are_dequantized_and_need_no_kernel(tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    model = architectures.build("llama")
-    model.save_pretrained(tmp_path)
-    weights = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
-        weights[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = torch.full((2, 2), 1 / 64)
-        model.get_parameter(name).data = weights[name].float() / 64
-    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
-    with_config(tmp_path, tmp_path / "fp8", quantization_config=settings)
-    # transformers dequantizes by itself only if it sees no GPU.
-    with simulated.running(), mock.patch("transformers.quantizers.quantizer_finegrained_fp8.torch") as seen:
-        seen.cuda.get_device_capability.return_value = (9, 0)
-        assert reference.largest_error(ppl.Scorer(tmp_path / "fp8"), model) < 1e-4
 
 
 @pytest.mark.skipif(not hasattr(hub_kernels, "get_kernel_hub"), reason="needs the kernels package")

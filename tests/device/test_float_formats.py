@@ -16,9 +16,9 @@ def test_a_gpu_decodes_and_rounds_as_the_tool_does_without_waiting(name):
     ids = expected(name)["ids"]
     with simulated.running() as machine:
         scorer = ppl.Scorer(FOLDER / name, dtype="float32")
-        assert scorer.perplexity([ids]).nll == pytest.approx(sum(expected(name)["whole"]), abs=1e-4)
+        assert scorer.score([ids]).nll == pytest.approx(sum(expected(name)["whole"]), abs=1e-4)
         machine.waits.clear()
-        scorer.perplexity([ids])
+        scorer.score([ids])
     assert not [
         cause for cause in machine.waits if any(it in cause for it in ("hooks", "activations", "numbers"))
     ]

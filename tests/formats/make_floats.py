@@ -3,8 +3,10 @@
     python tests/formats/make_floats.py [name ...]
 
 It needs llmcompressor, compressed-tensors and nvidia-modelopt, and imports nothing of ours. "ct-g_idx" needs
-compressed-tensors 0.13, since later versions write no g_idx. Each folder gets an expected.json: the tools' versions,
-the losses of IDS with and without quantized activations, and the digests of the weights as the tool decodes them.
+compressed-tensors 0.13, since 0.20 writes no g_idx, and "ct-stacked-*" needs 0.21.
+A KV cache needs a transformers that llmcompressor supports,
+such as 5.17, or it is left out in silence. Each folder gets an expected.json: the tools' versions, the losses of IDS
+with and without quantized activations, and the digests of the weights as the tool decodes them.
 """
 
 import copy
@@ -86,15 +88,18 @@ def record_compressed(folder, model, tools):
 
 
 def llmcompressor(folder, kind="llama", rotation=None, compress=True, **settings):
+    from compressed_tensors.offload import update_offload_parameter
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform import QuIPModifier
+    from llmcompressor.utils.dev import load_context
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
     build(kind).save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    with load_context():
+        model = AutoModelForCausalLM.from_pretrained(folder)
     recipe = [QuIPModifier(targets="Linear", ignore="lm_head", **rotation)] if rotation else []
     recipe.append(QuantizationModifier(**{"ignore": ["lm_head"]} | settings))
     data = Dataset.from_dict({"input_ids": IDS.tolist(), "attention_mask": torch.ones_like(IDS).tolist()})
@@ -109,9 +114,22 @@ def llmcompressor(folder, kind="llama", rotation=None, compress=True, **settings
         num_calibration_samples=1,
         pipeline="basic",
     )
+    if kind == "mixtral":
+        # Calibration gives a gate and its up projection one scale, but the format lets them differ.
+        for name, layer in model.named_modules():
+            if name.endswith("up_proj"):
+                update_offload_parameter(layer, "input_scale", layer.input_scale * 1.37)
     write = record_compressed(folder, model, ["llmcompressor", "compressed-tensors"])
     model.save_pretrained(folder, save_compressed=compress)
     write()
+
+
+def stacked_experts(folder, source):
+    from compressed_tensors.entrypoints.convert.converters import MoEExpertPacker
+
+    shutil.copytree(FOLDER / source, folder, dirs_exist_ok=True)
+    stored = MoEExpertPacker.from_pretrained(folder).process(load_file(FOLDER / source / "model.safetensors"))
+    save_file(stored, folder / "model.safetensors")
 
 
 def with_g_idx(folder):
@@ -286,6 +304,8 @@ CASES = {
     "ct-random-hadamard": groups(
         group(FP8, FP8), rotation={"transform_type": "random-hadamard", "transform_block_size": 8}
     ),
+    "ct-stacked-int4": partial(stacked_experts, source="ct-int4-experts"),
+    "ct-stacked-nvfp4": partial(stacked_experts, source="ct-nvfp4-experts"),
     "ct-g_idx": with_g_idx,
     "modelopt-fp8-kv": partial(modelopt, preset="FP8_DEFAULT_CFG", kv_cache=True),
     "modelopt-fp8-channels": partial(modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"),

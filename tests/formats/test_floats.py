@@ -34,6 +34,8 @@ APPLIED = {
     "ct-mxfp8": "MXFP8 W8A8",
     "ct-nvfp4-experts": "NVFP4 W4A4",
     "ct-random-hadamard": "FP8 W8A8, Hadamard rotations",
+    "ct-stacked-int4": "INT4 W4A16",
+    "ct-stacked-nvfp4": "NVFP4 W4A4",
     "fp8-blocks-experts": "FP8 W8A8",
     "fp8-ue8m0-experts": "FP8 W8A8",
     "modelopt-fp8-blocks": "FP8 W8A16",
@@ -163,17 +165,24 @@ def test_fp8_experts_may_be_saved_fused(tmp_path):
     assert_close(losses(changed(name, tmp_path, tensors=fuse)), expected(name)["whole"])
 
 
-def test_a_gate_and_an_up_projection_keep_their_own_input_scales(tmp_path):
-    def silence(tensors):
-        # All of these inputs round to zero, so the experts add nothing, whichever half that is.
-        for key in [key for key in tensors if key.endswith(f"{half}.input_scale")]:
-            tensors[key] = tensors[key] * 1e9
+def test_an_fp8_checkpoint_may_hold_fp4_as_deepseek_v4_does(tmp_path):
+    def declare(settings):
+        settings.clear()
+        settings.update(quant_method="fp8", expert_dtype="fp4", weight_block_size=[128, 128])
 
-    found = []
-    for half in ("w1", "w2", "w3"):
-        found.append(losses(changed("ct-fp8-mixtral", tmp_path / half, tensors=silence)))
-        assert_close(found[-1], found[0])
-    assert np.abs(found[0] - expected("ct-fp8-mixtral")["whole"]).max() > 0.1
+    def rename(tensors):
+        for layer in [key.removesuffix("weight_packed") for key in tensors if key.endswith("weight_packed")]:
+            tensors[f"{layer}weight"] = tensors.pop(f"{layer}weight_packed").view(torch.int8)
+            tensors[f"{layer}scale"] = tensors.pop(f"{layer}weight_scale").view(torch.float8_e8m0fnu)
+
+    folder = changed("ct-mxfp4", tmp_path, declare, rename)
+    assert_close(losses(folder, quantize_activations=False), expected("ct-mxfp4")["weights_alone"])
+
+
+def test_a_quantized_head_is_not_tied_to_the_embedding(tmp_path):
+    config = changed("ct-mxfp4", tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert_close(losses(tmp_path), expected("ct-mxfp4")["whole"])
 
 
 def declaring(**more):
@@ -227,6 +236,12 @@ def test_what_cannot_be_applied_is_refused(name, change, message, tmp_path):
         ("ct-fp8-kv", with_inputs(dynamic=True), "depend on the batch"),
         ("ct-fp8-kv", holding("self_attn.q_scale", torch.ones(1)), "q_scale"),
         ("ct-fp8-kv", lacking("mlp.up_proj.input_scale"), "lacks"),
+        ("ct-fp8-kv", lacking("self_attn.v_scale"), "lacks"),
+        (
+            "ct-fp8-kv",
+            {"tensors": lambda it: [it.pop(f"{LAYER}self_attn.{kv}_scale") for kv in "kv"]},
+            "lacks",
+        ),
         ("modelopt-fp8-kv", declaring(kv_cache_scheme="NVFP4"), "KV cache is in NVFP4"),
     ],
 )
@@ -265,3 +280,9 @@ def test_a_plain_checkpoint_costs_no_request_once_the_cache_knows_its_files(tmp_
     with mock.patch("socket.getaddrinfo", side_effect=AssertionError) as lookup:
         assert read_quantized(Checkpoint("some/model"), AutoConfig.for_model("llama"), True) is None
     assert not lookup.called
+
+
+@pytest.mark.parametrize("name", ["ct-g_idx", "ct-random-hadamard", "modelopt-nvfp4-awq", "mxfp4-gpt-oss"])
+def test_a_run_can_be_saved_and_read_again(name, tmp_path):
+    first, second = (ppl.perplexity(FOLDER / name, [IDS], out=tmp_path / "run") for _ in range(2))
+    assert first.nll == second.nll == pytest.approx(sum(expected(name)["whole"]), abs=1e-4)

@@ -12,6 +12,7 @@ from ppl.checkpoints.locating import Checkpoint
 from ppl.model.converter import SIDE_PART
 from ppl.model.formats.activations import Quantizer, Rotation
 from ppl.model.formats.contents import Contents, declared_settings, weight_name
+from ppl.model.formats.expert_names import has_numbered_experts, numbered_name, stacked_name, unstack_experts
 from ppl.model.formats.numbers import FP4, FP8, NumberType
 from ppl.model.formats.scaled import Layout
 from ppl.model.weights import SavedWeights
@@ -29,6 +30,7 @@ def read_compressed_tensors(
     if settings.get("quant_method") not in ("compressed-tensors", "compressed_tensors", "sparseml"):
         return None
     contents = Contents(checkpoint, "compressed-tensors", quantize_activations)
+    contents.unused = unstack_experts(contents.unused)
     groups = list((settings.get("config_groups") or {}).values())
     _check_declarations(contents, settings, groups)
     groups = [group for group in groups if group.get("weights")]
@@ -38,9 +40,15 @@ def read_compressed_tensors(
         contents.refuse("none of its weights has a scale")
     if quantize_activations and (of_cache := settings.get("kv_cache_scheme")):
         for layer, key in contents.attention_layers():
+            # A draft head's layer may have no scales. That is refused only if the model has the layer.
+            if not of_cache.get("dynamic") and f"{layer}k_scale" not in contents.unused:
+                contents.hooks.caches[key] = []
+                continue
             contents.add_cache(key, *(_quantizer(contents, layer + it, of_cache) for it in "kv"))
     for name, scheme in ((settings.get("transform_config") or {}).get("config_groups") or {}).items():
         _add_rotations(contents, name, scheme)
+    if has_numbered_experts(config):
+        contents.rename(numbered_name)
     return contents.finish(config)
 
 
@@ -71,6 +79,8 @@ def _matches(name: str, targets: Iterable[str]) -> list[str]:
 def _group_of(contents: Contents, name: str, groups: list[Settings]) -> Settings:
     """The settings of a layer that has a scale. A layer under `ignore` has none."""
     by_target = {target: group for group in groups for target in group["targets"]}
+    if stacked_name(name) in by_target:
+        return by_target[stacked_name(name)]
     if matches := _matches(name, by_target):
         return by_target[matches[0]]
     # Targets are names in memory, and transformers may save a layer under another.
@@ -97,7 +107,9 @@ def _add_layer(contents: Contents, layer: str, group: Settings) -> None:
         contents.take(f"{layer}weight_scale"),
         contents.unused.pop(f"{layer}weight_shape", None),
     )
-    *outer, columns = values.shape
+    if len(values.shape) != 2:
+        contents.refuse(f"{key} is no matrix")
+    rows, columns = values.shape
     if values.dtype is torch.int32:
         columns = int(saved_shape[...].flatten()[-1]) if saved_shape else columns * 32 // numbers.bits
         if values.shape[-1] != math.ceil(columns * numbers.bits / 32):
@@ -105,7 +117,7 @@ def _add_layer(contents: Contents, layer: str, group: Settings) -> None:
     elif values.dtype is torch.uint8:
         columns *= 2
     blocks = {
-        "tensor": (outer[-1], columns),
+        "tensor": (rows, columns),
         "channel": (1, columns),
         "block": settings.get("block_structure"),
     }
@@ -127,7 +139,7 @@ def _add_layer(contents: Contents, layer: str, group: Settings) -> None:
         else None
         for side in ("input", "output")
     )
-    layout = Layout(numbers, (*outer, columns), (height, width))
+    layout = Layout(numbers, (rows, columns), (height, width))
     contents.add(layer, family + numbers.name, layout, inputs, values=values, scale=scale, **parts)
     if outputs:
         contents.hooks.outputs[key].append(outputs)

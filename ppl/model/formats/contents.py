@@ -1,7 +1,7 @@
 """The account of a quantized checkpoint's tensors. Each is put to use, or the checkpoint is refused."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -126,6 +126,12 @@ class Contents:
                 for it in "kv"
             )
             self.add_cache(key, *(replace(static, tensors={"scale": scale}) for scale in scales))
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        tables: list[dict[str, Any]] = [self.unused, self.weights, self.hooks.inputs, self.hooks.outputs]
+        for table in tables:
+            table.update({new_name(name): table.pop(name) for name in list(table)})
+        self._layers = set(map(new_name, self._layers))
 
     def finish(self, config: Any) -> SavedWeights:
         """The weights, once no tensor is left that would change the score. The settings are taken out of `config`."""

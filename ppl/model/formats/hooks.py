@@ -29,7 +29,7 @@ class Hooks:
 
     inputs: dict[str, list[Step]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[str, list[Step]] = field(default_factory=lambda: defaultdict(list))
-    # The quantizers of keys and of values, by the name of a weight of their attention layer.
+    # The quantizers of keys and of values, by a weight of their attention layer. Empty if scales are missing.
     caches: dict[str, list[Step]] = field(default_factory=dict)
 
     def attach(
@@ -43,6 +43,8 @@ class Hooks:
         for key, target in targets.items():
             path, _, name = target.rpartition(".")
             if key in self.caches:
+                if not self.caches[key]:
+                    refuse(f"it lacks the scales of the KV cache beside {key}")
                 attention = model.get_submodule(path.rpartition(".")[0])
                 names = [it for it in _CACHE_NAMES if it in inspect.signature(attention.forward).parameters]
                 if not names:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.hub import cached_files
@@ -83,6 +83,16 @@ class Checkpoint:
         source, keywords = self.locate()
         path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **keywords)
         return None if path is None else Path(path)
+
+    def rare_file(self, name: str) -> Path | None:
+        """A file that few checkpoints have. The hub is asked once for each commit, so read the config first."""
+        if not self.is_path:
+            source, keywords = self.locate()
+            within = Path(keywords.get("subfolder", ""), name).as_posix()
+            if (known := try_to_load_from_cache(source, within, revision=self.revision)) is not None:
+                # Anything but a path is the cache's mark for a file that the commit lacks.
+                return Path(known) if isinstance(known, str) else None
+        return self.file(name)
 
     def exists(self) -> bool:
         if self.is_path:

@@ -28,6 +28,7 @@ IDS = torch.randint(1, 32, (1, 24), generator=torch.Generator().manual_seed(0))
 EXPERTS = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "llama4_text": {"num_local_experts": 2, "intermediate_size": 32},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32},
 }
 
@@ -316,6 +317,7 @@ CASES = {
     ),
     "modelopt-fp8-fused": partial(modelopt, preset="FP8_DEFAULT_CFG", kind="gpt_oss"),
     "modelopt-nvfp4-fused": partial(modelopt, preset="NVFP4_DEFAULT_CFG", kind="gpt_oss"),
+    "modelopt-nvfp4-llama4": partial(modelopt, preset="NVFP4_DEFAULT_CFG", kind="llama4_text"),
     "modelopt-nvfp4-awq": partial(modelopt, preset="NVFP4_AWQ_LITE_CFG"),
     "modelopt-mixed-experts": partial(
         modelopt, preset="NVFP4_DEFAULT_CFG", kind="qwen3_moe", rules=FP8_ATTENTION

@@ -45,6 +45,7 @@ APPLIED = {
     "modelopt-mixed-experts": "FP8 W8A8, NVFP4 W4A4",
     "modelopt-nvfp4-awq": "NVFP4 W4A4",
     "modelopt-nvfp4-fused": "NVFP4 W4A4",
+    "modelopt-nvfp4-llama4": "NVFP4 W4A4",
     "mxfp4-gpt-oss": "MXFP4 W4A16",
 }
 IDS = expected("ct-fp8-kv")["ids"]
@@ -277,7 +278,7 @@ def test_a_plain_checkpoint_costs_no_request_once_the_cache_knows_its_files(tmp_
     (repository / ".no_exist" / commit / "hf_quant_config.json").touch()
     shutil.copy(FOLDER / "ct-mixed/config.json", repository / "snapshots" / commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    with mock.patch("socket.getaddrinfo", side_effect=AssertionError) as lookup:
+    with mock.patch("ppl.checkpoints.locating.cached_file") as lookup:
         assert read_quantized(Checkpoint("some/model"), AutoConfig.for_model("llama"), True) is None
     assert not lookup.called
 

@@ -15,7 +15,7 @@ from transformers.integrations.moe import _grouped_linear
 
 from ppl.model.converter import targets_in
 from ppl.model.formats.activations import Quantizer, Step
-from ppl.model.overrides import replaced
+from ppl.model.overrides import TorchOverride, replaced
 from ppl.model.weights import SavedWeight
 
 # What attention layers call their KV cache, by version of transformers.
@@ -68,7 +68,8 @@ class Hooks:
     def _attach_to_experts(
         self, experts: Any, keys: Mapping[str, list[str]], refuse: Callable[[str], NoReturn]
     ) -> None:
-        if not hasattr(experts, "is_transposed"):
+        run = _run_llama4_experts if type(experts).__name__ == "Llama4TextExperts" else _run_experts
+        if run is _run_experts and not hasattr(experts, "is_transposed"):
             refuse(f"activations cannot be quantized inside {type(experts).__name__}")
         quantizers = {}
         for name, sources in keys.items():
@@ -83,7 +84,7 @@ class Hooks:
             quantizers[name] = _adopt(experts, list(different.values()))
         # accelerate wraps the forward of a layer that it places.
         forward = "_old_forward" if hasattr(experts, "_old_forward") else "forward"
-        setattr(experts, forward, partial(_run_experts, experts, quantizers))
+        setattr(experts, forward, partial(run, experts, quantizers))
 
 
 def _stack(experts: Sequence[list[Step]], count: int) -> Step | None:
@@ -129,6 +130,17 @@ def _run_experts(
 
     with replaced(moe, "_grouped_linear", linear):
         return moe.grouped_mm_experts_forward(experts, *arguments, **keywords)
+
+
+def _run_llama4_experts(experts: Any, quantizers: Mapping[str, list[Step]], states: Tensor) -> Tensor:
+    """Llama 4's own forward, which gives each expert a matrix of all the tokens."""
+
+    def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+        ((step,),) = (steps for name, steps in quantizers.items() if getattr(experts, name) is weight)
+        return step.map(lambda tensor: tensor[:, None])(rows) @ weight
+
+    with TorchOverride(torch.bmm, multiply):
+        return type(experts).forward(experts, states)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,7 @@
 import json
 from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
-
-from huggingface_hub import try_to_load_from_cache
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.model.formats.activations import Quantizer
@@ -51,21 +48,9 @@ def _settings(checkpoint: Checkpoint, config: Any) -> dict[str, Any] | None:
     method = str(declared.get("quant_method") or ("modelopt" if "quant_algo" in declared else ""))
     if declared and not method.startswith("modelopt"):
         return None
-    file = _pinned(checkpoint).file("hf_quant_config.json")
+    file = checkpoint.rare_file("hf_quant_config.json")
     saved = json.loads(file.read_bytes()) if file else {}
     return declared.get("quantization", declared) | saved.get("quantization", saved) or None
-
-
-def _pinned(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint at the commit of its cached config. The cache remembers which files a commit lacks."""
-    if checkpoint.is_path:
-        return checkpoint
-    source, keywords = checkpoint.locate()
-    name = Path(keywords.get("subfolder", ""), "config.json")
-    path = try_to_load_from_cache(source, name.as_posix(), revision=checkpoint.revision)
-    if not isinstance(path, str):
-        return checkpoint
-    return replace(checkpoint, revision=Path(path).parts[-len(name.parts) - 1])
 
 
 def _add_layer(contents: Contents, layer: str, settings: dict[str, Any]) -> None:

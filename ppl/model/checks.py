@@ -54,6 +54,8 @@ class Sample:
 
     def survives_batching(self, head: HeadImpl) -> bool:
         """Whether a window's logits are the same alone as when it is padded and has neighbours."""
+        if live.rounds_activations(self._forward.model):
+            return False
         batched = self.rows.flip(0)[: self._shared]
         tolerance = Tolerance(self._forward, head, self.eps, roundings=32)
         return tolerance.allows(

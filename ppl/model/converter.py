@@ -129,5 +129,6 @@ def bits_per_weight(
 
 def targets_in(model: Any, weights: Mapping[str, SavedWeight]) -> dict[str, str]:
     """`Converter.targets` for a model that has been loaded."""
-    config = modeling_utils.LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(model))
+    rules: Any = get_model_conversion_mapping(model)
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=rules)
     return Converter(model, {}, config, None, lambda: None).targets(weights)

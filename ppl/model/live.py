@@ -198,3 +198,12 @@ def _virtual_tokens(model: nn.Module) -> int:
 def special_id(model: nn.Module, name: str) -> int | None:
     value = getattr(text_config(model), name, None)
     return next(iter(value), None) if isinstance(value, list | tuple) else value
+
+
+def rounds_activations(model: nn.Module) -> bool:
+    """Whether its checkpoint has us quantize activations.
+
+    A last bit that differs can then move a value by a whole step, and later layers spread that. So such a model must
+    get the same kernels and shapes for an input, whatever else is scored.
+    """
+    return any(vars(module).get("rounds_activations") is True for module in model.modules())

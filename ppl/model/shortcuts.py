@@ -14,7 +14,7 @@ from transformers.activations import NewGELUActivation
 from fused_logprobs.chunked import onednn
 from fused_logprobs.chunked.autotuning import Autotuner, Call, expect_work, sample
 from fused_logprobs.chunked.heap import keep_freed_memory
-from ppl.model import cpu_attention
+from ppl.model import cpu_attention, live
 from ppl.model.float32 import is_dense
 
 # Every torch call takes a few microseconds longer meanwhile, which a smaller forward pass would not repay.
@@ -26,7 +26,7 @@ def use_for(model: nn.Module, tokens: int) -> Iterator[None]:
     """Use the shortcuts for one forward pass over that many tokens. The model is as it was afterwards."""
     weights = sum(parameter.numel() for parameter in model.parameters())
     with ExitStack() as stack:
-        if tokens * weights >= LEAST_MULTIPLICATIONS:
+        if tokens * weights >= LEAST_MULTIPLICATIONS and not live.rounds_activations(model):
             expect_work(tokens, weights)
             keep_freed_memory()
             stack.enter_context(Shortcuts())

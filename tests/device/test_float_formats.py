@@ -11,7 +11,9 @@ from tests.device import simulated
 from tests.formats.float_files import FOLDER, expected
 
 
-@pytest.mark.parametrize("name", ["ct-fp8-blocks", "ct-mixed", "ct-random-hadamard", "modelopt-nvfp4-awq"])
+@pytest.mark.parametrize(
+    "name", ["ct-fp8-blocks", "ct-mixed", "ct-nvfp4-experts", "ct-random-hadamard", "modelopt-nvfp4-awq"]
+)
 def test_a_gpu_decodes_and_rounds_as_the_tool_does_without_waiting(name):
     ids = expected(name)["ids"]
     with simulated.running() as machine:

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 import ppl
 from ppl.checkpoints.locating import Checkpoint
+from ppl.model import shortcuts
 from ppl.model.formats import read_quantized
 from ppl.model.formats.activations import Quantizer
 from ppl.model.formats.numbers import FP4, FP8
@@ -102,11 +103,18 @@ def test_a_token_of_zeros_stays_zero_in_groups_that_do_not_divide_it(rule):
 
 
 @pytest.mark.parametrize("name", ["ct-fp8-blocks", "ct-nvfp4-experts", "fp8-blocks-experts"])
-def test_a_score_does_not_depend_on_the_batch_or_its_padding(name):
-    texts = [IDS[::-1] * 2, IDS, IDS[5:9]]
-    start = len(texts[0]) - 1
-    together = reference.our_nll(ppl.Scorer(FOLDER / name), texts)
-    assert_close(together[start : start + len(IDS) - 1], expected(name)["whole"])
+def test_rounded_activations_get_the_same_shapes_and_kernels_whatever_else_is_scored(name, monkeypatch):
+    monkeypatch.setattr(shortcuts, "LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(shortcuts, "Shortcuts", mock.Mock(side_effect=AssertionError))
+    scorer = ppl.Scorer(FOLDER / name)
+    with reference.body_inputs(scorer.engine.module) as shapes:
+        together = reference.our_nll(scorer, [IDS, IDS[::-1], IDS[5:9]])
+    assert sorted(shapes) == [(1, 3), (1, 23), (1, 23)]
+    assert_close(together[:23], expected(name)["whole"])
+
+
+def test_weights_alone_are_scored_in_batches():
+    assert ppl.Scorer(FOLDER / "ct-fp8-kv", quantize_activations=False).engine.can_batch
 
 
 def test_a_real_kv_cache_is_quantized_too():

@@ -49,7 +49,8 @@ class Hooks:
                 names = [it for it in _CACHE_NAMES if it in inspect.signature(attention.forward).parameters]
                 if not names:
                     refuse(f"the KV cache of {type(attention).__name__} cannot be quantized")
-                hook = partial(_swap_cache, names[0], *_adopt(attention, self.caches[key]))
+                of_keys, of_values = _adopt(attention, self.caches[key])
+                hook = partial(_swap_cache, names[0], of_keys, of_values)
                 attention.register_forward_pre_hook(hook, with_kwargs=True)
             if name != "weight" and name.endswith("_proj"):
                 experts[path][name].append(key)
@@ -102,6 +103,8 @@ def _stack(experts: Sequence[list[Step]], count: int) -> Step | None:
 def _adopt(module: nn.Module, steps: Sequence[Step]) -> list[Step]:
     """The steps on the module's device. A run's fingerprint finds their digests on the module, by this name."""
     vars(module).setdefault("quantizer_digests", []).extend(step.digest for step in steps)
+    if any(isinstance(step, Quantizer) for step in steps):
+        vars(module)["rounds_activations"] = True
     device = next(module.parameters()).device
     return [step if device.type == "meta" else step.on(device) for step in steps]
 

@@ -1,5 +1,7 @@
 """Quantized checkpoints give a GPU the CPU's result, and never make the host wait for it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -16,7 +18,9 @@ from tests.formats.float_files import FOLDER, expected
 )
 def test_a_gpu_decodes_and_rounds_as_the_tool_does_without_waiting(name):
     ids = expected(name)["ids"]
-    with simulated.running() as machine:
+    # transformers counts each expert's tokens in integers, which only a real GPU can.
+    counting = mock.patch("torch.histc", lambda values, **bins: values.float().histc(**bins))
+    with simulated.running() as machine, counting:
         scorer = ppl.Scorer(FOLDER / name, dtype="float32")
         assert scorer.score([ids]).nll == pytest.approx(sum(expected(name)["whole"]), abs=1e-4)
         machine.waits.clear()

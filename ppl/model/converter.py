@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ppl.checkpoints.tensors import allocate
 from ppl.errors import PplError, option
@@ -142,3 +143,10 @@ def bits_per_weight(
     ]
     count = sum(math.prod(weight.shape) for weight in used)
     return 8 * sum(weight.nbytes for weight in used) / count if count else None
+
+
+def targets_in(model: Any, weights: Mapping[str, SavedWeight]) -> dict[str, str]:
+    """`Converter.targets` for a model that has been loaded."""
+    rules: Any = get_model_conversion_mapping(model)
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=rules)
+    return Converter(model, {}, config, None, lambda: None).targets(weights)

@@ -114,13 +114,7 @@ class Checkpoint:
 
     def read_tensors(self) -> dict[str, FileTensor]:
         """The tensors of its safetensors files, which are downloaded if need be. Other files give none."""
-        if (single := self.file("model.safetensors")) is not None:
-            return read_safetensors([single])
-        if (index := self.file("model.safetensors.index.json")) is None:
-            return {}
-        source, keywords = self.locate()
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        return read_safetensors(map(Path, cached_files(source, shards, **keywords) or ()))
+        return dict(self._tensors)
 
     def is_adapter(self, what: str = "model") -> bool:
         return self._adapter_config(what) is not None
@@ -147,6 +141,17 @@ class Checkpoint:
         # The hub client and each file format have exception types of their own.
         except Exception as error:
             raise PplError(f'Cannot load the {what} "{self.name}". {self._advice(what, error)}') from error
+
+    @cached_property
+    def _tensors(self) -> dict[str, FileTensor]:
+        """Cached, since each format's reader looks, and each look on the hub is a request."""
+        if (single := self.file("model.safetensors")) is not None:
+            return read_safetensors([single])
+        if (index := self.file("model.safetensors.index.json")) is None:
+            return {}
+        source, keywords = self.locate()
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return read_safetensors(map(Path, cached_files(source, shards, **keywords) or ()))
 
     @cached_property
     def _gguf_name(self) -> str | None:

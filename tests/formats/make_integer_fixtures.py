@@ -74,10 +74,11 @@ def keep(folder, name, logits, decoded):
     save_file(expected, target / "expected.safetensors")
 
 
-def gptqmodel(base, out, name, model=None, **settings):
+def gptqmodel(base, out, name, model=None, with_embedding=False, **settings):
     # With fewer, it does not start on a small machine.
     os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+    from gptqmodel.quantization.config import QuantizeEmbed, QuantizeEmbedConfig
 
     _save_base(base, **model or {})
     # Its other packers compile an extension first.
@@ -86,11 +87,12 @@ def gptqmodel(base, out, name, model=None, **settings):
     quantizer = GPTQModel.load(str(base), config)
     rows = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in _calibration().tolist()]
     backend = BACKEND.AWQ_TORCH if name.startswith("awq") else BACKEND.TORCH
-    quantizer.quantize(rows, backend=backend)
+    embedding = QuantizeEmbedConfig(QuantizeEmbed.INPUT, embed_only=False) if with_embedding else None
+    quantizer.quantize(rows, backend=backend, embed_quant_config=embedding)
     quantizer.save(str(out))
     loaded = GPTQModel.load(str(out), backend=backend, device="cpu", dtype=torch.float16).model
     logits = loaded(torch.tensor([IDS])).logits
-    if name.startswith("awq"):
+    if name.startswith("awq") or with_embedding:
         return keep(out, name, logits, {})
     layers = {name: layer for name, layer in loaded.float().named_modules() if hasattr(layer, "qweight")}
     return keep(out, name, logits, {name: layer.dequantize_weight().T for name, layer in layers.items()})
@@ -208,6 +210,7 @@ CASES = {
             "sym": False,
             "model": {"intermediate_size": 128},
         },
+        "gptq-embedding": {"with_embedding": True},
         "gptq-gpt2": {"pack_dtype": torch.int8, "model": {"model_type": "gpt2", "n_inner": 64}},
     },
     autoawq: {

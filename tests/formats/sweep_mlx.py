@@ -53,7 +53,8 @@ _SETTINGS = {
     "glm": ({"partial_rotary_factor": 1.0}, {}),
     "glm4_moe": ({}, {"head_dim": 16}),
     "qwen3_moe": ({}, {"head_dim": 16}),
-    "gpt_oss": ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}, {}),
+    "granitemoe": ({"num_local_experts": 2}, {}),
+    "gpt_oss": ({"num_local_experts": 3, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}, {}),
     "starcoder2": ({"hidden_act": "gelu"}, {}),
     "glm4_moe_lite": ({"rms_norm_eps": 1e-6}, {}),
     "lfm2": (

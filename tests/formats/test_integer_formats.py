@@ -20,6 +20,7 @@ LABELS = {
     "gptq-v2-mixed": "GPTQ W2/3/4/8A16",
     "gptq-mixed": "GPTQ W2/3/4/8A16",
     "gptq-int16-experts": "GPTQ W4A16",
+    "gptq-embedding": "GPTQ W4/8A16",
     "gptq-gpt2": "GPTQ W4A16",
     "awq-gemm": "AWQ W4A16",
     "awq-gemv": "AWQ W4A16",
@@ -31,14 +32,19 @@ LABELS = {
     "mlx-experts": "MLX W4A16",
     "mlx-unquantized-hybrid": None,
     "mlx-deepseek_v3": "MLX W4A16",
-    "mlx-gpt_oss": "MLX W4A16",
-    "mlx-granitemoe": "MLX W4A16",
-    "mlx-qwen3_5_moe": "MLX W4A16",
+    "mlx-gpt_oss": "MLX W4/8A16",
+    "mlx-granitemoe": "MLX W4/8A16",
+    "mlx-qwen3_5_moe": "MLX W4/8A16",
     "awq-gptqmodel": "AWQ W4A16",
     "mlx-mxfp4": "MLX MXFP4 W4A16",
     "mlx-nvfp4": "MLX NVFP4 W4A16",
     "mlx-mxfp8": "MLX MXFP8 W8A16",
 }
+DECODED = [
+    name
+    for name in LABELS
+    if name.startswith(("gptq", "awq")) and name not in ("gptq-embedding", "awq-gptqmodel")
+]
 CPU = torch.device("cpu")
 
 
@@ -78,9 +84,7 @@ def test_each_token_scores_as_in_the_tools_own_forward_pass(name):
     assert_scores_as_its_tool(FIXTURES / name)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in LABELS if name.startswith(("gptq", "awq-gem", "awq-scaled"))]
-)
+@pytest.mark.parametrize("name", DECODED)
 def test_weights_decode_as_in_their_own_tool(name):
     weights, expected = read(FIXTURES / name).by_name, load_file(FIXTURES / name / "expected.safetensors")
     assert set(expected) - {"nll"}

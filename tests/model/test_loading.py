@@ -243,7 +243,7 @@ def test_a_config_that_does_not_fit_its_weights_is_refused(settings, message, fo
 def test_a_truncated_checkpoint_is_refused(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(ppl.PplError, match="Cannot load the model"):
+    with pytest.raises(ppl.PplError, match="damaged or cut short"):
         ppl.Scorer(folder)
 
 

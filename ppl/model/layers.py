@@ -5,6 +5,7 @@ dtype, PEFT can wrap its layers, and a use of a matrix that is not loaded cannot
 """
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,9 +38,15 @@ class Layer:
 
     @property
     def peak_bytes(self) -> int:
-        """Fusing experts holds a second copy of them, and the next layer is read ahead, packed."""
-        dense = sum(matrix.nbytes for matrix in self.matrices.values())
-        return 2 * dense + sum(weight.nbytes for weight in self.weights.values())
+        """The dense layer, the copy that is made while it is converted, and the next layer, which is still packed."""
+        sizes = [matrix.nbytes for matrix in self.matrices.values()]
+        # A weight is decoded to float32, and held twice if it is then rearranged.
+        extra = max(
+            ((4 if it.row_parts else 8) * math.prod(it.shape) for it in self.weights.values()), default=0
+        )
+        # Experts that are saved one by one are all decoded before they are fused.
+        extra += sum(sizes) if len(self.weights) > len(sizes) else 0
+        return sum(sizes) + extra + sum(weight.nbytes for weight in self.weights.values())
 
 
 class StreamedLayers:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -20,6 +20,7 @@ from transformers.quantizers import AutoHfQuantizer
 from ppl.checkpoints.locating import Checkpoint
 from ppl.checkpoints.tensors import read_safetensors
 from ppl.core.options import Options, dtype_name
+from ppl.core.protocols import DEFAULT_WINDOW
 from ppl.errors import PplError, not_causal, option, warn
 from ppl.model import live
 from ppl.model.adapters import SavedAdapter, check_live_adapters
@@ -28,10 +29,11 @@ from ppl.model.cache import ACTIVATIONS
 from ppl.model.converter import Converter, bits_per_weight, loading_through
 from ppl.model.engine import Engine
 from ppl.model.formats import read_quantized
+from ppl.model.formats.settings import inner_configs
 from ppl.model.gguf.config import config_of
 from ppl.model.gguf.description import Description
 from ppl.model.layers import StreamedLayers
-from ppl.model.memory import Needs, plan_memory
+from ppl.model.memory import LEAST_SWEEP_TOKENS, Needs, plan_memory, waiting_values
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download
 from ppl.model.placement import choose_device, loading_keywords, own_memory
 from ppl.model.resident import ResidentEngine
@@ -93,7 +95,7 @@ def _load_weights(
                 _refuse_own_activations(f'"{checkpoint.name}"', converter.model.config)
             size = sum(file.stat().st_size for file in checkpoint.weight_files())
             plan_memory(
-                checkpoint.name, Needs(size, size, "its quantizer's library loads it"), options, device
+                checkpoint.name, Needs(size, size, 0, "its quantizer's library loads it"), options, device
             )
             return converter.load_as_opened()
         weights = saved.by_name if saved else _dense_weights(checkpoint, converter)
@@ -140,7 +142,11 @@ def _estimate_needs(
     device: torch.device,
 ) -> Needs:
     tokens = max(options.batch_tokens or default_batch_tokens(device), options.window or 0)
-    work = _WORKING_BYTES + tokens * ACTIVATIONS * live.hidden_size(model) * next(model.parameters()).itemsize
+    width, itemsize = live.hidden_size(model), next(model.parameters()).itemsize
+    work = _WORKING_BYTES + tokens * ACTIVATIONS * width * itemsize
+    sweep = (
+        max(tokens, LEAST_SWEEP_TOKENS) * waiting_values(width, options.window or DEFAULT_WINDOW) * itemsize
+    )
     obstacles = {
         "it has no list of layers": not layers.layers,
         f"{option('device_map')} places them": options.device_map is not None,
@@ -148,7 +154,7 @@ def _estimate_needs(
     }
     largest = max((layer.peak_bytes for layer in layers.layers), default=0)
     obstacle = next((clause for clause, holds in obstacles.items() if holds), None)
-    return Needs(layers.whole_bytes + work, layers.kept_bytes + largest + work, obstacle)
+    return Needs(layers.whole_bytes + work, layers.kept_bytes + largest + work + sweep, sweep, obstacle)
 
 
 def _dense_weights(checkpoint: Checkpoint, converter: Converter) -> dict[str, SavedWeight]:
@@ -161,7 +167,6 @@ def _loader(checkpoint: Checkpoint, options: Options, with_images: bool) -> _Loa
     source, keywords = checkpoint.locate()
     keywords["trust_remote_code"] = checkpoint.trust_remote_code
     config = AutoConfig.from_pretrained(source, **keywords)
-    auto_class = _auto_class(checkpoint.name, config, with_images)
     if (saved := read_quantized(checkpoint, config, options.quantize_activations)) is not None:
         keywords["config"] = config
     elif method := _unknown_quantization(config):
@@ -171,6 +176,7 @@ def _loader(checkpoint: Checkpoint, options: Options, with_images: bool) -> _Loa
         )
     if not checkpoint.trust_remote_code:
         keywords |= _without_downloaded_kernels(config)
+    auto_class = _auto_class(checkpoint.name, config, with_images)
     # A model saved for tracing has return_dict off, and its own forward then fails.
     config.return_dict = True
     keywords |= {"return_dict": True} if saved is None else {}
@@ -180,17 +186,11 @@ def _loader(checkpoint: Checkpoint, options: Options, with_images: bool) -> _Loa
 def _without_downloaded_kernels(config: Any) -> dict[str, Any]:
     """The keywords that replace each setting of this config for which transformers would download a kernel."""
     keywords: dict[str, Any] = {}
-    for part in _with_inner_configs(config):
+    for part in inner_configs(config):
         for name in KERNEL_SETTINGS:
             if needs_download(name, getattr(part, f"_{name}", None)):
                 keywords[name] = None
     return keywords
-
-
-def _with_inner_configs(config: Any) -> Iterator[Any]:
-    yield config
-    for name in getattr(config, "sub_configs", ()):
-        yield from _with_inner_configs(getattr(config, name, None))
 
 
 def _gguf_loader(checkpoint: Checkpoint) -> _Loader:
@@ -220,7 +220,7 @@ def _auto_class(name: str, config: Any, with_images: bool) -> Any:
 
 def _unknown_quantization(config: Any) -> str | None:
     """A quantization method that transformers does not know. It would read the weights without their scales."""
-    for part in _with_inner_configs(config):
+    for part in inner_configs(config):
         settings = getattr(part, "quantization_config", None)
         if isinstance(settings, dict) and not AutoHfQuantizer.supports_quant_method(settings):
             return str(settings.get("quant_method"))
@@ -274,7 +274,7 @@ def _refuse_load_options(module: nn.Module, options: Options) -> None:
 
 def _refuse_own_activations(subject: str, config: Any) -> None:
     """Refuse to score the weights alone where a quantizer's library may quantize the activations too."""
-    for part in _with_inner_configs(config):
+    for part in inner_configs(config):
         settings = getattr(part, "quantization_config", None)
         if settings and not (getattr(settings, "load_in_4bit", False) or "WeightOnly" in str(settings)):
             raise PplError(

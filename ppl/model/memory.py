@@ -22,6 +22,10 @@ _CGROUP_FILES = {
 }
 # The share of the spare memory that waiting batches may fill. Their size is an estimate, and heaps fragment.
 _SWEEP_SHARE = 0.5
+# With fewer tokens, a sweep would spend most of its time on reading and decoding weights.
+LEAST_SWEEP_TOKENS = 4096
+# A waiting token holds about this many hidden states: its embedding, its latest state, and what else its model keeps.
+_WAITING_STATES = 4
 
 _has_partner = ContextVar("has_partner", default=False)
 
@@ -32,8 +36,15 @@ class Needs:
 
     whole: int
     streamed: int
+    # The part of `streamed` that is for the smallest sweep.
+    sweep: int
     # Why its layers cannot be streamed, as a clause.
     obstacle: str | None = None
+
+
+def waiting_values(hidden_size: int, length: int) -> int:
+    """How many values a token holds while it waits in an input of this length, with its row of an attention mask."""
+    return _WAITING_STATES * hidden_size + length
 
 
 @contextmanager
@@ -61,7 +72,7 @@ def plan_memory(name: str, needs: Needs, options: Options, device: torch.device)
         return None
     if not obstacle and needs.streamed <= room:
         spare = room - needs.streamed
-        return int(_SWEEP_SHARE * (max(spare - reserve, 0) / 2 if reserve else spare))
+        return needs.sweep + int(_SWEEP_SHARE * (max(spare - reserve, 0) / 2 if reserve else spare))
     if not options.stream_layers and needs.whole <= room:
         return None
     least, way = (

@@ -20,6 +20,7 @@ from ppl.model.fingerprint import fingerprint
 from ppl.model.forward import Forward
 from ppl.model.heads import LogitsHead
 from ppl.model.layers import StreamedLayers
+from ppl.model.memory import LEAST_SWEEP_TOKENS, waiting_values
 from ppl.model.placement import free_cached_memory, to_device
 from ppl.model.resident import ResidentEngine
 from ppl.model.sweeps import CheckPasses, StreamedForward
@@ -27,12 +28,8 @@ from ppl.results import binary_units
 
 # A kill loses the sweep that is under way, so one is to take no longer than this.
 _SWEEP_SECONDS = 900
-# With fewer tokens, a sweep would spend most of its time on decoding weights.
-_LEAST_SWEEP_TOKENS = 4096
 # Multiplications in a second, for each core of a CPU and for a GPU. They size the first sweep alone.
 _CORE_RATE, _GPU_RATE = 3e10, 3e13
-# A waiting token holds about this many hidden states: its embedding, its latest state, and what else its model keeps.
-_WAITING_STATES = 4
 # So few waiting batches take less memory than the one that runs.
 _FEW_BATCHES = 8
 
@@ -162,14 +159,11 @@ class StreamingEngine(ResidentEngine):
 
     @property
     def _most_tokens(self) -> int:
-        return max(int(_SWEEP_SECONDS * self._tokens_per_second), _LEAST_SWEEP_TOKENS)
+        return max(int(_SWEEP_SECONDS * self._tokens_per_second), LEAST_SWEEP_TOKENS)
 
     def _batch_bytes(self, batch: Batch) -> int:
         return batch.inputs.size * self._token_bytes(batch.inputs.shape[1])
 
     def _token_bytes(self, length: int) -> int:
-        """What a token holds while it waits in an input of this length, with its row of an attention mask."""
         logits = self.head.width if isinstance(self.head, LogitsHead) else 0
-        return (
-            _WAITING_STATES * live.hidden_size(self.module) + length + logits
-        ) * self.states_dtype.itemsize
+        return (waiting_values(live.hidden_size(self.module), length) + logits) * self.states_dtype.itemsize

@@ -122,7 +122,7 @@ def test_an_interrupt_loses_one_sweep_and_leaves_no_pass_waiting(
     saved, tmp_path, monkeypatch, goes_on_streamed
 ):
     monkeypatch.setattr("ppl.model.streaming._SWEEP_SECONDS", 0)
-    monkeypatch.setattr("ppl.model.streaming._LEAST_SWEEP_TOKENS", 128)
+    monkeypatch.setattr("ppl.model.streaming.LEAST_SWEEP_TOKENS", 128)
     monkeypatch.setattr("ppl.scoring.loop._FETCH_SECONDS", 0)
     scorer, statuses = ppl.Scorer(saved / "base", batch_tokens=64, **STREAMED), []
 
@@ -301,6 +301,7 @@ def test_only_a_model_that_does_not_fit_is_streamed(
     deep, tmp_path, monkeypatch, loads, caplog, limit, room, streams
 ):
     monkeypatch.setattr("ppl.model.loading._WORKING_BYTES", 0)
+    monkeypatch.setattr("ppl.model.loading.LEAST_SWEEP_TOKENS", 128)
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=500 * MIB))
     if limit == "machine":
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=room))
@@ -317,6 +318,7 @@ def test_only_a_model_that_does_not_fit_is_streamed(
 
 def test_the_first_model_of_a_pair_leaves_room_for_the_second(deep, monkeypatch, loads):
     monkeypatch.setattr("ppl.model.loading._WORKING_BYTES", 0)
+    monkeypatch.setattr("ppl.model.loading.LEAST_SWEEP_TOKENS", 128)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=15 * MIB))
     ppl.Scorer(deep, device="cpu", batch_tokens=64)
     assert not loads

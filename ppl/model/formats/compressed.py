@@ -11,10 +11,11 @@ import torch
 from ppl.checkpoints.locating import Checkpoint
 from ppl.model.converter import SIDE_PART
 from ppl.model.formats.activations import Quantizer, Rotation
-from ppl.model.formats.contents import Contents, declared_settings, weight_name
+from ppl.model.formats.contents import Contents, weight_name
 from ppl.model.formats.expert_names import has_numbered_experts, numbered_name, stacked_name, unstack_experts
 from ppl.model.formats.numbers import FP4, FP8, NumberType
 from ppl.model.formats.scaled import Layout
+from ppl.model.formats.settings import declared_settings
 from ppl.model.weights import SavedWeights
 
 Settings = dict[str, Any]

@@ -17,27 +17,13 @@ from ppl.model.formats.activations import Quantizer
 from ppl.model.formats.hooks import Hooks
 from ppl.model.formats.numbers import FP8
 from ppl.model.formats.scaled import Layout
+from ppl.model.formats.settings import make_plain
 from ppl.model.weights import SavedWeight, SavedWeights
 
 _OF_ACTIVATIONS = re.compile(
     r"(\.|_proj_)((input|output|activation|act|kv|[qkv]|prob)_(global_scale|scale|scale_ub|zero_point)|[kv]_proj\.[kv]_bias)$"
 )
 _KEY_PROJECTION = re.compile(r"(.*\.)(k_proj|qkv_proj|kv_a_proj_with_mqa)\.weight")
-
-
-def _holders(config: Any) -> Iterator[tuple[Any, str]]:
-    # Early versions of compressed-tensors used the second name.
-    yield from (
-        (config, name) for name in ("quantization_config", "compression_config") if hasattr(config, name)
-    )
-    for name in getattr(config, "sub_configs", ()):
-        yield from _holders(getattr(config, name, None))
-
-
-def declared_settings(config: Any) -> dict[str, Any]:
-    """The quantization settings in this config or an inner one."""
-    found = (getattr(holder, name) for holder, name in _holders(config))
-    return next((settings for settings in found if settings and isinstance(settings, dict)), {})
 
 
 class Contents:
@@ -152,11 +138,7 @@ class Contents:
                 self.refuse(f"{name} has no scale of a known kind")
             else:
                 self.weights[name] = SavedWeight.dense(tensor)
-        for holder, name in list(_holders(config)):
-            delattr(holder, name)
-        if any(layer.endswith("lm_head.") for layer in self._layers):
-            # A quantized head is no longer the embedding that it was made from.
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        make_plain(config, any(layer.endswith("lm_head.") for layer in self._layers))
         applied = ", ".join([*sorted(self._schemes), *sorted(self.notes)])
         prepare = partial(self.hooks.attach, self.weights, self.refuse_activations)
         return SavedWeights(self.weights, applied or None, prepare)

@@ -4,9 +4,10 @@ from typing import Any
 
 from ppl.checkpoints.locating import Checkpoint
 from ppl.model.formats.activations import Quantizer
-from ppl.model.formats.contents import Contents, declared_settings, weight_name
+from ppl.model.formats.contents import Contents, weight_name
 from ppl.model.formats.numbers import FP4, FP8
 from ppl.model.formats.scaled import Layout
+from ppl.model.formats.settings import declared_settings
 from ppl.model.weights import SavedWeights
 
 _FBGEMM_LIMIT = 1200.0

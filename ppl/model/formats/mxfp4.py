@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ppl.checkpoints.locating import Checkpoint
-from ppl.model.formats.contents import Contents, declared_settings
+from ppl.model.formats.contents import Contents
 from ppl.model.formats.numbers import FP4
 from ppl.model.formats.scaled import Layout
+from ppl.model.formats.settings import declared_settings
 from ppl.model.weights import SavedWeights
 
 

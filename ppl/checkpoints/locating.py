@@ -85,8 +85,8 @@ class Checkpoint:
         path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **keywords)
         return None if path is None else Path(path)
 
-    def rare_file(self, name: str) -> Path | None:
-        """A file that few checkpoints have. The hub is asked once for each commit, so read the config first."""
+    def optional_file(self, name: str) -> Path | None:
+        """A file that the checkpoint may lack. The hub is asked once for each commit, so read the config first."""
         if not self.is_path:
             source, keywords = self.locate()
             within = Path(keywords.get("subfolder", ""), name).as_posix()
@@ -156,9 +156,9 @@ class Checkpoint:
     @cached_property
     def _tensors(self) -> dict[str, FileTensor]:
         """Cached, since each format's reader looks, and each look on the hub is a request."""
-        if (single := self.file("model.safetensors")) is not None:
+        if (single := self.optional_file("model.safetensors")) is not None:
             return read_safetensors([single])
-        if (index := self.file("model.safetensors.index.json")) is None:
+        if (index := self.optional_file("model.safetensors.index.json")) is None:
             return {}
         source, keywords = self.locate()
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

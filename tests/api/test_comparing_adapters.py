@@ -43,7 +43,7 @@ def test_a_saved_adapter_and_its_base_share_one_copy_of_the_weights(tmp_path):
     assert_like_two_copies(found, tiny.model(), adapted)
     sizes = [next((tmp_path / name).glob("*.safetensors")).stat().st_size for name in ("base", "adapter")]
     assert [found.base.model_bytes, found.other.model_bytes] == sizes
-    assert found.base.bits_per_weight == 8 * sizes[0] / tiny.model().num_parameters()
+    assert found.base.bits_per_weight == 32
     assert_like_two_copies(ppl.compare(adapter, base, FEW), adapted, tiny.model())
     first, second = load_pair(*(ModelSpec(name, None, Options.parse({})) for name in (base, adapter)))
     assert first.engine.module is second.engine.module

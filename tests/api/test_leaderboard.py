@@ -84,7 +84,7 @@ def test_each_model_is_loaded_once_and_alone_and_ranked_by_its_loss(loads):
     assert [(row.rank, row.model) for row in board.rows] == list(enumerate(sorted(nll, key=nll.get), 1))
     size = Path("far/model.safetensors").stat().st_size
     far = board.comparisons[0].other
-    assert (far.model_bytes, far.bits_per_weight) == (size, 8 * size / tiny.model().num_parameters())
+    assert (far.model_bytes, far.bits_per_weight) == (size, 32)
     assert (board.base.model, board.base.nll) == ("base", pytest.approx(nll["base"]))
 
 

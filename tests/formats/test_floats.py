@@ -283,7 +283,9 @@ def test_a_plain_checkpoint_costs_no_request_once_the_cache_knows_its_files(tmp_
     for path in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
         (repository / path).mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
-    (repository / ".no_exist" / commit / "hf_quant_config.json").touch()
+    for name in ("hf_quant_config.json", "model.safetensors.index.json"):
+        (repository / ".no_exist" / commit / name).touch()
+    shutil.copy(FOLDER / "ct-mixed/model.safetensors", repository / "snapshots" / commit)
     shutil.copy(FOLDER / "ct-mixed/config.json", repository / "snapshots" / commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with mock.patch("ppl.checkpoints.locating.cached_file") as lookup:

@@ -49,7 +49,7 @@ def _settings(checkpoint: Checkpoint, config: Any) -> dict[str, Any] | None:
     method = str(declared.get("quant_method") or ("modelopt" if "quant_algo" in declared else ""))
     if declared and not method.startswith("modelopt"):
         return None
-    file = checkpoint.rare_file("hf_quant_config.json")
+    file = checkpoint.optional_file("hf_quant_config.json")
     saved = json.loads(file.read_bytes()) if file else {}
     return declared.get("quantization", declared) | saved.get("quantization", saved) or None
 

@@ -18,7 +18,6 @@ from transformers.models.auto.modeling_auto import (
 from transformers.quantizers import AutoHfQuantizer
 
 from ppl.checkpoints.locating import Checkpoint
-from ppl.checkpoints.tensors import read_safetensors
 from ppl.core.options import Options, dtype_name
 from ppl.core.protocols import DEFAULT_WINDOW
 from ppl.errors import PplError, not_causal, option, warn
@@ -159,7 +158,7 @@ def _estimate_needs(
 
 def _dense_weights(checkpoint: Checkpoint, converter: Converter) -> dict[str, SavedWeight]:
     is_pickled = all(isinstance(tensor, torch.Tensor) for tensor in converter.state_dict.values())
-    tensors = converter.state_dict if is_pickled else read_safetensors(checkpoint.weight_files())
+    tensors = converter.state_dict if is_pickled else checkpoint.read_tensors()
     return {name: SavedWeight.dense(tensor) for name, tensor in tensors.items()}
 
 

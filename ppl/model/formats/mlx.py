@@ -13,12 +13,12 @@ from ppl.checkpoints.tensors import FileTensor
 from ppl.model.formats.bits import describe_widths, unpack
 from ppl.model.formats.integers import refusal
 from ppl.model.formats.mlx_layout import MODEL_TYPES, keep_language_model, restore_layout
+from ppl.model.formats.numbers import unpack_fp4
 from ppl.model.formats.settings import make_plain
 from ppl.model.weights import SavedWeight, SavedWeights
 
 # Each mode's default bits and group size.
 _MODES = {"affine": (4, 64), "mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
-_FP4_VALUES = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def read_mlx(checkpoint: Checkpoint, config: Any, quantize_activations: bool) -> SavedWeights | None:
@@ -74,10 +74,6 @@ def _decode_affine(bits: int, words: Tensor, scales: Tensor, biases: Tensor) -> 
 
 
 def _decode_floats(mode: str, words: Tensor, scales: Tensor) -> Tensor:
-    if mode == "mxfp8":
-        values = words.view(torch.float8_e4m3fn).float()
-    else:
-        table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device=words.device)
-        values = table.index_select(0, unpack(words, 4).flatten().int())
+    values = words.view(torch.float8_e4m3fn).float() if mode == "mxfp8" else unpack_fp4(words)
     factors = scales.view(torch.float8_e4m3fn if mode == "nvfp4" else torch.float8_e8m0fnu).float()
     return values.view(*scales.shape, -1).mul_(factors[..., None]).flatten(-2)

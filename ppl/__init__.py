@@ -4,19 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ppl.errors import PplError, PplWarning
-from ppl.results import (
-    Choices,
-    Comparison,
-    CompletionScore,
-    DocumentScore,
-    Filtered,
-    ItemScore,
-    PositionBin,
-    Result,
-    TokenScore,
-    TokenScores,
-    WordScore,
-)
+from ppl.results.choices import Choices, ItemScore
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import PositionBin, Result
+from ppl.results.documents import CompletionScore, DocumentScore, Filtered
+from ppl.results.tokens import TokenScore, TokenScores, WordScore
 from ppl.version import __version__ as __version__
 
 if TYPE_CHECKING:

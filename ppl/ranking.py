@@ -5,7 +5,8 @@ from typing import Any
 
 from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report.text.leaderboard import format_csv, format_markdown, format_text
-from ppl.results import Comparison, Result
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
 
 
 @dataclass(frozen=True)

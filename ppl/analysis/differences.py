@@ -13,7 +13,9 @@ from ppl.analysis.totals import Totals
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplError, warn
 from ppl.inputs.corpus import Chunk, Tally
-from ppl.results import Comparison, Result, each_group
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
+from ppl.results.values import each_group
 from ppl.scoring.token_table import TokenTable
 
 _MOST_UNSHARED_BYTES = 0.001

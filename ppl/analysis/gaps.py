@@ -10,7 +10,7 @@ from ppl.analysis.top import Item, Top
 from ppl.core.utf8 import text_between, widened
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.results import DocumentGap, TokenGap
+from ppl.results.comparison import DocumentGap, TokenGap
 from ppl.scoring.token_table import TokenTable
 
 _KEPT = 10

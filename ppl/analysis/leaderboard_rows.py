@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ppl.core.intervals import BlockSums, Per, mean_interval
-from ppl.results import Comparison, Result, json_ready
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
+from ppl.results.values import json_ready
 
 _ROUNDING = 1e-9
 _OF_RESULT = ("model_bytes", "bits_per_weight", "perplexity", "bits_per_byte", "tokens")

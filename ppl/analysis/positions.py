@@ -4,7 +4,7 @@ import numpy as np
 
 from ppl.analysis.accumulators import Accumulator
 from ppl.inputs.corpus import Chunk
-from ppl.results import PositionBin
+from ppl.results.corpus import PositionBin
 from ppl.scoring.token_table import TokenTable
 
 # The longest context in each bin: 1 to 8, 10, 12, 14, 16, 20 and so on, four to each doubling.

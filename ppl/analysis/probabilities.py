@@ -9,7 +9,7 @@ import numpy as np
 from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID, BlockSums
 from ppl.core.signature import DIGEST_CHARACTERS, Signature
 from ppl.errors import PplError
-from ppl.results import Result
+from ppl.results.corpus import Result
 
 
 def from_probabilities(probabilities: Iterable[float]) -> Result:

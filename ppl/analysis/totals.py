@@ -14,7 +14,8 @@ from ppl.core.signature import Signature
 from ppl.errors import PplError, option, warn
 from ppl.inputs.corpus import Chunk, Corpus, Tally
 from ppl.model.engine import Engine
-from ppl.results import Result, each_group, exp
+from ppl.results.corpus import Result
+from ppl.results.values import each_group, exp
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import TokenTable
 from ppl.scoring.window_table import Counts

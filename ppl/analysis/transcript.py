@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from ppl.core.utf8 import text_between
 from ppl.inputs.documents import Document
-from ppl.results import TokenScore
+from ppl.results.tokens import TokenScore
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import TokenTable
 from ppl.tokenizing.ids import tokenize

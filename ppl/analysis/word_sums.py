@@ -8,7 +8,7 @@ import numpy as np
 from ppl.analysis.totals import Sums
 from ppl.core.word_spans import word_spans
 from ppl.inputs.documents import Document
-from ppl.results import WordScore
+from ppl.results.tokens import WordScore
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import TokenTable
 

@@ -20,7 +20,7 @@ from ppl.inputs.layout import standardize_row
 from ppl.inputs.rows import Row, Source, as_source
 from ppl.inputs.shapes import Kind, Mode, find_python_shape, make_documents
 from ppl.pipeline import evaluate, start_jobs
-from ppl.results import Choices, ItemScore
+from ppl.results.choices import Choices, ItemScore
 from ppl.scoring.run import Run
 
 

@@ -14,7 +14,7 @@ from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.rows import Source, hold_rows
 from ppl.report.outputs import check_outputs
-from ppl.results import Comparison
+from ppl.results.comparison import Comparison
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage.manifest import is_saved_run
 from ppl.storage.overwriting import COMPARISON

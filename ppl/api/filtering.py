@@ -18,12 +18,14 @@ from ppl.core.paths import is_url, user_path
 from ppl.core.signature import signature_fields
 from ppl.errors import BadRowError, PplError, option, warn, without_warnings
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
+from ppl.inputs.file_rows import file_source
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, parse_group_fields, too_many_groups_error
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.reading import PathLike, file_source, find_input_files
+from ppl.inputs.reading import PathLike, find_input_files
 from ppl.inputs.rows import Row
-from ppl.results import Filtered, Result
+from ppl.results.corpus import Result
+from ppl.results.documents import Filtered
 from ppl.storage.manifest import named_folder
 from ppl.storage.new_files import NewFiles, new_files
 from ppl.storage.row_scores import SKIPPED, RowScores

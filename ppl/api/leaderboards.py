@@ -27,7 +27,7 @@ from ppl.model.placement import choose_device
 from ppl.ranking import Leaderboard
 from ppl.report.characters import make_printable
 from ppl.report.outputs import PageFile, check_outputs
-from ppl.results import Comparison
+from ppl.results.comparison import Comparison
 from ppl.scoring.processes import join_processes
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage import files

@@ -15,7 +15,7 @@ from ppl.core.processes import is_first_process
 from ppl.errors import PplError, is_on_command_line, option
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
-from ppl.results import binary_units
+from ppl.results.values import binary_units
 from ppl.scoring.run import Run
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files

@@ -15,7 +15,7 @@ from ppl.core.options import Options
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
 from ppl.pipeline import Job, evaluate, start_jobs
-from ppl.results import Comparison
+from ppl.results.comparison import Comparison
 from ppl.scoring.run import Run
 from ppl.storage.store import Outcome, RunStore
 

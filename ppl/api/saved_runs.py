@@ -9,7 +9,8 @@ from ppl.analysis.differences import pair
 from ppl.analysis.gaps import DocumentGaps, Name
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
-from ppl.results import Comparison, Result
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, named_folder

@@ -18,7 +18,10 @@ from ppl.inputs.documents import is_sequence
 from ppl.inputs.rows import Source, hold_rows
 from ppl.pipeline import evaluate, start_jobs
 from ppl.report.outputs import check_outputs
-from ppl.results import Choices, CompletionScore, DocumentScore, Result, TokenScores, WordScore
+from ppl.results.choices import Choices
+from ppl.results.corpus import Result
+from ppl.results.documents import CompletionScore, DocumentScore
+from ppl.results.tokens import TokenScores, WordScore
 from ppl.scoring.run import Run
 from ppl.storage.overwriting import run_names
 

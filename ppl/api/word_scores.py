@@ -10,7 +10,7 @@ from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, warn
 from ppl.pipeline import evaluate, start_jobs
-from ppl.results import WordScore
+from ppl.results.tokens import WordScore
 from ppl.scoring.run import Run
 
 _REFUSALS = {

@@ -12,7 +12,7 @@ from ppl.cli.flags import get_given
 from ppl.cli.messages import say
 from ppl.core.options import Flag
 from ppl.errors import PplError, option
-from ppl.results import Comparison
+from ppl.results.comparison import Comparison
 
 _STATUS_OF_EXCESS = 3
 _gate = partial(Flag, section="Gate")

@@ -10,7 +10,8 @@ from ppl.core.options import Options, whole_number
 from ppl.core.protocols import SLIDING, Rules
 from ppl.errors import PplError
 from ppl.inputs.documents import utf8
-from ppl.results import CompletionScore, exp
+from ppl.results.documents import CompletionScore
+from ppl.results.values import exp
 from ppl.scoring.batching import BatchBudget
 from ppl.scoring.run import Run
 from ppl.tokenizing.tokenizer import TextTokenizer

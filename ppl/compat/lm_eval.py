@@ -15,7 +15,7 @@ from ppl.inputs.documents import utf8
 from ppl.model.batches import default_batch_tokens
 from ppl.model.engine import Engine
 from ppl.model.overrides import KERNEL_SETTINGS, needs_download, without_hub_kernels
-from ppl.results import CompletionScore
+from ppl.results.documents import CompletionScore
 from ppl.scoring.batching import BatchBudget
 from ppl.scoring.run import LoadedModel, Run
 from ppl.tokenizing.loading import ModelTokenizer

@@ -9,7 +9,7 @@ from ppl.analysis.accumulators import Accumulator
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
 from ppl.pipeline import evaluate_all, start_jobs
-from ppl.results import CompletionScore
+from ppl.results.documents import CompletionScore
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import TokenTable
 

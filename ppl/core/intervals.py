@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ppl.results import Interval, exp
+from ppl.results.values import Interval, exp
 
 BLOCK_BYTES = 1024
 # A token id counts as four bytes, so a block of ids holds 256.

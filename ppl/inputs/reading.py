@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -19,33 +19,22 @@ from ppl.errors import (
     without_warnings,
 )
 from ppl.inputs.chats import ChatReading
-from ppl.inputs.documents import Place
+from ppl.inputs.file_rows import file_source
 from ppl.inputs.groups import FILE, parse_group_fields
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.dataset import open_dataset
-from ppl.inputs.readers.delimited import read_delimited
-from ppl.inputs.readers.json_values import read_json
-from ppl.inputs.readers.opening import InputFile, OpenFile
+from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.parquet import read_parquet
 from ppl.inputs.readers.paths import ABOUT_THE_DATA, find_files
-from ppl.inputs.readers.sniffing import check_start, find_binary_error, refuse_written_chats
-from ppl.inputs.readers.text import read_text
-from ppl.inputs.rows import Row, Source, limit_rows
+from ppl.inputs.readers.registry import READERS
+from ppl.inputs.readers.sniffing import check_start, find_binary_error
+from ppl.inputs.rows import Source, check_shard, limit_rows
 
 PathLike = str | os.PathLike[str]
 _ROWS_SEARCHED = 1000
 # The options that a run folder does not need in order to read the same rows again.
 _NOT_SAVED = ("group_by", "choices", "answer_field", "strict")
 _CHECKSUMS = re.compile(r"(md5|sha\d*|check)sums?(\.txt)?|.*\.(md5|sha\d+)", re.IGNORECASE)
-READERS = {
-    "text": read_text,
-    "jsonl": read_json,
-    "json": read_json,
-    "csv": read_delimited,
-    "tsv": read_delimited,
-    "parquet": read_parquet,
-}
 
 
 @recording_warnings()
@@ -70,6 +59,7 @@ def read(
     group_by: str | Sequence[str] | None = None,
     choices: str | Sequence[str] | None = None,
     answer_field: str | None = None,
+    shard: tuple[int, int] | None = None,
     exclude: PathLike | Sequence[PathLike] = (),
 ) -> Source:
     """Documents to pass as `texts`, streamed from files, folders, patterns, "-" or a data set.
@@ -122,6 +112,7 @@ def read(
         skip_bad_rows=skip_bad_rows,
         chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
+        shard=check_shard(shard),
         reading={"options": keywords, "limit": limit},
         warnings=dict.fromkeys(recorded_warnings()),
     )
@@ -267,46 +258,3 @@ def _check_start(files: list[InputFile], options: ReadOptions) -> None:
         row = next(file_source(files[:1], options).rows(), None)
     if row and isinstance(row.content, BadRowError):
         raise BadRowError(f"{row.where}: {row.content}")
-
-
-def file_source(files: list[InputFile], options: ReadOptions) -> Source:
-    pipes = [file for file in files if file.size is None]
-    total = 0 if pipes else sum(file.size or 0 for file in files)
-    started = False
-    # The bytes of the finished files, and the open file. It is one value because another thread reads it.
-    position: tuple[int, OpenFile | None] = (0, None)
-
-    def rows() -> Iterator[Row]:
-        nonlocal started, position
-        if started and pipes:
-            raise PplError(f"{pipes[0].name} can be read only once. Save it to a file first.")
-        started, finished = True, 0
-        for file in files:
-            with file.open() as opened:
-                position = (finished, opened)
-                yield from _read_file(opened, options)
-            finished += file.size or 0
-            position = (finished, None)
-
-    def fraction() -> float | None:
-        finished, opened = position
-        return min(1.0, (finished + (opened.bytes_read() if opened else 0)) / total) if total else None
-
-    return Source(
-        rows,
-        fraction,
-        files=tuple((file.name, file.size) for file in files),
-        local_files=tuple(file.local for file in files if file.local is not None),
-    )
-
-
-def _read_file(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
-    if error := find_binary_error(file, options.encoding):
-        if file.format != "text" or options.lines:
-            raise PplError(f"{file.name}, line 1: {error}")
-        # The whole file is one row, which can be skipped like any other.
-        return iter([Row(error, Place(file.name, 1), file.name)])
-    if options.strict:
-        check_start(file, options)
-    rows = READERS[file.format](file, options)
-    return rows if file.format == "text" else refuse_written_chats(rows, options)

@@ -67,6 +67,8 @@ class Source:
     skip_bad_rows: bool = False
     chats: ChatReading = field(default_factory=ChatReading)
     group_by: tuple[str, ...] = ()
+    # If the input is divided among jobs that do not communicate: this job's number, and how many there are.
+    shard: tuple[int, int] | None = None
     # What it takes to read the same rows again, as JSON: the readers' options, and the limit.
     reading: Mapping[str, Any] = field(default_factory=dict)
     # The name and the size on disk of each file that it reads.
@@ -168,6 +170,17 @@ def limit_rows(source: Source, limit: int | None) -> Source:
     return replace(
         source, rows=first.rows, fraction=lambda: max(first.fraction() or 0.0, source.fraction() or 0.0)
     )
+
+
+def check_shard(shard: Any) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    is_pair = isinstance(shard, tuple | list) and len(shard) == 2
+    if not (is_pair and all(isinstance(each, Integral) for each in shard) and 0 <= shard[0] < shard[1]):
+        raise PplError(
+            f"{option('shard')} takes a job's number I and the number of jobs N. I counts from 0, so it is below N."
+        )
+    return int(shard[0]), int(shard[1])
 
 
 def hold_rows(texts: Any) -> Source:

@@ -12,7 +12,7 @@ import torch
 from ppl.core.options import Options, parse_size
 from ppl.errors import PplError, option
 from ppl.model.placement import free_cached_memory, local_processes
-from ppl.results import binary_units
+from ppl.results.values import binary_units
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For versions 2 and 1: the folder, the files of the limit and the usage, and the prefix of the page cache's counts.

@@ -24,7 +24,7 @@ from ppl.model.memory import LEAST_SWEEP_TOKENS, waiting_values
 from ppl.model.placement import free_cached_memory, to_device
 from ppl.model.resident import ResidentEngine
 from ppl.model.sweeps import CheckPasses, StreamedForward
-from ppl.results import binary_units
+from ppl.results.values import binary_units
 
 # A kill loses the sweep that is under way, so one is to take no longer than this.
 _SWEEP_SECONDS = 900

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from ppl.core.intervals import LEAST_DOCUMENTS
 from ppl.core.signature import signature_fields
 from ppl.report.characters import shorten, shorten_from_left
-from ppl.results import Comparison, DocumentGap, Interval, Result, TokenGap
+from ppl.results.comparison import Comparison, DocumentGap, TokenGap
+from ppl.results.corpus import Result
+from ppl.results.values import Interval
 
 LN2 = math.log(2)
 NO_VALUE = "–"

@@ -14,7 +14,9 @@ from ppl.report.notation import (
     format_number,
     format_ratio,
 )
-from ppl.results import Comparison, Result, binary_units, exp, mean
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
+from ppl.results.values import binary_units, exp, mean
 from ppl.table import Table
 
 _MOST_GROUPS = 50

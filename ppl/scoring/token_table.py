@@ -96,7 +96,12 @@ class TokenTable:
         """One row of sums for each stretch of tokens that agree in the columns `by`."""
         starts = run_starts(*(self[name] for name in by))
         keys = {name: self[name][starts] for name in _KEYS}
-        return TokenTable(keys | {name: np.add.reduceat(self[name], starts) for name in _SUMS})
+        summed = (*_SUMS, "kl") if "kl" in self else _SUMS
+        sums = {
+            name: np.add.reduceat(self[name], starts, dtype=float if name == "kl" else None)
+            for name in summed
+        }
+        return TokenTable(keys | sums)
 
 
 def run_starts(*keys: np.ndarray) -> np.ndarray:

@@ -16,7 +16,8 @@ from filelock import FileLock, Timeout
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option
 from ppl.inputs.corpus import Chunk, Corpus
-from ppl.results import Comparison, Result
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
 from ppl.scoring.division import Step
 from ppl.scoring.loop import Scoring
 from ppl.scoring.processes import Processes

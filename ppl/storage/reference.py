@@ -19,7 +19,7 @@ from ppl.core.signature import signature_fields
 from ppl.errors import PplError, first_line, option, record_warnings
 from ppl.inputs.corpus import Chunk
 from ppl.model.engine import ModelInfo
-from ppl.results import Result
+from ppl.results.corpus import Result
 from ppl.scoring.run import LoadedModel
 from ppl.storage import files
 from ppl.storage.integrity import read_result

@@ -12,10 +12,10 @@ from ppl.core.protocols import SLIDING
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option
 from ppl.inputs.corpus import Corpus
+from ppl.inputs.file_rows import file_source
 from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.reading import file_source
-from ppl.results import Result
+from ppl.results.corpus import Result
 from ppl.storage.files import DOCUMENTS, reading
 from ppl.storage.manifest import Manifest
 from ppl.storage.tables import read_batches

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from ppl.inputs.corpus import Chunk, Corpus
-from ppl.results import Comparison, Result
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
 from ppl.scoring.division import Step
 from ppl.scoring.loop import Scoring
 from ppl.scoring.processes import Processes

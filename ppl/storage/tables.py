@@ -21,7 +21,7 @@ from ppl.storage.integrity import reading_table, seal, seal_metadata
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
 _SCHEMAS = {
     DOCUMENTS: pa.schema({"index": _WHOLE, "id": _TEXT, "nll": _REAL, "tokens": _WHOLE, "perplexity": _REAL}),
-    BLOCKS: pa.schema({"block": _WHOLE, "nll": _REAL, "tokens": _WHOLE, "bytes": _WHOLE}),
+    BLOCKS: pa.schema({"block": _WHOLE, "nll": _REAL, "tokens": _WHOLE, "bytes": _WHOLE, "kl": _REAL}),
     TOKENS: pa.schema(
         {"index": _WHOLE, "position": _WHOLE, "token": _WHOLE, "text": _TEXT}
         | {"offset": _WHOLE, "bytes": _WHOLE, "context": _WHOLE}
@@ -122,13 +122,16 @@ def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) 
         if writer is None:
             writer = stack.enter_context(pq.ParquetWriter(file, table.schema))
             writer.add_key_value_metadata(seal_metadata(results))
-        writer.write_table(table)
+        if len(table):
+            writer.write_table(table)
         waiting.clear()
 
     def append(columns: pa.Table | Mapping[str, object]) -> None:
-        waiting.append(
-            columns if isinstance(columns, pa.Table) else pa.table(columns, schema=_SCHEMAS[path.name])
-        )
+        if not isinstance(columns, pa.Table):
+            schema = pa.schema(each for each in _SCHEMAS[path.name] if each.name in columns)
+            columns = pa.table(columns, schema=schema)
+        # An empty table may lack a column that the others have.
+        waiting[:] = [*filter(len, [*waiting, columns])] or [columns]
         if sum(map(len, waiting)) >= _GROUP_ROWS:
             flush()
 
@@ -153,8 +156,10 @@ def read_reading(folder: Path) -> dict[str, Any]:
         return dict(json.loads((pq.read_schema(stream).metadata or {}).get(_READING, "{}")))
 
 
-def read_blocks(folder: Path) -> BlockSums:
-    sums = BlockSums()
-    for batch in read_batches(folder / BLOCKS):
-        sums.add(*(batch[name].to_numpy() for name in ("block", "nll", "tokens", "bytes")))
+def read_blocks(folder: Path, column: str = "nll") -> BlockSums:
+    """The sums of a column by block. They are empty if the table lacks it, as most lack `kl`."""
+    sums, names = BlockSums(), ("block", column, "tokens", "bytes")
+    for batch in read_batches(folder / BLOCKS, names):
+        if column in batch.schema.names:
+            sums.add(*(batch[name].to_numpy() for name in names))
     return sums

@@ -12,7 +12,7 @@ from ppl.report import notation
 from ppl.report.characters import make_printable, shorten, shorten_from_left
 from ppl.report.html.excerpts import Excerpt, Speller, make_passage
 from ppl.report.tables import tabulate_ranked_groups
-from ppl.results import Result
+from ppl.results.corpus import Result
 from ppl.scoring.token_table import TokenTable
 
 BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}

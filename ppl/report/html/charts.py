@@ -30,7 +30,7 @@ from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report import colours
 from ppl.report.characters import shorten_from_left
 from ppl.report.html.notes import MOST_BITS, ModelNotes
-from ppl.results import Interval
+from ppl.results.values import Interval
 
 _GREY = "#55555e"
 _STYLE = {

@@ -18,7 +18,7 @@ from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
 from ppl.report.html.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.notation import LN2
-from ppl.results import exp
+from ppl.results.values import exp
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import STATISTICS, TokenTable, run_starts
 

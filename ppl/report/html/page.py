@@ -25,7 +25,9 @@ from ppl.report.tables import (
     tabulate_leaderboard,
     tabulate_ranked_groups,
 )
-from ppl.results import Comparison, Result, exp
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
+from ppl.results.values import exp
 from ppl.scoring.run import Run
 from ppl.version import __version__
 

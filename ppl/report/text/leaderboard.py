@@ -10,7 +10,7 @@ from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report.characters import escape_formula, make_printable
 from ppl.report.notation import describe_documents
 from ppl.report.tables import list_leaderboard_notes, list_leaderboard_warnings, tabulate_leaderboard
-from ppl.results import Result
+from ppl.results.corpus import Result
 
 _INTERVALS = ("ratio_interval", "kl_interval")
 _PERCENTILES = ("50", "90", "99", "99.9", "100")

@@ -7,7 +7,7 @@ from rich import progress
 from rich.console import Console
 
 from ppl.analysis.totals import Totals
-from ppl.results import exp
+from ppl.results.values import exp
 from ppl.scoring.token_table import TokenTable
 from ppl.scoring.windows import Windows
 

@@ -15,7 +15,8 @@ from typing import IO, Any, BinaryIO
 from ppl.errors import PplError
 from ppl.report.characters import escape_formula, make_printable
 from ppl.report.outputs import OutputFile, is_stream, open_standard_output
-from ppl.results import ItemScore, WordScore
+from ppl.results.choices import ItemScore
+from ppl.results.tokens import WordScore
 from ppl.storage.overwriting import Inputs
 
 _COLUMNS = {

@@ -13,7 +13,11 @@ from ppl.report.characters import make_printable
 from ppl.report.notation import format_count, format_fixed, format_interval, format_probability
 from ppl.report.outputs import open_standard_output
 from ppl.report.tables import tabulate_breakdowns
-from ppl.results import Choices, Comparison, Filtered, Interval, Result
+from ppl.results.choices import Choices
+from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
+from ppl.results.documents import Filtered
+from ppl.results.values import Interval
 from ppl.table import LABELLED, Table
 
 _LISTED = 5

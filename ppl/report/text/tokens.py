@@ -10,7 +10,7 @@ from rich.text import Text
 from ppl.report.characters import find_clusters, make_printable, name_token
 from ppl.report.colours import SURPRISE, SURPRISE_EDGES, SURPRISE_LABELS, Shade, shade_surprise
 from ppl.report.notation import format_bits, format_probability, format_rank
-from ppl.results import TokenScore, TokenScores
+from ppl.results.tokens import TokenScore, TokenScores
 from ppl.table import Table
 
 _STYLES = tuple(f"{shade.ink} on {shade.background}" for shade in SURPRISE)

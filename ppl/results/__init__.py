@@ -1,0 +1,1 @@
+"""What callers get back: the scores of corpora, documents, tokens, words and choices, and comparisons."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ppl.api.comparing import compare
     from ppl.api.filtering import filter_rows
     from ppl.api.leaderboards import leaderboard
+    from ppl.api.merging import merge_runs
     from ppl.api.saved_runs import compare_runs
     from ppl.api.scorer import Scorer, perplexity
     from ppl.inputs.reading import read
@@ -55,6 +56,7 @@ __all__ = [
     "from_probabilities",
     "leaderboard",
     "logit_logprobs",
+    "merge_runs",
     "perplexity",
     "read",
     "token_divergence",
@@ -72,6 +74,7 @@ _MODULES = {
     "filter_rows": "ppl.api.filtering",
     "from_probabilities": "ppl.analysis.probabilities",
     "leaderboard": "ppl.api.leaderboards",
+    "merge_runs": "ppl.api.merging",
     "perplexity": "ppl.api.scorer",
     "read": "ppl.inputs.reading",
 }

@@ -1,18 +1,22 @@
 """The path from documents to scores. Every entry point goes through `evaluate`, so read that first."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from operator import itemgetter
+from typing import TypeVar
 
 from ppl.analysis.accumulators import Accumulator
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.analysis.totals import Totals
 from ppl.errors import PplError, option, record_warnings, recorded_warnings
-from ppl.inputs.corpus import Chunk, Corpus
+from ppl.inputs.corpus import Corpus
+from ppl.inputs.ledger import Ledger, different_texts_error
 from ppl.report.text.progress import Progress
-from ppl.scoring.division import divide
+from ppl.scoring.division import RankSlice, divide
 from ppl.scoring.iterators import fan_out, prefetch
 from ppl.scoring.loop import Scoring
 from ppl.scoring.processes import Processes, join_processes
@@ -22,13 +26,16 @@ from ppl.storage.store import RunStore
 # In collections of the middle generation. It comes to about a million documents.
 _FULL_COLLECTION_INTERVAL = 1000
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Job:
     """One run over one corpus: what is scored, who takes part, and where the work goes."""
 
     run: Run
-    chunks: Iterator[Chunk]
+    # What this process scores of the corpus.
+    slices: Iterator[RankSlice]
     totals: Totals
     processes: Processes
     store: RunStore
@@ -38,13 +45,16 @@ class Job:
 def evaluate(
     job: Job, accumulators: Sequence[Accumulator] = (), documents: DocumentBuffer | None = None
 ) -> Iterator[DocumentTable]:
-    """Score the corpus into its totals and the accumulators. With `documents`, yield them as they are finished."""
+    """Score the corpus into its totals and the accumulators. With `documents`, yield this process's own.
+
+    The processes exchange nothing but a heartbeat until each has scored all its part.
+    """
     run, processes, store = job.run, job.processes, job.store
     accumulators = [job.totals, *accumulators, *([documents] if documents else [])]
     needs = store.needs.union(*(accumulator.needs for accumulator in accumulators))
     score = Scoring(run, needs, processes)
-    # A thread tokenizes one step ahead of the engines.
-    for step, tokenized in prefetch(partial(store.prepare, run, needs), divide(job.chunks, processes)):
+    # A thread tokenizes one slice ahead of the engines.
+    for rank_slice, tokenized in prefetch(partial(store.prepare, run, needs), job.slices):
         for windows in tokenized:
             job.totals.count(windows)
             job.progress.begin(windows)
@@ -53,12 +63,31 @@ def evaluate(
                     accumulator.update(windows.chunk, tokens)
                 job.progress.update(windows, tokens, job.totals)
                 processes.check()
-        processes.advance()
         if documents:
-            finished = documents.finish(step.chunks, processes)
-            store.save_metrics(run, step.chunks, finished.metrics)
-            yield finished
+            yield _save_metrics(job, documents.finish(rank_slice))
+    if documents:
+        yield _save_metrics(job, documents.finish_divided(processes))
     _merge_across_processes(job, accumulators)
+
+
+def evaluate_in_order(
+    job: Job,
+    documents: DocumentBuffer,
+    convert: Callable[[DocumentTable], Iterable[tuple[int, T]]],
+    only_on_first: bool = False,
+) -> Iterator[tuple[int, T]]:
+    """`evaluate`, for a caller that wants a value for every document. `convert` gives each with its document's index.
+
+    One process gets them as they are finished. Several hold their own, and exchange them at the end.
+    """
+    found = (each for table in evaluate(job, documents=documents) for each in convert(table))
+    if job.processes.world_size == 1:
+        yield from found
+        return
+    gathered = (job.processes.gather_to_first if only_on_first else job.processes.gather)(list(found))
+    renumber = job.totals.corpus.numbering()
+    for index, value in sorted(chain.from_iterable(gathered), key=itemgetter(0)):
+        yield renumber(index), value
 
 
 def evaluate_all(job: Job, accumulators: Sequence[Accumulator] = ()) -> None:
@@ -74,8 +103,12 @@ def start_jobs(
     distributed: bool = False,
     progress: bool = False,
     store: RunStore | None = None,
+    splits_jobs_documents: bool = False,
 ) -> Iterator[list[Job]]:
-    """A job for each run. They share one reading of the corpus, so they must be evaluated in step."""
+    """A job for each run. They share one reading of the corpus, so they must be evaluated in step.
+
+    With `splits_jobs_documents`, a long document may be divided between runs that will be merged.
+    """
     engines, store = [engine for run in runs for engine in run.engines], store or RunStore()
     with ExitStack() as stack:
         for engine in engines:
@@ -91,8 +124,13 @@ def start_jobs(
         bar = stack.enter_context(Progress(is_shown, corpus.estimated_size, processes.world_size, len(runs)))
         for engine in engines:
             engine.show_status = bar.show
+        source = corpus.source
+        sizes = hash(tuple(size or 0 for _, size in source.files))
+        about = corpus.listing, sizes, source.reading, source.shard, [run.rules for run in runs]
+        if any(theirs != about for theirs in processes.gather(about)):
+            raise different_texts_error()
         chunks = stack.enter_context(store.open(corpus, processes))
-        streams = fan_out(chunks, len(runs))
+        streams = fan_out(divide(chunks, splits_jobs_documents), len(runs))
         try:
             yield [
                 Job(run, own, Totals(run, corpus), processes, store, bar)
@@ -120,11 +158,27 @@ def _rare_full_collections() -> Iterator[None]:
             gc.set_threshold(young, middle, old)
 
 
+def _save_metrics(job: Job, table: DocumentTable) -> DocumentTable:
+    job.store.save_metrics(job.run, table.chunks, table.metrics)
+    return table
+
+
+def complete_ledger(corpus: Corpus, processes: Processes) -> Ledger:
+    """Give every process the tallies of all files, once each has read its own."""
+    ledger = corpus.ledger
+    if not ledger.is_complete:
+        for theirs in processes.gather(ledger):
+            if theirs is not ledger:
+                ledger.merge(theirs)
+        ledger.is_complete = True
+    return ledger
+
+
 def _merge_across_processes(job: Job, accumulators: Sequence[Accumulator]) -> None:
-    about = job.totals.corpus.digest, job.run.rules
-    for rank, (theirs, warnings) in enumerate(
-        job.processes.gather((accumulators, recorded_warnings()), about)
-    ):
+    ledger = complete_ledger(job.totals.corpus, job.processes)
+    for accumulator in accumulators:
+        accumulator.place(ledger)
+    for rank, (theirs, warnings) in enumerate(job.processes.gather((accumulators, recorded_warnings()))):
         record_warnings(warnings)
         if rank != job.processes.rank:
             for accumulator, other in zip(accumulators, theirs, strict=True):

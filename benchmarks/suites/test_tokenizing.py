@@ -29,7 +29,7 @@ def count_tokens(scorer: ppl.Scorer, source: Any) -> int:
     """No public function stops before the model, so this and `count_documents` use the scorer's own parts."""
     run = scorer.run
     chunks = (tokenize(each.documents, run.tokenizer, run.rules) for each in run.corpus(source).chunks())
-    return sum(WindowTable(chunk, run.rules, 0).counts.tokens for chunk in chunks)
+    return sum(WindowTable(chunk, run.rules).counts.tokens for chunk in chunks)
 
 
 @pytest.mark.parametrize("contender", [TOKENIZING, READING])

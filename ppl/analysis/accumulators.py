@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Self
 
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
+from ppl.inputs.ledger import Ledger
 from ppl.scoring.token_table import TokenTable
 
 
@@ -16,6 +17,9 @@ class Accumulator:
 
     def update(self, chunk: Chunk, tokens: TokenTable) -> None:
         """Take in the tokens of some of the chunk's windows. There is at least one."""
+
+    def place(self, ledger: Ledger) -> None:
+        """Number any sums by block through the corpus, now that every file's size is known. `merge` follows."""
 
     def merge(self, other: Self) -> None:
         """Take in the accumulator of another process, at the end of the run."""

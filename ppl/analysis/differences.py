@@ -12,7 +12,8 @@ from ppl.analysis.gaps import DocumentGaps, TokenGaps
 from ppl.analysis.totals import Totals
 from ppl.core.intervals import BlockSums, mean_interval
 from ppl.errors import PplError, warn
-from ppl.inputs.corpus import Chunk, Tally
+from ppl.inputs.chunks import Chunk
+from ppl.inputs.ledger import WHOLE, Group, Ledger
 from ppl.results.comparison import Comparison
 from ppl.results.corpus import Result
 from ppl.results.values import each_group
@@ -51,6 +52,9 @@ class Divergence(Accumulator):
             bins = np.ceil((np.log10(kl) - _LEAST_POWER) * _BINS_PER_POWER).clip(0, _BINS)
         self._histogram += np.bincount(bins.astype(np.int64), minlength=_BINS + 1)
         self._kl_blocks.add(other["block"], kl, other["tokens"], other["bytes"])
+
+    def place(self, ledger: Ledger) -> None:
+        self._kl_blocks = self._kl_blocks.placed(ledger.firsts("blocks"))
 
     def merge(self, other: "Divergence") -> None:
         self._tokens.merge(other._tokens)
@@ -99,9 +103,7 @@ def compare_totals(
     by_byte = len(totals) > 1
     sides = [(totals[0], 0), (totals[-1], int(not by_byte))]
 
-    def of_part(
-        tally: Tally | None, results: Sequence[Result], documents: DocumentGaps | None = None
-    ) -> Comparison:
+    def of_part(tally: Group, results: Sequence[Result], documents: DocumentGaps | None = None) -> Comparison:
         base, other = (own.sums(model, tally) for own, model in sides)
         paired = pair(results, (base.blocks, other.blocks), by_byte, documents)
         return (
@@ -114,11 +116,19 @@ def compare_totals(
         lambda tally: of_part(tally, [own.result_of(tally, model) for own, model in sides]),
         totals[0].groups(),
     )
-    whole = replace(of_part(None, results, documents), groups=groups)
+    whole = replace(of_part(WHOLE, results, documents), groups=groups)
+    renumber = totals[0].corpus.numbering()
+    whole = replace(
+        whole, top_documents=tuple(replace(it, index=renumber(it.index)) for it in whole.top_documents)
+    )
     if by_byte:
         _check_same_bytes(*results)
         return whole
-    return replace(whole, **divergence.fields(whole.other.nll - whole.base.nll))
+    fields = divergence.fields(whole.other.nll - whole.base.nll)
+    fields["top_tokens"] = tuple(
+        replace(gap, document=renumber(gap.document)) for gap in fields["top_tokens"]
+    )
+    return replace(whole, **fields)
 
 
 def _check_same_bytes(base: Result, other: Result) -> None:

@@ -1,5 +1,6 @@
 """Whole documents, put together from the tokens that several batches and processes have scored."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -7,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from ppl.analysis.accumulators import Accumulator, Metric
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
+from ppl.scoring.division import RankSlice
 from ppl.scoring.processes import Processes
 from ppl.scoring.token_table import TokenTable, run_starts
 
@@ -24,6 +26,8 @@ class DocumentTable:
     metrics: Mapping[str, np.ndarray] = field(default_factory=dict)
     # The columns of the token table that were asked for, in the text's order.
     token_table: TokenTable | None = None
+    # Together they hold just these documents.
+    chunks: Sequence[Chunk] = ()
 
     @classmethod
     def side_by_side(cls, tables: Sequence["DocumentTable"]) -> "DocumentTable":
@@ -47,6 +51,9 @@ class DocumentBuffer(Accumulator):
         self._models, self._metrics = models, metrics
         self.needs = frozenset(columns).union(*(metric.needs for metric in metrics))
         self._held: list[TokenTable] = []
+        # The long documents that begin here and that others score too, each as a chunk; and all such documents' tokens.
+        self._divided: list[Chunk] = []
+        self._divided_tokens: list[TokenTable] = []
 
     def __getstate__(self) -> None:
         """Send nothing to other processes, since the buffer is empty at the end of a run."""
@@ -58,18 +65,39 @@ class DocumentBuffer(Accumulator):
         else:
             self._held.append(tokens.compacted(by=["document"]))
 
-    def finish(self, chunks: Sequence[Chunk], processes: Processes) -> DocumentTable:
-        """Put together the documents of these chunks, which all processes have scored. Every process gets them all."""
-        gathered, self._held = processes.gather(self._held, about=chunks[-1].digest), []
-        tokens = TokenTable.concatenate([table for held in gathered for table in held])
+    def finish(self, slice: RankSlice) -> DocumentTable:
+        """Put together the documents that lie wholly in a slice, once it is scored."""
+        chunk, first = slice.chunk, slice.counted.start
+        stop = max(bisect_right(slice.edges, slice.stop) - 1, first)
+        tokens, self._held = TokenTable.concatenate(self._held), []
+        if stop < slice.counted.stop:
+            self._divided.append(chunk.take(stop, stop + 1))
+        if not slice.is_whole:
+            is_finished = np.isin(tokens["document"], chunk.indices[first:stop])
+            self._divided_tokens.append(tokens.take(~is_finished))
+            tokens = tokens.take(is_finished)
+        return self._tabulate([chunk.take(first, stop)], tokens)
+
+    def finish_divided(self, processes: Processes) -> DocumentTable:
+        """The documents that were divided by window. The first process gets them all, and the others get none."""
+        gathered = processes.gather_to_first((self._divided, self._divided_tokens))
+        chunks = sorted(
+            (chunk for chunks, _ in gathered for chunk in chunks), key=lambda chunk: chunk.indices[0]
+        )
+        tokens = TokenTable.concatenate([table for _, tables in gathered for table in tables])
+        # A document that begins in another job's part is left to that job.
+        is_known = np.isin(tokens["document"], [chunk.indices[0] for chunk in chunks])
+        return self._tabulate(chunks, tokens.take(is_known))
+
+    def _tabulate(self, chunks: Sequence[Chunk], tokens: TokenTable) -> DocumentTable:
         documents = [document for chunk in chunks for document in chunk.documents]
-        indices = np.array([document.index for document in documents])
+        indices = np.array([document.index for document in documents], np.int64)
         by_model = [tokens.of_model(model).sum_by_document(indices) for model in range(self._models)]
         nll, counts = (np.stack([sums[name] for sums in by_model], 1) for name in ("nll", "tokens"))
         if not (self.needs and len(tokens)):
-            return DocumentTable(documents, nll, counts, self._no_scores(nll))
+            return DocumentTable(documents, nll, counts, self._no_scores(nll), chunks=chunks)
         in_order = tokens.take(np.lexsort((tokens["position"], tokens["document"])))
-        table = DocumentTable(documents, nll, counts, scores := self._no_scores(nll), in_order)
+        table = DocumentTable(documents, nll, counts, scores := self._no_scores(nll), in_order, chunks)
         for model in range(self._models) if scores else ():
             for at, document, own in table.with_tokens(model):
                 for metric in self._metrics:

@@ -5,10 +5,11 @@ from typing import Generic
 
 import numpy as np
 
+from ppl.analysis.accumulators import Accumulator
 from ppl.analysis.documents import DocumentTable
 from ppl.analysis.top import Item, Top
 from ppl.core.utf8 import text_between, widened
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
 from ppl.results.comparison import DocumentGap, TokenGap
 from ppl.scoring.token_table import TokenTable
@@ -57,7 +58,7 @@ class LargestGaps(Generic[Item]):
         return {count: sign * mean for count, mean in means.items()}
 
 
-class DocumentGaps(LargestGaps[DocumentGap]):
+class DocumentGaps(LargestGaps[DocumentGap], Accumulator):
     """The documents on which two models differ most."""
 
     def add(

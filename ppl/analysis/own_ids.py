@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl.errors import warn
-from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
+from ppl.scoring.division import RankSlice
 from ppl.scoring.run import Run
 from ppl.tokenizing.ids import added_tokens, takes_bos, text_prefix
 
@@ -18,16 +18,16 @@ class OwnIdsCheck:
         self._run, self._own = run, run.models[-1].own_tokenizer
         self.has_failed = False
 
-    def watch(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            self._check(chunk)
-            yield chunk
+    def watch(self, slices: Iterator[RankSlice]) -> Iterator[RankSlice]:
+        for each in slices:
+            self._check(each.chunk.documents[each.counted.start : each.counted.stop])
+            yield each
 
-    def _check(self, chunk: Chunk) -> None:
+    def _check(self, given: list[Document]) -> None:
         if self._own is None or self.has_failed:
             return
         for parses_special in (False, True):
-            documents = [it for it in chunk.documents if it.text and self._is_parsed(it) == parses_special]
+            documents = [it for it in given if it.text and self._is_parsed(it) == parses_special]
             if documents and (place := self._first_difference(documents, parses_special)):
                 self.has_failed = True
                 base, other = (engine.info.name for engine in self._run.engines)

@@ -1,9 +1,12 @@
 """A run's loss by the length of each token's context."""
 
+from collections.abc import Sequence
+from itertools import chain
+
 import numpy as np
 
 from ppl.analysis.accumulators import Accumulator
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.results.corpus import PositionBin
 from ppl.scoring.token_table import TokenTable
 
@@ -38,3 +41,12 @@ class Positions(Accumulator):
             for first, last, tokens, nll in zip(firsts, _LAST_CONTEXTS, *self._sums[model], strict=True)
             if tokens
         )
+
+
+def add_bins(by_run: Sequence[Sequence[PositionBin]]) -> tuple[PositionBin, ...]:
+    """The bins of several runs together."""
+    total = Positions(1)
+    for each in chain.from_iterable(by_run):
+        total._sums[0, :, np.searchsorted(_LAST_CONTEXTS, each.context)] += each.tokens, each.nll
+        total._longest = max(total._longest, each.last_context)
+    return total.bins(0)

@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from ppl.analysis.totals import Sums
+from ppl.analysis.sums import Sums
 from ppl.core.word_spans import word_spans
 from ppl.inputs.documents import Document
 from ppl.results.tokens import WordScore

@@ -36,8 +36,7 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
             f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
         )
     scores = _Items(run, source, separator, chat)
-    # No result comes early anyway, and a large chunk has more questions of equal length to read together.
-    corpus = run.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
+    corpus = run.corpus(replace(source, rows=scores.rows, group_by=()), has_items=True)
     with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
         for table in evaluate(job, documents=DocumentBuffer(1)):
             scores.add_documents(table)

@@ -99,13 +99,9 @@ class _Board:
         self._reference = self._saved_base(files.BASE, options, dtype=None)
         self._options = self._reference.completed(options)
         self._settings = Options.parse(self._options)
-        corpus = read_against(self._reference, self._texts, base.tokenizer, self._options)
-        groups = {
-            field: {value: it.joined_digest for value, it in each.items()}
-            for field, each in corpus.groups.items()
-        }
+        digests = read_against(self._reference, self._texts, base.tokenizer, self._options)
         # A comparison that is saved holds for this reference, and for these rows, ids and groups of its text.
-        self._digest = digest(self._reference.digest, corpus.digest, groups)
+        self._digest = digest(self._reference.digest, *digests)
 
     def leaderboard(self) -> Leaderboard:
         entries = []

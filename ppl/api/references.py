@@ -13,9 +13,13 @@ from ppl.api.loading import resolve_tokenizer
 from ppl.core.options import Options
 from ppl.core.processes import is_first_process
 from ppl.errors import PplError, is_on_command_line, option
+from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
+from ppl.pipeline import complete_ledger
 from ppl.results.values import binary_units
+from ppl.scoring.division import divide
+from ppl.scoring.processes import join_processes
 from ppl.scoring.run import Run
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
@@ -39,19 +43,32 @@ def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Op
     saved_tokenizer = tokenizer_files(loaded.tokenizer.for_text_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
     row_bytes = head.hidden_size * engine.states_dtype.itemsize
-    is_complete, room = (folder / files.RESULT).exists(), _room(folder)
-    chunks, tokens = [], 0
-    shards = Manifest.read(folder).shards if (folder / files.MANIFEST).exists() else None
-    for chunk in () if is_complete else run.corpus(texts).chunks(shards):
-        chunks.append(text_digest(chunk))
-        tokenized = tokenize(chunk.documents, run.tokenizer, run.rules)
-        tokens += WindowTable(tokenized, run.rules, chunk.start).scored_tokens
+    room, corpus, digests = _room(folder), run.corpus(texts), {}
+
+    def check_room(tokens: int) -> None:
         if (needed := fixed + _SPARE_BYTES + tokens * (row_bytes + _SPARE_BYTES_PER_TOKEN)) > room:
             raise PplError(
                 f'The reference needs at least {binary_units(needed)} of disk, and "{out}" has room for '
                 f"{binary_units(room)}. Free some space, give {option('out')} a folder on another disk, or use a "
                 f"shorter text: each scored token takes {row_bytes:,} bytes."
             )
+
+    if (folder / files.RESULT).exists():
+        return NewReference(loaded, head, saved_tokenizer, [])
+    with join_processes(options.distributed) as processes:
+        shards = Manifest.read(folder).shards if (folder / files.MANIFEST).exists() else None
+        corpus.divide(processes.rank, processes.world_size, shards)
+        tokens = 0
+        for own in divide(corpus.chunks(), splits_jobs_documents=False):
+            if own.start == 0:
+                digests[own.chunk.number] = text_digest(own.chunk)
+            if documents := own.chunk.documents[own.counted.start : own.counted.stop]:
+                tokens += WindowTable(tokenize(documents, run.tokenizer, run.rules), run.rules).scored_tokens
+                check_room(tokens)
+        gathered = processes.gather((tokens, digests))
+        tokens = sum(count for count, _ in gathered)
+        check_room(tokens)
+        chunks = [digest for _, digest in sorted(each for _, own in gathered for each in own.items())]
     if tokens and (options.progress or is_on_command_line()) and is_first_process(options.distributed):
         size = binary_units(fixed + tokens * row_bytes)
         print(
@@ -68,27 +85,57 @@ def _room(folder: Path) -> int:
         return shutil.disk_usage(nearest).free + written
 
 
-def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:
-    """The corpus, read to its end, if it is the reference's. `options` are those that the reference has completed."""
+def read_against(
+    reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Refuse a text that is not the reference's. `options` are those that the reference has completed.
+
+    Returns digests of what the reference leaves open: the rows with their ids, and the groups.
+    """
     settings = Options.parse(options)
     given = None if tokenizer is None else resolve_tokenizer(tokenizer, settings)
     reference.read_with(given, load_chat_template(settings.chat_template))
     corpus = Run.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
-    expected = iter(reference.chunks)
-    for chunk in corpus.chunks():
-        if text_digest(chunk) != next(expected, None):
-            first, last = chunk.documents[0], chunk.documents[-1]
-            where = first.name if first is last else f"documents {first.index:,} to {last.index:,}"
-            raise _another_text(reference, corpus, f"differs in {where}")
-    if next(expected, None):
-        raise _another_text(reference, corpus, f"ends after {corpus.documents:,}")
-    return corpus
+    known, own = set(reference.chunks), {}
+    with join_processes(settings.distributed) as processes:
+        corpus.divide(processes.rank, processes.world_size)
+        for chunk in corpus.chunks():
+            digest, where = text_digest(chunk), f"differs in {_name_documents(chunk)}"
+            # A long wrong text is refused at once. The order is checked when all have read.
+            if digest not in known:
+                raise _another_text(reference, corpus, where)
+            if chunk.shard.ranks.place == 0:
+                own[chunk.number] = digest, where
+        found = [
+            each for _, each in sorted(each for theirs in processes.gather(own) for each in theirs.items())
+        ]
+        ledger = complete_ledger(corpus, processes)
+        for expected, (digest, where) in zip([*reference.chunks, None], found, strict=False):
+            if digest != expected:
+                raise _another_text(reference, corpus, where)
+        if len(found) < len(reference.chunks):
+            count = ledger.count("indices") - ledger.count("skipped_rows")
+            raise _another_text(reference, corpus, f"ends after {count:,}")
+    # With one shard, these are the digests by which a release's leaderboards named their rows.
+    is_one_shard = len(corpus.shards) == 1
+    digest_of = corpus.joined_digest if is_one_shard else ledger.text_digest
+    groups = {
+        name: {value: digest_of((name, value)) for value in values} for name, values in ledger.values.items()
+    }
+    return corpus.stream_digest if is_one_shard else ledger.digest, groups
+
+
+def _name_documents(chunk: Chunk) -> str:
+    first, last = chunk.documents[0], chunk.documents[-1]
+    if chunk.number >= CHUNKS_PER_SHARD:
+        return f"{first.origin.place} or soon after"
+    return first.name if first is last else f"documents {first.index:,} to {last.index:,}"
 
 
 def _another_text(reference: Reference, corpus: Corpus, how: str) -> PplError:
-    count = reference.result.documents
+    count, template = reference.result.documents, " and chat template" * ("chat" in corpus.ledger.kinds())
     return PplError(
         f'The reference in "{reference.folder}" was saved on another text, of {count:,} document{"s" * (count != 1)}. '
-        f"This one {how}. Give the same text and input options{' and chat template' * ('chat' in corpus.kinds)}, "
+        f"This one {how}. Give the same text and input options{template}, "
         f"or save a new reference in another {option('out')} folder."
     )

@@ -14,8 +14,9 @@ from ppl.analysis.positions import Positions
 from ppl.core.options import Options
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.inputs.corpus import Corpus
-from ppl.pipeline import Job, evaluate, start_jobs
+from ppl.pipeline import Job, complete_ledger, evaluate, start_jobs
 from ppl.results.comparison import Comparison
+from ppl.results.corpus import Result
 from ppl.scoring.run import Run
 from ppl.storage.store import Outcome, RunStore
 
@@ -50,6 +51,11 @@ class Outputs:
 @recording_warnings()
 def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs) -> Outcome:
     """Score the corpus to a result for one model, or to a comparison for two."""
+    if corpus.source.shard and sum(len(run.models) for run in runs) > 1:
+        raise PplError(
+            f"Comparisons cannot be merged. Score each model with {option('shard')}, and compare the merged runs. "
+            f"For a KL, leave out {option('shard')} and use torchrun."
+        )
     page = None
     if outputs.html is not None:
         # Imported late, like the folder's store: matplotlib and pyarrow would slow every start.
@@ -57,22 +63,29 @@ def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs:
 
         page = Page(outputs.html, runs, outputs.out)
     store, own_ids = _store(runs, outputs), OwnIdsCheck(runs[0])
-    with start_jobs(corpus, runs, options.distributed, options.progress, store) as jobs:
-        jobs[0] = replace(jobs[0], chunks=own_ids.watch(jobs[0].chunks))
+    with start_jobs(corpus, runs, options.distributed, options.progress, store, not outputs.metrics) as jobs:
+        jobs[0] = replace(jobs[0], slices=own_ids.watch(jobs[0].slices))
+        processes = jobs[0].processes
         is_saved = store.has_outcome(outputs.by_position)
         # A complete folder no longer has each token's scores, which a page or a new breakdown needs.
         if page or not is_saved:
             outcome = _score(jobs, outputs, page.notes if page else None)
         else:
-            for _ in zip(*(job.chunks for job in jobs), strict=True):
+            for _ in zip(*(job.slices for job in jobs), strict=True):
                 pass
+            complete_ledger(corpus, processes)
         if is_saved:
             outcome = store.read_outcome()
         if isinstance(outcome, Comparison):
-            outcome = replace(outcome, has_other_ids=own_ids.has_failed)
+            outcome = replace(outcome, has_other_ids=any(processes.gather(own_ids.has_failed)))
         outcome = outcome.with_warnings(recorded_warnings())
-        store.finish(outcome)
-    if page is not None and jobs[0].processes.rank == 0:
+        totals = None
+        if isinstance(outcome, Result) and not (outputs.out is None or outputs.reference or is_saved):
+            from ppl.analysis.saved_sums import save_totals
+
+            totals = save_totals(jobs[0].totals, outcome)
+        store.finish(outcome, totals)
+    if page is not None and processes.rank == 0:
         page.write(outcome)
     return outcome
 
@@ -102,12 +115,16 @@ def _score(jobs: Sequence[Job], outputs: Outputs, notes: "PageNotes | None") -> 
         accumulators: list[Accumulator] = notes.accumulators(number) if notes else []
         if len(job.run.models) > 1:
             accumulators.append(divergence)
+        if is_pair and job is jobs[-1]:
+            accumulators.append(gaps)
         if outputs.by_position:
             accumulators.append(positions[number])
         wants_documents = is_pair or notes or outputs.metrics
         documents = DocumentBuffer(len(job.run.models), outputs.metrics) if wants_documents else None
         streams.append(evaluate(job, accumulators, documents))
     for table in map(DocumentTable.side_by_side, zip(*streams, strict=True)):
+        if not table.documents:
+            continue
         if is_pair:
             gaps.add_table(table)
         if notes:

@@ -1,12 +1,14 @@
 """Compare two saved runs, for models that do not fit in memory together."""
 
 from functools import partial
+from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from ppl.analysis.differences import pair
 from ppl.analysis.gaps import DocumentGaps, Name
+from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, option, recorded_warnings, recording_warnings
 from ppl.results.comparison import Comparison
@@ -29,6 +31,8 @@ def compare_runs(
     results = [saved_result(folder) for folder in folders]
     by_byte = _check_comparable(folders, *results)
     blocks = [read_blocks(folder) for folder in folders]
+    if len({signature_fields(result.signature)["text"] for result in results}) > 1:
+        blocks = _align_blocks(folders) or blocks
     comparison = pair(results, blocks, by_byte, _document_gaps(folders, results)).with_warnings(
         recorded_warnings()
     )
@@ -39,7 +43,7 @@ def compare_runs(
     return comparison
 
 
-def saved_result(folder: Path) -> Result:
+def saved_result(folder: Path, with_tokens: bool = False) -> Result:
     if not (folder / files.MANIFEST).is_file():
         raise PplError(
             f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'
@@ -47,7 +51,7 @@ def saved_result(folder: Path) -> Result:
     manifest = Manifest.read(folder)
     if not (folder / files.RESULT).is_file():
         raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
-    saved = read_result(folder)
+    saved = read_result(folder, with_tokens)
     if "ratio" in saved:
         sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
         raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
@@ -60,9 +64,8 @@ def saved_result(folder: Path) -> Result:
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:
     """Refuse runs that cannot be compared. Returns whether the tokenizers, and so maybe the windows, differ."""
     first, second = signature_fields(base.signature), signature_fields(other.signature)
-    # The signature's digest depends on how the text was divided into files.
-    for folder, fields in zip(folders, (first, second), strict=True):
-        fields["text"] = Manifest.read(folder).text or fields["text"]
+    if first["text"] != second["text"] and _is_same_text(folders):
+        second["text"] = first["text"]
     # Other prefix tokens count as other tokenizers. A base and its chat variant often differ only in that.
     prefixes = {
         fields["prefix"] for fields in (first, second) if "prefix" in fields and "tokenizer" in fields
@@ -88,29 +91,58 @@ def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -
     return by_byte
 
 
+def _is_same_text(folders: tuple[Path, Path]) -> bool:
+    """Whether two runs have one text in different files, or in several files under an earlier signature."""
+    manifests = [Manifest.read(folder) for folder in folders]
+    first, second = (
+        manifest.text
+        or (manifest.migrated_from and signature_fields(read_result(folder)["signature"])["text"])
+        for folder, manifest in zip(folders, manifests, strict=True)
+    )
+    if first and second:
+        return first == second
+    # Checksums are of rows as they were read, before a chat template or an option such as `last_turn`.
+    return not any(each.is_partial for each in manifests) and _have_same_rows(folders, "checksum", "bytes")
+
+
+def _have_same_rows(folders: tuple[Path, Path], *columns: str) -> bool:
+    """Whether the runs' documents agree in these columns. A row that came from no file has no checksum."""
+    for first, second in zip_longest(
+        *(read_batches(folder / files.DOCUMENTS, columns) for folder in folders)
+    ):
+        if not (first and second and first.num_columns == len(columns) and first.equals(second)):
+            return False
+        if first["checksum"].null_count:
+            return False
+    return True
+
+
+def _align_blocks(folders: tuple[Path, Path]) -> list[BlockSums] | None:
+    """Sums by document, which pair exactly where each run has begun blocks at its own files. None if they are few."""
+    if not _have_same_rows(folders, "index", "checksum"):
+        return None
+    sides = [BlockSums(), BlockSums()]
+    for folder, sums in zip(folders, sides, strict=True):
+        for batch in read_batches(folder / files.DOCUMENTS, ("index", "nll", "tokens", "bytes")):
+            sums.add(*(column.to_numpy() for column in batch.columns))
+    return sides if sides[0].interval(LEAST_DOCUMENTS) else None
+
+
 def _document_gaps(folders: tuple[Path, Path], results: list[Result]) -> DocumentGaps | None:
     """The documents that differ most, or None unless the runs have the same rows, ids and empty rows."""
     if results[0].documents != results[1].documents:
         return None
     is_same_input = len({Manifest.read(folder).input for folder in folders}) == 1
-    gaps, columns = DocumentGaps(), ("index", "id", "nll", "file", "line", "checksum")
+    if not (is_same_input or _have_same_rows(folders, "index", "id", "checksum")):
+        return None
+    gaps, columns = DocumentGaps(), ("index", "id", "nll", "file", "line")
     for base, rows in zip(
         *(read_batches(folder / files.DOCUMENTS, columns) for folder in folders), strict=True
     ):
-        if not (is_same_input or _are_same_rows(base, rows)):
-            return None
         gaps.add(
             rows["index"].to_numpy(), partial(_name, rows), base["nll"].to_numpy(), rows["nll"].to_numpy()
         )
     return gaps
-
-
-def _are_same_rows(first: Any, second: Any) -> bool:
-    """Whether two runs hold the same rows in other shards. A row that came from no file has no checksum."""
-    has_checksums = all(
-        "checksum" in rows.schema.names and not rows["checksum"].null_count for rows in (first, second)
-    )
-    return has_checksums and all(first[name].equals(second[name]) for name in ("index", "id", "checksum"))
 
 
 def _name(rows: Any, at: int) -> Name:

@@ -1,8 +1,8 @@
 """Load a model once, and score as often as needed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from ppl.analysis import transcript
 from ppl.analysis.accumulators import IsGreedy, Metric
@@ -15,8 +15,9 @@ from ppl.api.word_scores import word_scores
 from ppl.core.options import Options
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
-from ppl.inputs.rows import Source, hold_rows
-from ppl.pipeline import evaluate, start_jobs
+from ppl.inputs.ledger import WHOLE
+from ppl.inputs.rows import Source, as_source, hold_rows
+from ppl.pipeline import evaluate, evaluate_in_order, start_jobs
 from ppl.report.outputs import check_outputs
 from ppl.results.choices import Choices
 from ppl.results.corpus import Result
@@ -24,6 +25,8 @@ from ppl.results.documents import CompletionScore, DocumentScore
 from ppl.results.tokens import TokenScores, WordScore
 from ppl.scoring.run import Run
 from ppl.storage.overwriting import run_names
+
+T = TypeVar("T")
 
 
 class Scorer:
@@ -54,22 +57,23 @@ class Scorer:
         if save_reference and out is not None:
             texts = hold_rows(texts)
             outputs = replace(outputs, reference=new_reference(self.run, texts, out, self.options))
+        elif out is not None:
+            # Imported late, like the folder's store.
+            from ppl.api.growing import score_into_folder
+
+            return score_into_folder(self.run, as_source(texts), self.options, outputs)
         return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
 
     def documents(self, texts: Any) -> Iterator[DocumentScore]:
         """Each document's score, lazily and in input order."""
-        for table in self._documents(texts):
-            for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
-                yield DocumentScore(document.index, float(nll), int(tokens), document.id)
+        for index, score in self._documents(texts, _document_scores):
+            yield score if score.index == index else replace(score, index=index)
 
     def completions(self, pairs: Iterable[Any]) -> Iterator[CompletionScore]:
         """The score of each (prompt, completion)'s completion alone, lazily and in input order."""
         rows = pairs if isinstance(pairs, Source) else map(_completion, pairs)
-        for table in self._documents(rows, [IsGreedy()]):
-            for (nll,), (tokens,), (is_greedy,) in zip(
-                table.nll, table.tokens, table.metrics[IsGreedy.name], strict=True
-            ):
-                yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=bool(is_greedy != 0))
+        for _, score in self._documents(rows, _completion_scores, [IsGreedy()]):
+            yield score
 
     @recording_warnings()
     def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
@@ -88,7 +92,7 @@ class Scorer:
         with start_jobs(self.run.corpus(text), [self.run], progress=self.options.progress) as (job,):
             for table in evaluate(job, documents=DocumentBuffer(1, columns=transcript.COLUMNS)):
                 tables.append(table)
-                if job.totals.corpus.documents > 1:
+                if job.totals.counts[WHOLE].documents > 1:
                     raise PplError(
                         "Tokens are shown for one document, and there are more. "
                         f"Give one text, or use {option('join', True)}."
@@ -102,10 +106,15 @@ class Scorer:
         """Each word's log-probability, lazily and in input order. docs/words.md explains the correction."""
         return word_scores(self.run, self.options, texts, bow_correction)
 
-    def _documents(self, texts: Any, metrics: Sequence[Metric] = ()) -> Iterator[DocumentTable]:
+    def _documents(
+        self,
+        texts: Any,
+        convert: Callable[[DocumentTable], Iterable[tuple[int, T]]],
+        metrics: Sequence[Metric] = (),
+    ) -> Iterator[tuple[int, T]]:
         options = self.options
         with start_jobs(self.run.corpus(texts), [self.run], options.distributed, options.progress) as (job,):
-            yield from evaluate(job, documents=DocumentBuffer(1, metrics))
+            yield from evaluate_in_order(job, DocumentBuffer(1, metrics), convert)
         job.totals.warn()
 
 
@@ -132,6 +141,17 @@ def perplexity(
         by_position=by_position,
         save_reference=save_reference,
     )
+
+
+def _document_scores(table: DocumentTable) -> Iterator[tuple[int, DocumentScore]]:
+    for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
+        yield document.index, DocumentScore(document.index, float(nll), int(tokens), document.id)
+
+
+def _completion_scores(table: DocumentTable) -> Iterator[tuple[int, CompletionScore]]:
+    columns = table.documents, table.nll, table.tokens, table.metrics[IsGreedy.name]
+    for document, (nll,), (tokens,), (is_greedy,) in zip(*columns, strict=True):
+        yield document.index, CompletionScore(0.0 - float(nll), int(tokens), is_greedy=bool(is_greedy != 0))
 
 
 def _completion(pair: Any) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from ppl.cli.compare import compare
 from ppl.cli.filter import filter_rows
 from ppl.cli.flags import StrictCommand, make_command
 from ppl.cli.leaderboard import leaderboard
+from ppl.cli.merge import merge
 from ppl.cli.messages import report_errors
 from ppl.cli.score import score
 from ppl.cli.words import words
@@ -30,9 +31,10 @@ def start(version: Annotated[bool, Option("--version", help="Show the version an
 
 for name, command in {
     "score": make_command(score),
-    "compare": make_command(compare),
-    "leaderboard": make_command(leaderboard),
+    "compare": make_command(compare, refused=("shard",)),
+    "leaderboard": make_command(leaderboard, refused=("shard",)),
     "choose": make_command(choose, refused=("text", "field", "lines", "join", "last_turn")),
+    "merge": make_command(merge),
     "filter": make_command(filter_rows),
     "words": make_command(words, refused=("group_by",)),
 }.items():

@@ -54,6 +54,9 @@ class InputFlags:
         _Text, input_flag("In CSV and TSV: parse (quotes enclose cells; the default) or text (they do not).")
     ] = None
     skip_bad_rows: Annotated[bool, input_flag("Count malformed rows and go on.")] = False
+    shard: Annotated[_Text, input_flag("Score only part I of N, from 0, for `ppl merge`.", metavar="I/N")] = (
+        None
+    )
 
 
 def _derive_flags() -> Iterator[tuple[str, Any, Any]]:

@@ -33,12 +33,16 @@ def read_source(files: list[str] | None, flags: InputFlags, distributed: bool, *
     if not files and flags.dataset is None and not distributed and not sys.stdin.isatty():
         files = ["-"]
     if "-" in files and distributed:
-        raise PplError(
-            "Processes cannot share standard input, since each reads all of the text. Give a file."
-        )
+        raise PplError("Processes cannot share standard input. Give a file.")
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
     if settings["prompt"]:
         settings["prompt"] = unescape(settings["prompt"])
+    if flags.shard is not None:
+        if not (numbers := re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", flags.shard)):
+            raise PplError(
+                f"--shard takes a job's number from 0 and the number of jobs, as in 3/8, not {flags.shard!r}."
+            )
+        settings["shard"] = int(numbers[1]), int(numbers[2])
     try:
         return read(*files, **settings, **more)
     except MissingFileError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.analysis.accumulators import Accumulator
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
 from ppl.pipeline import evaluate_all, start_jobs
 from ppl.results.documents import CompletionScore

@@ -1,8 +1,7 @@
 """Sums over blocks of text, and the 95% intervals that rest on them."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -17,30 +16,51 @@ LEAST_BLOCKS = 5
 LEAST_DOCUMENTS = 20
 _MOST_GROUPS = 32
 _SLOTS = 4096
-_EMPTY = np.zeros((3, 0))
+# What two small arrays cost beside their rows.
+_ROWS_PER_CALL = 8
+# Until all files have been read, a block's key is its file's number shifted by this, plus its number in that file.
+FILE_SHIFT = 36
 
 Per = Literal["tokens", "bytes"]
 
 
 class BlockSums:
-    """NLL, tokens and bytes by block, in bounded memory: neighbours merge as the text grows."""
+    """NLL, tokens and bytes by block, in bounded memory for each file: neighbours merge as its text grows."""
 
     def __init__(self) -> None:
-        # Each slot holds 2 ** halvings blocks.
-        self._halvings = 0
-        # Slots after the last one that is used take no memory, since a run may have thousands of these.
-        self._sums = _EMPTY
+        # Pairs of keys and their sums. Only the first pair has been compacted.
+        self._rows = [(np.zeros(0, np.int64), np.zeros((3, 0)))]
+        self._waiting = 0
 
     def add(self, block: np.ndarray, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> None:
-        halvings = max(self._halvings, (int(block.max(initial=0)) // _SLOTS).bit_length())
-        added = np.array([np.bincount(block >> halvings, values) for values in (nll, tokens, size)], float)
-        self._sums, self._halvings = _sum(self._halved(halvings), added), halvings
+        self._rows.append((block.astype(np.int64), np.array([nll, tokens, size], float)))
+        self._waiting += len(block) + _ROWS_PER_CALL
+        if self._waiting > len(self._rows[0][0]):
+            self.compacted()
 
-    def __add__(self, other: "BlockSums") -> "BlockSums":
-        total = BlockSums()
-        total._halvings = max(self._halvings, other._halvings)
-        total._sums = _sum(self._halved(total._halvings), other._halved(total._halvings))
-        return total
+    def compacted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first block of each slot that is in use, in order, and the slots' sums."""
+        if len(self._rows) > 1:
+            keys, sums = (np.concatenate(each, axis=-1) for each in zip(*self._rows, strict=True))
+            files, owners = np.unique(keys >> FILE_SHIFT, return_inverse=True)
+            last_blocks = np.zeros(len(files), np.int64)
+            np.maximum.at(last_blocks, owners, keys % (1 << FILE_SHIFT))
+            halvings = _halvings(last_blocks)[owners]
+            keys, slots = np.unique(keys >> halvings << halvings, return_inverse=True)
+            self._rows, self._waiting = [(keys, _sum_by(slots, sums, len(keys)))], 0
+        return self._rows[0]
+
+    def __iadd__(self, other: "BlockSums") -> "BlockSums":
+        for keys, sums in list(other._rows):
+            self.add(keys, *sums)
+        return self
+
+    def placed(self, first_of: Callable[[np.ndarray], np.ndarray]) -> "BlockSums":
+        """The same sums with their blocks numbered through the corpus, given each file's first."""
+        keys, sums = self.compacted()
+        placed = BlockSums()
+        placed.add(first_of(keys >> FILE_SHIFT) + keys % (1 << FILE_SHIFT), *sums)
+        return placed
 
     def interval(self, least: int = LEAST_BLOCKS) -> Interval | None:
         """The 95% interval of the perplexity."""
@@ -50,34 +70,38 @@ class BlockSums:
         """The paired 95% interval of this perplexity over that of `base`, on the same text."""
         return _exp(mean_interval([self], [base], per))
 
-    def _halved(self, halvings: int) -> np.ndarray:
-        """The sums, with neighbouring slots merged until they have been halved at least this often."""
-        sums = self._sums
-        for _ in range(self._halvings, halvings):
-            sums = _sum(sums[:, ::2], sums[:, 1::2])
-        return sums
+
+def first_blocks(sizes: Iterable[int]) -> Iterator[int]:
+    """The block in which each file begins. A large one begins a slot, so that its slots fit into the corpus's."""
+    start = 0
+    for size in sizes:
+        if halvings := (size // BLOCK_BYTES // _SLOTS).bit_length():
+            start += -start % (BLOCK_BYTES << halvings)
+        yield start // BLOCK_BYTES
+        start += size
 
 
-def _sum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The sum of two arrays of slots, which may differ in length. Neither is changed."""
-    shorter, longer = (first, second) if first.size < second.size else (second, first)
-    if shorter.size:
-        longer = longer.copy()
-        longer[:, : shorter.shape[1]] += shorter
-    return longer
+def _halvings(last_blocks: np.ndarray) -> np.ndarray:
+    """How often neighbouring blocks must merge, for those up to each of these to fit the slots."""
+    return np.frexp(last_blocks // _SLOTS)[1].astype(np.int64)
+
+
+def _sum_by(slots: np.ndarray, sums: np.ndarray, count: int) -> np.ndarray:
+    return np.array([np.bincount(slots, values, count) for values in sums], float)
 
 
 def mean_interval(
     added: Sequence[BlockSums], subtracted: Sequence[BlockSums], per: Per, least: int = LEAST_BLOCKS
 ) -> Interval | None:
     """The paired 95% interval of some means less some others, all on the same text."""
-    halvings = max(each._halvings for each in (*added, *subtracted))
-    sums = [each._halved(halvings) for each in (*added, *subtracted)]
-    together = reduce(_sum, sums)
-    groups = _groups(together, least)
+    sides = [each.compacted() for each in (*added, *subtracted)]
+    last = max(keys.max(initial=0) for keys, _ in sides)
+    assert not last >> FILE_SHIFT, "the blocks have not been placed"
+    halvings = _halvings(last)
+    sums = [_sum_by(keys >> halvings, values, (last >> halvings) + 1) for keys, values in sides]
+    groups = _groups(np.sum(sums, axis=0), least)
     if groups is None:
         return None
-    sums = [_sum(each, np.zeros_like(together)) for each in sums]
     signs = np.array([1.0] * len(added) + [-1.0] * len(subtracted))
     means, residuals = zip(*(_linearized(each, groups, per) for each in sums), strict=True)
     return _interval(float(signs @ np.array(means)), signs @ np.array(residuals))

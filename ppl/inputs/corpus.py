@@ -1,163 +1,53 @@
 """The corpus: one pass over the input's documents, as the chunks of each shard."""
 
 import hashlib
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, islice
-from operator import attrgetter
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, islice, pairwise
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from ppl.core.intervals import BLOCK_BYTES
+from ppl.core.intervals import FILE_SHIFT
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
-from ppl.errors import BadRowError, PplError, option, record_warnings, warn
+from ppl.errors import BadRowError, PplError, option, record_warnings
 from ppl.inputs.chats import Chat
+from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk, Grouping, Shard
 from ppl.inputs.documents import Document, Origin, utf8
-from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, too_many_groups_error
+from ppl.inputs.groups import name_groups
 from ppl.inputs.layout import standardize_row
+from ppl.inputs.ledger import WHOLE, Group, Ledger, Tally
 from ppl.inputs.readers import limits
-from ppl.inputs.rows import Row, as_source
+from ppl.inputs.rows import Row, RowsByFile, as_source
 from ppl.inputs.shapes import Mode, make_documents
+from ppl.inputs.shards import Team, assign_shards, shards_of
 
 # Chunks start small, for an early first result, and double to a size that sorts well into batches.
 # Run folders number their work by chunk, so these sizes are part of their format.
 _FIRST_CHUNK_BYTES = 1 << 14
 _FIRST_CHUNK_DOCUMENTS = 64
 _CHUNK_DOUBLINGS = 6
-# A chunk's number is its shard's times this, plus its place in that shard.
-CHUNKS_PER_SHARD = 10**8
-# A file of this size on disk is a shard. Smaller neighbours are gathered up to it, so that their batches are full.
-SHARD_BYTES = 1 << 24
 
 
-@dataclass(frozen=True)
-class Grouping:
-    """How one field divides the documents of a chunk. Each array has an entry for each document."""
+class _Digest:
+    """A running digest of documents, and of their indices and ids."""
 
-    field: str
-    # The number of its group.
-    groups: np.ndarray
-    # Its first byte and its index, if its group were the whole corpus.
-    starts: np.ndarray
-    indices: np.ndarray
+    def __init__(self, first_index: int) -> None:
+        self._first, self.text, self._layout = first_index, hashlib.sha256(), hashlib.sha256()
 
-    def split(self, documents: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Divide these places in the chunk among the groups."""
-        order = np.argsort(self.groups[documents], kind="stable")
-        groups, firsts = np.unique(self.groups[documents][order], return_index=True)
-        return zip(groups.tolist(), np.split(order, firsts[1:]), strict=True)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One file, or several small ones. What is saved of it counts from its own start, whatever comes before it."""
-
-    number: int = 0
-    # Where it begins in the whole corpus.
-    first_document: int = 0
-    first_block: int = 0
-
-
-def shards_of(sizes: Sequence[int | None]) -> list[int]:
-    """The number of each shard's first file, for files of these sizes."""
-    firsts, gathered = [0], 0
-    for number, size in enumerate(size or 0 for size in sizes):
-        if gathered and max(gathered, size) >= SHARD_BYTES:
-            firsts.append(number)
-            gathered = 0
-        gathered += size
-    return firsts
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Neighbouring documents of one shard. Chunks depend on neither tokenizer, batch size nor processes."""
-
-    number: int
-    documents: list[Document]
-    # The bytes of the corpus before this chunk, and in it. A shard's are counted from the start of its first block.
-    start: int
-    size: int
-    # The digest of its shard up to this chunk's end.
-    digest: str
-    groupings: Sequence[Grouping] = ()
-    # How the input was read: `Source.reading`.
-    reading: Mapping[str, Any] | None = None
-    shard: Shard = field(default_factory=Shard)
-
-    def document(self, index: int) -> Document:
-        """Find a document by its index in the input, which has gaps where bad rows were skipped."""
-        return self.documents[bisect_left(self.documents, index, key=attrgetter("index"))]
-
-
-class Tally:
-    """The counts and digests of a corpus, or of one group in it. They need no tokenizer."""
-
-    def __init__(self, number: int = -1) -> None:
-        # Groups are numbered in the order in which they appear, through all fields. The whole corpus has -1.
-        self.number = number
-        self.size = self.documents = self.empty_documents = self.skipped_rows = 0
-        self.kinds: set[str] = set()
-        # By field and value.
-        self.groups: dict[str, dict[str, Tally]] = {}
-        self._whole_hash, self._file_hash = hashlib.sha256(), hashlib.sha256()
-        # The file that is being read, and a hash of the digests of those before it, if there are any.
-        self._file: str | None = None
-        self._earlier_files: Any = None
-
-    @property
-    def text_digest(self) -> str:
-        """The digest in a signature: of the documents, or for several files, of each file's own digest in order."""
-        if self._earlier_files is None:
-            return self.joined_digest
-        files = self._earlier_files.copy()
-        files.update(self._file_hash.digest())
-        return str(files.hexdigest()[:DIGEST_CHARACTERS])
-
-    @property
-    def joined_digest(self) -> str:
-        """The `text_digest` that the same documents would have in one file."""
-        return self._whole_hash.hexdigest()[:DIGEST_CHARACTERS]
-
-    def count(self, document: Document, fingerprint: bytes) -> None:
-        """Count a document. Empty documents change no score, so the digests leave them out."""
-        self.documents += 1
-        if size := document.size:
-            if document.file != self._file and self.size:
-                self._earlier_files = self._earlier_files or hashlib.sha256()
-                self._earlier_files.update(self._file_hash.digest())
-                self._file_hash = hashlib.sha256()
-            self._file = document.file
-            self.size += size
-            self.kinds.add(document.kind)
-            self._whole_hash.update(fingerprint)
-            self._file_hash.update(fingerprint)
-        else:
-            self.empty_documents += 1
-
-
-class _ShardDigest:
-    """The digest in a run folder. It also covers each document's index and id, which the folder stores."""
-
-    def __init__(self, shard: Shard) -> None:
-        self.shard, self._scored, self._layout = shard, hashlib.sha256(), hashlib.sha256()
-
-    def update(self, document: Document, fingerprint: bytes) -> None:
-        self._scored.update(fingerprint if document.size else b"")
-        self._layout.update(
-            f"{document.index - self.shard.first_document} {document.size} {document.id!a} ".encode()
-        )
+    def update(self, document: Document, size: int, fingerprint: bytes) -> None:
+        self.text.update(fingerprint)
+        self._layout.update(f"{document.index - self._first} {size} {document.id!a} ".encode())
 
     def hexdigest(self) -> str:
-        return hashlib.sha256(self._scored.digest() + self._layout.digest()).hexdigest()
+        return hashlib.sha256(self.text.digest() + self._layout.digest()).hexdigest()
 
 
-class Corpus(Tally):
-    """Reads the input once, as chunks of documents. Its counts and digests cover what has been read so far."""
+class Corpus:
+    """Reads this process's shards of the input, as chunks of documents. Its ledger covers what has been read."""
 
     def __init__(
         self,
@@ -168,139 +58,220 @@ class Corpus(Tally):
         shards: Sequence[int] | None = None,
         refusals: Mapping[str, str] | None = None,
         as_one_chunk: bool = False,
-        starts_small: bool = True,
+        has_items: bool = False,
     ) -> None:
         """Prepare to read `texts`. `chat` makes a document of a chat, and `refusals` has a message by refused kind.
 
-        `shards` has the number of each shard's first file. By default it follows from the files' sizes.
+        `shards` has the number of each shard's first file. With `has_items`, a row's documents share a chunk.
         """
-        super().__init__()
-        self._source = as_source(texts)
-        self.shards = shards or shards_of([size for _, size in self._source.files])
-        self.group_by = self._source.group_by
-        self.groups = {name: {} for name in self.group_by}
-        if self.group_by and (self._source.join or protocol.text == "joined"):
-            cause = option("join", True) if self._source.join else f"The {protocol.name} protocol"
+        self.source = source = as_source(texts)
+        self.group_by = source.group_by
+        if self.group_by and (source.join or protocol.text == "joined"):
+            cause = option("join", True) if source.join else f"The {protocol.name} protocol"
             raise PplError(
                 f"{cause} makes one document of all rows, so {option('group_by')} has nothing to divide. "
                 "Score each row by itself, or each group in a run of its own."
             )
-        # For the documents of the next chunk, and each field in turn: the three entries of a `Grouping`.
-        self._in_groups: list[tuple[int, int, int]] = []
         self._protocol = protocol
         self._chat = chat
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
-        self._as_one_chunk, self._starts_small = as_one_chunk, starts_small
-        self._digests = [_ShardDigest(Shard())]
-        self._exhausted = False
-        self.chunk_numbers: list[int] = []
+        self._as_one_chunk, self._has_items = as_one_chunk, has_items
+        self._is_one_document = source.join or protocol.text != "each"
+        # Whether each file can be read without the others. Any other input is one shard.
+        self.is_by_file = isinstance(source.rows, RowsByFile) and not self._is_one_document
+        self._sizes = [size or 0 for _, size in source.files] if self.is_by_file else [0]
+        self._given_shards = shards
+        self.divide()
+        self._begin()
+
+    def divide(
+        self,
+        rank: int = 0,
+        count: int = 1,
+        shards: Sequence[int] | None = None,
+        jobs: Mapping[int, Team] | None = None,
+    ) -> None:
+        """Choose the shards that this process reads. A run that is resumed gives its `shards` and its `jobs`."""
+        job, job_count = self.source.shard or (0, 1)
+        # All jobs must find the same shards, however many processes each has.
+        among = job_count if self.source.shard else count
+        self.shards = shards or self._given_shards or shards_of(self._sizes, among)
+        self._files = [range(len(self._sizes))[a:b] for a, b in pairwise([*self.shards, None])]
+        sizes = [sum(self._sizes[file] for file in files) for files in self._files]
+        self.jobs = assign_shards(dict(enumerate(sizes)), job, job_count) if jobs is None else jobs
+        parts = {shard: int(sizes[shard] * team.fraction) for shard, team in self.jobs.items()}
+        self.ranks = assign_shards(parts, rank, count)
+        self._is_one_of_many = count > 1
+        total = sum(sizes) + len(sizes)
+        weights = {shard: (sizes[shard] + 1) / total for shard in self.ranks}
+        self._read_fraction = sum(weights.values())
+        self._scored_fraction = sum(
+            weight * self.jobs[shard].fraction * self.ranks[shard].fraction
+            for shard, weight in weights.items()
+        )
+
+    def _begin(self) -> None:
+        self.ledger = Ledger(self.group_by)
+        self._size = self._next_index = self._next_row = 0
+        self._exhausted = self._is_in_a_row = False
+        # The digests of all that this process reads, as if it were one file: the whole's, and each group's.
+        self._stream_digest: _Digest | None = None
+        self._group_digests: dict[Group, Any] = defaultdict(hashlib.sha256)
+        self._groups: dict[Group, int] = {WHOLE: 0}
+        # For the documents of the next chunk: a row of a `Grouping` for the whole, and then for each field.
+        self._places: list[int] = []
 
     @property
-    def digest(self) -> str:
-        """The digest of its only shard, or else of all its shards' digests."""
-        first, *later = (each.hexdigest() for each in self._digests)
-        return hashlib.sha256("".join([first, *later]).encode()).hexdigest() if later else first
+    def listing(self) -> str:
+        """A digest of the files' names without their folders, which machines may mount in different places."""
+        names = [PurePath(name).name for name, _ in self.source.files]
+        return hashlib.sha256(ascii(names).encode()).hexdigest()
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether this job scores only some of the documents of a file."""
+        return any(len(team.weights) > 1 for team in self.jobs.values())
+
+    @property
+    def stream_digest(self) -> str:
+        """The `Ledger.digest` that this process's documents would have in one file."""
+        return (self._stream_digest or _Digest(0)).hexdigest()
+
+    def joined_digest(self, group: Group = WHOLE) -> str | None:
+        """The `Ledger.text_digest` that the documents would have in one file, if this process has read them all."""
+        if len(self.ranks) < len(self.shards):
+            return None
+        digest = self._group_digests[group] if group else (self._stream_digest or _Digest(0)).text
+        return str(digest.hexdigest()[:DIGEST_CHARACTERS])
 
     def estimated_size(self) -> float | None:
-        fraction = 1.0 if self._exhausted else self._source.fraction()
-        return self.size / fraction if fraction else None
+        """The bytes that this process has to score."""
+        fraction = self._read_fraction if self._exhausted else self.source.fraction()
+        return self._size / fraction * self._scored_fraction if fraction else None
 
-    def chunks(self, shards: Sequence[int] | None = None) -> Iterator[Chunk]:
-        """Read the input as chunks. `shards` overrides the corpus's own, as for a run that was begun with others."""
-        firsts = shards or self.shards
-        shard_of = {name: bisect_right(firsts, at) - 1 for at, (name, _) in enumerate(self._source.files)}
-        for _, documents in groupby(self._prepare_documents(), lambda each: shard_of.get(each.file or "", 0)):
-            yield from self._chunk_shard(documents)
+    def numbering(self) -> Callable[[int], int]:
+        """A function from a document's index to its index in the whole corpus. The ledger must be complete."""
+        if not self._is_one_of_many:
+            return lambda index: index
+        firsts = self.ledger.firsts("indices")
+        return lambda index: int(firsts(self.shards[index >> FILE_SHIFT])) + index % (1 << FILE_SHIFT)
+
+    def chunks(self, only: Collection[int] | None = None) -> Iterator[Chunk]:
+        """Read this process's shards from the start, or `only` some of them."""
+        self._begin()
+        for shard in self.ranks:
+            if only is None or shard in only:
+                yield from self._chunk_shard(shard)
         self._exhausted = True
+        record_warnings(list(self.source.warnings))
 
     def read_through(self) -> None:
         for _ in self.chunks():
             pass
 
-    def _chunk_shard(self, documents: Iterator[Document]) -> Iterator[Chunk]:
-        first_byte, first_chunk = self.size, len(self.chunk_numbers)
-        for first in documents:
-            if len(self.chunk_numbers) == first_chunk > 0:
-                self._digests.append(
-                    _ShardDigest(Shard(len(self._digests), first.index, first_byte // BLOCK_BYTES))
-                )
-            digest, before, place = self._digests[-1], self.size, len(self.chunk_numbers) - first_chunk
-            is_small = self._starts_small and not first_chunk
-            doublings = min(place, _CHUNK_DOUBLINGS) if is_small else _CHUNK_DOUBLINGS
+    def _chunk_shard(self, number: int) -> Iterator[Chunk]:
+        if self._is_one_of_many:
+            # Nobody knows yet how many documents come before, so these indices only keep the order.
+            self._next_index = number << FILE_SHIFT
+        shard = Shard(self._next_index, self._next_row, self.jobs[number], self.ranks[number])
+        digest = _Digest(shard.first_document)
+        self._stream_digest = self._stream_digest or digest
+        documents = self._read_shard(number, digest)
+        # Items give no early result anyway, and a large chunk has more of equal length to read together.
+        starts_small = number == 0 and not self._has_items
+        for place, first in enumerate(documents):
+            doublings = min(place, _CHUNK_DOUBLINGS) if starts_small else _CHUNK_DOUBLINGS
+            full_size = self._size - first.size + (_FIRST_CHUNK_BYTES << doublings)
             taken = []
             for document in chain([first], documents):
                 taken.append(document)
-                self._take(document, digest)
-                if not self._as_one_chunk and (
-                    self.size - before >= _FIRST_CHUNK_BYTES << doublings
-                    or len(taken) == _FIRST_CHUNK_DOCUMENTS << doublings
-                ):
+                is_full = self._size >= full_size or len(taken) >= _FIRST_CHUNK_DOCUMENTS << doublings
+                if is_full and not (self._as_one_chunk or (self._has_items and self._is_in_a_row)):
                     break
-            self.chunk_numbers.append(digest.shard.number * CHUNKS_PER_SHARD + place)
-            start = digest.shard.first_block * BLOCK_BYTES + before - first_byte
-            yield Chunk(
-                self.chunk_numbers[-1],
-                taken,
-                start,
-                self.size - before,
-                digest.hexdigest(),
-                self._take_groupings(len(taken)),
-                self._source.reading,
-                digest.shard,
-            )
+            table, self._places = np.array(self._places, np.int64).reshape(len(taken), -1, 4), []
+            groups = list(self._groups)
+            whole, *others = (Grouping(groups, rows) for rows in table.swapaxes(0, 1))
+            groupings = dict(zip(self.group_by, others, strict=True))
+            chunk_number = number * CHUNKS_PER_SHARD + place
+            yield Chunk(chunk_number, taken, digest.hexdigest(), whole, groupings, self.source.reading, shard)
 
-    def _take_groupings(self, documents: int) -> list[Grouping]:
-        entries = np.array(self._in_groups, np.int64).reshape(documents, len(self.group_by), 3)
-        self._in_groups = []
-        return [Grouping(name, *entries[:, at].T) for at, name in enumerate(self.group_by)]
+    def _list_files(self, shard: int) -> Iterator[tuple[int, str | None, Iterable[Row]]]:
+        rows = self.source.rows
+        if self._is_one_document:
+            yield 0, None, rows()
+        elif isinstance(rows, RowsByFile):
+            for number in self._files[shard]:
+                yield number, self.source.files[number][0], rows.of_file(number)
+        else:
+            number = None
+            for number, (name, own) in enumerate(groupby(rows(), lambda row: row.place.file)):
+                yield number, name, own
+            if number is None:
+                yield 0, None, ()
 
-    def _take(self, document: Document, digest: _ShardDigest) -> None:
-        fingerprint = document.fingerprint()
-        self.count(document, fingerprint)
-        digest.update(document, fingerprint)
-        if self.groups:
-            self._take_into_groups(document, fingerprint)
+    def _read_shard(self, shard: int, shard_digest: _Digest) -> Iterator[Document]:
+        """Read a shard's documents, and enter each in the ledger and the digests."""
+        for at, (file, name, rows) in enumerate(self._list_files(shard)):
+            first_index, tally = self._next_index, Tally(name=name)
+            self.ledger.enter(WHOLE, file, tally)
+            # Digests that begin together are one object, so most text is hashed once.
+            digest = _Digest(first_index) if at else shard_digest
+            digests = {digest, shard_digest, self._stream_digest or digest}
+            groups: dict[Group, tuple[Tally, Any]] = {}
+            for document in self._combine(self._read_documents(rows, tally)):
+                size = document.size
+                fingerprint = document.fingerprint() if size else b""
+                for each in digests:
+                    each.update(document, size, fingerprint)
+                self._places += 0, file, tally.size, document.index - first_index
+                _count(tally, document, size)
+                for group in zip(self.group_by, document.origin.groups, strict=True):
+                    if group not in groups:
+                        groups[group] = Tally(), hashlib.sha256()
+                        self.ledger.enter(group, file, groups[group][0])
+                    own, text = groups[group]
+                    self._places += (
+                        self._groups.setdefault(group, len(self._groups)),
+                        file,
+                        own.size,
+                        own.indices,
+                    )
+                    _count(own, document, size)
+                    own.indices += 1
+                    text.update(fingerprint)
+                    self._group_digests[group].update(fingerprint)
+                self._size += size
+                yield document
+            tally.indices = self._next_index - first_index
+            tally.text, tally.digest = digest.text.hexdigest(), digest.hexdigest()
+            for own, text in groups.values():
+                own.text = text.hexdigest()
 
-    def _take_into_groups(self, document: Document, fingerprint: bytes) -> None:
-        for (name, tallies), value in zip(self.groups.items(), document.origin.groups, strict=True):
-            if value not in tallies:
-                if len(tallies) == MOST_GROUPS:
-                    raise too_many_groups_error(name)
-                tallies[value] = Tally(sum(map(len, self.groups.values())))
-            tally = tallies[value]
-            self._in_groups.append((tally.number, tally.size, tally.documents))
-            tally.count(document, fingerprint)
-
-    def _prepare_documents(self) -> Iterator[Document]:
-        documents = self._read_documents()
-        if self._source.join or self._protocol.text == "joined":
+    def _combine(self, documents: Iterator[Document]) -> Iterator[Document]:
+        if self.source.join or self._protocol.text == "joined":
             documents = _join_documents(documents)
         if self._protocol.text == "single":
             documents = _take_only_document(documents, self._protocol.name)
         return documents
 
-    def _read_documents(self) -> Iterator[Document]:
-        index, omissions = 0, Counter[str]()
-        for number, row in enumerate(self._source.rows()):
+    def _read_documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
+        for row in rows:
             try:
-                documents = self._read_row(row, number, index)
+                documents = self._read_row(row, self._next_row, self._next_index)
             except BadRowError as error:
-                if not self._source.skip_bad_rows:
+                if not self.source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
-                self.skipped_rows += 1
+                tally.skipped_rows += 1
                 documents = []
-            # A bad row keeps its number, and a packed row takes one for each of its documents.
-            index += len(documents) or 1
+            tally.rows += 1
+            self._next_row += 1
+            self._next_index += len(documents) or 1
             for document in documents:
                 for omission in document.omissions:
-                    omissions[omission] += 1
+                    tally.omissions[omission] = tally.omissions.get(omission, 0) + 1
+                self._is_in_a_row = document is not documents[-1]
                 yield document
-        for name in (name for name, tallies in self.groups.items() if tallies.keys() == {NO_GROUP}):
-            omissions[f'Documents with no value in "{name}", which is all of them'] = self.documents
-        record_warnings(list(self._source.warnings))
-        for omission, count in omissions.items():
-            warn(f"{omission}: {count:,}.")
 
     def _read_row(self, row: Row, number: int, index: int) -> list[Document]:
         if isinstance(row.content, BadRowError):
@@ -310,13 +281,14 @@ class Corpus(Tally):
         if type(row.content) is str and "text" not in self._refusals:
             # The usual row, which needs no copy.
             return [Document(index, "text", utf8(row.content), id=row.id, origin=origin)]
-        return [replace(document, origin=origin) for document in self._make_documents(row, index)]
+        documents = enumerate(self._make_documents(row, index), index)
+        return [replace(document, index=at, origin=origin) for at, document in documents]
 
     def _make_documents(self, row: Row, index: int) -> list[Document]:
         if isinstance(row.content, Document):
             found: Chat | list[Document] = [row.content]
         else:
-            found = make_documents(*standardize_row(row, Mode.PYTHON), index, row.id, self._source.chats)
+            found = make_documents(*standardize_row(row, Mode.PYTHON), index, row.id, self.source.chats)
         if isinstance(found, Chat):
             self._refuse("chat")
             return [
@@ -330,6 +302,12 @@ class Corpus(Tally):
     def _refuse(self, kind: str) -> None:
         if kind in self._refusals:
             raise PplError(self._refusals[kind])
+
+
+def _count(tally: Tally, document: Document, size: int) -> None:
+    tally.size += size
+    if size and document.kind not in tally.kinds:
+        tally.kinds += (document.kind,)
 
 
 def _check_ids(ids: np.ndarray | None, size: int) -> None:

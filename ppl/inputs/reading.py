@@ -113,6 +113,7 @@ def read(
         chats=replace(source.chats, last_turn=last_turn),
         group_by=groups,
         shard=check_shard(shard),
+        is_part=shard is not None,
         reading={"options": keywords, "limit": limit},
         warnings=dict.fromkeys(recorded_warnings()),
     )

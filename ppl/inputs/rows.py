@@ -57,6 +57,18 @@ class EncodedText:
 
 
 @dataclass(frozen=True)
+class RowsByFile:
+    """The `rows` of a source whose files can be read one by one."""
+
+    of_file: Callable[[int], Iterator[Row]]
+    count: int
+
+    def __call__(self) -> Iterator[Row]:
+        for number in range(self.count):
+            yield from self.of_file(number)
+
+
+@dataclass(frozen=True)
 class Source:
     """A stream of rows, and how to make documents of them. Each call of `rows` starts from the first."""
 
@@ -69,6 +81,10 @@ class Source:
     group_by: tuple[str, ...] = ()
     # If the input is divided among jobs that do not communicate: this job's number, and how many there are.
     shard: tuple[int, int] | None = None
+    # Whether its run is to be merged with others, and so may have nothing to score.
+    is_part: bool = False
+    # Whether `rows` may be called again, at little cost. A pipe or a generator is used up, and a data set is remote.
+    can_repeat: bool = False
     # What it takes to read the same rows again, as JSON: the readers' options, and the limit.
     reading: Mapping[str, Any] = field(default_factory=dict)
     # The name and the size on disk of each file that it reads.
@@ -92,7 +108,8 @@ def as_source(texts: Any) -> Source:
     source = count_rows(
         lambda: (Row(_unwrap_cell(each), Place(None, n)) for n, each in enumerate(documents)), total
     )
-    return replace(source, chats=ChatReading(from_arrow=hasattr(texts, "features")))
+    chats = ChatReading(from_arrow=hasattr(texts, "features"))
+    return replace(source, chats=chats, can_repeat=isinstance(documents, list | tuple))
 
 
 def path_among(texts: Sequence[object]) -> str | None:
@@ -184,8 +201,14 @@ def check_shard(shard: Any) -> tuple[int, int] | None:
 
 
 def hold_rows(texts: Any) -> Source:
-    """A source that every pass reads alike, even from a pipe or a generator. Rows are kept as they are first read."""
+    """A source for a reference, which every pass reads alike. Only rows that cannot be read again are kept."""
     source = as_source(texts)
+    if source.shard:
+        raise PplError(
+            f"References and leaderboards take the whole input. Leave out {option('shard')}, and use torchrun."
+        )
+    if source.can_repeat:
+        return source
     fresh, kept = iter(source.rows()), list[Row]()
     taken, warnings = 0, dict(source.warnings)
 
@@ -204,4 +227,4 @@ def hold_rows(texts: Any) -> Source:
     def fraction() -> float | None:
         return taken / len(kept) if taken < len(kept) else source.fraction()
 
-    return replace(source, rows=rows, fraction=fraction, warnings=warnings)
+    return replace(source, rows=rows, fraction=fraction, warnings=warnings, can_repeat=True)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,6 @@ from ppl.errors import PplError, option
 
 _BEAT_SECONDS = 0.1
 _POLL_SECONDS = 0.005
-# How many steps a process may be ahead of the slowest. It bounds the gaps that a killed run leaves.
-_MOST_LEAD = 8
-_STEPS_PER_GATHER = 1 << 32
 _PEER_STOPPED = "Another process of this run has stopped, so this one stops too."
 # A machine that vanishes closes no connection, so only silence reveals it.
 _SILENCE = timedelta(minutes=5)
@@ -27,7 +24,7 @@ T = TypeVar("T")
 
 
 class PeerStoppedError(PplError):
-    """Another process stopped, and has said why itself if it could."""
+    """Another process was killed or interrupted. One that meets a `PplError` passes that on instead."""
 
 
 class Processes:
@@ -44,11 +41,15 @@ class Processes:
     def check(self) -> None:
         """Raise if another process has stopped."""
 
-    def advance(self) -> None:
-        """Count a step, and wait until no process is far behind."""
+    def barrier(self) -> None:
+        """Wait for all the others."""
 
-    def gather(self, value: T, about: object = None) -> list[T]:
-        """Every process's value, by rank. All must agree on what it is `about`."""
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        return [value]
+
+    def gather_to_first(self, value: T) -> list[T]:
+        """`gather`, but every process except the first gets an empty list."""
         return [value]
 
 
@@ -58,61 +59,60 @@ class DistributedProcesses(Processes):
     def __init__(self, heartbeats: dist.ProcessGroup) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._heartbeats = heartbeats
-        self._step = self._slowest = 0
+        # How many barriers this process has reached, and how many all have.
+        self._reached = self._passed = 0
         self._leaving = False
+        # Why this process leaves, and once the heartbeat has ended, why the first did that said so.
+        self.error: PplError | None = None
         self._hurry = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
     def check(self) -> None:
         if not self._thread.is_alive():
-            raise PeerStoppedError(_PEER_STOPPED)
+            raise self.error or PeerStoppedError(_PEER_STOPPED)
 
-    def advance(self) -> None:
-        self._step += 1
-        self._wait_for(self._step - _MOST_LEAD)
+    def barrier(self) -> None:
+        """Wait by heartbeat, since a caller's NCCL group would wait for a dead process until it timed out."""
+        self._reached += 1
+        while self._passed < self._reached:
+            self._hurry.set()
+            self._thread.join(_POLL_SECONDS)
+            if self._passed < self._reached:
+                self.check()
 
-    def gather(self, value: T, about: object = None) -> list[T]:
-        # Jump far ahead, so that a process with more steps left to take never waits for this one.
-        self._step += _STEPS_PER_GATHER - self._step % _STEPS_PER_GATHER
-        # Wait by heartbeat first: a caller's NCCL group would wait for a dead process until it timed out.
-        self._wait_for(self._step)
-        gathered = [(about, value)] * self.world_size
-        try:
-            dist.all_gather_object(gathered, gathered[0])
-        except RuntimeError as error:
-            raise PeerStoppedError(_PEER_STOPPED) from error
-        if any(subject != about for subject, _ in gathered):
-            raise PplError(
-                "The processes were given different texts or protocols. "
-                "Give each the whole text, and the work is shared out among them."
-            )
-        return [value for _, value in gathered]
+    def gather(self, value: T) -> list[T]:
+        self.barrier()
+        gathered = [value] * self.world_size
+        with _noticing_a_dead_peer():
+            dist.all_gather_object(gathered, value)
+        return gathered
+
+    def gather_to_first(self, value: T) -> list[T]:
+        self.barrier()
+        gathered = [value] * self.world_size if self.rank == 0 else None
+        with _noticing_a_dead_peer():
+            dist.gather_object(value, gathered, dst=0)
+        return gathered or []
 
     def leave(self) -> None:
         self._leaving = True
         self._hurry.set()
         self._thread.join()
 
-    def _wait_for(self, step: int) -> None:
-        while self._slowest < step:
-            self._hurry.set()
-            self._thread.join(_POLL_SECONDS)
-            if self._slowest < step:
-                self.check()
-
     def _beat(self) -> None:
-        while True:
-            state = torch.tensor([self._step, not self._leaving])
-            try:
+        with suppress(RuntimeError):
+            while True:
+                state = torch.tensor([self._reached, not self._leaving])
                 dist.all_reduce(state, dist.ReduceOp.MIN, group=self._heartbeats)
-            except RuntimeError:
-                return
-            self._slowest, all_staying = state.tolist()
-            if not all_staying:
-                return
-            self._hurry.wait(_BEAT_SECONDS)
-            self._hurry.clear()
+                self._passed, all_staying = state.tolist()
+                if not all_staying:
+                    break
+                self._hurry.wait(_BEAT_SECONDS)
+                self._hurry.clear()
+            errors = [self.error] * self.world_size
+            dist.all_gather_object(errors, self.error, group=self._heartbeats)
+            self.error = next(filter(None, errors), None)
 
 
 class LockstepProcesses(DistributedProcesses):
@@ -129,18 +129,14 @@ class LockstepProcesses(DistributedProcesses):
     def before_batch(self) -> None:
         self._take_turn(_WORKING)
 
-    def advance(self) -> None:
-        """Do nothing. Joint passes keep the processes together, and waiting here would hold up the others' passes."""
-
-    def gather(self, value: T, about: object = None) -> list[T]:
+    def barrier(self) -> None:
         while self._take_turn(_IDLE) == _WORKING:
             self._idle_pass()
-        return super().gather(value, about)
+        super().barrier()
 
     def leave(self) -> None:
         if not self._has_stopped:
-            with suppress(PeerStoppedError):
-                self._take_turn(_LEAVING)
+            self._take_turn(_LEAVING)
         super().leave()
         dist.destroy_process_group(self._turns)
 
@@ -151,9 +147,10 @@ class LockstepProcesses(DistributedProcesses):
             dist.all_reduce(highest, dist.ReduceOp.MAX, group=self._turns)
         except RuntimeError:
             highest.fill_(_LEAVING)
-        if highest == _LEAVING:
+        if highest == _LEAVING and state != _LEAVING:
             self._has_stopped = True
-            raise PeerStoppedError(_PEER_STOPPED)
+            self._thread.join()
+            self.check()
         return int(highest)
 
 
@@ -165,17 +162,35 @@ def join_processes(distributed: bool, idle_pass: Callable[[], None] | None = Non
     if not distributed or dist.get_world_size() == 1:
         yield Processes()
         return
-    # Others may still be loading the model, for longer than the heartbeat's timeout.
-    dist.barrier()
-    heartbeats = dist.new_group(backend="gloo", timeout=_SILENCE)
+    with _noticing_a_dead_peer():
+        # Others may still be loading the model, for longer than the heartbeat's timeout.
+        dist.barrier()
+        heartbeats = dist.new_group(backend="gloo", timeout=_SILENCE)
     processes = (
         DistributedProcesses(heartbeats) if idle_pass is None else LockstepProcesses(heartbeats, idle_pass)
     )
     try:
         yield processes
+    except PplError as error:
+        processes.error = error
+        raise
     finally:
         processes.leave()
         dist.destroy_process_group(heartbeats)
+
+
+def on_first_process(distributed: bool, work: Callable[[], T]) -> T:
+    """Do something once. Every process gets its value, or its error."""
+    with join_processes(distributed) as processes:
+        return cast(T, processes.gather(work() if processes.rank == 0 else None)[0])
+
+
+@contextmanager
+def _noticing_a_dead_peer() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerStoppedError(_PEER_STOPPED) from error
 
 
 def _start_process_group() -> None:

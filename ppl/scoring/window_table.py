@@ -3,61 +3,35 @@
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import chain
 
 import numpy as np
 
-from ppl.core.intervals import BLOCK_BYTES, BYTES_PER_ID
+from ppl.core.intervals import BYTES_PER_ID
 from ppl.core.protocols import Rules
 from ppl.core.utf8 import text_between
 from ppl.core.windows import Window, sequence_length
 from ppl.errors import PplError, option
+from ppl.inputs.chunks import Grouping
+from ppl.scoring.counts import Counts
 from ppl.tokenizing.ids import Tokenized
 
 NO_PREFIX = -1
 _COUNTED_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Counts:
-    """What a result says of the text itself, whether or not all of it is scored."""
-
-    tokens: int = 0
-    words: int = 0
-    windows: int = 0
-    bos_rules: Sequence[str] = ()
-    # The chats and completions that do not fit in one window, and the window that would hold them all.
-    cut_documents: int = 0
-    window_needed: int = 0
-    # The texts that spell out special tokens: those that a chat template wrote, and the others.
-    markup_documents: int = 0
-    mentioning_documents: int = 0
-
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(
-            self.tokens + other.tokens,
-            self.words + other.words,
-            self.windows + other.windows,
-            sorted({*self.bos_rules, *other.bos_rules}),
-            self.cut_documents + other.cut_documents,
-            max(self.window_needed, other.window_needed),
-            self.markup_documents + other.markup_documents,
-            self.mentioning_documents + other.mentioning_documents,
-        )
-
-
 class WindowTable:
     """All the windows of some documents. Their bounds count tokens from the start of the first document."""
 
-    def __init__(self, tokenized: Sequence[Tokenized], rules: Rules, corpus_start: int) -> None:
+    def __init__(self, tokenized: Sequence[Tokenized], rules: Rules, places: Grouping | None = None) -> None:
+        """`places` says where the documents lie in their files. Only `targets` needs it."""
         self.documents = [item.document for item in tokenized]
         counts = np.array([len(item.ids) for item in tokenized], np.int64)
         sizes = np.array([document.size for document in self.documents], np.int64)
         self.token_starts = counts.cumsum() - counts
         self._indices = np.array([document.index for document in self.documents], np.int64)
-        self._byte_starts = corpus_start + sizes.cumsum() - sizes
+        self._places, self._byte_starts = places, sizes.cumsum() - sizes
         self._is_text = np.array([item.edges is not None for item in tokenized])
         self.ids = _concatenate([item.ids for item in tokenized])
         self._edges = _concatenate([_edges(item) for item in tokenized])
@@ -110,7 +84,11 @@ class WindowTable:
         is_settled = (self.owner < len(self.documents) - 1) | (
             self._edges[self.stop + self.owner] < self._edges[-1]
         )
-        return int(is_settled.sum()), int(self._byte_starts[-1] - self._byte_starts[0] + self._edges[-1])
+        return int(is_settled.sum()), int(self._byte_starts[-1] + self._edges[-1])
+
+    def beginnings(self) -> np.ndarray:
+        """Where each window's first target lies, as a `RankSlice` measures it."""
+        return self._byte_starts[self.owner] + self.owner + self._edges[self.first_target + self.owner]
 
     def digest(self) -> str:
         """A digest of all that decides what the model reads in each window, and which tokens it scores."""
@@ -170,6 +148,7 @@ class WindowTable:
 
     def targets(self, windows: np.ndarray) -> dict[str, np.ndarray]:
         """The columns of `TokenTable` that are known before the model runs."""
+        assert self._places is not None
         counts = self.stop[windows] - self.first_target[windows]
         window = np.repeat(windows, counts)
         at = np.arange(len(window)) + np.repeat(self.stop[windows] - counts.cumsum(), counts)
@@ -183,7 +162,7 @@ class WindowTable:
         return {
             "window": window,
             "document": self._indices[owner],
-            "block": (self._byte_starts[owner] + offset) // BLOCK_BYTES,
+            "block": self._places.blocks(owner, offset),
             "tokens": np.ones_like(at),
             "bytes": (self._edges[at + owner + 1] - offset) * self._is_text[owner],
             "position": at - self.token_starts[owner],

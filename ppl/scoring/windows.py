@@ -6,10 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ppl.errors import option
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
+from ppl.inputs.documents import Document
+from ppl.inputs.ledger import Group
+from ppl.scoring.counts import Counts
 from ppl.scoring.division import RankSlice
 from ppl.scoring.run import Run
-from ppl.scoring.window_table import Counts, WindowTable
+from ppl.scoring.window_table import WindowTable
 from ppl.tokenizing.ids import tokenize_gradually
 
 
@@ -23,11 +26,12 @@ class Windows:
     # The numbers of this process's windows, and of those among them that are not saved yet.
     own: np.ndarray
     todo: np.ndarray
-    # The part of the corpus's bytes that they stand for in the progress bar.
+    # The bytes that they stand for in the progress bar.
     size: float
-    # These cover the whole chunk, so the beginning of a long text has none.
+    # The counts of the whole chunk, so the beginning of a long text has none.
     counts: Counts | None = None
-    group_counts: Mapping[int, Counts] = field(default_factory=dict)
+    # The counts of the documents that begin in the slice: of all, and of each group among them.
+    own_counts: Mapping[Group, Counts] = field(default_factory=dict)
 
     @property
     def chunk(self) -> Chunk:
@@ -41,24 +45,32 @@ def tokenize_slice(run: Run, slice: RankSlice, needs_whole_chunks: bool) -> Iter
 
     def windows(table: WindowTable, first: int, stop: int, size: int) -> Windows:
         _prepare_engines(run, chunk, table)
-        own = slice.own(np.arange(first, stop))
-        return Windows(slice, table, own, own, slice.size * size / max(chunk.size, 1))
+        own = np.arange(first, stop)
+        if not slice.is_whole:
+            beginnings = table.beginnings()[own]
+            own = own[(slice.start <= beginnings) & (beginnings < slice.stop)]
+        return Windows(slice, table, own, own, slice.size * size / (chunk.size + len(chunk.documents)))
 
     first_window = first_byte = 0
     for tokenized, is_whole in tokenize_gradually(chunk.documents, run.tokenizer, rules):
         if not is_whole and starts_early and len(tokenized[-1].ids) > 2 * rules.window:
-            table = WindowTable(tokenized, rules, chunk.start)
+            table = WindowTable(tokenized, rules, chunk.whole)
             stop_window, stop_byte = table.settled()
             yield windows(table, first_window, stop_window, stop_byte - first_byte)
             first_window, first_byte = stop_window, stop_byte
-    table = WindowTable(tokenized, rules, chunk.start)
-    group_counts = {
-        group: WindowTable([tokenized[at] for at in members], rules, 0).counts
-        for grouping in (chunk.groupings if slice.is_owner else ())
-        for group, members in grouping.split(np.arange(len(tokenized)))
-    }
+    table = WindowTable(tokenized, rules, chunk.whole)
+    counted, own_counts = np.arange(slice.counted.start, slice.counted.stop), {}
+    for grouping in (chunk.whole, *chunk.groupings.values()):
+        for group, members in grouping.split(counted):
+            is_all = len(members) == len(tokenized)
+            own = table if is_all else WindowTable([tokenized[at] for at in counted[members]], rules)
+            own_counts[group] = with_documents(own.counts, own.documents)
     rest = windows(table, first_window, len(table), chunk.size - first_byte)
-    yield replace(rest, counts=table.counts, group_counts=group_counts)
+    yield replace(rest, counts=table.counts, own_counts=own_counts)
+
+
+def with_documents(counts: Counts, documents: list[Document]) -> Counts:
+    return replace(counts, documents=len(documents), empty_documents=sum(not each.size for each in documents))
 
 
 def _prepare_engines(run: Run, chunk: Chunk, table: WindowTable) -> None:

@@ -18,6 +18,7 @@ MANIFEST = "run.json"
 DOCUMENTS = "documents.parquet"
 BLOCKS = "blocks.parquet"
 TOKENS = "tokens.parquet"
+TOTALS = "totals.parquet"
 PARTS = "parts"
 REFERENCE = "reference"
 # Where a comparison keeps each model's own run.

@@ -15,7 +15,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ppl.storage.files import BLOCKS, DOCUMENTS, RESULT, SIDES, TOKENS, read_json, reading
+from ppl.storage.files import BLOCKS, DOCUMENTS, RESULT, SIDES, TOKENS, TOTALS, read_json, reading
 from ppl.storage.migrate import check_unsealed
 
 _SEAL, _DIGITS = b"fused-ppl-sha256:", 64
@@ -41,7 +41,7 @@ def read_result(folder: Path, with_tokens: bool = False) -> dict[str, Any]:
     result = read_json(folder / RESULT)
     sides = {folder / side: result.get(side) for side in SIDES} if SIDES[0] in result else {folder: result}
     for side, totals in sides.items():
-        for name in (DOCUMENTS, BLOCKS, TOKENS) if with_tokens else (DOCUMENTS, BLOCKS):
+        for name in (DOCUMENTS, BLOCKS, TOTALS, *([TOKENS] if with_tokens else [])):
             if not (side / name).exists():
                 continue
             results = _check_table(side / name, totals)

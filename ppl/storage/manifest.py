@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ppl.core.paths import user_path
 from ppl.core.protocols import PROTOCOLS, Rules
 from ppl.errors import PplError, option
+from ppl.inputs.ledger import Ledger
+from ppl.inputs.shards import Team
 from ppl.storage.files import MANIFEST, read_json, reading, write_json
 
 FORMAT = 3
@@ -26,6 +28,17 @@ _REASONS = {
 }
 
 
+class Job(TypedDict):
+    """One of the jobs among which `shard` divides an input."""
+
+    # Its number, and how many there are.
+    shard: list[int]
+    # A digest of the names of all the files.
+    listing: str
+    # Each shard that it reads: the shard's number, and the two fields of its `Team`.
+    teams: list[Any]
+
+
 @dataclass(frozen=True)
 class Manifest:
     """All that must be the same for a folder's run to be resumed or read back."""
@@ -36,8 +49,14 @@ class Manifest:
     statistics: bool = False
     # The number of each shard's first file.
     shards: Sequence[int] = (0,)
-    # Once the run is complete: the digest of the whole input, and that of its text as if it were one file.
+    # The names of the files, if each can be read without the others.
+    files: list[str] | None = None
+    # In a run of one job among several, in place of `files`: which job, and what it was given.
+    job: Job | None = None
+    # Once the run is complete: the digest of the whole input, and that of each of `files`.
     input: str | None = None
+    digests: list[str] | None = None
+    # The digest that the text would have as one file. It is known only if one process has read all of it.
     text: str | None = None
     format: int = FORMAT
     # In a run that saves a reference: the checksums of its files, other than the states. Empty until it is complete.
@@ -64,8 +83,23 @@ class Manifest:
             return cls(**stored)
 
     def write(self, folder: Path, scratch: Path) -> None:
-        fields = {name: value for name, value in asdict(self).items() if name != "migrated_from"}
+        fields = {name: value for name, value in vars(self).items() if name != "migrated_from"}
         write_json(folder / MANIFEST, fields, scratch)
+
+    def completed(self, ledger: Ledger, is_by_file: bool) -> "Manifest":
+        """With the digests of the input that was scored."""
+        tallies = ledger.files().values()
+        names, digests = [str(tally.name) for tally in tallies], [tally.digest for tally in tallies]
+        return replace(self, input=ledger.digest, files=names if is_by_file else None, digests=digests)
+
+    @property
+    def teams(self) -> dict[int, Team] | None:
+        return None if self.job is None else {shard: Team(*team) for shard, *team in self.job["teams"]}
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it has only some of the documents of a file."""
+        return any(len(team.weights) > 1 for team in (self.teams or {}).values())
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
         """How the saved run differs from this one, as phrases that go on from "the folder holds a run with"."""

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from ppl.core.protocols import LM_EVAL
 from ppl.errors import PplError, option, warn
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
 from ppl.storage import files
 from ppl.storage.manifest import (
@@ -180,13 +180,14 @@ class EarlierRuns:
                 " If this is the same command, an earlier version misread the model or its tokenizer."
             )
 
-    def check(self, chunk: Chunk) -> None:
+    def check(self, chunk: Chunk) -> Chunk:
         for reading in self._readings:
             if document := reading.misread(chunk.documents):
                 raise PplError(
                     f'"{self._folder}" was saved by an earlier version, which misread {document.name}: it now gets '
                     f"other token ids or windows. Score the text again into another {option('out')} folder."
                 )
+        return chunk
 
 
 class _Reading:
@@ -236,8 +237,7 @@ class _Reading:
         earlier = replace(present, source=self._rebuilt) if self._rebuilt else present
         readings = (earlier, self._rules), (present, self._run.rules)
         return (
-            len({WindowTable(tokenize(documents, it, rules), rules, 0).digest() for it, rules in readings})
-            > 1
+            len({WindowTable(tokenize(documents, it, rules), rules).digest() for it, rules in readings}) > 1
         )
 
     def _misread_special_token(self, document: Document) -> bool:

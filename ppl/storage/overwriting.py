@@ -18,7 +18,7 @@ Inputs = Sequence[Path | int]
 
 _SIDE = (files.MANIFEST, files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKENS)
 # What each kind of job writes in the folder of `out`. Anything else may lie beside these.
-_RUN = (*_SIDE, files.PARTS)
+_RUN = (*_SIDE, files.TOTALS, files.PARTS)
 COMPARISON = (files.MANIFEST, files.RESULT, files.PARTS, *files.SIDES)
 LEADERBOARD = (files.BASE, files.BASE_ON_EVERY_BYTE, files.MODELS)
 

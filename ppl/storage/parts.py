@@ -3,8 +3,9 @@
 import hashlib
 import io
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.errors import PplError, option
-from ppl.inputs.corpus import Chunk, Shard
+from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk
+from ppl.scoring.counts import Counts
 from ppl.scoring.token_table import TARGETS, TokenTable
-from ppl.scoring.window_table import Counts
 from ppl.storage.files import PARTS, atomic
+from ppl.storage.saved_totals import as_columns
 from ppl.storage.tables import listed_documents
 
 # With two models, the names of the first one's columns begin with this.
@@ -27,7 +29,8 @@ _DOCUMENTS = "documents"
 class SavedWork:
     """What one run has saved of one chunk. Its counts are None if no part has them."""
 
-    shard: Shard
+    # What is added to the saved indices, which count from the start of the shard.
+    first_document: int
     counts: Counts | None
     # Each sound part, with the windows that are taken from it. No window is taken twice.
     parts: dict[Path, np.ndarray]
@@ -56,7 +59,7 @@ class SavedWork:
     def _take(self, path: Path, windows: np.ndarray) -> TokenTable:
         if (table := read_part(path)) is None:
             raise _work_missing(path.parent)
-        tokens = _shifted(TokenTable(_by_model(table)), self.shard, +1)
+        tokens = _shifted(TokenTable(_by_model(table)), self.first_document)
         return tokens.take(np.isin(tokens["window"], windows))
 
 
@@ -71,25 +74,22 @@ class Parts:
         names = {path.parent.name for path in self._root.glob(f"*/{self._pattern(_DOCUMENTS)}")}
         self.begun = sorted(int(name) for name in names if name.isdecimal())
 
-    def verified(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        """The same chunks, checked against the saved digests.
+    def verify(self, chunks: Iterator[Chunk], shards: Collection[int]) -> Iterator[tuple[Chunk, bool]]:
+        """Check the chunks of these shards against the saved digests. Each comes with whether it is known to be right.
 
-        A digest covers its shard up to there, so a chunk that has none waits for a later one's.
+        A digest covers its shard up to there, so a chunk that has none is proved only by a later one's.
         """
-        waiting: list[Chunk] = []
-        ahead = self.begun[::-1]
+        ahead = [number for number in self.begun[::-1] if number // CHUNKS_PER_SHARD in shards]
         for chunk in chunks:
             if ahead and ahead[-1] < chunk.number:
-                raise another_input(self._root.parent)
-            waiting.append(chunk)
-            documents = self._read(ahead.pop(), _DOCUMENTS) if ahead and ahead[-1] == chunk.number else None
-            if documents is not None and documents.schema.metadata[b"digest"].decode() != chunk.digest:
-                raise another_input(self._root.parent)
-            if documents is not None or not ahead:
-                yield from waiting
-                waiting.clear()
+                break
+            saved = self._read(ahead.pop(), _DOCUMENTS) if ahead and ahead[-1] == chunk.number else None
+            if saved is not None and saved.schema.metadata[b"digest"].decode() != chunk.digest:
+                raise another_input(self._root.parent, _changed_file(saved, listed_documents(chunk)))
+            yield chunk, saved is not None or not ahead
         if ahead:
-            raise another_input(self._root.parent)
+            saved = self._read(ahead[-1], _DOCUMENTS)
+            raise another_input(self._root.parent, saved and _changed_file(saved, saved[:0]))
 
     def begin(self, chunk: Chunk) -> None:
         """Save the chunk's digest and its documents, before any of its scores."""
@@ -97,15 +97,17 @@ class Parts:
 
     def save(self, chunk: Chunk, run: int, counts: Counts | None, tokens: TokenTable) -> None:
         """Save scored tokens as a part. A long text has no counts until all of it is tokenized."""
-        columns = _flat(_shifted(tokens, chunk.shard, -1).columns)
+        columns = _flat(_shifted(tokens, -chunk.shard.first_document).columns)
         table = pa.table(columns, metadata={"facts": json.dumps(counts and asdict(counts))})
         write_part(self._folder(chunk.number), f"{run}-{self._mark}", table)
         self.has_saved |= len(tokens) > 0
 
-    def save_metrics(self, chunk: int, run: int, metrics: Mapping[str, np.ndarray]) -> None:
-        self._replace(chunk, f"metrics{run}", pa.table(_flat(metrics)))
+    def save_metrics(self, chunk: Chunk, run: int, metrics: Mapping[str, np.ndarray]) -> None:
+        """Save the metrics of these documents, which may be only some of their chunk's."""
+        table = pa.table({"document": chunk.indices - chunk.shard.first_document} | _flat(metrics))
+        write_part(self._folder(chunk.number), f"metrics{run}-{self._mark}", table)
 
-    def load(self, chunk: int, shard: Shard, run: int, needs: Collection[str]) -> SavedWork:
+    def load(self, chunk: int, first_document: int, run: int, needs: Collection[str]) -> SavedWork:
         """Find a chunk's saved work. A part that lacks a column in `needs` does not count, and is scored again."""
         counts, parts = None, {}
         seen: set[int] = set()
@@ -118,19 +120,35 @@ class Parts:
                 windows = set(np.unique(table["window"]).tolist()) - seen
                 parts[path] = np.array(sorted(windows), int)
                 seen |= windows
-        return SavedWork(shard, counts, parts)
+        return SavedWork(first_document, counts, parts)
 
-    def finished(
-        self, chunk: int, run: int, needs: Collection[str], has_metrics: bool
-    ) -> tuple[pa.Table, SavedWork, dict[str, np.ndarray]]:
-        """A chunk's documents, and one run's work and metrics on them."""
-        documents = self._read(chunk, _DOCUMENTS)
-        metrics = self._read(chunk, f"metrics{run}") if has_metrics else pa.table({})
-        if documents is not None and metrics is not None:
-            work = self.load(chunk, Shard(*json.loads(documents.schema.metadata[b"shard"])), run, needs)
-            if work.is_whole:
-                return documents, work, _by_model(metrics)
-        raise _work_missing(self._folder(chunk))
+    def read_documents(self, chunk: int) -> pa.Table:
+        if (documents := self._read(chunk, _DOCUMENTS)) is None:
+            raise self.missing_error(chunk)
+        return documents
+
+    def read_metrics(self, chunk: int, run: int, documents: pa.Table) -> dict[str, np.ndarray]:
+        """One run's metrics of all the documents of a chunk, whichever processes and attempts saved them."""
+        parts = list(filter(None, map(read_part, self._folder(chunk).glob(self._pattern(f"metrics{run}")))))
+        saved = _by_model(pa.concat_tables(parts)) if parts else {"document": np.zeros(0)}
+        indices, rows = np.unique(saved.pop("document"), return_index=True)
+        if not np.array_equal(indices, documents["index"]):
+            raise self.missing_error(chunk)
+        return {name: column[rows] for name, column in saved.items()}
+
+    def save_totals(self, rows: Iterable[Mapping[str, np.ndarray]]) -> str:
+        """Save this process's rows of totals.parquet, and return the part's name. Machines may mount it elsewhere."""
+        table = pa.concat_tables([pa.table(dict(columns)) for columns in rows])
+        return write_part(self._folder(0), f"totals-{self._mark}", table).name
+
+    def read_totals(self, names: Iterable[str]) -> Iterator[dict[str, np.ndarray]]:
+        for name in names:
+            if (table := read_part(self._folder(0) / name)) is None:
+                raise self.missing_error(0)
+            yield as_columns(table)
+
+    def missing_error(self, chunk: int) -> PplError:
+        return _work_missing(self._folder(chunk))
 
     def _replace(self, chunk: int, stem: str, table: pa.Table) -> None:
         """Save a chunk's documents anew, since an earlier attempt may have had other groups or paths."""
@@ -179,17 +197,30 @@ def _work_missing(folder: Path) -> PplError:
     )
 
 
-def another_input(folder: Path) -> PplError:
+def another_input(folder: Path, file: str | None = None) -> PplError:
+    where = "" if file is None else f" {file} is not as it was."
     return PplError(
-        f'"{folder}" holds a run on another text, or on the same one with other rows or ids. '
+        f'"{folder}" holds a run on another text, or on the same one with other rows or ids.{where} '
         f"Give the same input and input options to resume it, or choose another {option('out')} folder."
     )
 
 
-def _shifted(tokens: TokenTable, shard: Shard, sign: int) -> TokenTable:
-    """Renumber documents and blocks, which parts count from the start of their shard."""
-    firsts = {"document": shard.first_document, "block": shard.first_block}
-    return TokenTable(tokens.columns | {name: tokens[name] + sign * first for name, first in firsts.items()})
+def _changed_file(saved: pa.Table, present: pa.Table) -> str | None:
+    """The file of the first document that differs. If that begins a file on one side only, it is the file before."""
+    if "checksum" not in saved.column_names:
+        return None
+    names = ["file", "index", "id", "checksum"]
+    last_file = None
+    for rows in zip_longest(*(table.select(names).to_pylist() for table in (saved, present))):
+        files = [row.pop("file") for row in rows if row]
+        if rows[0] != rows[1]:
+            return last_file if last_file in files else files[0]
+        last_file = files[-1]
+    return last_file
+
+
+def _shifted(tokens: TokenTable, by: int) -> TokenTable:
+    return TokenTable(tokens.columns | {"document": tokens["document"] + by})
 
 
 def _flat(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

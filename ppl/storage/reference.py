@@ -17,7 +17,7 @@ from ppl.core.options import Options
 from ppl.core.protocols import PROTOCOLS
 from ppl.core.signature import signature_fields
 from ppl.errors import PplError, first_line, option, record_warnings
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.model.engine import ModelInfo
 from ppl.results.corpus import Result
 from ppl.scoring.run import LoadedModel

@@ -99,8 +99,8 @@ class RowScores:
                 raise another
             nll[rows], tokens[rows] = batch["nll"].to_numpy(), batch["tokens"].to_numpy()
         # The digest leaves out empty rows, so it cannot tell whether they have moved.
-        has_moved = corpus.documents != result.documents or tokens[sizes == 0].any()
-        if has_moved or corpus.joined_digest != (
+        has_moved = corpus.ledger.count("rows") != count or tokens[sizes == 0].any()
+        if has_moved or corpus.joined_digest() != (
             Manifest.read(folder).text or signature_fields(result.signature)["text"]
         ):
             raise another

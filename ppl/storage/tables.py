@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ppl.core.intervals import BlockSums
-from ppl.inputs.corpus import Chunk
+from ppl.core.intervals import FILE_SHIFT, BlockSums
+from ppl.inputs.chunks import Chunk
+from ppl.inputs.ledger import Ledger
 from ppl.scoring.token_table import TokenTable
-from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, atomic
+from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, TOTALS, atomic
 from ppl.storage.integrity import reading_table, seal, seal_metadata
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
 _SCHEMAS = {
     DOCUMENTS: pa.schema({"index": _WHOLE, "id": _TEXT, "nll": _REAL, "tokens": _WHOLE, "perplexity": _REAL}),
-    BLOCKS: pa.schema({"block": _WHOLE, "nll": _REAL, "tokens": _WHOLE, "bytes": _WHOLE, "kl": _REAL}),
+    BLOCKS: pa.schema(
+        {"block": _WHOLE, "file": _WHOLE, "nll": _REAL, "tokens": _WHOLE, "bytes": _WHOLE, "kl": _REAL}
+    ),
+    TOTALS: pa.schema(
+        {
+            "group": _WHOLE,
+            "by_document": pa.bool_(),
+            "key": _WHOLE,
+            "nll": _REAL,
+            "tokens": _REAL,
+            "bytes": _REAL,
+        }
+    ),
     TOKENS: pa.schema(
         {"index": _WHOLE, "position": _WHOLE, "token": _WHOLE, "text": _TEXT}
         | {"offset": _WHOLE, "bytes": _WHOLE, "context": _WHOLE}
@@ -29,62 +41,81 @@ _SCHEMAS = {
     ),
 }
 _GROUP_ROWS = 1 << 16
-_READING = b"reading"
+_READING, NOTE = b"reading", b"note"
 
 # Appends a table to a file. Of a mapping, it takes the columns of the file's schema.
 _Append = Callable[[pa.Table | Mapping[str, object]], None]
 
 
 def listed_documents(chunk: Chunk) -> pa.Table:
-    """The columns of a chunk's documents that are known before they are scored."""
+    """The columns of a chunk's documents that are known before they are scored, counted from the start of its shard."""
     documents, origins = chunk.documents, [document.origin for document in chunk.documents]
     columns = {
-        "index": pa.array([document.index for document in documents], _WHOLE),
+        "index": pa.array(chunk.indices - chunk.shard.first_document),
         "id": pa.array([document.id for document in documents], _TEXT),
         "file": pa.array([document.file for document in documents], _TEXT),
         "line": pa.array([document.line for document in documents], _WHOLE),
-        "row": pa.array([origin.row for origin in origins], _WHOLE),
+        "row": pa.array([origin.row - chunk.shard.first_row for origin in origins], _WHOLE),
         "checksum": pa.array([origin.checksum for origin in origins], pa.uint32()),
     }
     if chunk.groupings:
-        kind = pa.struct([(grouping.field, _TEXT) for grouping in chunk.groupings])
+        kind = pa.struct([(name, _TEXT) for name in chunk.groupings])
         columns["groups"] = pa.array([origin.groups for origin in origins], kind)
-    facts = {b"shard": json.dumps(astuple(chunk.shard)), _READING: json.dumps(chunk.reading or {})}
-    return pa.table(columns, metadata={b"digest": chunk.digest} | facts)
+    return pa.table(columns, metadata={b"digest": chunk.digest, _READING: json.dumps(chunk.reading or {})})
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """The table with other values in some of its columns."""
+    for name, values in columns.items():
+        table = table.set_column(table.column_names.index(name), name, [values])
+    return table
+
+
+def derive_columns(nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> dict[str, Any]:
+    """The columns of documents.parquet that follow from each document's sums."""
+    with np.errstate(all="ignore"):
+        perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
+    return {
+        "nll": nll,
+        "tokens": tokens.astype(np.int64),
+        "perplexity": perplexity,
+        "bytes": size.astype(np.int64),
+    }
 
 
 class Tables:
     """Writes one model's final tables, a chunk at a time."""
 
-    def __init__(self, append: dict[str, _Append], token_text: Callable[[int], str] | None) -> None:
-        self._append = append
+    def __init__(
+        self, append: dict[str, _Append], token_text: Callable[[int], str] | None, ledger: Ledger
+    ) -> None:
+        self._append, self._first_blocks = append, ledger.firsts("blocks")
         self._token_text = cache(token_text or (lambda _: None))
         # A block can reach into the next chunk, so the last block waits for the scores that follow.
-        self.open_block = TokenTable.concatenate([])
+        self._open_block = TokenTable.concatenate([])
 
     def add(
         self, documents: pa.Table, in_text_order: Iterable[TokenTable], metrics: Mapping[str, np.ndarray]
     ) -> None:
-        nll, tokens, size = sums = np.zeros((3, len(documents)))
+        sums = np.zeros((3, len(documents)))
         for scores in in_text_order:
             sums += list(scores.sum_by_document(documents["index"].to_numpy()).values())
-            blocks = TokenTable.concatenate([self.open_block, scores]).compacted(by=["block"])
-            self._append[BLOCKS](blocks.take(slice(-1)).columns)
-            self.open_block = blocks.take(slice(-1, None))
+            blocks = TokenTable.concatenate([self._open_block, scores]).compacted(by=["block"])
+            self._add_blocks(blocks.take(slice(-1)))
+            self._open_block = blocks.take(slice(-1, None))
             if TOKENS in self._append:
                 self._add_tokens(scores)
-        with np.errstate(all="ignore"):
-            perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
         listed = dict(zip(documents.column_names, documents.columns, strict=True))
-        columns = {
-            "index": listed["index"],
-            "id": listed["id"],
-            "nll": nll,
-            "tokens": tokens.astype(np.int64),
-        }
-        columns |= {"perplexity": perplexity, "bytes": size.astype(np.int64)} | listed
+        columns = {"index": listed["index"], "id": listed["id"]} | derive_columns(*sums) | listed
         columns |= {name: pa.array(values, from_pandas=True) for name, values in metrics.items()}
         self._append[DOCUMENTS](pa.table(columns, metadata={_READING: documents.schema.metadata[_READING]}))
+
+    def finish(self) -> None:
+        self._add_blocks(self._open_block)
+
+    def _add_blocks(self, blocks: TokenTable) -> None:
+        files, within = np.divmod(blocks["block"], 1 << FILE_SHIFT)
+        self._append[BLOCKS](blocks.columns | {"block": self._first_blocks(files) + within, "file": files})
 
     def _add_tokens(self, scores: TokenTable) -> None:
         ids, places = np.unique(scores["token"], return_inverse=True)
@@ -100,20 +131,23 @@ def writing_tables(
     save_tokens: bool,
     token_text: Callable[[int], str] | None,
     results: Sequence[Mapping[str, Any]],
+    ledger: Ledger,
 ) -> Iterator[Tables]:
     """Open each model's final tables. `results` are the contents of the result.json of each."""
     names = (DOCUMENTS, BLOCKS, TOKENS) if save_tokens else (DOCUMENTS, BLOCKS)
     with ExitStack() as stack:
-        append = {name: stack.enter_context(_appending(folder / name, scratch, results)) for name in names}
-        tables = Tables(append, token_text)
+        append = {name: stack.enter_context(appending(folder / name, scratch, results)) for name in names}
+        tables = Tables(append, token_text, ledger)
         yield tables
-        append[BLOCKS](tables.open_block.columns)
+        tables.finish()
 
 
 @contextmanager
-def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) -> Iterator[_Append]:
-    """Gathers small tables into row groups of a size that reads well."""
-    waiting: list[pa.Table] = []
+def appending(
+    path: Path, scratch: Path, results: Sequence[Mapping[str, Any]], note: bytes = b""
+) -> Iterator[_Append]:
+    """Writes a sealed table, and gathers small ones into row groups that read well. `note` goes into its footer."""
+    waiting = [_SCHEMAS[path.name].empty_table()]
     writer = None
 
     def flush() -> None:
@@ -121,7 +155,8 @@ def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) 
         table = pa.concat_tables(waiting)
         if writer is None:
             writer = stack.enter_context(pq.ParquetWriter(file, table.schema))
-            writer.add_key_value_metadata(seal_metadata(results))
+            # The seal is looked for near the end, so it comes after a note of any length.
+            writer.add_key_value_metadata(({NOTE: note} if note else {}) | seal_metadata(results))
         if len(table):
             writer.write_table(table)
         waiting.clear()
@@ -145,9 +180,9 @@ def _appending(path: Path, scratch: Path, results: Sequence[Mapping[str, Any]]) 
 
 
 def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """Read a table, by default the columns that all such tables have. Call `read_result` first, to check it."""
+    """Read a table, by default with all its columns. Call `read_result` first, to check it."""
     with reading_table(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
-        yield from file.iter_batches(columns=columns or _SCHEMAS[path.name].names, use_threads=False)
+        yield from file.iter_batches(columns=columns, use_threads=False)
 
 
 def read_reading(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 
 import ppl
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
 from ppl.pipeline import evaluate, start_jobs
 from ppl.report.html.notes import RunNotes

@@ -128,9 +128,8 @@ def a_model_each(rank, out, batches):
 
 
 def test_processes_with_different_models_cannot_share_a_folder(tmp_path):
-    first, second = in_processes(2, a_model_each, tmp_path)
-    assert "has stopped" in first["error"]
-    assert "its weights differ" in second["error"]
+    for result in in_processes(2, a_model_each, tmp_path):
+        assert "its weights differ" in result["error"]
 
 
 def unasked(rank, out, batches):

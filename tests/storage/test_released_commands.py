@@ -1,10 +1,12 @@
 """What a release's commands stored still opens, and they still print what they did. See make_command_fixtures.py."""
 
+import io
 import json
 import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -40,8 +42,18 @@ def words_and_numbers(text):
     return [[parsed(word) for word in line.replace(",", " ").split()] for line in lines]
 
 
-def assert_prints(command, released):
+def without_intervals(text):
+    """Each file now begins a block, which moves an interval a little. test_merging.py holds the new ones."""
+    if text.startswith("rank,"):
+        table = pd.read_csv(io.StringIO(text), dtype=str)
+        return table.drop(columns=table.filter(regex="_(low|high)$").columns).to_csv(index=False)
+    return re.sub(r'(?<=interval": )\[[^]]*]', "0", re.sub(r"[\d.]+ to [\d.]+", "", text))
+
+
+def assert_prints(command, released, is_stored=False):
     now = printed(command)
+    if "shards" in command.split() and not is_stored:
+        now, released = without_intervals(now), without_intervals(released)
     if "shards" in command.split():
         # The digest of several files has changed since, which test_shards.py holds.
         now, released = (re.sub(r"text=\w+", "text=", each) for each in (now, released))
@@ -64,7 +76,8 @@ def assert_prints(command, released):
 def test_a_complete_folder_prints_what_it_did(name):
     command = f"{STORING[name]} --out {name}"
     for form in (command, f"{command} --json"):
-        assert_prints(form, PRINTED[form])
+        # A leaderboard scores its rows again, since the copied models have other dates.
+        assert_prints(form, PRINTED[form], is_stored=name != "leaderboard")
 
 
 @pytest.mark.parametrize("name", STORING)
@@ -75,7 +88,12 @@ def test_an_unfinished_folder_resumes_with_its_work_and_ends_as_the_release_did(
         _, scored[state] = watched(assert_prints, command, PRINTED[f"{STORING[name]} --out {name} --json"])
         for path in (path for path in Path(name).rglob("*.parquet") if "models" not in path.parts):
             tables = pq.read_table(Path(f"{name}-{state}", path.relative_to(name))), pq.read_table(path)
-            assert_holds(*(table.to_pydict() for table in tables))
+            found, released = (table.to_pydict() for table in tables)
+            if path.name == "blocks.parquet" and name != "one-file":
+                found, released = (
+                    {it: sum(table[it]) for it in ("nll", "tokens", "bytes")} for table in (found, released)
+                )
+            assert_holds(found, released)
     assert scored["unfinished"] < scored["fresh"]
 
 
@@ -93,5 +111,5 @@ def test_a_released_run_of_several_files_compares_with_a_new_one():
     printed("score other shards --out new")
     released = json.loads(PRINTED["compare files other-files --json"])
     found = json.loads(printed("compare files new --json"))
-    for name in ("ratio", "ratio_interval"):
-        assert_holds(found[name], released[name])
+    assert_holds(found["ratio"], released["ratio"])
+    assert_holds(found["ratio_interval"], released["ratio_interval"], tolerance=0.1)

@@ -3,24 +3,26 @@
 import hashlib
 import json
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ppl
 from ppl.core.signature import signature_fields
-from ppl.inputs import corpus
+from ppl.inputs import shards
 from ppl.inputs.documents import Document
 from tests import tiny
-from tests.scoring.test_processes import in_processes
+from tests.analysis.outcomes import assert_same
 from tests.storage.corpus import TEXTS, assert_whole, interrupted, scorer, watched
-from tests.storage.test_released_formats import as_format_2
 
 FILES = {"a": TEXTS[:90], "b": TEXTS[90:160], "c": TEXTS[160:]}
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
     for name, texts in FILES.items():
         write(tmp_path / "text" / f"{name}.jsonl", texts)
     return tmp_path / "text"
@@ -33,11 +35,11 @@ def write(path, texts):
 
 def test_small_files_are_gathered_and_a_file_that_is_added_moves_no_earlier_shard():
     big, sizes = (
-        corpus.SHARD_BYTES,
-        [1, 0, corpus.SHARD_BYTES, 0, corpus.SHARD_BYTES // 2, corpus.SHARD_BYTES // 2, 5],
+        shards.SHARD_BYTES,
+        [1, 0, shards.SHARD_BYTES, 0, shards.SHARD_BYTES // 2, shards.SHARD_BYTES // 2, 5],
     )
-    assert corpus.shards_of(sizes) == [0, 2, 3, 6]
-    assert corpus.shards_of([*sizes, big]) == [0, 2, 3, 6, 7]
+    assert shards.shards_of(sizes) == [0, 2, 3, 6]
+    assert shards.shards_of([*sizes, big]) == [0, 2, 3, 6, 7]
 
 
 def test_the_digest_of_several_files_is_that_of_their_digests_and_one_file_keeps_its_own(folder):
@@ -60,14 +62,15 @@ def test_a_run_of_several_shards_resumes_and_refuses_a_changed_one(folder, tmp_p
     before = interrupted(run, after, loads=1)
     write(folder / "a.jsonl", FILES["a"][:-1])
     if after > 3:
-        with pytest.raises(ppl.PplError, match="another text"):
+        with pytest.raises(ppl.PplError, match=r"another text.*a\.jsonl is not as it was"):
             run()
     write(folder / "a.jsonl", FILES["a"])
     result, rest = watched(run, loads=1)
     assert before + rest == result.tokens
     assert_whole(tmp_path / "run", result.to_dict())
     blocks = pq.read_table(tmp_path / "run" / "blocks.parquet").to_pydict()
-    assert blocks["block"] == sorted(set(blocks["block"]))
+    keys = list(zip(blocks["file"], blocks["block"], strict=True))
+    assert (keys, blocks["block"]) == (sorted(set(keys)), sorted(blocks["block"]))
     assert result.interval == pytest.approx(scorer().score(ppl.read(folder)).interval)
 
 
@@ -86,28 +89,47 @@ def test_a_shards_parts_do_not_depend_on_what_comes_before_it(folder, tmp_path):
     assert last_shards_parts("second") == first != []
 
 
-def in_each_process(rank, out, batches):
-    corpus.SHARD_BYTES = 1000
-    return scorer(distributed=True).score(ppl.read(out.parent / "text"), out=out).to_dict()
+def test_the_same_text_in_one_file_and_in_several_is_compared(folder, tmp_path):
+    write(tmp_path / "one.jsonl", TEXTS)
+    scorer().score(ppl.read(tmp_path / "one.jsonl"), out=tmp_path / "one")
+    for job in range(2):
+        scorer().score(ppl.read(folder, shard=(job, 2)), out=tmp_path / f"job{job}")
+    ppl.merge_runs(tmp_path / "job*", out=tmp_path / "merged")
+    # One model on one text: only pairs of sums that are not of the same tokens could widen this.
+    assert ppl.compare_runs(tmp_path / "one", tmp_path / "merged").ratio_interval == pytest.approx(
+        (1, 1), abs=1e-5
+    )
+    write(tmp_path / "one.jsonl", [*TEXTS[:-1], TEXTS[-1][::-1]])
+    scorer().score(ppl.read(tmp_path / "one.jsonl"), out=tmp_path / "changed")
+    with pytest.raises(ppl.PplError, match="differ in text"):
+        ppl.compare_runs(tmp_path / "changed", tmp_path / "merged")
 
 
-def test_two_processes_divide_the_shards(folder, tmp_path):
-    for result in in_processes(2, in_each_process, tmp_path):
-        assert_whole(tmp_path / "run", result)
-
-
-def test_work_that_was_saved_as_one_shard_serves_beside_new_shards(folder, tmp_path, monkeypatch):
+def test_a_reference_of_several_shards_gives_the_live_kl(folder, tmp_path):
     source, other = ppl.read(folder, group_by="kind"), tiny.model(1)
-    with monkeypatch.context() as patch:
-        patch.setattr(corpus, "SHARD_BYTES", 1 << 30)
-        patch.setattr(corpus.Tally, "text_digest", corpus.Tally.joined_digest)
-        earlier = scorer().score(source, out=tmp_path / "earlier", save_reference=True)
-    as_format_2(tmp_path / "earlier")
-    assert watched(scorer().score, source, out=tmp_path / "earlier") == (earlier, 0)
+    scorer().score(source, out=tmp_path / "reference", save_reference=True)
     live = ppl.compare(tiny.model(), other, source, tokenizer=tiny.tokenizer())
-    assert ppl.compare(tmp_path / "earlier", other, source).kl == pytest.approx(live.kl, rel=1e-5)
-    scorer(other).score(source, out=tmp_path / "new")
-    saved = ppl.compare_runs(tmp_path / "earlier", tmp_path / "new")
-    assert saved.ratio == pytest.approx(live.ratio, rel=1e-5)
-    assert saved.ratio_interval == pytest.approx(live.ratio_interval, rel=0.1)
-    assert [each.index for each in saved.top_documents] == [each.index for each in live.top_documents]
+    assert_same(ppl.compare(tmp_path / "reference", other, source), live)
+    write(folder / "b.jsonl", FILES["b"][1:])
+    with pytest.raises(ppl.PplError, match=r"differs in .*b\.jsonl"):
+        ppl.compare(tmp_path / "reference", other, ppl.read(folder))
+
+
+@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=40), st.integers(1, 12))
+def test_each_shard_has_one_whole_team_and_only_large_ones_are_shared(sizes, count):
+    by_rank = [shards.assign_shards(dict(enumerate(sizes)), rank, count) for rank in range(count)]
+    for shard, size in enumerate(sizes):
+        teams = [own[shard] for own in by_rank if shard in own]
+        assert teams == [shards.Team(teams[0].weights, place) for place in range(len(teams[0].weights))]
+        if len(sizes) >= count and 0 < size < sum(sizes) / count:
+            assert len(teams) == 1
+
+
+@pytest.mark.parametrize(("files", "count"), [(64, 8), (10_000, 1000), (3, 8), (1, 5)])
+def test_no_process_gets_much_more_than_its_share(files, count):
+    sizes = np.random.default_rng(0).lognormal(8, 0.7, files).astype(int).tolist()
+    starts = shards.shards_of(sizes, count)
+    gathered = dict(enumerate(np.add.reduceat(sizes, starts).tolist()))
+    for rank in range(0, count, 1 + count // 10):
+        teams = shards.assign_shards(gathered, rank, count)
+        assert sum(gathered[at] * team.fraction for at, team in teams.items()) < 1.2 * sum(sizes) / count

@@ -32,7 +32,14 @@ def test_documents_stand_in_input_order_with_their_figures(saved):
 
 def test_only_the_final_files_are_left(saved):
     names = {path.name for path in saved[0].iterdir()} - {".lock"}
-    assert names == {"run.json", "result.json", "documents.parquet", "blocks.parquet", "tokens.parquet"}
+    assert names == {
+        "run.json",
+        "result.json",
+        "documents.parquet",
+        "blocks.parquet",
+        "tokens.parquet",
+        "totals.parquet",
+    }
 
 
 def test_each_block_stands_once_and_holds_the_tokens_that_start_in_its_kilobyte(saved):

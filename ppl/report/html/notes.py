@@ -14,7 +14,7 @@ from ppl.analysis.documents import DocumentTable
 from ppl.analysis.gaps import LargestGaps, gaps_between, place_of
 from ppl.analysis.top import Top
 from ppl.core.intervals import BYTES_PER_ID
-from ppl.inputs.corpus import Chunk
+from ppl.inputs.chunks import Chunk
 from ppl.inputs.documents import Document
 from ppl.report.html.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
 from ppl.report.notation import LN2
@@ -225,7 +225,7 @@ class RunNotes(Accumulator):
         self._whole: list[tuple[Chunk, TokenTable]] = []
 
     def update(self, chunk: Chunk, scores: TokenTable) -> None:
-        self.is_whole &= chunk.start + chunk.size <= WHOLE_BYTES
+        self.is_whole &= chunk.whole.table[0, 2] + chunk.size <= WHOLE_BYTES
         if self.is_whole:
             self._whole.append((chunk, scores))
         for at, notes in enumerate(self.models):

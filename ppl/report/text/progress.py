@@ -7,6 +7,7 @@ from rich import progress
 from rich.console import Console
 
 from ppl.analysis.totals import Totals
+from ppl.inputs.ledger import WHOLE
 from ppl.results.values import exp
 from ppl.scoring.token_table import TokenTable
 from ppl.scoring.windows import Windows
@@ -55,7 +56,7 @@ class Progress:
         if tokens["window"][0] in windows.todo:
             self._done += windows.size * len(tokens.window_numbers()) / len(windows.own) / self._runs
             self._new_tokens += int(tokens["tokens"].sum())
-        sums = totals.sums(len(totals.run.models) - 1)
+        sums = totals.unplaced[WHOLE, len(totals.run.models) - 1]
         speed = self._processes * self._new_tokens / max(time.monotonic() - self._started, 1e-9)
         self.show(f"{speed:,.0f} tokens/s  perplexity {exp(sums.nll / sums.tokens):.5g}")
 

@@ -1,0 +1,102 @@
+"""Give a saved run more files: only the new ones are scored, in a run of their own that is then merged into it."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import cast
+
+import numpy as np
+
+from ppl.api.merging import SavedRun, merge_into, move_merged_run
+from ppl.api.running import Outputs, score_corpus
+from ppl.core.options import Options
+from ppl.errors import PplError, option
+from ppl.inputs.file_rows import select_files
+from ppl.inputs.rows import Source
+from ppl.results.corpus import Result
+from ppl.scoring.processes import on_first_process
+from ppl.scoring.run import Run
+from ppl.storage import files
+from ppl.storage.folder import lock_folder
+from ppl.storage.manifest import Manifest
+from ppl.storage.overwriting import run_names
+
+# Inside the run's folder.
+_NEW_FILES = ".added"
+
+
+def score_into_folder(run: Run, source: Source, options: Options, outputs: Outputs) -> Result:
+    """Score, resume or grow the run in `outputs.out`."""
+    folder = Path(outputs.out or "")
+
+    def score(source: Source, outputs: Outputs) -> Result:
+        return cast(Result, score_corpus(run.corpus(source), [run], options, outputs))
+
+    can_grow = run.corpus(source).is_by_file and source.can_repeat and not source.shard
+    names = [name for name, _ in source.files] if can_grow else []
+    old = on_first_process(options.distributed, lambda: _find_old_files(folder, names, source, outputs))
+    if not old:
+        return score(source, outputs)
+    new = sorted(set(range(len(names))) - set(old))
+    # This checks the old files, and finishes their run if it was broken off.
+    is_complete = (folder / files.RESULT).exists()
+    score(select_files(source, old), replace(outputs, html=None) if is_complete else outputs)
+    added = replace(outputs, out=folder / _NEW_FILES, html=None)
+    score_into_folder(run, select_files(source, new), options, added)
+
+    def merge() -> Result:
+        with lock_folder(folder, run_names(False, folder)):
+            runs = [SavedRun.read(folder), SavedRun.read(folder / _NEW_FILES)]
+            if [len(each.ledger.files()) for each in runs] != [len(old), len(new)]:
+                raise PplError(f'Another run has changed "{folder}". Run the same command again.')
+            result = merge_into(folder, runs, [np.array(old), np.array(new)], may_replace=True)
+            shutil.rmtree(folder / _NEW_FILES, ignore_errors=True)
+            return result
+
+    result = on_first_process(options.distributed, merge)
+    # A page needs every token's score, which a folder does not keep.
+    return result if outputs.html is None else score(source, outputs)
+
+
+def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs: Outputs) -> list[int]:
+    """If the folder's run had only some of these files: their numbers, in that run's order."""
+    if folder.is_dir():
+        move_merged_run(folder)
+    if not (names and (folder / files.MANIFEST).exists()):
+        return []
+    manifest = Manifest.read(folder)
+    if (
+        not manifest.files
+        or manifest.reference is not None
+        or len(manifest.runs[0]["models"]) + len(manifest.runs) > 2
+    ):
+        return []
+    if len(names) <= len(manifest.files):
+        return []
+    # The files may have been moved together, or named from another folder.
+    bare = [PurePath(name).name for name in names]
+    counts = Counter(bare)
+    numbers = {name: at for at, name in enumerate(bare) if counts[name] == 1}
+    whole = {name: at for at, name in enumerate(names)}
+    old = [whole.get(name, numbers.get(PurePath(name).name, -1)) for name in manifest.files]
+    if -1 in old or len(set(old)) < len(old):
+        name = next(name for name, at in zip(manifest.files, old, strict=True) if at < 0 or old.count(at) > 1)
+        raise PplError(
+            f'"{folder}" holds a run on another text: {name} is no longer among the files. '
+            f"Give all its files and the new ones, or choose another {option('out')} folder."
+        )
+    if (folder / files.RESULT).exists():
+        asked = {
+            "group_by": list(source.group_by),
+            "by_position": outputs.by_position,
+            "save_tokens": outputs.save_tokens,
+        }
+        for name, value in SavedRun.read(folder).outputs.items():
+            if value != asked[name]:
+                raise PplError(
+                    f'"{folder}" holds a run on fewer files, with another {option(name)}. To add files, use the '
+                    f"same command, or choose another {option('out')} folder."
+                )
+    return old

@@ -1,0 +1,247 @@
+"""Jobs that divide an input, and files that are added later, end in the folder that one run would have written."""
+
+import json
+import math
+import random
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from scipy.stats import t as student
+
+import ppl
+from ppl.api import merging
+from ppl.core import intervals
+from ppl.inputs import file_rows
+from ppl.storage import merging as tables
+from tests import tiny
+from tests.analysis.outcomes import assert_same
+from tests.storage.corpus import SHORT, contents, interrupted, scorer, watched
+
+SCORER = cache(scorer)
+EVERYTHING = {"by_position": True, "save_tokens": True}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Loaded now, so that their self-checks do not count as scored tokens.
+    SCORER(), SCORER(batch_tokens=200)
+
+
+def write(name, texts):
+    Path("text").mkdir(exist_ok=True)
+    rows = (json.dumps({"text": text, "kind": len(text) % 3}) if text is not None else "{" for text in texts)
+    Path("text", f"{name}.jsonl").write_text("".join(row + "\n" for row in rows))
+
+
+def write_files(count, seed=0):
+    generator = random.Random(seed)
+    for number in range(count):
+        write(
+            f"{number:02}",
+            [SHORT[1], *generator.sample([*SHORT, *[None] * 20], generator.randint(0, 120 // count))],
+        )
+
+
+def read(*paths, **options):
+    return ppl.read(*paths or ["text"], group_by="kind", skip_bad_rows=True, **options)
+
+
+def run_jobs(count, **outputs):
+    return [SCORER().score(read(shard=(at, count)), out=f"jobs/{at}", **outputs) for at in range(count)]
+
+
+def assert_same_folder(found, expected):
+    for path in Path(expected).glob("[dbt]*s.parquet"):
+        if path.name != "totals.parquet":
+            ours, theirs = pq.read_table(Path(found, path.name)), pq.read_table(path)
+            assert ours.schema.equals(theirs.schema)
+            pd.testing.assert_frame_equal(ours.to_pandas(), theirs.to_pandas(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("files", "jobs"), [(9, 3), (2, 5), (1, 3)])
+def test_merged_jobs_are_one_run(files, jobs, monkeypatch):
+    # So that these few rows are sorted in many pieces, and that these short files' blocks merge into slots.
+    for module, name, value in [
+        (tables, "_PIECE_ROWS", 7),
+        (tables, "_SORTED_ROWS", 30),
+        (intervals, "_SLOTS", 8),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    write_files(files, seed=jobs)
+    write("01", [*SHORT[1:20], tiny.prose(3000), "<|endoftext|> is text here"])
+    if files == 1:
+        Path("text/00.jsonl").unlink()
+    alone = SCORER().score(read(), out="alone", **EVERYTHING)
+    parts, scored = watched(run_jobs, jobs, **EVERYTHING)
+    assert scored == alone.tokens == sum(part.tokens for part in parts)
+    assert max(part.tokens for part in parts) < 1.3 * scored / jobs
+    assert sum(part.documents for part in parts) == alone.documents
+    assert alone.signature not in [part.signature for part in parts]
+    shutil.move("text", "away")
+    merged = ppl.merge_runs(sorted(Path("jobs").iterdir(), reverse=True), out="merged")
+    assert_same(merged, alone)
+    assert merged.warnings == alone.warnings != ()
+    assert_same_folder("merged", "alone")
+    shutil.move("away", "text")
+    assert watched(SCORER().score, read(), out="merged", **EVERYTHING) == (merged, 0)
+    for run in ("alone", "merged"):
+        ppl.filter_rows(run, "text", keep="20:80", out=f"kept-{run}")
+    assert list(contents(Path("kept-merged")).values()) == list(contents(Path("kept-alone")).values())
+
+
+def test_the_interval_of_several_files_follows_from_each_tokens_place_in_its_file():
+    write_files(4)
+    result = SCORER().score(read(), out="run", save_tokens=True)
+    rows = pq.read_table("run/tokens.parquet").to_pandas()
+    starts, before = [], 0
+    for path in sorted(Path("text").iterdir()):
+        sizes = [
+            0 if line == "{" else len(json.loads(line)["text"].encode())
+            for line in path.read_text().splitlines()
+        ]
+        starts += (before // 1024 * 1024 + np.cumsum([0, *sizes[:-1]])).tolist()
+        before += sum(sizes)
+    blocks = rows.groupby((np.array(starts)[rows["index"]] + rows["offset"]) // 1024)["logprob"].agg(
+        ["sum", "size"]
+    )
+    assert 5 <= len(blocks) < 36
+    nll, tokens = np.add.reduceat(blocks.to_numpy(), np.arange(5) * len(blocks) // 5).T * [[-1], [1]]
+    mean = nll.sum() / tokens.sum()
+    margin = student.ppf(0.975, 4) * math.sqrt(5 / 4 * np.square(nll - mean * tokens).sum()) / tokens.sum()
+    assert result.interval == pytest.approx(np.exp([mean - margin, mean + margin]))
+
+
+def test_a_job_opens_only_its_own_files(monkeypatch):
+    write_files(24)
+    opened, read_file = [], file_rows.read_file
+    sources = [ppl.read("text", skip_bad_rows=True, shard=(at, 3)) for at in range(3)]
+    monkeypatch.setattr(
+        file_rows, "read_file", lambda file, *rest: opened.append(file.name) or read_file(file, *rest)
+    )
+    for source in sources:
+        SCORER().score(source)
+    assert sorted(opened) == sorted(map(str, Path("text").iterdir()))
+
+
+def test_a_job_with_nothing_to_score_still_merges():
+    write("00", SHORT[1:3])
+    assert 0 in [part.tokens for part in run_jobs(6)]
+    assert_same(ppl.merge_runs("jobs/*", out="merged"), SCORER().score(read()))
+
+
+def test_a_job_resumes_and_keeps_its_folder_to_itself():
+    write_files(1)
+    before = interrupted(lambda: SCORER(batch_tokens=200).score(read(shard=(1, 2)), out="jobs/1"), after=3)
+    with pytest.raises(ppl.PplError, match="not complete"):
+        ppl.merge_runs("jobs/*", out="merged")
+    for other in ((0, 2), None):
+        with pytest.raises(ppl.PplError, match="a run with shard 1/2"):
+            SCORER().score(read(shard=other), out="jobs/1")
+    _, rest = watched(run_jobs, 2)
+    assert 0 < before == ppl.merge_runs("jobs/*", out="merged").tokens - rest
+    with pytest.raises(ppl.PplError, match="Merge the jobs"):
+        ppl.filter_rows("jobs/0", "text", keep="20:80", out="kept")
+
+
+def test_a_merge_names_what_is_missing_twice_there_or_different():
+    write_files(6)
+    run_jobs(3)
+    shutil.copytree("jobs/1", "copy")
+    scorer(tiny.model(1)).score(read(shard=(2, 3)), out="model")
+    SCORER(window=32).score(read(shard=(2, 3)), out="window")
+    SCORER().score(read(shard=(2, 3)), out="bins", by_position=True)
+    write("00", SHORT)
+    SCORER().score(read(shard=(2, 3)), out="changed")
+    for last, message in {
+        (): "Missing .*: shard 2/3",
+        ("jobs/2", "copy"): 'Shard 1/3 is there twice, in "jobs/1" and "copy"',
+        ("model",): "its weights differ",
+        ("window",): "window 32, not 64",
+        ("bins",): "another `by_position`",
+        ("changed",): "divided the files in different ways",
+    }.items():
+        with pytest.raises(ppl.PplError, match=message):
+            ppl.merge_runs(["jobs/0", "jobs/1", *last], out="merged")
+    with pytest.raises(ppl.PplError, match="holds another run"):
+        ppl.merge_runs("jobs/*", out="model")
+
+
+def test_runs_on_different_files_merge_in_the_order_given():
+    write_files(3)
+    SCORER().score(read("text/00.jsonl"), out="a")
+    SCORER().score(read("text/01.jsonl", "text/02.jsonl"), out="b")
+    SCORER().score(read("text/02.jsonl"), out="c")
+    assert_same(ppl.merge_runs(["a", "b"], out="merged"), SCORER().score(read()))
+    with pytest.raises(ppl.PplError, match=r"02\.jsonl is there twice"):
+        ppl.merge_runs(["b", "c"], out="twice")
+
+
+@pytest.mark.parametrize("was_broken_off", [False, True])
+def test_more_files_are_scored_alone_wherever_they_sort(was_broken_off):
+    def run():
+        return SCORER(batch_tokens=200).score(read(), out="run", **EVERYTHING)
+
+    write_files(3)
+    before = interrupted(run, after=3) if was_broken_off else run().tokens
+    write("005", SHORT[5:40])
+    write("9", [])
+    before += interrupted(run, after=2)
+    write("0", SHORT[40:50])
+    grown, rest = watched(run)
+    assert before + rest == grown.tokens
+    assert_same(grown, SCORER().score(read(), out="alone", **EVERYTHING))
+    assert_same_folder("run", "alone")
+    assert {path.name for path in Path("run").iterdir()} == {path.name for path in Path("alone").iterdir()}
+
+
+def test_a_changed_or_missing_file_is_refused_by_name_and_nothing_is_lost():
+    write_files(3)
+    SCORER().score(read(), out="run")
+    saved, text = contents(Path("run")), Path("text/01.jsonl").read_text()
+    Path("text/01.jsonl").write_text(text.replace("e", "a", 2).replace("taxt", "text"))
+    for more in ("", "8", "9"):
+        if more:
+            write(more, SHORT[5:9])
+        if more == "9":
+            Path("text/01.jsonl").unlink()
+        with pytest.raises(ppl.PplError, match=r"01\.jsonl is (not as it was|no longer among)"):
+            SCORER().score(read(), out="run")
+    Path("text/01.jsonl").write_text(text)
+    with pytest.raises(ppl.PplError, match="fewer files, with another `by_position`"):
+        SCORER().score(read(), out="run", by_position=True)
+    assert contents(Path("run")) == saved
+
+
+def test_a_growth_that_is_killed_between_two_renames_is_finished_by_the_next(monkeypatch):
+    def move_one(folder):
+        (folder / ".merged/documents.parquet").replace(folder / "documents.parquet")
+        raise KeyboardInterrupt
+
+    write_files(2)
+    SCORER().score(read(), out="run")
+    write("9", SHORT[5:9])
+    with monkeypatch.context() as patch:
+        patch.setattr(merging, "move_merged_run", move_one)
+        with pytest.raises(KeyboardInterrupt):
+            SCORER().score(read(), out="run")
+    grown, scored = watched(SCORER().score, read(), out="run")
+    assert scored == 0
+    assert_same(grown, SCORER().score(read()))
+    write("99", SHORT[9:12])
+    assert_same(SCORER().score(read(), out="run"), SCORER().score(read()))
+
+
+def test_what_cannot_be_merged_is_refused_before_it_is_scored():
+    write_files(2)
+    with pytest.raises(ppl.PplError, match="Comparisons cannot be merged"):
+        ppl.compare(tiny.model(), tiny.model(1), read(shard=(0, 2)), tokenizer=tiny.tokenizer())
+    with pytest.raises(ppl.PplError, match="take the whole input"):
+        SCORER().score(read(shard=(0, 2)), out="run", save_reference=True)
+    with pytest.raises(ppl.PplError, match="counts from 0"):
+        read(shard=(2, 2))

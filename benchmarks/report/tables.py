@@ -27,6 +27,8 @@ TITLES = {
     names.HOST_SUITE: "The host alone",
     names.SAVING: "The host alone, with a run folder",
     names.CORPORA: "Scoring a large corpus with a tiny model",
+    names.DIVIDING: "One job among many",
+    names.MERGING: "`ppl merge`",
     names.FILTER: "Filtering a large corpus",
     names.READING: "Reading, with no forward pass",
     names.CHATS: "Tokenizing chats, with no forward pass",
@@ -37,6 +39,7 @@ OP_SUITES = (names.OP, names.DIVERGENCE_SUITE)
 # The facts that a cell shows, if its row has them.
 SHOWN_FACTS = {
     "kl": "KL {kl:.4f}",
+    "read_shares": "reads {read_shares:.2f} and tokenizes {tokenized_shares:.2f} times its share",
     "stored_mib": "{stored_mib:,.0f} MiB stored",
     "resident_mib": "{resident_mib:,.0f} MiB resident",
     "first_positions": "{positions:,} positions ({first_positions:,} at first) for {distinct_tokens:,} distinct",

@@ -113,6 +113,11 @@ def resident_mib(case: CaseRows, contender: str) -> float | None:
     return case[contender].entry.facts.get("resident_mib")
 
 
+def larger_of_the_shares(case: CaseRows, contender: str) -> float | None:
+    own = case[contender].entry.facts
+    return max(own["read_shares"], own["tokenized_shares"]) if case[contender].stats else None
+
+
 def memory_over(yardstick: str) -> Figure:
     def figure(case: CaseRows, contender: str) -> float | None:
         own, other = (extra_mib(case, name) if name in case else None for name in (contender, yardstick))
@@ -223,6 +228,22 @@ TARGETS = {
         Target(
             "Against a reference, ten times the text: memory", names.REFERENCE_SCALING, names.TEN_TEXTS,
             memory_over(names.ONE_TEXT), "at most", 1.05,
+        ),
+        Target(
+            "One job among many: bytes read or tokenized, over its share", names.DIVIDING, names.ONE_JOB,
+            larger_of_the_shares, "at most", 1.2,
+        ),
+        Target(
+            "One job among many: time over listing all files and scoring its own", names.DIVIDING, names.ONE_JOB,
+            time_over(names.OWN_FILES), "at most", 1.2,
+        ),
+        Target(
+            "Merging 1,000 runs of 10 million documents in all: resident memory", names.MERGING, names.MANY_RUNS,
+            resident_mib, "at most", 1024, " MiB",
+        ),
+        Target(
+            "Merging ten times the runs: time", names.MERGING, names.MANY_RUNS,
+            time_over(names.A_TENTH_OF_THE_RUNS), "at most", 10.5,
         ),
         Target(
             "Llama 3 8B's shape under `--max-memory 6GiB`: resident memory", names.LARGE_MODEL, names.IN_SIX_GIB,

@@ -129,7 +129,8 @@ def _score_shards(first: Path, count: int, run: Path, shards: Path) -> None:
     table = pq.read_table(run / "documents.parquet")
     result["documents"] *= count
     (run / "result.json").write_text(json.dumps(result))
-    (run / "blocks.parquet").unlink()
+    for name in ("blocks.parquet", "totals.parquet"):
+        (run / name).unlink()
     shards.mkdir()
     with pq.ParquetWriter(run / "documents.parquet", table.schema) as writer:
         for number in range(count):

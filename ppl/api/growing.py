@@ -1,6 +1,5 @@
 """Give a saved run more files: only the new ones are scored, in a run of their own that is then merged into it."""
 
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from ppl.api.merging import SavedRun, merge_into, move_merged_run
+from ppl.api.merging import NEW_FILES, SavedRun, finish_broken_merge, merge_into
 from ppl.api.running import Outputs, score_corpus
 from ppl.core.options import Options
 from ppl.errors import PplError, option
@@ -22,9 +21,6 @@ from ppl.storage import files
 from ppl.storage.folder import lock_folder
 from ppl.storage.manifest import Manifest
 from ppl.storage.overwriting import run_names
-
-# Inside the run's folder.
-_NEW_FILES = ".added"
 
 
 def score_into_folder(run: Run, source: Source, options: Options, outputs: Outputs) -> Result:
@@ -43,17 +39,15 @@ def score_into_folder(run: Run, source: Source, options: Options, outputs: Outpu
     # This checks the old files, and finishes their run if it was broken off.
     is_complete = (folder / files.RESULT).exists()
     score(select_files(source, old), replace(outputs, html=None) if is_complete else outputs)
-    added = replace(outputs, out=folder / _NEW_FILES, html=None)
+    added = replace(outputs, out=folder / NEW_FILES, html=None)
     score_into_folder(run, select_files(source, new), options, added)
 
     def merge() -> Result:
         with lock_folder(folder, run_names(False, folder)):
-            runs = [SavedRun.read(folder), SavedRun.read(folder / _NEW_FILES)]
+            runs = [SavedRun.read(folder), SavedRun.read(folder / NEW_FILES)]
             if [len(each.ledger.files()) for each in runs] != [len(old), len(new)]:
                 raise PplError(f'Another run has changed "{folder}". Run the same command again.')
-            result = merge_into(folder, runs, [np.array(old), np.array(new)], may_replace=True)
-            shutil.rmtree(folder / _NEW_FILES, ignore_errors=True)
-            return result
+            return merge_into(folder, runs, [np.array(old), np.array(new)], may_replace=True)
 
     result = on_first_process(options.distributed, merge)
     # A page needs every token's score, which a folder does not keep.
@@ -62,8 +56,7 @@ def score_into_folder(run: Run, source: Source, options: Options, outputs: Outpu
 
 def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs: Outputs) -> list[int]:
     """If the folder's run had only some of these files: their numbers, in that run's order."""
-    if folder.is_dir():
-        move_merged_run(folder)
+    finish_broken_merge(folder)
     if not (names and (folder / files.MANIFEST).exists()):
         return []
     manifest = Manifest.read(folder)

@@ -27,6 +27,8 @@ from ppl.storage.tables import read_reading
 Location = str | os.PathLike[str]
 # A merged run is written here, inside its folder, and moved up once it is whole.
 _DRAFT = ".merged"
+# The run of the files that are being added to a folder.
+NEW_FILES = ".added"
 _MOST_NAMED = 10
 
 
@@ -80,8 +82,8 @@ def merge_runs(runs: Location | Iterable[Location], *, out: Location) -> Result:
         numbers, count = numbers + [own] * len(jobs), count + len(own)
     if len(inputs) > 1:
         _check_different_files(list(inputs.values()))
+    finish_broken_merge(folder)
     with lock_folder(folder, run_names(False, out)):
-        move_merged_run(folder)
         return merge_into(
             folder, [job for jobs in inputs.values() for job in jobs], numbers, may_replace=False
         )
@@ -179,26 +181,25 @@ def merge_into(
     sums.save().write(draft, draft, saved)
     manifest.write(draft, draft)
     files.write_json(draft / files.RESULT, saved, draft)
-    move_merged_run(folder)
+    _move_draft(folder)
     return result
 
 
-def move_merged_run(folder: Path) -> None:
-    """Move a whole merged run into its folder. If that is broken off, the next call finishes it."""
+def finish_broken_merge(folder: Path) -> None:
+    """Finish a merge that was killed while it moved its whole result into place."""
+    if (folder / _DRAFT / files.RESULT).exists():
+        with lock_folder(folder, ()):
+            _move_draft(folder)
+
+
+def _move_draft(folder: Path) -> None:
     draft = folder / _DRAFT
-    if (draft / files.RESULT).exists():
-        with files.writing_in(folder):
-            for name in (
-                files.MANIFEST,
-                files.DOCUMENTS,
-                files.BLOCKS,
-                files.TOKENS,
-                files.TOTALS,
-                files.RESULT,
-            ):
-                if (draft / name).exists():
-                    (draft / name).replace(folder / name)
-        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(folder / NEW_FILES, ignore_errors=True)
+    with files.writing_in(folder):
+        for name in (files.MANIFEST, files.DOCUMENTS, files.BLOCKS, files.TOKENS, files.TOTALS, files.RESULT):
+            if (draft / name).exists():
+                (draft / name).replace(folder / name)
+    shutil.rmtree(draft, ignore_errors=True)
 
 
 def _check_alike(runs: Sequence[SavedRun]) -> None:

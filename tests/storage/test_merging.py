@@ -227,7 +227,7 @@ def test_a_growth_that_is_killed_between_two_renames_is_finished_by_the_next(mon
     SCORER().score(read(), out="run")
     write("9", SHORT[5:9])
     with monkeypatch.context() as patch:
-        patch.setattr(merging, "move_merged_run", move_one)
+        patch.setattr(merging, "_move_draft", move_one)
         with pytest.raises(KeyboardInterrupt):
             SCORER().score(read(), out="run")
     grown, scored = watched(SCORER().score, read(), out="run")

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.report.looks import LOOKS, find_faults
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -33,3 +35,16 @@ def visit(browser):
     yield opened
     context.close()
     assert faults == []
+
+
+@pytest.fixture
+def check_looks(visit):
+    """Opens a page, and fails the test if it cannot be read in one of the LOOKS. Returns it as on a desktop."""
+
+    def checked(path):
+        page = visit(path)
+        assert {name: faults for name, look in LOOKS.items() if (faults := find_faults(page, look))} == {}
+        LOOKS["desktop"].apply(page)
+        return page
+
+    return checked

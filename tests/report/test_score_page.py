@@ -11,6 +11,7 @@ from matplotlib.image import imread
 
 import ppl
 from tests import tiny
+from tests.report.looks import LOOKS, find_faults
 from tests.report.reading import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -230,10 +231,6 @@ def _linear(rgb):
     return np.where(rgb <= 0.04045, rgb / 12.92, ((rgb + 0.055) / 1.055) ** 2.4)
 
 
-def _luminance(rgb):
-    return _linear(rgb) @ [0.2126, 0.7152, 0.0722]
-
-
 def _lab(rgb):
     """CIE L*a*b*, in which a distance of about 2.3 is just noticeable."""
     to_xyz = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
@@ -248,8 +245,10 @@ def both_pages(path):
     return path, pair
 
 
-def test_colour_blind_readers_can_tell_all_shades_apart(visit, both_pages):
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_colour_blind_readers_can_tell_all_shades_apart(visit, both_pages, theme):
     for page in map(visit, both_pages):
+        page.emulate_media(color_scheme=theme)
         devtools, swatches = page.context.new_cdp_session(page), page.locator(".swatches")
         lefts = swatches.evaluate(
             "row => [...row.children].map(swatch => swatch.offsetLeft - row.offsetLeft)"
@@ -262,16 +261,8 @@ def test_colour_blind_readers_can_tell_all_shades_apart(visit, both_pages):
             assert min(np.linalg.norm(one - other) for one, other in combinations(seen, 2)) > 10, vision
 
 
-def test_all_text_has_the_contrast_that_wcag_asks_for(visit, both_pages):
-    for page in map(visit, both_pages):
-        page.keyboard.press("Tab")
-        pairs = page.locator("body *:not(script, svg *)").evaluate_all(
-            """elements => elements.filter(element => element.textContent.trim()).map(element => {
-                let behind = element;
-                while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)") behind = behind.parentElement;
-                const colours = [getComputedStyle(element).color, getComputedStyle(behind).backgroundColor];
-                return colours.map(colour => colour.match(/\\d+/g).map(Number));
-            })"""
-        )
-        dark, light = np.sort(_luminance(np.array(pairs) / 255)).T
-        assert ((light + 0.05) / (dark + 0.05)).min() >= 4.5
+def test_both_pages_and_their_tips_can_be_read_at_every_width_and_in_both_themes(check_looks, both_pages):
+    for page in map(check_looks, both_pages):
+        page.locator("[data-tip]").first.focus()
+        assert page.is_visible("#tip")
+        assert [find_faults(page, LOOKS[name]) for name in ("desktop", "dark")] == [[], []]

@@ -148,7 +148,7 @@ def _render(outcome: Result | Comparison, findings: Findings | None, whole: bool
         values |= _colour_text(findings, whole) | {"notes": findings.notes}
         listed = chain(*findings.costliest_and_easiest) if comparison is None else comparison.top_documents
         values["openings"] = findings.make_openings(document.index for document in listed)
-    template = _load_templates().get_template("score.html" if comparison is None else "comparison.html")
+    template = load_templates().get_template("score.html" if comparison is None else "comparison.html")
     return template.render(values, findings=findings).encode()
 
 
@@ -196,7 +196,7 @@ def _format_tip(cell: Cell) -> str:
 
 
 @cache
-def _load_templates() -> Environment:
+def load_templates() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -228,3 +228,6 @@ def _load_templates() -> Environment:
         "version": __version__,
     }
     return environment
+
+
+_load_templates = load_templates

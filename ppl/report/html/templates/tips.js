@@ -1,4 +1,15 @@
 "use strict";
+// Tells the style sheet how wide each table's columns are. In rem, so that it holds on paper too.
+const rem = parseFloat(getComputedStyle(document.documentElement).fontSize);
+for (const box of document.querySelectorAll(".fit")) {
+  const table = box.firstElementChild;
+  box.style.containerType = "normal";
+  table.style.width = "min-content";
+  // A table in closed <details> may have no width. Text does not scale exactly, hence the margin.
+  if (table.offsetWidth) box.style.fontSize = `${(1.02 * table.offsetWidth) / rem}rem`;
+  box.style.containerType = table.style.width = "";
+}
+
 // Shows a token's figures on hover and on focus. The text reaches the page only through textContent.
 const tip = document.getElementById("tip");
 const labels = [...tip.querySelectorAll("th")].map((heading) => heading.textContent);

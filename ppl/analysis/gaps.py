@@ -5,6 +5,7 @@ from typing import Generic
 
 import numpy as np
 
+from ppl.analysis.accumulators import Accumulator
 from ppl.analysis.documents import DocumentTable
 from ppl.analysis.top import Item, Top
 from ppl.core.utf8 import text_between, widened
@@ -29,11 +30,16 @@ def place_of(document: Document) -> str | None:
     return None if document.file is None else str(document.origin.place)
 
 
-class LargestGaps(Generic[Item]):
+def keep_first(first: Item, second: Item) -> Item:
+    """Joins two items of a `Top` that are the same, such as a document that two processes have seen whole."""
+    return first
+
+
+class LargestGaps(Accumulator, Generic[Item]):
     """The largest gaps of both signs, since which model loses is known only at the end."""
 
-    def __init__(self, size: int = _KEPT) -> None:
-        self._by_sign: dict[float, Top[Item]] = {sign: Top(size) for sign in (1, -1)}
+    def __init__(self) -> None:
+        self._by_sign: dict[float, Top[Item]] = {sign: Top(_KEPT, keep_first) for sign in (1, -1)}
 
     def offer(
         self, gaps: np.ndarray, documents: np.ndarray, places: np.ndarray, make: Callable[[int], Item]
@@ -49,12 +55,6 @@ class LargestGaps(Generic[Item]):
         """The gaps that have the sign of the total, largest first."""
         top = self._by_sign.get(np.sign(total_gap), Top(0))
         return tuple(item for (merit, _, _), item in top.best_first().items() if merit > 0)
-
-    def means_without_largest(self, total_gap: float, counts: tuple[int, ...]) -> dict[int, float]:
-        """The mean gap without so many of the largest that have the sign of the total."""
-        sign = float(np.sign(total_gap))
-        means = self._by_sign.get(sign, Top(0)).means_without_best(counts)
-        return {count: sign * mean for count, mean in means.items()}
 
 
 class DocumentGaps(LargestGaps[DocumentGap]):
@@ -75,7 +75,7 @@ class DocumentGaps(LargestGaps[DocumentGap]):
 
     def add_table(self, table: DocumentTable) -> None:
         documents = table.documents
-        indices = np.array([document.index for document in documents])
+        indices = np.array([document.index for document in documents], np.int64)
         self.add(indices, lambda at: (documents[at].id, place_of(documents[at])), *table.nll.T)
 
 

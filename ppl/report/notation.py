@@ -132,6 +132,13 @@ def explain_no_interval(outcome: Result | Comparison) -> str:
     return "it needs about 5 KB of text" + f", or {LEAST_DOCUMENTS} documents" * is_result
 
 
+def name_winner(pair: Comparison) -> str:
+    """A table's cell: the side that wins, or why neither does."""
+    if pair.ratio_interval is not None:
+        return pair.winner or "tie"
+    return "infinite loss" if math.isinf(pair.base.nll + pair.other.nll) else "too little text"
+
+
 def describe_share(comparison: Comparison, listed: Sequence[TokenGap | DocumentGap]) -> str:
     """A sentence on how much of the gap between the totals these make. They all have its sign."""
     share = sum(each.gap for each in listed) / (comparison.other.nll - comparison.base.nll)

@@ -91,3 +91,14 @@ def followed(page, link):
     )
     assert 0 < top < page.viewport_size["height"]
     return text
+
+
+def entered(page, link):
+    """The text in which the focus lands, in view and with its tooltip, when Enter is pressed on this link."""
+    link.press("Enter")
+    assert page.is_visible("#tip")
+    return page.evaluate("document.activeElement.closest('.passage').textContent")
+
+
+def said(page, selector):
+    return " ".join(page.text_content(selector).split())

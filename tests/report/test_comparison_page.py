@@ -9,7 +9,8 @@ import torch
 
 import ppl
 from tests import tiny
-from tests.analysis.reference import blunt
+from tests.analysis.reference import blunt, noisy
+from tests.report.looks import LOOKS, find_faults
 from tests.report.reading import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -19,15 +20,17 @@ from tests.report.reading import (
     card,
     cells,
     close,
+    entered,
     followed,
     number,
     numbers,
     passages,
     rows,
+    said,
 )
 
 TEXTS = [tiny.prose(30, seed) for seed in range(3)]
-LARGE = [tiny.prose(25, seed) for seed in range(520)]
+LARGE = [tiny.prose(25, seed) for seed in range(60)]
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,11 @@ def base():
 @pytest.fixture(scope="module")
 def other():
     return tiny.model(1, context=256)
+
+
+@pytest.fixture(autouse=True)
+def large_is_not_shown_whole(monkeypatch):
+    monkeypatch.setattr("ppl.report.html.documents.WHOLE_BYTES", 2000)
 
 
 @pytest.fixture
@@ -81,7 +89,7 @@ def test_a_pair_shows_the_figures_of_plain_logits(visit, path, base, other):
         assert [number(token[2]) for token in tokens] == [bits(each) for each in nll]
         assert [number(token[4]) for token in tokens] == (joined(plains, "rank") + 1).tolist()
         assert card(page, side) == close(nll.mean().exp())
-        assert number(rows(page, f"#surprises-{side}")[0][1]) == bits(nll.max())
+        assert max(number(row[1]) for row in rows(page, f"#surprises-{side}")) == bits(nll.max())
 
     p, q = (joined(plains, "logprobs") for plains in sides.values())
     kl, gaps = (p.exp() * (p - q)).sum(-1), joined(sides["other"], "nll") - joined(sides["base"], "nll")
@@ -91,7 +99,6 @@ def test_a_pair_shows_the_figures_of_plain_logits(visit, path, base, other):
     assert card(page, "agreement") == close(100 * (p.argmax(-1) == q.argmax(-1)).double().mean())
     sign = gaps.sum().sign()
     worst_first = gaps[(sign * gaps).argsort(descending=True)]
-    assert numbers(page, "#top-tokens dd") == [close(worst_first[k:].mean().exp()) for k in (0, 1, 10, 100)]
     assert [number(row[3]) for row in rows(page, "#top-tokens")] == [
         close(gap / LN2) for gap in worst_first[:10]
     ]
@@ -129,7 +136,7 @@ def test_different_tokenizers_are_coloured_where_their_edges_meet(visit, path, b
 
 
 @pytest.mark.parametrize("size", [320, 280], ids=["one tokenizer", "two"])
-def test_a_large_corpus_shows_where_each_model_gains_most(visit, path, base, other, size):
+def test_a_large_corpus_shows_where_each_model_gains_most(check_looks, path, base, other, size):
     tokenizers = tiny.tokenizer(320), tiny.tokenizer(size)
     comparison = ppl.compare(
         base, other, LARGE, tokenizer=tokenizers[0], other_tokenizer=tokenizers[1], bos="document", html=path
@@ -137,13 +144,13 @@ def test_a_large_corpus_shows_where_each_model_gains_most(visit, path, base, oth
     sides = (plain(*side, prefix=[0]) for side in zip((base, other), [LARGE] * 2, tokenizers, strict=True))
     gaps = torch.stack([two.nll.sum() - one.nll.sum() for one, two in zip(*sides, strict=True)])
     chosen = [at for lead in (gaps, -gaps) for at in lead.argsort(descending=True)[:4] if lead[at] > 0]
-    page = visit(path)
+    page = check_looks(path)
     assert passages(page) == [LARGE[at] for at in chosen]
     assert numbers(page, ".where b") == [close(gaps[at].abs() / LN2) for at in chosen]
     lead = gaps * gaps.sum().sign()
     listed = [LARGE[at] for at in lead.argsort(descending=True)[:10] if lead[at] > 0]
     assert passages(page, "#top-documents") == listed
-    assert followed(page, page.locator("#top-documents a").last) == listed[-1]
+    assert entered(page, page.locator("#top-documents a").last) == listed[-1]
     low, high = page.text_content("#ratio .note").removeprefix("95%: ").split(" to ")
     assert [number(low), number(high)] == [close(bound) for bound in comparison.ratio_interval]
 
@@ -156,15 +163,68 @@ def test_a_model_against_itself_is_even(visit, path, base):
 
 
 @pytest.mark.parametrize(
-    ("count", "verdict", "interval"),
-    [(3, "too short", "no interval: it needs about 5 KB of text"), (60, "holds 1", "95%: 1.000 to 1.000")],
+    ("count", "verdict", "interval", "chance"),
+    [
+        (
+            3,
+            "too short",
+            "no interval: it needs about 5 KB of text",
+            "That cannot be told from so little text.",
+        ),
+        (60, "holds 1", "95%: 1.000 to 1.000", "There is no difference to test"),
+    ],
 )
-def test_without_a_winner_the_page_says_why(visit, path, base, count, verdict, interval):
+def test_without_a_winner_the_page_says_why(check_looks, path, base, count, verdict, interval, chance):
     ppl.compare(base, base, LARGE[:count], tokenizer=tiny.tokenizer(), html=path)
-    page = visit(path)
+    page = check_looks(path)
     assert re.fullmatch(f"No winner: .*{verdict}.*", page.text_content("#verdict"))
     assert page.text_content("#ratio .note") == interval
-    assert page.locator("#top-tokens, #top-documents").count() == 0
+    assert said(page, "#chance dd").startswith(chance)
+    assert page.locator("#top-tokens, #top-documents, #causes, #kinds").count() == 0
+
+
+@pytest.mark.parametrize("size", [320, 280], ids=["one tokenizer", "two"])
+def test_a_model_that_fails_on_line_breaks_is_shown_to(visit, path, base, size):
+    tokenizers, other = (tiny.tokenizer(320), tiny.tokenizer(size)), tiny.model(0, context=256)
+    (line_break,) = tokenizers[1].encode("\n")
+    other.lm_head.bias = torch.nn.Parameter(torch.zeros(320).index_fill(0, torch.tensor(line_break), -200))
+    texts = ["the river\n1984\ncold stone\n", "a light\nwarm!\n"]
+    ppl.compare(
+        base, other, texts, tokenizer=tokenizers[0], other_tokenizer=tokenizers[1], bos="document", html=path
+    )
+    totals, on_breaks = [], []
+    for model, tokenizer in zip((base, other), tokenizers, strict=True):
+        nll, ids = (
+            joined(plain(model, texts, tokenizer, [0]), "nll"),
+            torch.tensor(tokenizer.encode("".join(texts))),
+        )
+        totals.append(nll.sum())
+        on_breaks.append(nll[ids == tokenizer.encode("\n")[0]].sum())
+    page, gap = visit(path), on_breaks[1] - on_breaks[0]
+    kinds = rows(page, "#kinds")
+    assert [kinds[0][0], *map(number, kinds[0][1:5])] == [
+        "line breaks and spacing",
+        *map(close, (100 * 5 / len("".join(texts)), on_breaks[0] / LN2, on_breaks[1] / LN2, gap / LN2)),
+    ]
+    assert [sum(number(row[at]) for row in kinds) for at in (2, 3)] == [close(each / LN2) for each in totals]
+    assert "By kind of text, the largest part is on line breaks and spacing" in said(page, "#causes")
+    bars = page.locator("#kinds .bar [style]").evaluate_all("all => all.map(it => it.offsetWidth)")
+    assert bars[0] > 5 * max(bars[1:])
+
+
+def test_on_a_phone_the_legends_names_stay_under_their_colours(visit, path):
+    # A near copy has the longest numbers in its legend.
+    ppl.compare(tiny.model(), noisy(1e-5), TEXTS[0], tokenizer=tiny.tokenizer(), html=path)
+    page = visit(path)
+    assert find_faults(page, LOOKS["phone"]) == []
+    assert page.text_content(".swatches .b1") == "0.001"
+    swatches, left, right = (
+        page.locator(f".scale > {it}").bounding_box() for it in (".swatches", ".base", ".other")
+    )
+    assert left["y"] == right["y"] == pytest.approx(swatches["y"] + swatches["height"], abs=1)
+    assert (left["x"], right["x"] + right["width"]) == pytest.approx(
+        (swatches["x"], swatches["x"] + swatches["width"]), abs=1
+    )
 
 
 def test_token_ids_are_compared_by_their_numbers(visit, path, base, other):
@@ -198,6 +258,7 @@ def test_tokens_that_either_model_rules_out(visit, path):
     ppl.compare(*models, [[9, 5, 6, 7]], html=path)
     page = visit(path)
     assert [cell["shade"] for cell in cells(page)] == ["o3", "b3", "even"]
+    assert "Each model gives a token probability 0" in said(page, "#chance")
     assert (card(page, "base"), card(page, "other"), page.text_content("#ratio .value")) == (
         math.inf,
         math.inf,
@@ -223,7 +284,7 @@ def test_a_gap_at_a_windows_start_is_marked_and_quoted_as_the_models_read_it(vis
 def test_the_verdict_names_the_winner_as_text(visit, path):
     models = tiny.model(0), blunt()
     models[0].name_or_path, models[1].name_or_path = "org/sharp", "<u>blunt\x1b"
-    ppl.compare(*models, LARGE[:60], tokenizer=tiny.tokenizer(), html=path)
+    ppl.compare(*models, LARGE, tokenizer=tiny.tokenizer(), html=path)
     verdict = visit(path).text_content("#verdict")
     assert re.fullmatch(
         r"The other model wins: the perplexity of <u>blunt\\x1b is [\d.]+% lower than that of org/sharp\.",
@@ -249,7 +310,7 @@ def test_saved_runs_show_their_sums_and_say_why_no_more(visit, path, tmp_path, b
     )
     worst = int((gaps * gaps.sum().sign()).argmax())
     name, *_, gap = rows(page, "#top-documents")[0]
-    assert re.search(rf"rows.json:{worst + 2}\s+document {worst}$", name)
+    assert re.search(rf"rows.json:{worst + 2}$", name)
     assert number(gap) == close(gaps[worst] / LN2)
     assert page.locator("a").count() == 0
     assert passages(page) == []

@@ -86,10 +86,10 @@ def test_the_summaries_equal_those_of_plain_logits(visit, path, plain, scorer):
     assert card(page, "perplexity") == close(plain.nll.mean().exp())
     assert card(page, "bits-per-token") == close(plain.nll.mean() / LN2)
     assert card(page, "first-choices") == close(100 * (plain.rank == 0).double().mean())
-    assert numbers(page, "#surprises dd") == [close(descending.values[k:].mean().exp()) for k in (0, 1, 10)]
-    surprises = rows(page, "#surprises")
-    assert [number(row[1]) for row in surprises] == [bits(nll) for nll in descending.values[:10]]
-    assert [number(row[0].split()[-1]) for row in surprises] == (descending.indices[:10] + 1).tolist()
+    assert numbers(page, "#surprises dd") == [close(descending.values[k:].mean().exp()) for k in (0, 1)]
+    surprises, inside = rows(page, "#surprises .inside"), plain.nll[1:].topk(10)
+    assert [number(row[1]) for row in surprises] == [bits(nll) for nll in inside.values]
+    assert [number(row[0].split()[-1]) for row in surprises] == (inside.indices + 2).tolist()
     counts, _ = np.histogram(plain.nll / LN2, [*range(21), math.inf])
     assert [number(row[1]) for row in rows(page, "#spread")] == counts.tolist()
     # Row i has i + 1 tokens of context.
@@ -208,9 +208,7 @@ def test_a_large_corpus_shows_its_most_telling_passages(visit, write):
     assert passages(page) == [texts[at] for at in costly + easy]
     assert numbers(page, ".where b") == [bits(nll[at].mean()) for at in costly + easy]
     descending = torch.cat(nll).sort(descending=True).values
-    assert numbers(page, "#surprises dd") == [
-        close(descending[k:].mean().exp()) for k in (0, 1, 10, 100, 1000)
-    ]
+    assert numbers(page, "#surprises dd") == [close(descending[k:].mean().exp()) for k in (0, 1, 10, 100)]
 
 
 def test_the_page_and_its_tips_fit_a_phone(visit, write):
@@ -263,6 +261,7 @@ def test_colour_blind_readers_can_tell_all_shades_apart(visit, both_pages, theme
 
 def test_both_pages_and_their_tips_can_be_read_at_every_width_and_in_both_themes(check_looks, both_pages):
     for page in map(check_looks, both_pages):
+        page.locator("details").evaluate_all("all => all.forEach(it => it.open = true)")
         page.locator("[data-tip]").first.focus()
         assert page.is_visible("#tip")
-        assert [find_faults(page, LOOKS[name]) for name in ("desktop", "dark")] == [[], []]
+        assert [find_faults(page, LOOKS[name]) for name in ("dark", "desktop", "phone")] == [[], [], []]

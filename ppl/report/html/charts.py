@@ -75,7 +75,7 @@ def draw_spread(models: Sequence[ModelNotes]) -> Markup:
         else:
             for share, (label, colour, line, _) in zip(shares, _PAIR, strict=True):
                 axes.stairs(share, edges, color=colour, linestyle=line, linewidth=1.7, label=label)
-            axes.legend()
+            _place_legend(axes)
         ticks = range(0, MOST_BITS + 1, 4)
         axes.set_xticks(ticks, [f"{tick}{'+' * (tick == MOST_BITS)}" for tick in ticks])
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -100,8 +100,13 @@ def draw_context(models: Sequence[ModelNotes], per: str) -> Markup:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.set(xlabel="tokens of context", ylabel=f"bits per {per}")
         if len(curves) == 2:
-            axes.legend()
+            _place_legend(axes)
         return save_svg(axes)
+
+
+def _place_legend(axes: Axes) -> None:
+    """A legend in one row above the axes, where it covers no curve."""
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderpad=0, borderaxespad=0.2)
 
 
 @contextmanager

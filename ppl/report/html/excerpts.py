@@ -32,7 +32,11 @@ MARGIN_BYTES = 128
 LEAST_TOKENS = 24
 _LONGEST_DECODED_TOKEN = 64
 _MOST_DECODED_TOGETHER = 16
-_SCORES = ("position", "nll", "rank", "argmax", "kl")
+_SCORES = {"position": np.int64, "nll": np.float64, "rank": np.int32, "argmax": np.int32, "kl": np.float32}
+# The columns of a token table of which an excerpt is made.
+COLUMNS = ("document", "offset", "bytes", "context", "window_offset", *_SCORES)
+# The last position that counts as a document's start. Without a BOS, it is that of the first scored token.
+LAST_AT_START = 1
 # The characters that are shown before and after a token or a passage.
 BEFORE, _AFTER = 44, 16
 MOST_IN_TOKEN = 40
@@ -53,25 +57,32 @@ class Excerpt:
     rows: TokenTable
     # Whether the document goes on before it, and after it.
     is_cut: tuple[bool, bool]
+    # The offset, as a token table counts them, at which it begins.
+    origin: int = 0
 
     @classmethod
-    def of(cls, document: Document, rows: TokenTable, start: int, stop: int, bos: int | None) -> "Excerpt":
-        """A copy of these bytes, so that the document can be freed."""
+    def of(cls, document: Document, start: int, stop: int, bos: int | None) -> "Excerpt":
+        """A copy of these bytes, so that the document can be freed. It has no rows yet."""
         start, stop = (character_start(document.text, at) for at in (max(start, 0), min(stop, document.size)))
-        sizes, ids, origin = rows["bytes"], None, start
+        ids, origin = None, start
         if document.ids is not None:
             ids = document.ids[start // BYTES_PER_ID : stop // BYTES_PER_ID].copy()
             # The offsets do not count a leading BOS, which served as the prefix.
             origin -= BYTES_PER_ID * int(document.ids[0] == bos)
-            sizes = np.full_like(sizes, BYTES_PER_ID)
-        columns = {name: rows[name].copy() for name in _SCORES if name in rows}
-        places = {"start": rows["offset"], "stop": rows["offset"] + sizes, "read_from": rows["window_offset"]}
-        columns |= {name: (place - origin).clip(0, stop - start) for name, place in places.items()}
-        columns["read_from"] *= rows["window_offset"] > 0
-        columns["short_context"] = rows.short_contexts()
         name = name_document(document.index, document.id, place_of(document))
         is_cut = start > 0, stop < document.size
-        return cls(document.index, name, document.text[start:stop], ids, TokenTable(columns), is_cut)
+        return cls(document.index, name, document.text[start:stop], ids, TokenTable({}), is_cut, origin)
+
+    def with_tokens(self, tokens: TokenTable) -> "Excerpt":
+        """The excerpt with a copy of these rows of a token table, in narrow types, since a page keeps thousands."""
+        size = len(self.text) if self.ids is None else BYTES_PER_ID * len(self.ids)
+        stops = tokens["offset"] + (tokens["bytes"] if self.ids is None else BYTES_PER_ID)
+        places = {"start": tokens["offset"], "stop": stops, "read_from": tokens["window_offset"]}
+        columns = {name: (at - self.origin).clip(0, size).astype(np.int32) for name, at in places.items()}
+        columns["read_from"] *= tokens["window_offset"] > 0
+        columns["short_context"] = tokens.short_contexts().astype(np.int8)
+        columns |= {name: tokens[name].astype(dtype) for name, dtype in _SCORES.items() if name in tokens}
+        return replace(self, rows=TokenTable(columns))
 
     def take(self, rows: np.ndarray | slice) -> "Excerpt":
         return replace(self, rows=self.rows.take(rows))

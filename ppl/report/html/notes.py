@@ -1,35 +1,34 @@
 """The accumulators that gather what a page shows during a run, in bounded memory."""
 
-import random
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ppl.analysis.accumulators import Accumulator
 from ppl.analysis.documents import DocumentTable
-from ppl.analysis.gaps import LargestGaps, gaps_between, place_of
+from ppl.analysis.gaps import gaps_between, place_of
 from ppl.analysis.top import Top
-from ppl.core.intervals import BYTES_PER_ID
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
-from ppl.report.html.excerpts import LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
+from ppl.report.html.documents import Openings, RankedDocuments, WholeText
+from ppl.report.html.excerpts import LAST_AT_START, LEAST_TOKENS, MARGIN_BYTES, PASSAGE_BYTES, Excerpt
+from ppl.report.html.kinds import LossByKind
 from ppl.report.notation import LN2
 from ppl.results.values import exp
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import STATISTICS, TokenTable, run_starts
 
 # The page gives each score again without this many of its worst tokens.
-LEFT_OUT = (1, 10, 100, 1000)
+_LEFT_OUT = (1, 10, 100, 1000)
 MOST_BITS = 20
-_SURPRISES = 10
+SURPRISES = 10
 _DOUBLINGS = 40
-_LISTED = 10
-# A corpus of up to this size is shown whole.
-WHOLE_BYTES = 1 << 16
 PASSAGES = 4
 SAMPLED_PASSAGES = 1024
 
@@ -54,8 +53,10 @@ class ModelNotes:
         self.spread = np.zeros(MOST_BITS + 1, np.int64)
         # Sums over contexts of 1 token, 2, 3 to 4, 5 to 8, and so on. They leave out infinite losses.
         self._by_context = np.zeros((4, _DOUBLINGS))
-        self.losses: Top[int] = Top(max(LEFT_OUT))
-        self.surprises: Top[Excerpt] = Top(_SURPRISES)
+        self.losses: Top[int] = Top(max(_LEFT_OUT))
+        self.surprises: Top[Excerpt] = Top(SURPRISES)
+        # Those at the start of a document or a window are kept apart, or they would crowd out the others.
+        self.surprises_at_starts: Top[Excerpt] = Top(SURPRISES)
 
     def add(self, scores: TokenTable, cut: Callable[[int, int], Excerpt]) -> None:
         """Count these tokens. `cut` makes an excerpt of a range of the rows."""
@@ -68,7 +69,10 @@ class ModelNotes:
         summed = np.ones_like(nll), scores["bytes"], nll, context
         self._by_context += [np.bincount(doublings, column[finite], _DOUBLINGS) for column in summed]
         self.losses.offer(nll, scores["document"], scores["position"], int)
-        self.surprises.offer(nll, scores["document"], scores["position"], lambda row: cut(row, row + 1))
+        at_start = (scores["position"] <= LAST_AT_START) | (scores.short_contexts() > 0)
+        for top, fits in ((self.surprises, ~at_start), (self.surprises_at_starts, at_start)):
+            merits = np.where(fits, nll, np.nan)
+            top.offer(merits, scores["document"], scores["position"], lambda row: cut(row, row + 1))
 
     def merge(self, other: "ModelNotes") -> None:
         self.first_choices += other.first_choices
@@ -78,10 +82,12 @@ class ModelNotes:
         self._by_context += other._by_context
         self.losses.merge(other.losses)
         self.surprises.merge(other.surprises)
+        self.surprises_at_starts.merge(other.surprises_at_starts)
 
     def trim_perplexity(self) -> dict[int, float]:
-        """The perplexity without the costliest tokens, by how many are left out."""
-        return {count: exp(mean) for count, mean in self.losses.means_without_best(LEFT_OUT).items()}
+        """The perplexity without the costliest tokens, by how many are left out: one, or at most 1% of them."""
+        counts = tuple(count for count in _LEFT_OUT if count == 1 or 100 * count <= self.spread.sum())
+        return {count: exp(mean) for count, mean in self.losses.means_without_best(counts).items()}
 
     def bin_by_context(self, per: str) -> list[ContextBin]:
         """The bins that hold a token. Their loss is `per` "token" or "byte"."""
@@ -92,108 +98,6 @@ class ModelNotes:
                 bits = nll / LN2 / (max(size, 1) if per == "byte" else tokens)
                 bins.append(ContextBin(least, most, int(tokens), context / tokens, bits))
         return bins
-
-
-@dataclass(frozen=True)
-class RankedDocument:
-    """A document's sums under the last model, and its first scored tokens."""
-
-    index: int
-    id: str | None
-    place: str | None
-    nll: float
-    tokens: int
-    # One for each run, or None where this process scored none of them.
-    openings: Sequence[Excerpt | None]
-
-    @property
-    def perplexity(self) -> float:
-        return exp(self.nll / self.tokens)
-
-    def join(self, other: "RankedDocument") -> "RankedDocument":
-        pairs = zip(self.openings, other.openings, strict=True)
-        return replace(
-            self, openings=[own.join(theirs) if own and theirs else own or theirs for own, theirs in pairs]
-        )
-
-
-class Openings(Accumulator):
-    """The first scored tokens of each document, until it is known which documents are listed."""
-
-    def __init__(self, bos: int | None) -> None:
-        self._bos, self._held = bos, list[TokenTable]()
-
-    def update(self, chunk: Chunk, tokens: TokenTable) -> None:
-        indices, owners = np.unique(tokens["document"], return_inverse=True)
-        firsts = np.array([_find_first_scored_byte(chunk.document(index)) for index in indices.tolist()])
-        self._held.append(tokens.take(tokens["offset"] < firsts[owners] + PASSAGE_BYTES))
-
-    def take(self) -> Callable[[Document], Excerpt | None]:
-        """The opening of any document that has been scored since the last call."""
-        held, self._held = TokenTable.concatenate(self._held), []
-        return partial(_cut_opening, scores=held, bos=self._bos)
-
-
-class RankedDocuments(Accumulator):
-    """Both ends of a ranking: by one model's loss per token, or by the gap between two.
-
-    Every process sees the same sums, so all keep the same documents, each with the tokens that it scored.
-    """
-
-    def __init__(self) -> None:
-        # By the ranking's direction, and by the least count of tokens that it takes.
-        self._tops: dict[tuple[int, int], Top[RankedDocument]] = defaultdict(
-            partial(Top, _LISTED, RankedDocument.join)
-        )
-
-    def add(self, sums: DocumentTable, openers: Sequence[Callable[[Document], Excerpt | None]]) -> None:
-        indices = np.array([each.index for each in sums.documents])
-        nll, tokens = sums.nll[:, -1], sums.tokens[:, -1]
-
-        def make_entry(at: int) -> RankedDocument:
-            document = sums.documents[at]
-            openings = [opener(document) for opener in openers]
-            return RankedDocument(
-                document.index, document.id, place_of(document), float(nll[at]), int(tokens[at]), openings
-            )
-
-        is_pair = sums.nll.shape[1] > 1
-        merits = gaps_between(sums.nll[:, 0], nll) if is_pair else nll / np.maximum(tokens, 1)
-        for least in (1,) if is_pair else (1, LEAST_TOKENS):
-            for sign in (1, -1):
-                self._tops[sign, least].offer(
-                    np.where(tokens >= least, sign * merits, np.nan), indices, 0 * indices, make_entry
-                )
-
-    def merge(self, other: "RankedDocuments") -> None:
-        for key, top in other._tops.items():
-            self._tops[key].merge(top)
-
-    @property
-    def least_tokens(self) -> int:
-        """The fewest tokens of a listed document. Short ones would crowd both ends by chance, if there are others."""
-        return LEAST_TOKENS if len(self._list_both_ends(LEAST_TOKENS)) == 2 * _LISTED else 1
-
-    def list_highest_first(self) -> list[RankedDocument]:
-        return self._list_both_ends(self.least_tokens)
-
-    def _list_both_ends(self, least: int) -> list[RankedDocument]:
-        highest, lowest = (list(self._tops[sign, least].best_first().values()) for sign in (1, -1))
-        return list({document.index: document for document in highest + lowest[::-1]}.values())
-
-
-def _find_first_scored_byte(document: Document) -> int:
-    if document.mask is not None:
-        return BYTES_PER_ID * int(document.mask.argmax())
-    return next((start for start, stop in document.spans if stop > start), 0)
-
-
-def _cut_opening(document: Document, scores: TokenTable, bos: int | None) -> Excerpt | None:
-    rows = scores.take(scores["document"] == document.index)
-    if not len(rows):
-        return None
-    first, rows = _find_first_scored_byte(document), rows.take(np.argsort(rows["position"]))
-    return Excerpt.of(document, rows, first - MARGIN_BYTES, first + PASSAGE_BYTES + MARGIN_BYTES, bos)
 
 
 class Reason(Enum):
@@ -209,7 +113,7 @@ class Reason(Enum):
 
 
 class RunNotes(Accumulator):
-    """The text that the page may show of one run, and the notes on its models."""
+    """The passages that the page may show of one run, and the notes on its models."""
 
     needs = STATISTICS
 
@@ -217,22 +121,13 @@ class RunNotes(Accumulator):
         """Start empty notes. `bos` is the id that is not scored where a document of ids begins with it."""
         self._is_only_run, self._bos = is_only_run, bos
         self.models = [ModelNotes() for _ in range(models)]
-        self.gaps: LargestGaps[int] = LargestGaps(max(LEFT_OUT))
         kept = PASSAGES if is_only_run else SAMPLED_PASSAGES
         self.passages: dict[Reason, Top[Excerpt]] = defaultdict(partial(Top, kept, Excerpt.join))
-        # All scores are kept, until the corpus turns out to be large.
-        self.is_whole = True
-        self._whole: list[tuple[Chunk, TokenTable]] = []
 
     def update(self, chunk: Chunk, scores: TokenTable) -> None:
-        self.is_whole &= chunk.start + chunk.size <= WHOLE_BYTES
-        if self.is_whole:
-            self._whole.append((chunk, scores))
         for at, notes in enumerate(self.models):
             own = scores.of_model(at)
             notes.add(own, partial(self._cut, chunk, own))
-        if len(self.models) > 1:
-            self.gaps.offer(gaps_between(*scores["nll"].T), scores["document"], scores["position"], int)
 
         # A passage also ends with its window, since the next window may come later.
         stretches = scores["offset"] // PASSAGE_BYTES
@@ -241,55 +136,65 @@ class RunNotes(Accumulator):
         if self._is_only_run:
             places, merits = scores["position"][starts], _rate_passages(scores, starts)
         else:
-            places, merits = stretches[starts], {Reason.SAMPLED: _draw_lots(documents, stretches[starts])}
+            places = stretches[starts]
+            lots = map(_draw_lot, map(chunk.document, documents.tolist()), places.tolist())
+            merits = {Reason.SAMPLED: np.fromiter(lots, float)}
         cut = partial(self._cut, chunk, scores)
         for reason, merit in merits.items():
             self.passages[reason].offer(merit, documents, places, lambda at: cut(starts[at], stops[at]))
 
     def merge(self, other: "RunNotes") -> None:
-        self.is_whole &= other.is_whole
-        self._whole += other._whole
-        self.gaps.merge(other.gaps)
         for notes, theirs in zip(self.models, other.models, strict=True):
             notes.merge(theirs)
         for reason, top in other.passages.items():
             self.passages[reason].merge(top)
-
-    def cut_whole_documents(self) -> dict[int, Excerpt]:
-        """Each document that has a scored token, by its index."""
-        documents = {document.index: document for chunk, _ in self._whole for document in chunk.documents}
-        rows = TokenTable.concatenate([scores for _, scores in self._whole])
-        order = np.lexsort((rows["position"], rows["document"]))
-        indices, starts = np.unique(rows["document"][order], return_index=True)
-        return {
-            index: Excerpt.of(documents[index], rows.take(own), 0, WHOLE_BYTES, self._bos)
-            for index, own in zip(indices.tolist(), np.split(order, starts[1:]), strict=True)
-        }
 
     def _cut(self, chunk: Chunk, scores: TokenTable, first: int, stop: int) -> Excerpt:
         """Rows of one passage, with the text of their whole stretch."""
         rows = scores.take(slice(first, stop))
         start = int(rows["offset"][0]) // PASSAGE_BYTES * PASSAGE_BYTES
         span = start - MARGIN_BYTES, start + PASSAGE_BYTES + MARGIN_BYTES
-        return Excerpt.of(chunk.document(rows["document"][0]), rows, *span, self._bos)
+        return Excerpt.of(chunk.document(rows["document"][0]), *span, self._bos).with_tokens(rows)
 
 
-class PageNotes:
-    """All that the page keeps of one run or two: notes on each, and the documents that it lists."""
+class PageNotes(Accumulator):
+    """All that the page keeps of one run or two. It does not depend on how the work was divided among processes.
+
+    As an accumulator it merges only the ranking of documents. `accumulators` gives it together with all the rest.
+    """
 
     def __init__(self, runs: Sequence[Run]) -> None:
         bos_by_run = [None if run.rules.bos == "never" else run.tokenizer.bos for run in runs]
         self.runs = [
             RunNotes(len(run.models), len(runs) == 1, bos) for run, bos in zip(runs, bos_by_run, strict=True)
         ]
-        self._openings = [Openings(bos) for bos in bos_by_run]
-        self.documents = RankedDocuments()
+        self.whole_texts = [WholeText(bos) for bos in bos_by_run]
+        self.openings = [Openings() for _ in runs]
+        is_pair = sum(len(run.models) for run in runs) > 1
+        self.kinds = [LossByKind(len(run.models), _find_special_ids(run)) for run in runs if is_pair]
+        # Only token ids need the BOS, and they have one run.
+        self.documents = RankedDocuments(next(iter(bos_by_run), None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"documents": self.documents}
 
     def accumulators(self, run: int) -> list[Accumulator]:
-        return [self.runs[run], self._openings[run], *([] if run else [self.documents])]
+        own = [self.runs[run], self.whole_texts[run], self.openings[run], *self.kinds[run : run + 1]]
+        return own if run else [*own, self]
 
     def add_documents(self, table: DocumentTable) -> None:
-        self.documents.add(table, [openings.take() for openings in self._openings])
+        """Rank these finished documents. They may come in any order, on any process."""
+        candidates = self.documents.indices | {document.index for document in table.documents}
+        self.documents.add(table)
+        for openings in self.openings:
+            openings.drop(candidates - self.documents.indices)
+
+    def merge(self, other: "PageNotes") -> None:
+        self.documents.merge(other.documents)
+
+
+def _find_special_ids(run: Run) -> Collection[int]:
+    return run.any_tokenizer.special_tokens if run.any_tokenizer else ()
 
 
 def _rate_passages(scores: TokenTable, starts: np.ndarray) -> dict[Reason, np.ndarray]:
@@ -308,7 +213,7 @@ def _rate_passages(scores: TokenTable, starts: np.ndarray) -> dict[Reason, np.nd
     return {reason: np.where(lead > 0, lead, np.nan) for reason, lead in leads.items()}
 
 
-def _draw_lots(documents: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    """A random number for each passage, seeded by its place, so that every run and process draws the same."""
-    places = zip(documents.tolist(), stretches.tolist(), strict=True)
-    return np.array([random.Random(document << 32 | stretch).random() for document, stretch in places])
+def _draw_lot(document: Document, stretch: int) -> int:
+    """A random number for a passage, on which all runs agree. An index would depend on the count of processes."""
+    place = f"{place_of(document) or document.index!r} {stretch}"
+    return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=6).digest())

@@ -2,7 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
@@ -15,9 +16,10 @@ from markupsafe import Markup
 from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report import colours, notation
 from ppl.report.characters import make_printable, shorten, shorten_from_left
-from ppl.report.html import charts, excerpts
-from ppl.report.html.excerpts import Cell, Excerpt, Passage, Speller, align_excerpts, make_passage, sum_gap
-from ppl.report.html.notes import LEFT_OUT, PASSAGES, SAMPLED_PASSAGES, PageNotes, Reason
+from ppl.report.html import charts, excerpts, sentences
+from ppl.report.html.excerpts import Cell
+from ppl.report.html.findings import Findings
+from ppl.report.html.notes import SAMPLED_PASSAGES, PageNotes
 from ppl.report.outputs import Location, PageFile
 from ppl.report.tables import (
     list_leaderboard_notes,
@@ -27,13 +29,11 @@ from ppl.report.tables import (
 )
 from ppl.results.comparison import Comparison
 from ppl.results.corpus import Result
-from ppl.results.values import exp
 from ppl.scoring.run import Run
+from ppl.table import Table
 from ppl.version import __version__
 
 MOST_BYTES = 5_000_000
-# Tokens can have no bytes, so the size of a passage does not bound their count.
-_MOST_TOKENS = excerpts.PASSAGE_BYTES
 # Each is a filter in the templates, which escape every value but the charts and the script.
 _NOTATIONS = ("number", "bits", "gap", "signed_gap", "percent", "probability", "rank")
 _SIDES = ("base", "other")
@@ -57,99 +57,58 @@ class Page:
         self._file.save(html, outcome)
 
 
-class Findings:
-    """The passages and scores of a page: of one model, of two on one run, or of two on a run each."""
-
-    def __init__(self, runs: Sequence[Run], notes: PageNotes) -> None:
-        self._runs = notes.runs
-        self._spellers = [Speller(run.any_tokenizer) for run in runs]
-        # These two have an entry for each model.
-        self.notes = [model for run in self._runs for model in run.models]
-        self.surprises = [
-            [excerpts.make_surprise(speller.spell(each)) for each in model.surprises.best_first().values()]
-            for run, speller in zip(self._runs, self._spellers, strict=True)
-            for model in run.models
-        ]
-        self.has_whole_text = all(notes.is_whole for notes in self._runs)
-        # Whether the telling passages are those of a sample, not of the whole corpus.
-        self.is_sampled = len(runs) > 1 and self._runs[0].passages[Reason.SAMPLED].is_full
-        self.least_tokens = notes.documents.least_tokens
-        self._ranked = notes.documents.list_highest_first()
-        half = (len(self._ranked) + 1) // 2
-        self.costliest_and_easiest = self._ranked[:half], self._ranked[half:][::-1]
-
-    def make_passages(self, whole: bool) -> dict[Reason, list[Passage]]:
-        """The passages to show, by reason: every document if `whole`, and otherwise the most telling passages."""
-        if whole:
-            return {Reason.WHOLE: self._make_whole_text()}
-        if len(self._runs) > 1:
-            chosen = self._pick_from_sample()
-        else:
-            kept = self._runs[0].passages.items()
-            chosen = {reason: [[excerpt] for excerpt in top.best_first().values()] for reason, top in kept}
-        return {reason: list(map(self._make_short_passage, each)) for reason, each in chosen.items() if each}
-
-    def make_openings(self, listed: Iterable[int]) -> dict[int, Passage]:
-        """The beginnings of these ranked documents, by their indices."""
-        kept, openings = {document.index: document.openings for document in self._ranked}, {}
-        for index in listed:
-            by_run: Sequence[Excerpt] | None = [excerpt for excerpt in kept.get(index, ()) if excerpt]
-            if by_run and len(self._runs) > 1:
-                by_run = align_excerpts(*by_run) if len(by_run) > 1 else None
-            if by_run:
-                openings[index] = self._make_short_passage(by_run)
-        return openings
-
-    def trim_ratio(self, ratio: float) -> dict[int, float]:
-        """The ratio without the tokens that did most to move it from 1. It needs one tokenizer."""
-        means = self._runs[0].gaps.means_without_largest(ratio - 1, LEFT_OUT)
-        return {count: exp(mean) for count, mean in means.items()}
-
-    def _pick_from_sample(self) -> dict[Reason, list[Sequence[Excerpt]]]:
-        base, other = (notes.passages[Reason.SAMPLED].best_first() for notes in self._runs)
-        pairs = filter(None, (align_excerpts(base[place], other[place]) for place in base if place in other))
-        ascending = sorted(pairs, key=lambda pair: sum_gap(*pair))
-        return {
-            Reason.BASE_BETTER: [pair for pair in ascending[::-1][:PASSAGES] if sum_gap(*pair) > 0],
-            Reason.OTHER_BETTER: [pair for pair in ascending[:PASSAGES] if sum_gap(*pair) < 0],
-        }
-
-    def _make_whole_text(self) -> list[Passage]:
-        by_run = [notes.cut_whole_documents() for notes in self._runs]
-        shared = (index for index in by_run[0] if index in by_run[-1])
-        return [make_passage(self._spell_by_model([each[index] for each in by_run])) for index in shared]
-
-    def _make_short_passage(self, by_run: Sequence[Excerpt]) -> Passage:
-        bounded = [excerpt.take(slice(_MOST_TOKENS)) for excerpt in by_run]
-        return make_passage(self._spell_by_model(bounded), with_margins=False)
-
-    def _spell_by_model(self, by_run: Sequence[Excerpt]) -> list[Excerpt]:
-        """A spelled excerpt for each model, from an excerpt for each run."""
-        return [
-            speller.spell(replace(excerpt, rows=excerpt.rows.of_model(at)))
-            for excerpt, run, speller in zip(by_run, self._runs, self._spellers, strict=True)
-            for at in range(len(run.models))
-        ]
-
-
 def _render(outcome: Result | Comparison, findings: Findings | None, whole: bool) -> bytes:
     """The page of a result or a comparison. With `whole` it has all the text, and otherwise the telling passages."""
+    is_saved = findings is None
+    if is_saved and isinstance(outcome, Comparison):
+        outcome = _pair_saved_groups(outcome)
     comparison = outcome if isinstance(outcome, Comparison) else None
     results = [outcome] if isinstance(outcome, Result) else outcome.results
+    unknown = ["Mean KL"] if comparison and comparison.kl is None else []
+    if is_saved:
+        unknown += ["95% interval", "Winner"]
     values: dict[str, Any] = {
         "results": results,
         "names": [shorten_from_left(result.model or "model", _MOST_IN_MODEL_NAME) for result in results],
         "comparison": comparison,
         "per": "token" if comparison is None else comparison.per,
-        "group_tables": tabulate_ranked_groups(outcome),
+        "group_tables": [_drop_columns(table, unknown) for table in tabulate_ranked_groups(outcome)],
+        "groupings": {field: groups for field, groups in (outcome.groups or {}).items() if len(groups) > 1},
+        "documents": [comparison.top_documents] if comparison else [],
         "openings": {},
     }
     if findings is not None:
         values |= _colour_text(findings, whole) | {"notes": findings.notes}
-        listed = chain(*findings.costliest_and_easiest) if comparison is None else comparison.top_documents
-        values["openings"] = findings.make_openings(document.index for document in listed)
+        # Not the outcome's own list, which may come from a run folder whose processes gave out other indices.
+        ranked = findings.documents
+        lists = [ranked.list_by_gap(results[1].nll - results[0].nll)] if comparison else ranked.list_by_loss()
+        values |= {"documents": lists, "openings": findings.make_openings(chain(*lists))}
+    # Numbered by the page, since an index may depend on the count of processes.
+    values["anchors"] = {index: f"document-{at}" for at, index in enumerate(values["openings"], 1)}
     template = load_templates().get_template("score.html" if comparison is None else "comparison.html")
     return template.render(values, findings=findings).encode()
+
+
+def _pair_saved_groups(pair: Comparison) -> Comparison:
+    """The comparison, with each field by which both saved runs are grouped alike. Their groups have no intervals."""
+
+    def measure(groups: Mapping[str, Result]) -> dict[str, tuple[int, int]]:
+        return {name: (group.documents, group.bytes or group.tokens) for name, group in groups.items()}
+
+    base, other = pair.base.groups or {}, pair.other.groups or {}
+    groups = {
+        field: {name: Comparison(group, other[field][name], None, pair.per) for name, group in own.items()}
+        for field, own in base.items()
+        if measure(own) == measure(other.get(field, {}))
+    }
+    return replace(pair, groups=groups)
+
+
+def _drop_columns(table: Table, labels: Sequence[str]) -> Table:
+    def keep(row: Sequence[str]) -> list[str]:
+        return [cell for at, cell in enumerate(row) if at < table.names or table.header[at] not in labels]
+
+    return replace(table, header=keep(table.header), rows=list(map(keep, table.rows)))
 
 
 def render_leaderboard(board: Sequence[LeaderboardRow], base: Result) -> bytes:
@@ -186,6 +145,8 @@ def _format_tip(cell: Cell) -> str:
     if cell.short_context:
         context = notation.format_count(cell.short_context, "token")
         heading += f" · at a window's start, with {context} of context"
+    elif any(token.position <= excerpts.LAST_AT_START for token in cell.tokens[0]):
+        heading += " · at the document's start"
     lines = [heading]
     for side, tokens in zip(_SIDES, cell.tokens, strict=False):
         for token in tokens:
@@ -207,16 +168,21 @@ def load_templates() -> Environment:
     script = files(__package__).joinpath("templates", "tips.js").read_text("utf-8")
     environment.filters |= {name: getattr(notation, f"format_{name}") for name in _NOTATIONS} | {
         "counted": notation.format_count,
+        "total_bits": lambda nats: notation.format_number(nats / notation.LN2),
         "commas": "{:,}".format,
         "tip": _format_tip,
         "printable": make_printable,
         "as_token": lambda text: shorten(text, excerpts.MOST_IN_TOKEN),
         "as_context": lambda text: shorten_from_left(text, excerpts.BEFORE),
     }
+    environment.tests["finite"] = math.isfinite
     environment.globals |= {
         "charts": charts,
         "colours": colours,
         "notation": notation,
+        "sentences": sentences,
+        "least_tokens": excerpts.LEAST_TOKENS,
+        "last_at_start": excerpts.LAST_AT_START,
         "zip": zip,
         "number": notation.format_number,
         "ratio": notation.format_ratio,

@@ -85,6 +85,23 @@ for (const panel of document.querySelectorAll(".reading")) {
   });
 }
 
+// A link that is followed by keyboard, which counts no clicks, takes the focus into its document. Back returns it.
+let followed = null;
+for (const link of document.querySelectorAll('a[href^="#document-"]')) {
+  link.addEventListener("click", (event) => {
+    followed = event.detail ? null : link;
+    if (!followed) return;
+    event.preventDefault();
+    location.hash = link.hash;
+    document.querySelector(`${link.hash} + .passage [data-tip]`).focus();
+  });
+}
+window.addEventListener("hashchange", () => {
+  if (!followed || followed.hash === location.hash) return;
+  followed.focus();
+  followed = null;
+});
+
 // The token nearest to `from` on the first line that `tokens` reach in this direction.
 function onAnotherLine(from, tokens, direction) {
   const origin = from.getClientRects()[0];

@@ -161,7 +161,7 @@ def test_the_page_is_the_same_however_the_rows_are_shared_out(tmp_path, monkeypa
             evaluate(job, [it], DocumentBuffer(len(job.run.models)))
             for job, it in zip(jobs, recorders, strict=True)
         )
-        (documents,) = map(DocumentTable.side_by_side, zip(*streams, strict=True))
+        documents, _ = map(DocumentTable.side_by_side, zip(*streams, strict=True))
     results = [job.totals.result(model) for job in jobs for model in range(len(job.run.models))]
 
     pages = []

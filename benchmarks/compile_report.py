@@ -8,6 +8,7 @@ import json
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from typing import Any
 
@@ -44,6 +45,7 @@ class Variant:
     vocab_size: int = 50257
     other_hidden_size: int | None = None
     """The second head's, if it differs from the first's."""
+    variance: bool = False
 
     def tile(self) -> Tile:
         return choose_tile(
@@ -59,7 +61,8 @@ class Variant:
                 self.other_hidden_size or self.hidden_size, self.vocab_size + 47 * self.extras
             )
         # The tile is passed in, so that Hopper's pointer tiles are compiled for rows that can be prefetched.
-        launches = PLANNERS[self.kernel](*operands, targets, -100, self.card, lambda *_: self.tile()).launches
+        planner = partial(plan.plan_stats, variance=True) if self.variance else PLANNERS[self.kernel]
+        launches = planner(*operands, targets, -100, self.card, lambda *_: self.tile()).launches
         if self.kernel == "logprobs":
             logits = torch.empty(2, self.rows // 2, self.vocab_size, dtype=self.dtype, device="meta")
             launches += plan.plan_logits(logits, targets, -100).launches
@@ -83,6 +86,7 @@ def variants(card: Card) -> list[Variant]:
     found = list(by_tile.values())
     if card.arch in ("sm_80", "sm_90"):
         found += [Variant(card, kernel, torch.float16, extras=True) for kernel in PLANNERS]
+        found += [replace(each, variance=True) for each in found if each.kernel == "stats"]
         found.append(Variant(card, "logprobs", torch.float32, weight_dtype=torch.bfloat16))
         # Llama 3's vocabulary is a multiple of every tile, so the mask of the last one is compiled out.
         found.append(Variant(card, "logprobs", torch.bfloat16, hidden_size=4096, vocab_size=128256))
@@ -103,6 +107,7 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
             "kernel": launch.kernel.__name__,
             "dtype": str(variant.dtype).removeprefix("torch."),
             "extras": variant.extras,
+            "variance": variant.variance,
             "one_hidden_size": variant.other_hidden_size is None,
             "tile": asdict(variant.tile()),
             **asdict(read_machine_code(compile_launch(launch, variant.card))),
@@ -117,7 +122,8 @@ def print_scans(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         if row["kernel"].startswith("scan"):
             tile = "{rows}×{columns}×{depth}".format(**row["tile"]) + " bias, cap" * row["extras"]
-            table.add_row(row["arch"], row["op"], row["dtype"], tile, *(str(row[fact]) for fact in facts))
+            op = row["op"] + ", variance" * row["variance"]
+            table.add_row(row["arch"], op, row["dtype"], tile, *(str(row[fact]) for fact in facts))
     Console(width=120).print(table)
 
 

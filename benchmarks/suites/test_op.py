@@ -27,6 +27,7 @@ LOWER_BOUNDS = lower_bounds.MATMULS | {names.WEIGHT_READ: lower_bounds.weight_re
 OWN: dict[str, Callable[[Inputs], Tensor]] = {
     names.LOGPROBS: lambda inputs: token_logprobs(inputs.hidden, inputs.head, inputs.targets),
     names.STATS: lambda inputs: token_stats(inputs.hidden, inputs.head, inputs.targets).logprob,
+    names.VARIANCE: lambda it: token_stats(it.hidden, it.head, it.targets, variance=True).variance,
 }
 # On a CPU this is the only backend, and so is in OWN already.
 ON_GPU: dict[str, Callable[[Inputs], Tensor]] = {
@@ -55,6 +56,8 @@ def test_op(bench: Bench, device: torch.device, case: HeadCase, contender: str) 
     if contender in LOWER_BOUNDS:
         floor = LOWER_BOUNDS[contender](inputs)
         bench(entry, floor.call, floor.check)
+    elif contender == names.VARIANCE:
+        bench(entry, lambda: OWN[contender](inputs), inputs.check_variance)
     elif own := (OWN | ON_GPU).get(contender):
         bench(entry, lambda: own(inputs), lambda found: inputs.check_logprobs(found, exact=True))
     else:

@@ -96,6 +96,13 @@ class Inputs:
         expected = reference.logit_logprobs(self.exact_logits, self.targets[self.checked_rows])
         return self.check(found, expected, exact=exact)
 
+    def check_variance(self, found: Tensor) -> float:
+        error = (found[self.checked_rows] - reference.logprob_variance(self.exact_logits)).abs()
+        assert (error <= reference.variance_bound(self.exact_logits, self.head.hidden_size)).all(), (
+            f"off by {error.max():.3g}"
+        )
+        return error.max().item()
+
     def check_kl(self, found: Tensor, *, exact: bool) -> float:
         log_p, log_q = self.exact_logits.log_softmax(1), self.perturbed.exact_logits.log_softmax(1)
         return self.check(found, (log_p.exp() * (log_p - log_q)).sum(1), exact=exact)

@@ -46,6 +46,22 @@ def token_stats(
     return tuple(_implementation(backend, hidden, weight).token_stats(hidden, head, targets, ignore_index))
 
 
+@torch.library.custom_op("fused_logprobs::token_stats_with_variance", mutates_args=())
+def token_stats_with_variance(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    targets: Tensor,
+    ignore_index: int,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    check_target_range(targets, len(weight), ignore_index)
+    head, implementation = Head(weight, bias, scale, softcap), _implementation(backend, hidden, weight)
+    return tuple(implementation.token_stats(hidden, head, targets, ignore_index, variance=True))
+
+
 @torch.library.custom_op("fused_logprobs::token_divergence", mutates_args=())
 def token_divergence(
     base_hidden: Tensor,
@@ -120,5 +136,6 @@ def _register(operator: torch.library.CustomOpDef, *result_dtypes: torch.dtype) 
 
 _register(token_logprobs, torch.float32)
 _register(token_stats, torch.float32, torch.float32, torch.int64, torch.int64)
+_register(token_stats_with_variance, torch.float32, torch.float32, torch.int64, torch.int64, torch.float32)
 _register(token_divergence, torch.float32, torch.float32, torch.float32, torch.int64, torch.int64)
 _register(logit_logprobs, torch.float32)

@@ -1,11 +1,13 @@
 """The public functions: they check their arguments, flatten the rows and call the registered operators."""
 
+from typing import Literal, overload
+
 from torch import Tensor
 
 from fused_logprobs import library
 from fused_logprobs.checks import check_rows, checked_head
 from fused_logprobs.head import Head
-from fused_logprobs.results import TokenDivergence, TokenStats
+from fused_logprobs.results import TokenDivergence, TokenStats, TokenStatsWithVariance
 
 
 def token_logprobs(
@@ -27,13 +29,45 @@ def token_logprobs(
     return library.token_logprobs(*operands, _flat(targets), ignore_index, backend).view(targets.shape)
 
 
+@overload
 def token_stats(
-    hidden: Tensor, head: Head | Tensor, targets: Tensor, *, ignore_index: int = -100, backend: str = "auto"
-) -> TokenStats:
-    """Like `token_logprobs`, with each row's entropy, first choice and target rank from the same pass."""
+    hidden: Tensor,
+    head: Head | Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = ...,
+    backend: str = ...,
+    variance: Literal[False] = ...,
+) -> TokenStats: ...
+@overload
+def token_stats(
+    hidden: Tensor,
+    head: Head | Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = ...,
+    backend: str = ...,
+    variance: Literal[True],
+) -> TokenStatsWithVariance: ...
+def token_stats(
+    hidden: Tensor,
+    head: Head | Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = -100,
+    backend: str = "auto",
+    variance: bool = False,
+) -> TokenStats | TokenStatsWithVariance:
+    """Like `token_logprobs`, with each row's entropy, first choice and target rank from the same pass.
+
+    `variance` adds a fifth field: the variance of the row's log-probabilities under its own distribution.
+    """
     operands = _operands(hidden, checked_head(hidden, head, targets))
-    fields = library.token_stats(*operands, _flat(targets), ignore_index, backend)
-    return TokenStats(*(field.view(targets.shape) for field in fields))
+    operator = library.token_stats_with_variance if variance else library.token_stats
+    fields = (
+        field.view(targets.shape) for field in operator(*operands, _flat(targets), ignore_index, backend)
+    )
+    return TokenStatsWithVariance(*fields) if variance else TokenStats(*fields)
 
 
 def token_divergence(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fused_logprobs.head import Head
-from fused_logprobs.results import TokenDivergence, TokenStats
+from fused_logprobs.results import TokenDivergence, TokenStats, TokenStatsWithVariance
 
 # The terms of `error_bound`.
 ABSOLUTE_ERROR, RELATIVE_ERROR, RELATIVE_ERROR_PER_FEATURE = 1e-4, 1e-5, 2e-9
@@ -18,6 +18,14 @@ def error_bound(logits: Tensor, hidden_size: int) -> Tensor:
     """
     largest = logits.double().nan_to_num(0, 0, 0).abs().amax(-1)
     return ABSOLUTE_ERROR + (RELATIVE_ERROR + RELATIVE_ERROR_PER_FEATURE * hidden_size) * largest
+
+
+def variance_bound(logits: Tensor, hidden_size: int) -> Tensor:
+    """The most by which each row's variance may differ from its definition here.
+
+    An error of ε in each logit moves a variance σ² by up to 2ε(σ + σ²).
+    """
+    return 3 * error_bound(logits, hidden_size) * (1 + logprob_variance(logits))
 
 
 def head_logits(hidden: Tensor, head: Head) -> Tensor:
@@ -37,15 +45,29 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, *, ignore_index:
     return logit_logprobs(head_logits(hidden, head), targets, ignore_index=ignore_index)
 
 
-def token_stats(hidden: Tensor, head: Head, targets: Tensor, *, ignore_index: int = -100) -> TokenStats:
-    logits = head_logits(hidden, head)
+def logprob_variance(logits: Tensor) -> Tensor:
+    """The variance of log p under p. A token that is ruled out adds nothing."""
+    p, log_p = logits.double().softmax(-1), logits.double().log_softmax(-1)
+    log_p = log_p.masked_fill(log_p.isneginf(), 0)
+    return (p * (log_p - (p * log_p).sum(-1, keepdim=True)).square()).sum(-1)
+
+
+def token_stats(
+    hidden: Tensor, head: Head, targets: Tensor, *, ignore_index: int = -100, variance: bool = False
+) -> TokenStats | TokenStatsWithVariance:
+    logits, ignored = head_logits(hidden, head), targets == ignore_index
     stats = TokenStats(
         logprob=logit_logprobs(logits, targets, ignore_index=ignore_index),
         entropy=torch.special.entr(logits.softmax(-1)).sum(-1),
         argmax=logits.argmax(-1),
         rank=(logits > _at_targets(logits, targets, ignore_index).unsqueeze(-1)).sum(-1),
     )
-    return TokenStats(*(field.masked_fill(targets == ignore_index, 0) for field in stats))
+    stats = TokenStats(*(field.masked_fill(ignored, 0) for field in stats))
+    return (
+        TokenStatsWithVariance(*stats, logprob_variance(logits).masked_fill(ignored, 0))
+        if variance
+        else stats
+    )
 
 
 def token_divergence(

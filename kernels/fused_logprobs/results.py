@@ -16,6 +16,17 @@ class TokenStats(NamedTuple):
     """How many logits are strictly above the target's, or -1 where `logprob` is NaN: int64."""
 
 
+class TokenStatsWithVariance(NamedTuple):
+    """The fields of `TokenStats`, and one more."""
+
+    logprob: Tensor
+    entropy: Tensor
+    argmax: Tensor
+    rank: Tensor
+    variance: Tensor
+    """The variance of log p under p, whose mean is minus the entropy: float32, in nats²."""
+
+
 class TokenDivergence(NamedTuple):
     kl: Tensor
     """KL(base ‖ other), renormalized over the leading columns that both heads have: float32, in nats."""

@@ -70,7 +70,9 @@ class HeadImpl(ABC):
         """Keep what `logits` needs in memory, for several calls to it."""
         return nullcontext()
 
-    def scores(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceScores:
+    def scores(self, rows: Tensor, targets: Tensor, statistics: bool, variance: bool = False) -> DeviceScores:
+        """Each target's log-probability. `statistics` adds the fields of `token_stats`, with its `variance`."""
+
         def of_chunk(chunk: slice) -> DeviceScores:
             logits = self.logits(rows[chunk])
             wanted = targets[chunk].to(logits.device)
@@ -79,6 +81,8 @@ class HeadImpl(ABC):
                 scores["entropy"] = torch.special.entr(logits.softmax(-1)).sum(-1)
                 scores["rank"] = (logits > logits.gather(1, wanted[:, None])).sum(-1)
                 scores["argmax"] = logits.argmax(-1)
+            if variance:
+                scores["variance"] = _logprob_variance(logits)
             return scores
 
         with self.keep_loaded():
@@ -138,16 +142,18 @@ class FusedHead(HeadImpl):
         head = self.weights
         return self.transform(float32.linear(rows.to(head.weight.device), head.weight, head.bias))
 
-    def scores(self, rows: Tensor, targets: Tensor, statistics: bool) -> DeviceScores:
+    def scores(self, rows: Tensor, targets: Tensor, statistics: bool, variance: bool = False) -> DeviceScores:
         head = self.weights
         rows, targets = rows.to(head.weight.device), targets.to(head.weight.device)
 
         def of_rows(some: Rows, backend: str) -> DeviceScores:
+            if variance:
+                return token_stats(rows[some], head, targets[some], backend=backend, variance=True)._asdict()
             if statistics:
                 return token_stats(rows[some], head, targets[some], backend=backend)._asdict()
             return {"logprob": token_logprobs(rows[some], head, targets[some], backend=backend)}
 
-        kernel = "stats" if statistics else "logprobs"
+        kernel = "variance" if variance else "stats" if statistics else "logprobs"
         return self.spot_checks.run(kernel, of_rows, lambda some: self.logits(rows[some]))
 
     def log_mass(self, rows: Tensor, is_member: np.ndarray, targets: Tensor, logprobs: Tensor) -> Tensor:
@@ -225,18 +231,22 @@ def backend_for(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def scores_by_model(
-    heads: Sequence[HeadImpl], rows: Sequence[Tensor], targets: Tensor, statistics: bool
+    heads: Sequence[HeadImpl],
+    rows: Sequence[Tensor],
+    targets: Tensor,
+    statistics: bool,
+    variance: bool = False,
 ) -> list[DeviceScores]:
     """Each model's scores. With several models, each also has its first choices and KL(first model ‖ itself)."""
     first, *others = zip(heads, rows, strict=True)
     if not others:
-        return [heads[0].scores(rows[0], targets, statistics)]
+        return [heads[0].scores(rows[0], targets, statistics, variance)]
     pairs = [_score_pair(*first, *other, targets) for other in others]
     base = {"logprob": pairs[0]["base_logprob"], "argmax": pairs[0]["base_argmax"]}
     base["kl"] = torch.zeros_like(pairs[0]["kl"])
     by_model = [base, *({name: pair[name] for name in base} for pair in pairs)]
     return [
-        head.scores(own, targets, True) | paired if statistics else paired
+        head.scores(own, targets, True, variance) | paired if statistics else paired
         for head, own, paired in zip(heads, rows, by_model, strict=True)
     ]
 
@@ -276,6 +286,13 @@ def _score_fused_pair(
         return torch.cat([base.logits(base_rows[some]), other.logits(rows[some])], -1)
 
     return other.spot_checks.run("divergence", of_rows, logits_of)
+
+
+def _logprob_variance(logits: Tensor) -> Tensor:
+    """The variance of log p under p. A token that is ruled out gives 0 · inf, and adds nothing."""
+    p, shifted = logits.softmax(-1), logits - logits.amax(-1, keepdim=True)
+    shifted -= (p * shifted).nansum(-1, keepdim=True)
+    return p.mul_(shifted).mul_(shifted).nansum(-1)
 
 
 def _score_in_chunks(scores_of: Callable[[slice], DeviceScores], rows: Tensor, width: int) -> DeviceScores:

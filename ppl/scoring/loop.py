@@ -143,7 +143,9 @@ class Scoring:
             [engine.head for engine in self._run.engines],
             to_device(ids, self._run.engines[-1].device),
         )
-        by_model = scores_by_model(heads, states, targets, not STATISTICS.isdisjoint(self.needs))
+        variance = "variance" in self.needs
+        statistics = variance or not STATISTICS.isdisjoint(self.needs)
+        by_model = scores_by_model(heads, states, targets, statistics, variance)
         if "word_start_mass" in self.needs:
             for scores, head, own in zip(by_model, heads, states, strict=True):
                 scores["word_start_mass"] = head.log_mass(

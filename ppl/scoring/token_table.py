@@ -45,6 +45,7 @@ class TokenTable:
       nll            in nats
       squares        nll²
       entropy, rank  if they are needed
+      variance       of log p under the model's own distribution; if it is needed
       argmax         the first choice; if it is needed, or with several models
       kl             KL(first model ‖ this model); with several models
       word_start_mass   the log of the probability that a word starts here; if it is needed

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -85,10 +86,14 @@ def check_logprobs(backend, hidden, head, targets):
     assert (found <= 0).all()
 
 
-def check_stats(backend, hidden, head, targets):
-    found = backend(fused_logprobs.token_stats, hidden, head, targets)
-    expected = reference.token_stats(hidden, head, targets)
+def check_stats(backend, hidden, head, targets, variance=False):
+    found = backend(partial(fused_logprobs.token_stats, variance=variance), hidden, head, targets)
+    expected = reference.token_stats(hidden, head, targets, variance=variance)
     logits, scored = reference.head_logits(hidden, head), targets != -100
+    assert found._fields == ("logprob", "entropy", "argmax", "rank", *["variance"] * variance)
+    if variance:
+        assert_within(found.variance, expected.variance, reference.variance_bound(logits, head.hidden_size))
+        assert (found.variance >= 0).all()
     assert_within(found.logprob, expected.logprob, bound(logits, head))
     assert_within(found.entropy, expected.entropy, bound(logits, head))
     assert (found.logprob <= 0).all()
@@ -106,7 +111,7 @@ def check_stats(backend, hidden, head, targets):
 
 def check_head(backend, hidden, head, targets):
     check_logprobs(backend, hidden, head, targets)
-    check_stats(backend, hidden, head, targets)
+    check_stats(backend, hidden, head, targets, variance=True)
 
 
 def check_divergence(backend, base_hidden, base_head, hidden, head, targets):

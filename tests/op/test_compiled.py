@@ -41,6 +41,7 @@ def test_every_kernel_fits_the_cards_shared_memory(kernels, arch):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_nothing_spills(kernels, arch):
+    assert select(kernels, arch=[arch], variance=[True])
     assert [each for each in select(kernels, arch=[arch]) if each["spilled_bytes"]] == []
 
 

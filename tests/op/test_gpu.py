@@ -1,5 +1,7 @@
 """What only a GPU can show. The other tests of this folder also run on one."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ from fused_logprobs import (
 )
 from fused_logprobs.gpu.cards import card_of
 from fused_logprobs.gpu.tiles import prefers_torch
-from tests.op.support import DTYPES, assert_within, bound, check_divergence, check_head
+from tests.op.support import DTYPES, assert_within, bound, check_divergence, check_head, check_stats
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -36,6 +38,7 @@ def every_result(hidden, head, targets):
     return [
         in_place(token_logprobs, hidden, head, targets),
         *in_place(token_stats, hidden, head, targets),
+        *in_place(partial(token_stats, variance=True), hidden, head, targets),
         *in_place(token_divergence, hidden, head, hidden.flip(1), head, targets),
     ]
 
@@ -57,6 +60,7 @@ def test_real_sizes_are_within_the_bound(dtype, width, size, softcap):
     # Confident rows, where the tensor cores' rounding adds up in one direction.
     hidden[::2] += head.weight[targets[::2]]
     check_head(in_place, hidden, head, targets)
+    check_stats(in_place, hidden, head, targets)
     check_divergence(in_place, hidden, head, *draw_on_gpu(1000, width + 47, 256, dtype, seed=1)[:2], targets)
     # With one hidden size, the two heads share a loop.
     check_divergence(in_place, hidden, head, *draw_on_gpu(1000, width, size, dtype, seed=1)[:2], targets)

@@ -9,7 +9,10 @@ from tests.op.support import draw
 OPERATORS = torch.ops.fused_logprobs
 
 
-@pytest.mark.parametrize("name", ["token_logprobs", "token_stats", "token_divergence", "logit_logprobs"])
+@pytest.mark.parametrize(
+    "name",
+    ["token_logprobs", "token_stats", "token_stats_with_variance", "token_divergence", "logit_logprobs"],
+)
 def test_opcheck_passes(backend, name):
     hidden, head, targets = map(backend.move, draw(3, 16, 16, bias=True))
     side = (hidden, head.weight, head.bias, 0.5, 30.0)
@@ -24,6 +27,7 @@ def test_every_function_compiles_into_one_graph(device):
         return [
             token_logprobs(hidden, weight, targets),
             token_stats(hidden, weight, targets).logprob,
+            token_stats(hidden, weight, targets, variance=True).logprob,
             token_divergence(hidden, weight, hidden, 2 * weight, targets).base_logprob,
             logit_logprobs(hidden @ weight.T, targets),
         ]

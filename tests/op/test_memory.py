@@ -37,6 +37,7 @@ def test_stats_and_divergence_store_no_logits_and_no_float32_weight():
     # Either would take 128 MiB or more.
     hidden, weight, targets = operands(256, 256, 131072, torch.bfloat16)
     assert peak_extra_bytes(lambda: token_stats(hidden, weight, targets), CPU) <= 16 * MIB
+    assert peak_extra_bytes(lambda: token_stats(hidden, weight, targets, variance=True), CPU) <= 20 * MIB
     assert (
         peak_extra_bytes(lambda: token_divergence(hidden, weight, hidden, weight, targets), CPU) <= 16 * MIB
     )

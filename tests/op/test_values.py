@@ -61,6 +61,24 @@ def test_rows_that_pass_through_the_vocabulary_in_groups(backend, monkeypatch):
     check_logprobs(backend, *draw(300, dtype=torch.float16))
 
 
+@pytest.mark.parametrize("offset", [0, -3e4])
+def test_the_variance_keeps_its_digits_from_flat_to_peaked_at_any_offset(backend, offset):
+    """One logit lies `gap` above the others, late in the vocabulary, so that the running sums have to move."""
+    gaps, width = torch.tensor([0, 2**-6, 1, 4, 8, 16, 32, 64]).double(), 4100
+    logits = torch.full((8, width), float(offset))
+    logits[:, 3900] += gaps
+    arguments = *given_logits(logits), torch.zeros(8, dtype=torch.int64)
+    odds = (width - 1) * (-gaps).exp()
+    expected = (gaps**2 * odds / (1 + odds) ** 2).tolist()
+    found = backend(token_stats, *arguments, variance=True)
+    assert found.variance.tolist() == pytest.approx(expected, rel=5e-5, abs=0)
+    assert reference.token_stats(*arguments, variance=True).variance.tolist() == pytest.approx(
+        expected, rel=1e-9, abs=1e-27
+    )
+    for field, without in zip(found, backend(token_stats, *arguments), strict=False):
+        torch.testing.assert_close(field, without)
+
+
 def test_no_rows_give_empty_results(backend):
     hidden, head, targets = draw(0)
     assert backend(token_logprobs, hidden, head, targets).shape == (0,)
@@ -143,7 +161,8 @@ def test_losses_on_both_sides_of_where_an_exponential_overflows(backend):
 
 def test_logits_near_the_top_of_float32_stay_exact(backend):
     hidden, head = given_logits([[1e30, 1e30, -1e30]], scale=0.7)
-    stats = backend(token_stats, hidden, head, torch.tensor([1]))
+    stats = backend(token_stats, hidden, head, torch.tensor([1]), variance=True)
+    assert stats.variance.item() == 0
     assert (-stats.logprob.item(), stats.entropy.item()) == pytest.approx((math.log(2), math.log(2)))
     assert -backend(token_logprobs, hidden, head, torch.tensor([1])).item() == pytest.approx(math.log(2))
 
@@ -187,8 +206,8 @@ def test_a_nan_in_a_hidden_state_comes_out_in_that_row_alone(backend, dtype, sof
     hidden, head, targets = draw(20, dtype=dtype, softcap=softcap)
     hidden[[3, 4], 70] = math.nan
     targets[4] = -100
-    stats = backend(token_stats, hidden, head, targets)
-    for field in backend(token_logprobs, hidden, head, targets), stats.logprob, stats.entropy:
+    stats = backend(token_stats, hidden, head, targets, variance=True)
+    for field in backend(token_logprobs, hidden, head, targets), stats.logprob, stats.entropy, stats.variance:
         assert field.isnan().nonzero().tolist() == [[3]]
     assert stats.rank[3] == -1
     assert 0 <= stats.argmax[3] < head.vocab_size

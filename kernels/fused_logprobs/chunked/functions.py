@@ -11,7 +11,7 @@ from fused_logprobs.chunked.autotuning import expect_work
 from fused_logprobs.chunked.blocks import block_shape, finish_logits, full_precision, logit_blocks
 from fused_logprobs.chunked.running import RunningSoftmax
 from fused_logprobs.head import Head
-from fused_logprobs.results import TokenDivergence, TokenStats
+from fused_logprobs.results import TokenDivergence, TokenStats, TokenStatsWithVariance
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> Tensor:
@@ -21,11 +21,14 @@ def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: in
     return _by_row_blocks(score, targets, ignore_index, head)[0]
 
 
-def token_stats(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> TokenStats:
-    def score(rows: slice) -> TokenStats:
-        return _stats(hidden[rows], head, targets[rows])
+def token_stats(
+    hidden: Tensor, head: Head, targets: Tensor, ignore_index: int, variance: bool = False
+) -> TokenStats | TokenStatsWithVariance:
+    def score(rows: slice) -> Sequence[Tensor]:
+        return _stats(hidden[rows], head, targets[rows], variance)
 
-    return TokenStats(*_by_row_blocks(score, targets, ignore_index, head))
+    fields = _by_row_blocks(score, targets, ignore_index, head)
+    return TokenStatsWithVariance(*fields) if variance else TokenStats(*fields)
 
 
 def token_divergence(
@@ -84,10 +87,10 @@ def _running_logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     return softmax.logprob()
 
 
-def _stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
+def _stats(hidden: Tensor, head: Head, targets: Tensor, variance: bool) -> Sequence[Tensor]:
     columns = targets.clamp(0, head.vocab_size - 1)
     threshold = finish_logits((hidden.float() * head.weight[columns]).sum(1), head, columns)
-    softmax = RunningSoftmax(targets, argmax=True, entropy=True)
+    softmax = RunningSoftmax(targets, argmax=True, entropy=True, variance=variance)
     rank = torch.zeros_like(targets)
     for logits in logit_blocks(hidden, head):
         # A CPU counts floats much faster than booleans.
@@ -98,7 +101,8 @@ def _stats(hidden: Tensor, head: Head, targets: Tensor) -> TokenStats:
     logprob = softmax.logprob()
     # Whether the target is a first choice is known exactly, whatever that rounding did.
     rank = torch.where(softmax.target_logit == softmax.maximum, 0, rank.clamp_min(1))
-    return TokenStats(logprob, softmax.entropy(), softmax.argmax, rank.masked_fill(logprob.isnan(), -1))
+    stats = logprob, softmax.entropy(), softmax.argmax, rank.masked_fill(logprob.isnan(), -1)
+    return (*stats, softmax.variance()) if variance else stats
 
 
 def _divergence(

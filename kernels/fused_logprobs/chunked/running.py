@@ -19,9 +19,11 @@ class Fold(NamedTuple):
 
 
 class RunningSoftmax:
-    """Each row's maximum, sum of exponentials and target logit so far, and on request argmax and entropy."""
+    """Each row's maximum, sum of exponentials and target logit so far, and on request argmax, entropy and variance."""
 
-    def __init__(self, targets: Tensor, *, argmax: bool = False, entropy: bool = False) -> None:
+    def __init__(
+        self, targets: Tensor, *, argmax: bool = False, entropy: bool = False, variance: bool = False
+    ) -> None:
         self.targets = targets
         self.columns_seen = 0
         self.maximum = torch.full_like(targets, LOWEST, dtype=torch.float32)
@@ -31,7 +33,9 @@ class RunningSoftmax:
         self.argmax = torch.zeros_like(targets)
         # The sum of 2^x · x, where x = log2(e) · (logit - maximum).
         self.moment = torch.zeros_like(self.maximum)
-        self._wants_argmax, self._wants_entropy = argmax, entropy
+        # The sum of 2^x · (x - mean)². That of 2^x · x² would lose the digits of a nearly flat distribution.
+        self.squares = torch.zeros_like(self.maximum)
+        self._wants_argmax, self._wants_moment, self._wants_variance = argmax, entropy or variance, variance
 
     def fold(self, logits: Tensor) -> Fold:
         """Take in the next (rows, columns) block, and overwrite it."""
@@ -48,15 +52,11 @@ class RunningSoftmax:
         decay = drop.exp2()
         # On a CPU exp2 is up to three times as fast as exp.
         exponents = logits.sub_(maximum.unsqueeze(1)).mul_(LOG2_E)
-        if self._wants_entropy:
-            weights = exponents.exp2()
-            # A token that is ruled out gives -inf · 0, and adds nothing. A NaN logit shows in the total.
-            moment = exponents.mul_(weights).nansum(1)
-            self.moment = moment.addcmul_(decay, self.moment).addcmul_(decay * drop, self.total)
-        else:
-            weights = exponents.exp2_()
-        self.total = weights.sum(1).addcmul_(decay, self.total)
-        self.maximum = maximum
+        weights = exponents.exp2() if self._wants_moment else exponents.exp2_()
+        total = weights.sum(1).addcmul_(decay, self.total)
+        if self._wants_moment:
+            self._fold_moments(exponents, weights, drop, decay, total)
+        self.maximum, self.total = maximum, total
         self.columns_seen += logits.shape[1]
         return Fold(weights, decay)
 
@@ -66,6 +66,24 @@ class RunningSoftmax:
 
     def entropy(self) -> Tensor:
         return self.total.log() - self.moment / (LOG2_E * self.total)
+
+    def variance(self) -> Tensor:
+        return self.squares / (LOG2_E**2 * self.total)
+
+    def _fold_moments(
+        self, exponents: Tensor, weights: Tensor, drop: Tensor, decay: Tensor, total: Tensor
+    ) -> None:
+        # A token that is ruled out gives -inf · 0, and adds nothing. A NaN logit shows in the total.
+        terms = exponents * weights if self._wants_variance else exponents.mul_(weights)
+        moment = terms.nansum(1).addcmul_(decay, self.moment).addcmul_(decay * drop, self.total)
+        if self._wants_variance:
+            # A total is at least 1, unless every token so far is ruled out.
+            mean = moment / total.clamp_min(1)
+            shift = self.moment / self.total.clamp_min(1) + drop - mean
+            # The decay comes first, or a huge shift would give 0 · inf.
+            moved = (decay * self.total * shift * shift).addcmul_(decay, self.squares)
+            self.squares = exponents.sub_(mean.unsqueeze(1)).square_().mul_(weights).nansum(1).add_(moved)
+        self.moment = moment
 
     def _update_argmax(self, logits: Tensor, improved: Tensor) -> None:
         if logits.device.type == "cpu":

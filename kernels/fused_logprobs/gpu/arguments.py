@@ -55,6 +55,7 @@ class Partials(NamedTuple):
     """(splits, stride), like the fields below."""
     total: Tensor
     moment: Tensor | None
+    squares: Tensor | None
     argmax: Tensor | None
     above: Tensor | None
     """How many logits are above the threshold."""
@@ -102,7 +103,9 @@ def tma_aligned(matrix: Tensor) -> bool:
     )
 
 
-def empty_partials(targets: Tensor, splits: int, *, argmax: bool = False, stats: bool = False) -> Partials:
+def empty_partials(
+    targets: Tensor, splits: int, *, argmax: bool = False, stats: bool = False, variance: bool = False
+) -> Partials:
     stride = 16 * ceil_div(len(targets), 16)
 
     def field(dtype: torch.dtype) -> Tensor:
@@ -115,6 +118,7 @@ def empty_partials(targets: Tensor, splits: int, *, argmax: bool = False, stats:
         maximum=field(torch.float32),
         total=field(torch.float32),
         moment=field(torch.float32) if stats else None,
+        squares=field(torch.float32) if variance else None,
         argmax=field(torch.int32) if argmax or stats else None,
         above=field(torch.int32) if stats else None,
     )

@@ -9,15 +9,18 @@ from torch import Tensor
 from fused_logprobs.gpu import plan
 from fused_logprobs.gpu.cards import Card, card_of
 from fused_logprobs.head import Head
-from fused_logprobs.results import TokenDivergence, TokenStats
+from fused_logprobs.results import TokenDivergence, TokenStats, TokenStatsWithVariance
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> Tensor:
     return run(plan.plan_logprobs(hidden, head, targets, ignore_index, _card(targets)))[0]
 
 
-def token_stats(hidden: Tensor, head: Head, targets: Tensor, ignore_index: int) -> TokenStats:
-    return TokenStats(*run(plan.plan_stats(hidden, head, targets, ignore_index, _card(targets))))
+def token_stats(
+    hidden: Tensor, head: Head, targets: Tensor, ignore_index: int, variance: bool = False
+) -> TokenStats | TokenStatsWithVariance:
+    fields = run(plan.plan_stats(hidden, head, targets, ignore_index, _card(targets), variance=variance))
+    return TokenStatsWithVariance(*fields) if variance else TokenStats(*fields)
 
 
 def token_divergence(

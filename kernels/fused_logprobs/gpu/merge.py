@@ -6,7 +6,15 @@ import triton
 import triton.language as tl
 
 from fused_logprobs.gpu import grid
-from fused_logprobs.gpu.softmax import LOG2_E, LOWEST, NO_COLUMN, move_moment, target_logprob, tile_weights
+from fused_logprobs.gpu.softmax import (
+    LOG2_E,
+    LOWEST,
+    NO_COLUMN,
+    move_moment,
+    move_squares,
+    target_logprob,
+    tile_weights,
+)
 
 ROWS = tl.constexpr(16)
 MAX_SPLITS = tl.constexpr(grid.MAX_SPLITS)
@@ -14,7 +22,7 @@ MAX_SPLITS = tl.constexpr(grid.MAX_SPLITS)
 
 @triton.jit(do_not_specialize=["row_count", "splits"])
 def merge_head(partials, targets, results, ignore_index, width, row_count, splits):
-    """Fill the fields of `results`, a TokenStats, that are not None."""
+    """Fill the fields of `results`, a TokenStatsWithVariance, that are not None."""
     rows, slots, present = locate_partials(partials, row_count, splits)
     inside = rows < row_count
     ids = tl.load(targets + rows, inside, other=-1)
@@ -30,6 +38,11 @@ def merge_head(partials, targets, results, ignore_index, width, row_count, split
         moment = tl.sum(move_moment(moments, maxima, totals, maximum[:, None]), 1)
         entropy = tl.log(total) - moment / (LOG2_E * total)
         tl.store(results.entropy + rows, tl.where(scored, entropy, 0.0), inside)
+    if results.variance is not None:
+        squares = tl.load(partials.squares + slots, present, other=0.0)
+        squares = move_squares(squares, moments, maxima, totals, maximum[:, None], (moment / total)[:, None])
+        variance = tl.sum(squares, 1) / (LOG2_E * LOG2_E * total)
+        tl.store(results.variance + rows, tl.where(~scored | (variance < 0), 0.0, variance), inside)
     if results.argmax is not None:
         choices = tl.load(partials.argmax + slots, present & (maxima == maximum[:, None]), other=NO_COLUMN)
         argmax = tl.min(choices, 1)

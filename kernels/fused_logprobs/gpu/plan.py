@@ -18,7 +18,7 @@ from fused_logprobs.gpu.cards import Card
 from fused_logprobs.gpu.grid import MAX_SPLITS, Grid, ceil_div, plan_grid
 from fused_logprobs.gpu.tiles import Kernel, Problem, Tile, choose_tile
 from fused_logprobs.head import Head
-from fused_logprobs.results import TokenStats
+from fused_logprobs.results import TokenStatsWithVariance
 
 # What one split stores for one row.
 PARTIAL_BYTES = {"logprobs": 8, "stats": 20, "divergence": 28}
@@ -88,10 +88,13 @@ def plan_stats(
     ignore_index: int,
     card: Card,
     choose: TileChoice = choose_tile,
+    variance: bool = False,
 ) -> Plan:
     layout = _layout("stats", [hidden], [head], card, choose)
-    partials = empty_partials(targets, layout.grid.splits, stats=True)
+    partials = empty_partials(targets, layout.grid.splits, stats=True, variance=variance)
     results = _empty_results(targets, floats=2, integers=2)
+    if variance:
+        results.append(torch.empty_like(results[0]))
     square = Tile(64, 64, min(64, layout.tile.depth), warps=4, stages=3, tf32x3=layout.tile.tf32x3)
     arguments = (
         *head_operands(hidden, head, square, layout.upcast),
@@ -194,8 +197,10 @@ def _merge_head(
     entropy: Any = None,
     argmax: Any = None,
     rank: Any = None,
+    variance: Any = None,
 ) -> Launch:
-    arguments = (partials, targets, TokenStats(logprob, entropy, argmax, rank), ignore_index, width)
+    results = TokenStatsWithVariance(logprob, entropy, argmax, rank, variance)
+    arguments = (partials, targets, results, ignore_index, width)
     return _merge(merge.merge_head, arguments, targets, len(partials.total))
 
 

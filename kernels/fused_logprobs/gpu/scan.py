@@ -20,6 +20,7 @@ from fused_logprobs.gpu.softmax import (
     empty_softmax,
     fold_argmax,
     fold_moment,
+    fold_moment_and_squares,
     fold_sum,
     fold_tile,
     load_targets,
@@ -36,7 +37,7 @@ MAX_TILES = tl.constexpr(2**20)
 
 @triton.jit(do_not_specialize=GRID_ARGUMENTS)
 def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_columns, group_blocks, tile):
-    """Scan one head's logits. Entropy, argmax and rank are compiled in if `partials` has room for them."""
+    """Scan one head's logits. Entropy, variance, argmax and rank are compiled in if `partials` has room for them."""
     first_row, split = locate_program(row_count, splits, group_blocks, tile)
     rows = first_row + tl.arange(0, tile.rows)
     start = head.first_column + split * split_columns
@@ -45,6 +46,7 @@ def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_
 
     maximum, total = empty_softmax(tile.rows)
     moment = tl.zeros_like(total)
+    squares = tl.zeros_like(total)
     argmax = tl.zeros((tile.rows,), tl.int32)
     above = tl.zeros_like(argmax)
     if partials.above is not None:
@@ -62,7 +64,11 @@ def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_
         new_maximum, new_total = fold_tile(maximum, total, logits)
         if partials.argmax is not None:
             argmax = fold_argmax(argmax, maximum, new_maximum, logits, column)
-        if partials.moment is not None:
+        if partials.squares is not None:
+            moment, squares = fold_moment_and_squares(
+                moment, squares, maximum, total, new_maximum, new_total, logits
+            )
+        elif partials.moment is not None:
             moment = fold_moment(moment, maximum, total, new_maximum, logits)
         maximum, total = new_maximum, new_total
 
@@ -70,6 +76,8 @@ def scan_head(hidden, weight, head, targets, partials, row_count, splits, split_
     store_softmax(partials, slots, rows < row_count, maximum, total, argmax)
     if partials.moment is not None:
         tl.store(partials.moment + slots, moment, rows < row_count)
+    if partials.squares is not None:
+        tl.store(partials.squares + slots, squares, rows < row_count)
     if partials.above is not None:
         tl.store(partials.above + slots, above, rows < row_count)
 

@@ -78,6 +78,39 @@ def move_moment(moment, maximum, total, new_maximum):
 
 
 @triton.jit
+def fold_moment_and_squares(moment, squares, maximum, total, new_maximum, new_total, logits):
+    """`fold_moment`, and the sum of 2^x · (x - mean)², which gives the variance.
+
+    A sum of 2^x · x² would lose the digits of a nearly flat distribution, and waiting for the new mean would spill
+    registers. So both sums are taken around a guess: the mean of the earlier logits and of any new maximum.
+    """
+    earlier = total * tl.exp2(exponent(maximum, new_maximum))
+    moved = move_moment(moment, maximum, total, new_maximum)
+    guess = mean_exponent(moved, earlier + tl.where(new_maximum > maximum, 1.0, 0.0))
+    gaps = tl.maximum(exponent(logits, new_maximum[:, None]), LOWEST) - guess[:, None]
+    terms = tile_weights(logits, new_maximum) * gaps
+    first = tl.sum(terms, 1) + (moved - earlier * guess)
+    second = tl.sum(terms * gaps, 1) + move_squares(squares, moment, maximum, total, new_maximum, guess)
+    return first + new_total * guess, second - first * mean_exponent(first, new_total)
+
+
+@triton.jit
+def move_squares(squares, moment, maximum, total, new_maximum, centre):
+    """Move a sum of squares to the new maximum, and from its own mean to `centre`."""
+    drop = tl.maximum(exponent(maximum, new_maximum), LOWEST)
+    decay = tl.exp2(drop)
+    shift = mean_exponent(moment, total) + drop - centre
+    # The decay comes first, or a huge shift would give 0 · inf.
+    return decay * squares + decay * total * shift * shift
+
+
+@triton.jit
+def mean_exponent(moment, total):
+    # A total is at least 1, unless every token so far is ruled out.
+    return moment / tl.maximum(total, 1.0)
+
+
+@triton.jit
 def fold_argmax(argmax, maximum, new_maximum, logits, first_column):
     """The lowest column that holds the maximum."""
     group, lane = column_parts(logits.shape[1])

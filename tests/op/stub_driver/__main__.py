@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -58,6 +59,7 @@ def calls(rows, row_stride):
     return [
         (token_logprobs, *plain, targets),
         (token_stats, *plain, targets),
+        (partial(token_stats, variance=True), *plain, targets),
         (token_divergence, *base, *wider, targets),
         (logit_logprobs, logits, targets.view(2, -1)),
     ]

@@ -50,7 +50,8 @@ LLAMA_CPP = Protocol(
 LM_EVAL = Protocol(
     "lm-eval", windows.lm_eval, None, "document", "document", parses_special_tokens=True, calls_tokenizer=True
 )
-PROTOCOLS = {protocol.name: protocol for protocol in (SLIDING, GPTQ, LLAMA_CPP, LM_EVAL)}
+TRAINER = Protocol("trainer", windows.trainer, None, "document", least_chunks=1, parses_special_tokens=True)
+PROTOCOLS = {protocol.name: protocol for protocol in (SLIDING, GPTQ, LLAMA_CPP, LM_EVAL, TRAINER)}
 
 
 @dataclass(frozen=True)
@@ -161,10 +162,13 @@ class Rules:
 
     def windows(self, count: int, bos: str, prefix_length: int = 1) -> Iterator[Window]:
         length, needed = windows.sequence_length(count, bos), self.protocol.least_chunks * self.window
+        remedy = "Use a longer text"
+        if self.protocol is TRAINER:
+            needed, remedy = needed + 1, f"Use {option('join', True)} to pack documents end to end,"
         if length < needed:
             raise PplError(
                 f"The {self.protocol.name} protocol with a window of {self.window} needs {needed} tokens, "
-                f"and the text has {length}. Use a longer text or a smaller {option('window')}."
+                f"and the text has {length}. {remedy} or a smaller {option('window')}."
             )
         return self.protocol.windows(count, self.window, self.stride_under(bos, prefix_length), bos)
 

@@ -64,6 +64,12 @@ def lm_eval(count: int, window: int, stride: int, bos: str) -> Iterator[Window]:
         yield _place(max(0, stop - window - 1), first_target, stop, bos)
 
 
+def trainer(count: int, window: int, stride: int, bos: str) -> Iterator[Window]:
+    """`window` inputs predict the next `window` tokens; what does not fill a window is dropped."""
+    for start in range(0, sequence_length(count, bos) - window, stride):
+        yield _place(start, start + 1, start + window + 1, bos)
+
+
 def completion(
     count: int, prompt: int, window: int, stride: int, bos: str, reserved: int = 1
 ) -> Iterator[Window]:

@@ -9,6 +9,7 @@ import numpy as np
 from ppl.core.protocols import LLAMA_CPP, LM_EVAL, Rules
 from ppl.errors import PplError, option, warn
 from ppl.inputs.documents import Document
+from ppl.inputs.token_streams import Piece
 from ppl.tokenizing.loading import ModelTokenizer
 from ppl.tokenizing.pieces import Encoded
 from ppl.tokenizing.tokenizer import LONG_TEXT_BYTES, TextTokenizer
@@ -33,6 +34,8 @@ class Tokenized:
     prefix_tail: int = 0
     # If a text spells out special tokens and no option says how to read them: whether they were taken for markup.
     is_markup: bool | None = None
+    # For a piece of a stream: how many of `ids` lie before it and after it. They are read, and not scored.
+    margins: tuple[int, int] | None = None
 
 
 def tokenize_gradually(
@@ -64,6 +67,8 @@ def tokenize(documents: Sequence[Document], tokenizer: ModelTokenizer, rules: Ru
     def tokenized(document: Document) -> Tokenized:
         if not document.size:
             return Tokenized(document, np.zeros(0, np.int32))
+        if isinstance(document, Piece) and not document.is_whole:
+            return _add_margins(document, tokenizer, rules)
         if document.ids is not None:
             given = Tokenized(document, document.ids, mask=document.mask, prefix=tokenizer.prefix)
             return _take_own_bos(given, tokenizer.bos, rules)
@@ -237,6 +242,24 @@ def _take_own_bos(item: Tokenized, bos: int | None, rules: Rules, rule: str | No
         return Tokenized(item.document, item.ids, item.edges, item.mask, rule, item.prefix)
     edges, mask = (None if column is None else column[1:] for column in (item.edges, item.mask))
     return Tokenized(item.document, item.ids[1:], edges, mask, rule, bos)
+
+
+def _add_margins(piece: Piece, tokenizer: ModelTokenizer, rules: Rules) -> Tokenized:
+    """Put enough of its stream around a piece that each of its tokens gets the window that it has in the stream.
+
+    Windows repeat with the stride. So those of a stretch that starts at a multiple of the stride are the stream's,
+    except near the stretch's two ends, which lie in the margins.
+    """
+    stream = piece.stream
+    head = _take_own_bos(Tokenized(piece, stream.read(0, 1), prefix=tokenizer.prefix), tokenizer.bos, rules)
+    # The first id of the stream is not counted if it has become the prefix.
+    origin, stride, margin = 1 - len(head.ids), rules.stride_under(str(head.bos_rule)), 2 * rules.window
+    start, stop = max(piece.start, origin), piece.start + len(piece.ids)
+    first = origin + max(start - origin - margin, 0) // stride * stride
+    before, after = stream.read(first, start), stream.read(stop, stop + margin)
+    own, margins = piece.ids[start - piece.start :], (len(before), len(after))
+    mask = np.pad(np.ones(len(own), bool), margins)
+    return replace(head, ids=np.concatenate([before, own, after]), mask=mask, margins=margins)
 
 
 def _check_prefix(item: Tokenized) -> Tokenized:

@@ -1,5 +1,6 @@
 """A split of a Hugging Face data set, streamed by the `datasets` package."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ppl.core.paths import user_path
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
 from ppl.inputs.fields import list_names
@@ -48,9 +50,18 @@ def open_dataset(
     )
 
 
+def is_saved_dataset(path: Any) -> bool:
+    """Whether this is the path of a folder that `save_to_disk` wrote."""
+    if not isinstance(path, str | os.PathLike) or not path:
+        return False
+    markers = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
+    # Unlike pathlib, this raises no error for a folder that cannot be read. The reader of files explains that.
+    return any(all(os.path.isfile(user_path(path) / name) for name in names) for names in markers)  # noqa: PTH113
+
+
 def _load(name: str, subset: str | None) -> tuple[Any, list[str]]:
     """The splits, and their data files."""
-    install = f"{option('dataset')} needs the datasets package. Install it with: pip install 'datasets>=4'"
+    install = "Reading a data set needs the datasets package. Install it with: pip install 'datasets>=4'"
     try:
         import datasets
     except ImportError:
@@ -58,7 +69,7 @@ def _load(name: str, subset: str | None) -> tuple[Any, list[str]]:
     # Earlier versions can run a data set's own code.
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise PplError(install)
-    saved = any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json"))
+    saved = is_saved_dataset(name)
     if saved and subset is not None:
         raise PplError(
             f"{name} was written by save_to_disk, and has no subsets. Leave out {option('subset')}."

@@ -18,11 +18,12 @@ from ppl.errors import BadRowError, PplError, first_line
 FORMATS = {
     **{".jsonl": "jsonl", ".ndjson": "jsonl", ".jsonlines": "jsonl", ".json": "json"},
     **{".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"},
+    **{".bin": "tokens", ".npy": "tokens"},
 }
 PARQUET_START = b"PAR1\x15"
 START_BYTES = 4096
 _UNREADABLE_SUFFIXES = {
-    *(".zip", ".tar", ".tgz", ".7z", ".rar", ".arrow", ".feather", ".npy", ".pt", ".pkl"),
+    *(".zip", ".tar", ".tgz", ".7z", ".rar", ".feather", ".npz", ".pt", ".pkl"),
     *(".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf"),
 }
 
@@ -61,10 +62,11 @@ class OpenFile:
     bytes_read: Callable[[], float]
     # If the file is compressed, what opens a stream in the same way, given a mode.
     compression: Callable[..., Any] | None = None
+    local: Path | int | None = None
 
     def start(self) -> bytes:
         """The first bytes of a file of text, which stay to be read."""
-        return b"" if self.format == "parquet" else self.stream.peek(START_BYTES)[:START_BYTES]
+        return b"" if self.format in ("parquet", "tokens") else self.stream.peek(START_BYTES)[:START_BYTES]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +99,13 @@ class InputFile:
                     stream = stack.enter_context(decompressor(stream))
                 size = self.size if self.seekable and not decompressor else None
                 yield OpenFile(
-                    self.name, self.format, stream, size, partial(self._get_position, raw), decompressor
+                    self.name,
+                    self.format,
+                    stream,
+                    size,
+                    partial(self._get_position, raw),
+                    decompressor,
+                    self.local,
                 )
         except BadRowError as error:
             raise PplError(f"{self.name}: {error}") from None
@@ -113,6 +121,9 @@ class InputFile:
             raise BadRowError("this is a Git LFS pointer, not the data. Fetch the file with: git lfs pull")
         if start.startswith(PARQUET_START):
             # In "x.parquet.gzip", the suffix may name the compression inside the Parquet file.
+            return None
+        if self.format == "tokens" and not self.compressed:
+            # An id may have the bytes with which gzip begins.
             return None
         found = (opener for _, first, opener in _COMPRESSIONS if start.startswith(first))
         return next(found, _DECOMPRESSORS.get(_get_suffix(self.name)))
@@ -145,6 +156,11 @@ def find_format(name: str) -> str:
     """Find a format by the last suffix that names no compression. An unknown one, such as .raw, is text."""
     is_inner = _get_suffix(name) in _DECOMPRESSORS or name.lower().endswith(".parquet.snappy")
     suffix = _get_suffix(PurePosixPath(name).stem if is_inner else name)
+    if suffix == ".arrow":
+        raise PplError(
+            f"{name}: .arrow files cannot be read. If save_to_disk wrote this one, give its folder as the only input. "
+            "To filter it, save it as Parquet."
+        )
     if suffix in _UNREADABLE_SUFFIXES:
         raise PplError(
             f"{name}: {suffix} files cannot be read. Unpack it, or save it as text, JSON, CSV or Parquet."

@@ -61,8 +61,11 @@ def find_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[I
 def _find_local_files(path: str, format: str | None, exclude: Sequence[Path]) -> list[InputFile]:
     """Find local files without fsspec, which cannot open a pipe and skips linked folders."""
     given = user_path(path)
+    if not given.exists() and (index := Path(f"{given}.idx")).is_file():
+        # Megatron names a pair of files by their common prefix.
+        given = index
     if given.exists() and not given.is_dir():
-        return [_stat_local_file(given, format)]
+        return [_stat_local_file(_resolve_index(given), format)]
     if given.is_dir():
         root, matches = given, [given]
     elif glob.has_magic(path):
@@ -73,8 +76,21 @@ def _find_local_files(path: str, format: str | None, exclude: Sequence[Path]) ->
         raise FileNotFoundError
     # An output folder that contains the input, as `--out .` does, must not hide that input.
     excluded = [each for each in exclude if each not in root.resolve().parents]
-    found = {file for match in matches for file in _walk(match, excluded)}
+    found = {_resolve_index(file) for match in matches for file in _walk(match, excluded)}
     return [_stat_local_file(file, format) for file in sorted(found, key=Path.as_posix)]
+
+
+def _resolve_index(path: Path) -> Path:
+    """The .bin file that an .idx file of Megatron stands for. Any other file stands for itself."""
+    is_index = path.suffix == ".idx" and path.with_suffix(".bin").is_file()
+    return path.with_suffix(".bin") if is_index else path
+
+
+def drop_indexes(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Leave out each .idx file whose .bin file is named too, as after a shell has expanded data/*."""
+    names = [os.fspath(path) for path in paths]
+    named = set(names)
+    return [path for path in names if not (path.endswith(".idx") and f"{path[:-4]}.bin" in named)]
 
 
 def _walk(path: Path, excluded: Sequence[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:

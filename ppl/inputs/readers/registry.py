@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from ppl.errors import (
-    PplError,
-)
+from ppl.errors import PplError, option
 from ppl.inputs.documents import Place
 from ppl.inputs.readers.delimited import read_delimited
 from ppl.inputs.readers.json_values import read_json
@@ -13,6 +11,7 @@ from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.parquet import read_parquet
 from ppl.inputs.readers.sniffing import check_start, find_binary_error, refuse_written_chats
 from ppl.inputs.readers.text import read_text
+from ppl.inputs.readers.tokens import read_tokens
 from ppl.inputs.rows import Row
 
 READERS = {
@@ -22,10 +21,16 @@ READERS = {
     "csv": read_delimited,
     "tsv": read_delimited,
     "parquet": read_parquet,
+    "tokens": read_tokens,
 }
 
 
 def read_file(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
+    if options.token_dtype is not None and file.format != "tokens":
+        raise PplError(
+            f"{option('token_dtype')} is for token files, and {file.name} is read as {file.format}. "
+            f"Leave it out, or add {option('format', 'tokens')}."
+        )
     if error := find_binary_error(file, options.encoding):
         if file.format != "text" or options.lines:
             raise PplError(f"{file.name}, line 1: {error}")

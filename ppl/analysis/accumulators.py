@@ -1,7 +1,8 @@
 """The two ways to analyse a run: a reduction over all its tokens, and a score of each whole document."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from ppl.inputs.corpus import Chunk
 from ppl.inputs.documents import Document
@@ -27,6 +28,11 @@ class Metric(ABC):
     name: str
     # The columns of the token table that it reads.
     needs: frozenset[str]
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The options that change its value, as JSON. A run folder refuses other ones."""
+        return {}
 
     @abstractmethod
     def __call__(self, document: Document, tokens: TokenTable) -> float:

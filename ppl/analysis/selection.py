@@ -1,6 +1,7 @@
 """Which rows have a score in a range, over the whole corpus or within each group."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -30,7 +31,9 @@ class Range:
         least, most = (0, 100) if values is None else (-math.inf, math.inf)
         given = percentiles if values is None else values
         try:
-            first, last = str(given).split(":")
+            first, last = ends = [
+                end.strip().removesuffix("%" if values is None else "") for end in str(given).split(":")
+            ]
             low, high = float(first or least), float(last or most)
         except ValueError:
             low = high = math.nan
@@ -40,6 +43,13 @@ class Range:
             )
             raise PplError(
                 f'{option(name)} takes two {what} with the lower first, as in 20:80 or :80, and not "{given}".'
+            )
+        if values is None and "%" not in str(given) and 0 < max(float(end or 0) for end in ends) <= 1:
+            scaled = ":".join(end and f"{100 * float(end):g}" for end in ends)
+            marked = ":".join(end and f"{end}%" for end in ends)
+            raise PplError(
+                f'{option("keep")} takes percentiles from 0 to 100, and "{given}" looks like fractions. '
+                f"For those, write {scaled}. For percentiles this small, write {marked}."
             )
         return cls(low, high, values is None)
 
@@ -57,12 +67,12 @@ class Range:
         return (scores >= low) & (scores <= high)
 
 
-def measured(
-    measure: str, min_tokens: int, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray
-) -> np.ndarray:
-    """Each row's score, or NaN if it has none or is too short."""
-    count = size * math.log(2) if measure == "bits-per-byte" else tokens
-    scores = np.divide(nll, count, out=np.full(len(nll), np.nan), where=(count > 0) & (tokens >= min_tokens))
+def measured(measure: str, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Each row's score, or NaN if it has none. `columns` has the rows' nll, tokens, bytes and metrics."""
+    if measure not in MEASURES:
+        return columns[measure].copy()
+    count = columns["bytes"] * math.log(2) if measure == "bits-per-byte" else columns["tokens"]
+    scores = np.divide(columns["nll"], count, out=np.full(len(count), np.nan), where=count > 0)
     with np.errstate(over="ignore"):
         return np.exp(scores, out=scores) if measure == "perplexity" else scores
 

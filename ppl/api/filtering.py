@@ -1,8 +1,9 @@
 """Keep the rows of a corpus whose saved scores lie in a range. It needs no model."""
 
 import os
+import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -13,20 +14,23 @@ import numpy as np
 
 from ppl.analysis.selection import MEASURES, Range, measured, selected
 from ppl.api.saved_runs import saved_result
-from ppl.core.options import whole_number
+from ppl.core.options import METRICS, whole_number
 from ppl.core.paths import is_url, user_path
 from ppl.core.signature import signature_fields
-from ppl.errors import BadRowError, PplError, option, warn, without_warnings
+from ppl.errors import BadRowError, PplError, is_on_command_line, option, warn, without_warnings
+from ppl.inputs.copying.fields import NewFields
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
 from ppl.inputs.file_rows import file_source
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, parse_group_fields, too_many_groups_error
+from ppl.inputs.layout import find_layout
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.reading import PathLike, find_input_files
 from ppl.inputs.rows import Row
 from ppl.results.corpus import Result
 from ppl.results.documents import Filtered
-from ppl.storage.manifest import named_folder
+from ppl.storage.files import DOCUMENTS
+from ppl.storage.manifest import Manifest, named_folder
 from ppl.storage.new_files import NewFiles, new_files
 from ppl.storage.row_scores import SKIPPED, RowScores
 from ppl.storage.tables import read_reading
@@ -44,62 +48,112 @@ def filter_rows(
     measure: str | None = None,
     minus: PathLike | None = None,
     group_by: str | Sequence[str] | None = None,
-    min_tokens: int = 1,
+    min_tokens: int | None = None,
     field: str | None = None,
+    add_scores: bool = False,
+    score_prefix: str = "",
 ) -> Filtered:
     """Write the kept rows of each file to a file of the same name in `out`. Each keyword is a flag of `ppl filter`."""
-    wanted, fields = Range.parse(keep, keep_values), parse_group_fields(group_by)
-    if fields and not wanted.are_percentiles:
-        raise PplError(
-            f"{option('group_by')} takes percentiles within each group, and {option('keep_values')} is the same "
-            f"for all rows. Leave it out, or use {option('keep')}."
-        )
+    wanted = None if add_scores and keep is None and keep_values is None else Range.parse(keep, keep_values)
+    fields, least = parse_group_fields(group_by), whole_number("min_tokens", min_tokens or 0, 0)
+    _check_options(wanted, fields, add_scores, score_prefix)
     measure = measure or ("perplexity" if minus is None else "loss")
     folders = [named_folder(each) for each in (run, minus) if each is not None]
     results = [saved_result(folder) for folder in folders]
-    _check_measure(measure, results)
-    score = partial(measured, measure, whole_number("min_tokens", min_tokens, 0))
+    _check_measure(measure, results, folders)
     readings = [read_reading(folder) for folder in folders]
     files = find_input_files(paths, readings[0].get("options", {}).get("format"), folders)
+    if file := next((file for file in files if file.format == "tokens"), None):
+        raise PplError(
+            f"{file.name} is a token file, and those cannot be filtered. Each document's scores are in "
+            f'"{folders[0] / DOCUMENTS}". To filter token ids, save them as input_ids in Parquet or JSON Lines.'
+        )
     if field is not None:
         readings = _rename_field(readings, field, files)
     out, names = user_path(out), _name_outputs(files, paths)
     _check_out(out, names, files)
 
     def read_scores(folder: Path, reading: dict[str, Any], result: Result) -> RowScores:
+        metrics = [name for name in Manifest.read(folder).metrics if add_scores or name == measure]
         if reading:
-            return RowScores.read(folder, reading, result, score)
+            return RowScores.read(folder, reading, result, metrics)
         if measure == "bits-per-byte":
             raise PplError(
                 f'"{folder}" does not record the bytes of its rows. Use {option("measure", "loss")}, or score again.'
             )
-        return RowScores.matched(folder, result, score, files, field)
+        return RowScores.matched(folder, result, metrics, files, field)
 
     with new_files(out, names) as outputs:
-        saved, *subtracted = map(read_scores, folders, readings, results)
-        if subtracted:
-            # Popped, so that its arrays are freed before the files are read.
-            _subtract(saved, subtracted.pop(), files)
+        saved = read_scores(folders[0], readings[0], results[0])
+        scores, tokens = measured(measure, saved.columns), saved.columns["tokens"]
+        added = _list_scores(saved.columns) if add_scores else {}
+        # The sums are freed before more is read.
+        saved = replace(saved, columns={})
+        if minus is not None:
+            _subtract(scores, saved, read_scores(folders[1], readings[1], results[1]), measure, files)
+            added |= {"difference": scores} if add_scores else {}
+        scores[tokens < least] = np.nan
         found, groups = _match_rows(files, saved, fields)
-        kept = selected(saved.scores, groups, wanted)
-        _write(found, kept, saved, names, outputs)
+        kept = (
+            selected(scores, groups, wanted) if wanted else (saved.checksums != SKIPPED) & (tokens >= least)
+        )
+        _write(found, kept, saved, names, outputs, {score_prefix + name: it for name, it in added.items()})
     if len(kept) == saved.limit:
         warn(f"The run read only the first {saved.limit:,} rows, so any later ones are left out.")
-    tokens, taken = saved.tokens, saved.scores[kept]
+    taken = scores[kept & ~np.isnan(scores)]
     return Filtered(
         rows=len(kept),
-        kept_rows=len(taken),
+        kept_rows=int(kept.sum()),
         tokens=int(tokens.sum()),
         kept_tokens=int(tokens[kept].sum()),
-        unscored_rows=int(np.isnan(saved.scores).sum()),
+        unscored_rows=int(np.isnan(scores[~kept]).sum()),
         measure=measure if minus is None else f"difference in {measure}",
         kept_range=(float(taken.min()), float(taken.max())) if len(taken) else None,
     )
 
 
-def _check_measure(measure: str, results: list[Result]) -> None:
+def _check_options(
+    wanted: Range | None, groups: tuple[str, ...], add_scores: bool, score_prefix: str
+) -> None:
+    if groups and not (wanted and wanted.are_percentiles):
+        cause = f"{option('keep_values')} is the same for all rows" if wanted else "all rows are kept"
+        raise PplError(
+            f"{option('group_by')} takes percentiles within each group, and {cause}. "
+            f"Leave it out, or use {option('keep')}."
+        )
+    if score_prefix and not add_scores:
+        raise PplError(
+            f"{option('score_prefix')} names the fields of {option('add_scores', True)}. Add that."
+        )
+    if not re.fullmatch(r"[\w.-]*", score_prefix, re.ASCII):
+        raise PplError(
+            f"{option('score_prefix')} may hold only ASCII letters, digits, dots, dashes and underscores."
+        )
+
+
+def _list_scores(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The fields of `add_scores`."""
+    scores = {name: measured(name, columns) for name in ("loss", "perplexity")}
+    metrics = {name: column for name, column in columns.items() if name not in ("nll", "tokens", "bytes")}
+    return scores | {"tokens": columns["tokens"].astype(np.int64)} | metrics
+
+
+def _check_measure(measure: str, results: list[Result], folders: list[Path]) -> None:
     if measure not in MEASURES:
-        raise PplError(f"Unknown {option('measure')} {measure!r}. Choose one of {', '.join(MEASURES)}.")
+        settings = [Manifest.read(folder).metrics.get(measure) for folder in folders]
+        if None in settings and measure not in METRICS:
+            raise PplError(
+                f"Unknown {option('measure')} {measure!r}. Choose one of {', '.join(MEASURES + METRICS)}."
+            )
+        if None in settings:
+            raise PplError(
+                f'The run in "{folders[settings.index(None)]}" has no {measure}. '
+                f"Score into a new folder, with {option('metric' if is_on_command_line() else 'metrics', measure)}."
+            )
+        if settings[0] != settings[-1]:
+            raise PplError(
+                f"The runs' {measure} scores cannot be subtracted. Score both with one {option('min_k')}."
+            )
     if measure == "bits-per-byte":
         if any(result.bytes is None for result in results):
             raise PplError(f"Token ids have no bytes. Use {option('measure', 'loss')}.")
@@ -125,17 +179,19 @@ def _rename_field(readings: list[dict[str, Any]], field: str, files: list[InputF
     ]
 
 
-def _subtract(saved: RowScores, other: RowScores, files: list[InputFile]) -> None:
+def _subtract(
+    scores: np.ndarray, saved: RowScores, other: RowScores, measure: str, files: list[InputFile]
+) -> None:
     """Subtract the other run's scores in place. It may have read other fields of the same rows."""
-    if len(saved.scores) != len(other.scores):
+    if len(scores) != len(other.checksums):
         raise PplError(
-            f'The runs in "{saved.folder}" and "{other.folder}" have {len(saved.scores):,} and '
-            f"{len(other.scores):,} rows. Score both on the same files."
+            f'The runs in "{saved.folder}" and "{other.folder}" have {len(scores):,} and '
+            f"{len(other.checksums):,} rows. Score both on the same files."
         )
     if other.options != saved.options or not np.array_equal(other.checksums, saved.checksums):
         _match_rows(files, other, ())
     with np.errstate(invalid="ignore"):
-        np.subtract(saved.scores, other.scores, out=saved.scores)
+        scores -= measured(measure, other.columns)
 
 
 def _name_outputs(files: list[InputFile], given: Sequence[PathLike]) -> list[Path]:
@@ -217,33 +273,46 @@ def _another_input_error(run: RowScores, cause: str) -> PplError:
 
 
 def _write(
-    found: list[FileRows], kept: np.ndarray, run: RowScores, names: list[Path], outputs: NewFiles
+    found: list[FileRows],
+    kept: np.ndarray,
+    run: RowScores,
+    names: list[Path],
+    outputs: NewFiles,
+    columns: Mapping[str, np.ndarray],
 ) -> None:
     store_labels = any_has_row_labels(rows.file for rows in found)
-    starts = np.cumsum([len(rows.lines) for rows in found[:-1]], dtype=int)
-    for rows, flags, checksums, name in zip(
-        found, np.split(kept, starts), np.split(run.checksums, starts), names, strict=False
-    ):
+    stop = 0
+    for rows, name in zip(found, names, strict=False):
+        own, stop = slice(stop, stop + len(rows.lines)), stop + len(rows.lines)
+        flags = kept[own]
+        added = NewFields({key: column[own][flags] for key, column in columns.items()}) if columns else None
         # A text file that is one document is kept or not, where a table may be left with no rows.
         is_one_document = rows.file.format == "text" and not run.options.lines
         if is_one_document and not flags.any():
             continue
         with outputs.create(name) as file:
-            copy_rows(rows, flags, run.options, file, store_labels)
+            copy_rows(rows, flags, run.options, file, store_labels, added)
         if not is_one_document:
             draft = outputs.drafts[name]
             copy = InputFile(
                 str(outputs.folder / name), rows.file.format, draft.stat().st_size, partial(draft.open, "rb")
             )
-            _read_back(copy, checksums[flags][:_ROWS_READ_BACK].tolist(), run.options)
+            _read_back(copy, run.checksums[own][flags], run.options, added)
 
 
-def _read_back(copy: InputFile, checksums: list[int], options: ReadOptions) -> None:
+def _read_back(copy: InputFile, checksums: np.ndarray, options: ReadOptions, added: NewFields | None) -> None:
     """Check that a copy gives the kept rows. First rows decide a file's layout, and others may now come first."""
+    # New cells change how each line of a table is parsed.
+    count = None if added and copy.format in ("csv", "tsv") else _ROWS_READ_BACK
     try:
+        if added and added.earlier_names and (layout := find_layout(added.earlier_names, options)).guessed:
+            # The scored field is no longer the only one.
+            options = replace(options, field=layout.scored[0])
         with without_warnings():
-            rows = list(map(Row.checksum, islice(file_source([copy], options).rows(), _ROWS_READ_BACK)))
-        if rows != checksums:
+            rows = np.fromiter(
+                map(Row.checksum, islice(file_source([copy], options).rows(), count)), np.int64
+            )
+        if not np.array_equal(rows, checksums[:count]):
             raise PplError(
                 f"{copy.name} would give other rows, since its first lines suggest another layout."
             )

@@ -8,7 +8,7 @@ from typer import Argument
 import ppl
 from ppl.cli.flags import Json, out_flag
 from ppl.cli.messages import report_errors
-from ppl.core.options import Flag
+from ppl.core.options import Flag, output_flag
 from ppl.report.text import summary
 
 
@@ -19,14 +19,19 @@ def filter_rows(
     keep: Annotated[str | None, Flag("The percentiles to keep, as in 20:80.", metavar="LOW:HIGH")] = None,
     keep_values: Annotated[str | None, Flag("Or the scores to keep.", metavar="LOW:HIGH")] = None,
     measure: Annotated[
-        str | None, Flag("perplexity, loss or bits-per-byte. Default: perplexity; loss with --minus.")
+        str | None,
+        Flag("perplexity (the default; loss with --minus), loss, bits-per-byte, or a metric of the run."),
     ] = None,
     minus: Annotated[Path | None, Flag("Subtract each row's score in this other run.")] = None,
     group_by: Annotated[
         list[str] | None, Flag("Take the percentiles within each value of this column, or of: file.")
     ] = None,
-    min_tokens: Annotated[int, Flag("First drop the rows with fewer scored tokens. Default: 1.")] = 1,
+    min_tokens: Annotated[int | None, Flag("First drop the rows with fewer scored tokens.")] = None,
     field: Annotated[str | None, Flag("The column that holds what was scored. Default: the run's.")] = None,
+    add_scores: Annotated[
+        bool, output_flag("Write each row's scores into it. --keep is then optional.")
+    ] = False,
+    score_prefix: Annotated[str, output_flag("Put this before the names of the added fields.")] = "",
     json: Json = False,
     out: Annotated[Path, out_flag("The folder for the kept rows.")],
 ) -> None:
@@ -46,6 +51,8 @@ def filter_rows(
             group_by=group_by,
             min_tokens=min_tokens,
             field=field,
+            add_scores=add_scores,
+            score_prefix=score_prefix,
         )
         if json:
             summary.print_json(filtered)

@@ -1,10 +1,10 @@
 """The options of a scorer, each with the help of its flag. They are checked before anything is loaded."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from ppl.errors import PplError, option
 BOS_RULES = ("auto", "never", "document", "window")
 BACKENDS = ("auto", "triton", "torch")
 DTYPES = ("float32", "float16", "bfloat16")
+METRICS = ("min-k", "min-k++", "zlib")
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "auto": None}
 
 
@@ -36,7 +37,9 @@ output_flag = partial(Flag, section="Output")
 class Options:
     """How to load a model and score with it. Each field is a keyword in Python and a flag of the command."""
 
-    protocol: Annotated[str, protocol_flag("sliding (the default), gptq, llama.cpp or lm-eval.")] = "sliding"
+    protocol: Annotated[str, protocol_flag("sliding (the default), gptq, llama.cpp, lm-eval or trainer.")] = (
+        "sliding"
+    )
     window: Annotated[int | None, protocol_flag("Tokens per window. Default: context, up to 2048.")] = None
     stride: Annotated[int | None, protocol_flag("Tokens between windows. Default: half the window.")] = None
     bos: Annotated[str, protocol_flag("Where the BOS token goes: auto, never, document or window.")] = "auto"
@@ -112,6 +115,25 @@ class Options:
             device = f"cuda:{device}" if isinstance(device, int) else str(device)
             values["device"] = None if device == "auto" else device
         return cls(**values)
+
+
+def parse_metric_names(names: str | Sequence[str] | None) -> list[str]:
+    """The names of metrics, each once and in the order of `METRICS`."""
+    given = [names] if isinstance(names, str) else list(names or ())
+    for name in given:
+        if name not in METRICS:
+            raise PplError(f"Unknown metric {name!r}. Choose from {', '.join(METRICS)}.")
+    return [name for name in METRICS if name in given]
+
+
+def parse_min_k(share: object) -> float:
+    if share is None:
+        return 0.2
+    if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):
+        raise PplError(
+            f"{option('min_k')} is a share of the tokens above 0 and up to 1, such as 0.2, not {share!r}."
+        )
+    return float(share)
 
 
 def dtype_name(dtype: object) -> str:

@@ -1,6 +1,7 @@
 """The scores of single documents, and what a filter kept of them."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ppl.results.values import Interval, exp, json_ready
@@ -14,6 +15,8 @@ class DocumentScore:
     nll: float
     tokens: int
     id: str | None = None
+    # Those that were asked for, by name. Each is None if no token was scored.
+    metrics: Mapping[str, float | None] = field(default_factory=dict, hash=False)
 
     @property
     def perplexity(self) -> float | None:

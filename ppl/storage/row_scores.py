@@ -1,7 +1,7 @@
 """A saved run's scores, by the row of the input."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -32,21 +32,20 @@ class RowScores:
     options: ReadOptions
     limit: int | None
     checksums: np.ndarray
-    tokens: np.ndarray
-    scores: np.ndarray
+    # Its nll, tokens and bytes, and the metrics that were asked for. A packed row has the mean of each metric.
+    columns: dict[str, np.ndarray]
 
     @classmethod
     def read(
-        cls, folder: Path, settings: Mapping[str, Any], result: Result, score: Callable[..., np.ndarray]
+        cls, folder: Path, settings: Mapping[str, Any], result: Result, metrics: Sequence[str]
     ) -> "RowScores":
-        """Read a run, whose `settings` are those of `read_reading`. `score` takes the rows' loss, tokens and bytes."""
+        """Read a run, whose `settings` are those of `read_reading`."""
         most = result.documents + result.skipped_rows
         checksums = np.full(most, SKIPPED)
-        sums: dict[str, np.ndarray] = {
-            "nll": np.zeros(most),
-            "tokens": np.zeros(most, np.uint32),
-            "bytes": np.zeros(most, np.uint32),
-        }
+        sums: dict[str, np.ndarray] = {name: np.zeros(most) for name in ("nll", *metrics)}
+        sums |= {name: np.zeros(most, np.uint32) for name in ("tokens", "bytes")}
+        # Only metrics need the count of each row's scored documents.
+        scored = np.zeros(most if metrics else 0, np.uint32)
         for batch in read_batches(folder / DOCUMENTS, ["row", "checksum", *sums]):
             owners = batch["row"].to_numpy()
             # A protocol that scores one document passes over empty rows without counting them.
@@ -57,20 +56,23 @@ class RowScores:
                 )
             checksums[owners] = batch["checksum"].to_numpy()
             for name, column in sums.items():
-                np.add.at(column, owners, batch[name].to_numpy().astype(column.dtype))
+                np.add.at(column, owners, batch[name].fill_null(0).to_numpy().astype(column.dtype))
+            if metrics:
+                np.add.at(scored, owners, batch["tokens"].to_numpy() > 0)
+        with np.errstate(invalid="ignore"):
+            for name in metrics:
+                sums[name] /= scored
         rows = np.count_nonzero(checksums != SKIPPED) + result.skipped_rows
         with reading(folder / DOCUMENTS):
             options, limit = ReadOptions(**settings["options"]), settings["limit"]
-        return cls(
-            folder, options, limit, checksums[:rows], sums["tokens"][:rows], score(*sums.values())[:rows]
-        )
+        return cls(folder, options, limit, checksums[:rows], {name: it[:rows] for name, it in sums.items()})
 
     @classmethod
     def matched(
         cls,
         folder: Path,
         result: Result,
-        score: Callable[..., np.ndarray],
+        metrics: Sequence[str],
         files: list[InputFile],
         field: str | None,
     ) -> "RowScores":
@@ -88,20 +90,23 @@ class RowScores:
             raise another
 
         corpus = Corpus(source, SLIDING, refuse_a_chat, vocabulary=sys.maxsize)
-        checksums, sizes, nll, tokens = np.full(count, SKIPPED), *np.zeros((3, count))
+        checksums, sizes = np.full(count, SKIPPED), np.zeros(count)
+        columns: dict[str, np.ndarray] = {name: np.full(count, np.nan) for name in ("nll", *metrics)}
+        columns["tokens"] = np.zeros(count, np.uint32)
         for document in (document for chunk in corpus.chunks() for document in chunk.documents):
             if document.index >= count or document.index != document.origin.row:
                 raise another
             checksums[document.index], sizes[document.index] = document.origin.checksum, document.size
-        for batch in read_batches(folder / DOCUMENTS, ["index", "nll", "tokens"]):
+        for batch in read_batches(folder / DOCUMENTS, ["index", *columns]):
             rows = batch["index"].to_numpy()
             if rows.max() >= count:
                 raise another
-            nll[rows], tokens[rows] = batch["nll"].to_numpy(), batch["tokens"].to_numpy()
+            for name, column in columns.items():
+                column[rows] = batch[name].to_numpy(zero_copy_only=False)
         # The digest leaves out empty rows, so it cannot tell whether they have moved.
-        has_moved = corpus.documents != result.documents or tokens[sizes == 0].any()
+        has_moved = corpus.documents != result.documents or columns["tokens"][sizes == 0].any()
         if has_moved or corpus.joined_digest != (
             Manifest.read(folder).text or signature_fields(result.signature)["text"]
         ):
             raise another
-        return cls(folder, options, None, checksums, tokens, score(nll, tokens, sizes))
+        return cls(folder, options, None, checksums, columns)

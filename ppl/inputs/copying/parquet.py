@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ppl.inputs.copying import footer
+from ppl.inputs.copying.fields import NewFields
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.parquet import make_seekable, open_parquet, read_batches
 
@@ -35,7 +36,9 @@ def has_row_labels(source: OpenFile) -> bool:
         return RangeIndexes(file.schema_arrow, file.metadata.num_rows).are_labels
 
 
-def copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes], store_labels: bool) -> None:
+def copy_parquet(
+    source: OpenFile, kept: np.ndarray, target: IO[bytes], store_labels: bool, added: NewFields | None
+) -> None:
     """Write the kept rows to `target`. With `store_labels`, a RangeIndex of pandas becomes a column."""
     with make_seekable(source) as source, open_parquet(source) as file:
         original, _ = footer.read_footer(source.stream)
@@ -43,20 +46,31 @@ def copy_parquet(source: OpenFile, kept: np.ndarray, target: IO[bytes], store_la
         indexes = RangeIndexes(file.schema_arrow, file.metadata.num_rows)
         labels = indexes.columns() if store_labels else {}
 
+        columns = added.columns if added else {}
+        if added:
+            added.check_names(file.schema_arrow.names)
+        new = [pa.field(name, pa.from_numpy_dtype(column.dtype)) for name, column in columns.items()]
+        new += [pa.field(name, pa.int64()) for name in labels]
+
         physical = _open_physical(source.stream, original, file.schema_arrow)
-        schema = pa.schema([*physical.schema_arrow, *(pa.field(name, pa.int64()) for name in labels)])
+        schema = pa.schema([*physical.schema_arrow, *new])
         sink, tail = SimpleNamespace(write=target.write, closed=False), io.BytesIO()
         with pq.ParquetWriter(sink, schema, **_choose_writer_settings(schema, file.schema, chunks)) as writer:
+            done = 0
             for rows, numbers in _filter_row_groups(physical, kept):
-                added = [pa.array(each.start + each.step * numbers) for each in labels.values()]
-                writer.write_batch(pa.record_batch([*rows.columns, *added], schema=schema), len(rows))
+                more = [
+                    pa.array(column[done : done + len(rows)], from_pandas=True) for column in columns.values()
+                ]
+                more += [pa.array(each.start + each.step * numbers) for each in labels.values()]
+                writer.write_batch(pa.record_batch([*rows.columns, *more], schema=schema), len(rows))
+                done += len(rows)
             # The footer is held back, since a compressed stream cannot be rewound.
             sink.write = tail.write
 
         written, start = footer.read_footer(tail)
-        _restore_schema(written, original, len(labels))
+        _restore_schema(written, original, len(new))
         if pairs := original.get(footer.METADATA):
-            written[footer.METADATA] = indexes.update_metadata(pairs, store_labels)
+            written[footer.METADATA] = _update_metadata(pairs, indexes.describe(store_labels), new)
         target.write(tail.getvalue()[:start] + footer.serialize_footer(written))
 
 
@@ -172,6 +186,23 @@ def _restore_schema(written: footer.Struct, original: footer.Struct, added_colum
             chunk |= {footer.TYPE: source[footer.TYPE], footer.PATH: source[footer.PATH]}
 
 
+def _update_metadata(
+    pairs: list[footer.Struct], changes: dict[bytes, bytes], new: list[pa.Field]
+) -> list[footer.Struct]:
+    """The footer's keys and values, with these changes, for a copy that has these new columns."""
+    values = dict(changes)
+    for pair in pairs if changes or new else ():
+        if pair[footer.KEY] == _ARROW_SCHEMA:
+            # pyarrow takes the types and the metadata from this second copy.
+            stored = pa.ipc.read_schema(pa.py_buffer(b64decode(pair[footer.VALUE])))
+            schema = pa.schema([*stored, *new], (stored.metadata or {}) | changes)
+            values[_ARROW_SCHEMA] = b64encode(schema.serialize())
+    return [
+        pair | {footer.VALUE: values[pair[footer.KEY]]} if pair[footer.KEY] in values else pair
+        for pair in pairs
+    ]
+
+
 class RangeIndexes:
     """The index levels that pandas saved as three numbers in the metadata, which cannot describe only some rows."""
 
@@ -195,11 +226,11 @@ class RangeIndexes:
         """The labels of all rows, by the name of the column that is to hold them."""
         return {self._names[at]: _make_labels(level) for at, level in self._ranges.items()}
 
-    def update_metadata(self, pairs: list[footer.Struct], store_labels: bool) -> list[footer.Struct]:
-        """The footer's keys and values, for a copy that has fewer rows and perhaps `columns`."""
+    def describe(self, store_labels: bool) -> dict[bytes, bytes]:
+        """The metadata of pandas, if it changes, for a copy that has fewer rows and perhaps `columns`."""
         names = self._names if store_labels else {}
         if self._only_count and not names:
-            return pairs
+            return {}
         levels = (names.get(at, level) for at, level in enumerate(self._levels))
         types = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
         added = [{"name": self._levels[at]["name"], "field_name": name} | types for at, name in names.items()]
@@ -208,18 +239,7 @@ class RangeIndexes:
             "index_columns": [level for level in levels if isinstance(level, str)],
             "columns": self._metadata["columns"] + added,
         }
-        values = {_PANDAS: json.dumps(self._metadata | changes).encode()}
-        for pair in pairs:
-            if pair[footer.KEY] == _ARROW_SCHEMA:
-                # pyarrow takes the types and the metadata from this second copy.
-                stored = pa.ipc.read_schema(pa.py_buffer(b64decode(pair[footer.VALUE])))
-                fields = [*stored, *(pa.field(name, pa.int64()) for name in names.values())]
-                schema = pa.schema(fields, (stored.metadata or {}) | {_PANDAS: values[_PANDAS]})
-                values[_ARROW_SCHEMA] = b64encode(schema.serialize())
-        return [
-            pair | {footer.VALUE: values[pair[footer.KEY]]} if pair[footer.KEY] in values else pair
-            for pair in pairs
-        ]
+        return {_PANDAS: json.dumps(self._metadata | changes).encode()}
 
 
 def _make_labels(level: dict[str, Any]) -> range:

@@ -22,7 +22,9 @@ def draw_plot(devices: list[Device], path: Path) -> bool:
     if not panels:
         return False
     measured = (name for _, cases in panels for case in cases for name, row in case.items() if row.stats)
-    peers = [name for name in dict.fromkeys(measured) if name not in {*LOWER_BOUNDS, names.STATS}]
+    peers = [
+        name for name in dict.fromkeys(measured) if name not in {*LOWER_BOUNDS, names.STATS, names.VARIANCE}
+    ]
     colours = dict(zip(peers, itertools.cycle(COLOURS)))
     figure = Figure(figsize=(11, 0.5 + 3.2 * len(panels)), layout="constrained")
     for (device, cases), (left, right) in zip(

@@ -27,6 +27,7 @@ TITLES = {
     names.HOST_SUITE: "The host alone",
     names.SAVING: "The host alone, with a run folder",
     names.CORPORA: "Scoring a large corpus with a tiny model",
+    names.TOKEN_FILES: "Reading a token shard, with the memory that this adds",
     names.FILTER: "Filtering a large corpus",
     names.READING: "Reading, with no forward pass",
     names.CHATS: "Tokenizing chats, with no forward pass",

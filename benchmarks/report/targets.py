@@ -18,7 +18,14 @@ from benchmarks.support import names
 MIB = 2**20
 NOT_MEASURED = "not measured"
 LOWER_BOUNDS = {*names.MATMULS, names.WEIGHT_READ}
-OWN = {names.LOGPROBS, names.STATS, names.DIVERGENCE, names.TORCH_LOGPROBS, names.TORCH_DIVERGENCE}
+OWN = {
+    names.LOGPROBS,
+    names.STATS,
+    names.VARIANCE,
+    names.DIVERGENCE,
+    names.TORCH_LOGPROBS,
+    names.TORCH_DIVERGENCE,
+}
 
 SIDES = {"at most": operator.le, "at least": operator.ge, "above": operator.gt}
 
@@ -145,6 +152,10 @@ _OVER_MATMUL = time_over(*names.MATMULS)
 _OVER_GUIDE = speed_over(names.GUIDE_LOOP, names.GUIDE_LOOP_WITHOUT_CUDNN)
 _ANYWHERE = [
     Target(
+        "`token_stats`: time with the variance over that without", names.OP, names.VARIANCE,
+        time_over(names.STATS), "at most", 1.1,
+    ),
+    Target(
         "5-shot choices: positions read over distinct tokens, after a `Scorer`'s first call", *_CHOOSE,
         fact_over("positions", "distinct_tokens"), "at most", 1.3, applies=_five_shot,
     ),
@@ -227,6 +238,10 @@ TARGETS = {
         Target(
             "Llama 3 8B's shape under `--max-memory 6GiB`: resident memory", names.LARGE_MODEL, names.IN_SIX_GIB,
             resident_mib, "at most", 6144, " MiB",
+        ),
+        Target(
+            "A token shard of 2 GiB: resident memory that reading it adds", names.TOKEN_FILES, names.INTO_WINDOWS,
+            resident_mib, "at most", 64, " MiB",
         ),
         Target(
             "A 1B model, streamed: time over that of the whole model", names.STREAMING, names.STREAMED,

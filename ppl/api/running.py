@@ -45,6 +45,10 @@ class Outputs:
             raise PplError(
                 f"{option('save_tokens')} needs a folder to save them in. Give one with {option('out')}."
             )
+        if self.metrics and self.out is None:
+            raise PplError(
+                "Metrics score each document. Save them with `out`, or get them from `Scorer.documents`."
+            )
 
 
 @recording_warnings()
@@ -89,6 +93,7 @@ def _store(runs: Sequence[Run], outputs: Outputs) -> RunStore:
         statistics=outputs.save_tokens or outputs.html is not None,
         reference=outputs.reference,
         is_temporary=outputs.is_temporary,
+        metrics={metric.name: dict(metric.settings) for metric in outputs.metrics},
     )
 
 

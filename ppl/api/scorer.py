@@ -7,12 +7,13 @@ from typing import Any, cast
 from ppl.analysis import transcript
 from ppl.analysis.accumulators import IsGreedy, Metric
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.analysis.metrics import list_refusals, make_metrics
 from ppl.api.choosing import choose
 from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, score_corpus
 from ppl.api.word_scores import word_scores
-from ppl.core.options import Options
+from ppl.core.options import Options, parse_min_k
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.rows import Source, hold_rows
@@ -29,8 +30,10 @@ from ppl.storage.overwriting import run_names
 class Scorer:
     """A loaded model, from a hub name, a folder or a live model. docs/python.md lists the options."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        self.options = Options.parse(options)
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, min_k: float | None = None, **options: Any
+    ) -> None:
+        self.options, self._min_k = Options.parse(options), parse_min_k(min_k)
         with recording_warnings():
             self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
@@ -46,21 +49,27 @@ class Scorer:
         html: Location | None = None,
         by_position: bool = False,
         save_reference: bool = False,
+        metrics: str | Sequence[str] | None = None,
     ) -> Result:
         """Score the whole corpus. `out` is a folder to save and resume in, and `html` is a page to write."""
         record_warnings(self._load_warnings)
         out = check_outputs(texts, out, run_names(save_reference, out), html)
-        outputs = Outputs(out, save_tokens, html, by_position)
+        outputs = Outputs(out, save_tokens, html, by_position, make_metrics(metrics, self._min_k))
         if save_reference and out is not None:
             texts = hold_rows(texts)
             outputs = replace(outputs, reference=new_reference(self.run, texts, out, self.options))
-        return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
+        corpus = self.run.corpus(texts, refusals=list_refusals(outputs.metrics))
+        return cast(Result, score_corpus(corpus, [self.run], self.options, outputs))
 
-    def documents(self, texts: Any) -> Iterator[DocumentScore]:
-        """Each document's score, lazily and in input order."""
-        for table in self._documents(texts):
-            for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
-                yield DocumentScore(document.index, float(nll), int(tokens), document.id)
+    def documents(self, texts: Any, *, metrics: str | Sequence[str] | None = None) -> Iterator[DocumentScore]:
+        """Each document's score, lazily and in input order. `metrics` are any of "min-k", "min-k++" and "zlib"."""
+        for table in self._documents(texts, make_metrics(metrics, self._min_k)):
+            for at, document in enumerate(table.documents):
+                nll, tokens = float(table.nll[at, 0]), int(table.tokens[at, 0])
+                own = {
+                    name: float(column[at, 0]) if tokens else None for name, column in table.metrics.items()
+                }
+                yield DocumentScore(document.index, nll, tokens, document.id, own)
 
     def completions(self, pairs: Iterable[Any]) -> Iterator[CompletionScore]:
         """The score of each (prompt, completion)'s completion alone, lazily and in input order."""
@@ -103,8 +112,8 @@ class Scorer:
         return word_scores(self.run, self.options, texts, bow_correction)
 
     def _documents(self, texts: Any, metrics: Sequence[Metric] = ()) -> Iterator[DocumentTable]:
-        options = self.options
-        with start_jobs(self.run.corpus(texts), [self.run], options.distributed, options.progress) as (job,):
+        options, corpus = self.options, self.run.corpus(texts, refusals=list_refusals(metrics))
+        with start_jobs(corpus, [self.run], options.distributed, options.progress) as (job,):
             yield from evaluate(job, documents=DocumentBuffer(1, metrics))
         job.totals.warn()
 
@@ -119,6 +128,7 @@ def perplexity(
     html: Location | None = None,
     by_position: bool = False,
     save_reference: bool = False,
+    metrics: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Result:
     """Score `texts`, one string or an iterable of documents, with a model that is loaded for this call."""
@@ -131,6 +141,7 @@ def perplexity(
         html=html,
         by_position=by_position,
         save_reference=save_reference,
+        metrics=metrics,
     )
 
 

@@ -36,7 +36,10 @@ class InputFlags:
     dataset: Annotated[_Text, input_flag("Stream a Hugging Face data set.")] = None
     subset: Annotated[_Text, input_flag("The data set's subset.")] = None
     split: Annotated[_Text, input_flag("The data set's split.")] = None
-    format: Annotated[_Text, input_flag("text, jsonl, json, csv, tsv or parquet. Default: by suffix.")] = None
+    format: Annotated[
+        _Text, input_flag("text, jsonl, json, csv, tsv, parquet or tokens. Default: by suffix.")
+    ] = None
+    token_dtype: Annotated[_Text, input_flag("uint16 or uint32, for a token file with no header.")] = None
     field: Annotated[_Text, input_flag("The column to score. Default: text, or the only one.")] = None
     id_field: Annotated[_Text, input_flag("The column that names each document.")] = None
     group_by: Annotated[

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +22,7 @@ from ppl.inputs.layout import standardize_row
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
 from ppl.inputs.shapes import Mode, make_documents
+from ppl.inputs.token_streams import Piece, is_continuation, join_pieces
 
 # Chunks start small, for an early first result, and double to a size that sorts well into batches.
 # Run folders number their work by chunk, so these sizes are part of their format.
@@ -313,6 +314,9 @@ class Corpus(Tally):
         return [replace(document, origin=origin) for document in self._make_documents(row, index)]
 
     def _make_documents(self, row: Row, index: int) -> list[Document]:
+        if isinstance(row.content, Piece):
+            self._refuse("ids")
+            return [row.content.numbered(index, self._vocabulary)]
         if isinstance(row.content, Document):
             found: Chat | list[Document] = [row.content]
         else:
@@ -345,6 +349,9 @@ def _join_documents(documents: Iterator[Document]) -> Iterator[Document]:
     texts, ids = bytearray(), []
     count = size = 0
     for count, document in enumerate(documents, 1):
+        if isinstance(document, Piece) and count == 1:
+            yield from join_pieces(chain([document], documents))
+            return
         if (size := size + document.size) > limits.TEXT_FILE_BYTES:
             raise PplError(
                 f"The joined text is over the limit of {limits.TEXT_FILE_BYTES:,} bytes for one document. "
@@ -367,11 +374,11 @@ def _join_documents(documents: Iterator[Document]) -> Iterator[Document]:
 
 
 def _take_only_document(documents: Iterator[Document], protocol: str) -> Iterator[Document]:
-    first = list(islice((document for document in documents if document.size), 2))
-    if len(first) > 1:
-        raise PplError(
-            f"The {protocol} protocol scores one document, and there are more. "
-            f"Give one file, or use {option('join', True)}."
-        )
-    for document in first:
+    filled: Iterator[Any] = chain((document for document in documents if document.size), [None])
+    for document, following in pairwise(filled):
+        if following is not None and not is_continuation(following):
+            raise PplError(
+                f"The {protocol} protocol scores one document, and there are more. "
+                f"Give one file, or use {option('join', True)}."
+            )
         yield replace(document, text=document.text.removesuffix(b"\n"))

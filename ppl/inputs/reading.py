@@ -22,10 +22,10 @@ from ppl.inputs.chats import ChatReading
 from ppl.inputs.file_rows import file_source
 from ppl.inputs.groups import FILE, parse_group_fields
 from ppl.inputs.readers import limits
-from ppl.inputs.readers.dataset import open_dataset
+from ppl.inputs.readers.dataset import is_saved_dataset, open_dataset
 from ppl.inputs.readers.opening import InputFile
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.paths import ABOUT_THE_DATA, find_files
+from ppl.inputs.readers.paths import ABOUT_THE_DATA, drop_indexes, find_files
 from ppl.inputs.readers.registry import READERS
 from ppl.inputs.readers.sniffing import check_start, find_binary_error
 from ppl.inputs.rows import Source, check_shard, limit_rows
@@ -44,6 +44,7 @@ def read(
     subset: str | None = None,
     split: str | None = None,
     format: str | None = None,
+    token_dtype: str | None = None,
     field: str | None = None,
     id_field: str | None = None,
     prompt_field: str | None = None,
@@ -80,6 +81,7 @@ def read(
         prompt,
         groups,
         strict=True,
+        token_dtype=token_dtype,
     )
     if choices is not None:
         reason = f"does not apply to {option('choices')}, each of which is scored by itself. Leave it out."
@@ -90,6 +92,8 @@ def read(
         _refuse(f"needs {option('choices')}.", answer_field=answer_field)
     _check_options(options, join, last_turn)
     excluded = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
+    if dataset is None and len(paths) == 1 and is_saved_dataset(paths[0]):
+        dataset, paths = os.fspath(paths[0]), ()
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
         source = _open_files(paths, excluded, options, skip_bad_rows)
@@ -97,7 +101,7 @@ def read(
         raise PplError(f"Files and {option('dataset')} are two inputs. Give one of them.")
     else:
         reason = f"is for files, not for {option('dataset')}. Leave it out."
-        _refuse(reason, format=format, lines=lines)
+        _refuse(reason, format=format, lines=lines, token_dtype=token_dtype)
         found = open_dataset(os.path.expanduser(dataset), subset, split, options)  # noqa: PTH111
         if isinstance(found, Source):
             _refuse(reason, encoding=encoding, quotes=quotes)
@@ -151,7 +155,7 @@ def _find_files_by_path(
     if format is not None and (format := format.lower()) not in READERS:
         raise PplError(f"{option('format')} must be one of {', '.join(READERS)}, not {format!r}.")
     excluded = [user_path(path).resolve() for path in exclude]
-    return [find_files(os.fspath(path), format, excluded) for path in paths]
+    return [find_files(path, format, excluded) for path in drop_indexes(paths)]
 
 
 def _refuse(reason: str, **values: object) -> None:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from glob import iglob
-from itertools import count, islice
+from itertools import count
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ppl.inputs.chats import ChatReading
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
 from ppl.inputs.fields import nan_as_null
 from ppl.inputs.shapes import Kind, is_one_row
+from ppl.inputs.token_streams import Piece, take_within
 
 _LONGEST_PATH = 4096
 _LIKE_A_PATH = re.compile(r"\S*(/\S*|\.\w+)")
@@ -41,6 +42,8 @@ class Row:
     def checksum(self) -> int:
         """A CRC of the content, by which the row can be recognised later without a model or a tokenizer."""
         content = self.content
+        if isinstance(content, Piece):
+            return zlib.crc32(content.fingerprint())
         if isinstance(content, EncodedText):
             return zlib.crc32(content.utf8)
         return zlib.crc32((content if isinstance(content, str) else ascii(content)).encode(errors="replace"))
@@ -166,10 +169,18 @@ def limit_rows(source: Source, limit: int | None) -> Source:
         return source
     if type(limit) is not int or limit < 1:
         raise PplError(f"{option('limit')} must be a whole number of rows, 1 or more, not {limit!r}.")
-    first = count_rows(lambda: islice(source.rows(), limit), limit)
+    first = count_rows(lambda: _take_rows(source.rows(), limit), limit)
     return replace(
         source, rows=first.rows, fraction=lambda: max(first.fraction() or 0.0, source.fraction() or 0.0)
     )
+
+
+def _take_rows(rows: Iterator[Row], limit: int) -> Iterator[Row]:
+    """The first rows. In a flat stream of token ids, each id counts as a row."""
+    while limit > 0 and (row := next(rows, None)):
+        content, used = take_within(row.content, limit)
+        yield row if content is row.content else replace(row, content=content)
+        limit -= used
 
 
 def check_shard(shard: Any) -> tuple[int, int] | None:

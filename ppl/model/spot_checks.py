@@ -51,7 +51,8 @@ class SpotChecks:
         for name, expected in scores_of(rows, "torch").items():
             # Ranks and first choices may differ at near-ties. The loop reports a model's own NaN.
             if expected.is_floating_point():
-                is_right = (scores[name][rows] - expected).abs() <= allowed
+                scale = 1 + expected if name == "variance" else 1
+                is_right = (scores[name][rows] - expected).abs() <= allowed * scale
                 if not (is_right | ~expected.isfinite()).all():
                     raise disagreement("triton", device)
         self._passed.add(launch)

@@ -116,7 +116,7 @@ def describe_documents(result: Result) -> str:
 def describe_unscored(result: Result) -> str:
     """How many tokens are not scored, and which, as far as the result tells."""
     fields, documents = signature_fields(result.signature), result.documents - result.empty_documents
-    if fields.get("protocol") in ("gptq", "llama.cpp"):
+    if fields.get("protocol") in ("gptq", "llama.cpp", "trainer"):
         which = f"which the {fields['protocol']} protocol leaves out"
     elif fields.get("bos") == "never" and result.unscored_tokens == documents:
         which = f"{'the' if documents == 1 else 'each'} document's first, which has no context"

@@ -62,6 +62,7 @@ class WindowTable:
         self.ids = _concatenate([item.ids for item in tokenized])
         self._edges = _concatenate([_edges(item) for item in tokenized])
         self._prefix_tails = np.array([item.prefix_tail for item in tokenized], np.int64)
+        self._margins = np.array([item.margins or (0, 0) for item in tokenized], np.int64).reshape(-1, 2)
         self.mask = None
         if any(item.mask is not None for item in tokenized):
             masks = [np.ones(len(item.ids), bool) if item.mask is None else item.mask for item in tokenized]
@@ -101,7 +102,7 @@ class WindowTable:
         window = self._rules.for_prompts.window
         cut = sum(length > window for length in needed)
         readings = [item.is_markup for item in tokenized]
-        tokens = len(self.ids) - int(self._prefix_tails.sum())
+        tokens = len(self.ids) - int(self._prefix_tails.sum() + self._margins.sum())
         spelling = readings.count(True), readings.count(False)
         return Counts(tokens, words, len(self), bos_rules, cut, max(needed, default=0), *spelling)
 
@@ -131,7 +132,7 @@ class WindowTable:
             at = outside[0]
             owner = np.searchsorted(self.token_starts, at, side="right") - 1
             raise PplError(
-                f"Token id {self.ids[at]} at position {at - self.token_starts[owner]} of "
+                f"Token id {self.ids[at]} at position {at - self.token_starts[owner] - self._margins[owner, 0]} of "
                 f"{self.documents[owner].name} is outside the model's vocabulary (0 to {limit - 1}). "
                 "Use the tokenizer that belongs to this model."
             )
@@ -186,7 +187,7 @@ class WindowTable:
             "block": (self._byte_starts[owner] + offset) // BLOCK_BYTES,
             "tokens": np.ones_like(at),
             "bytes": (self._edges[at + owner + 1] - offset) * self._is_text[owner],
-            "position": at - self.token_starts[owner],
+            "position": at - self.token_starts[owner] - self._margins[owner, 0],
             "offset": offset,
             "token": self.ids[at].astype(np.int64),
             "context": at - start + prefixed,
@@ -226,7 +227,7 @@ def _prompt(item: Tokenized) -> int | None:
 
 def _has_prompt(item: Tokenized) -> bool:
     """Whether it is a chat or a completion, as text or as token ids with a mask."""
-    return item.mask is not None and item.document.kind != "text"
+    return item.mask is not None and item.document.kind != "text" and item.margins is None
 
 
 def _words(text: bytes) -> int:
@@ -244,7 +245,10 @@ def _words(text: bytes) -> int:
 
 
 def _edges(item: Tokenized) -> np.ndarray:
-    return BYTES_PER_ID * np.arange(len(item.ids) + 1) if item.edges is None else item.edges
+    if item.edges is not None:
+        return item.edges
+    places = np.arange(len(item.ids) + 1)
+    return BYTES_PER_ID * (places if item.margins is None else (places - item.margins[0]).clip(0))
 
 
 def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:

@@ -26,7 +26,7 @@ from ppl.scoring.token_table import STATISTICS, TokenTable
 from ppl.scoring.windows import Windows, tokenize_slice
 from ppl.storage import files
 from ppl.storage.integrity import read_result
-from ppl.storage.manifest import DEFAULT_RULES, Manifest, settings_digest
+from ppl.storage.manifest import DEFAULT_RULES, Manifest, describe_metrics, settings_digest
 from ppl.storage.migrate import EarlierRuns, upgrade_parts
 from ppl.storage.overwriting import COMPARISON, check_folder, run_names
 from ppl.storage.parts import Parts, SavedWork, another_input
@@ -51,13 +51,16 @@ class FolderStore(RunStore):
         statistics: bool = False,
         reference: NewReference | None = None,
         is_temporary: bool = False,
+        metrics: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         """Describe the run. A temporary folder is never resumed, so it skips the slow digest of the weights."""
         self.path, self._runs, self._save_tokens, self._reference = Path(path), runs, save_tokens, reference
         self.needs = STATISTICS if statistics else frozenset()
         self._scratch = self.path / files.PARTS
         settings = [_settings(run, with_weights=not is_temporary) for run in runs]
-        self._manifest = Manifest(settings, statistics, reference=None if reference is None else {})
+        self._manifest = Manifest(
+            settings, statistics, reference=None if reference is None else {}, metrics=metrics or {}
+        )
         # Each model, as the number of its run and its place in that, and the folder of its tables.
         self._models = [
             (number, model) for number, run in enumerate(runs) for model in range(len(run.models))
@@ -274,6 +277,12 @@ class FolderStore(RunStore):
             differences.append("no reference")
         elif self._reference is None and stored.reference is not None and not is_complete:
             differences.append(option("save_reference", True))
+        # A complete folder also serves a command that asks for only some of its metrics.
+        wanted = (stored.metrics if is_complete else {}) | self._manifest.metrics
+        if wanted != stored.metrics:
+            differences.append(
+                f"{describe_metrics(stored.metrics)}, not {describe_metrics(self._manifest.metrics)}"
+            )
         if is_complete:
             if self._save_tokens and not (self._sides[0] / files.TOKENS).exists():
                 differences.append("no saved tokens")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ class Manifest:
     # A random word in the name of each part and each file of states. Their names differ from run to run, so
     # copying one folder over another leaves the files of both.
     mark: str = ""
+    # The metrics that documents.parquet has columns for, each with its settings.
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The format that is on disk, if that is older. Only migrate.py reads this.
     migrated_from: int | None = None
 
@@ -89,6 +91,11 @@ class Manifest:
                 yield "another tokenizer"
             elif stored["added"] != run["added"]:
                 yield "other tokens added to each text"
+
+
+def describe_metrics(metrics: dict[str, dict[str, Any]]) -> str:
+    settings = {option(name, value) for each in metrics.values() for name, value in each.items()}
+    return f"the metrics [{', '.join([*metrics, *sorted(settings)])}]" if metrics else "no metrics"
 
 
 def stored_rules(run: dict[str, Any]) -> Rules:

@@ -75,6 +75,8 @@ class Tables:
                 self._add_tokens(scores)
         with np.errstate(all="ignore"):
             perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
+            mean_nll = pa.array(nll / tokens, mask=tokens == 0)
+            bits_per_byte = pa.array(nll / size / np.log(2), mask=size == 0)
         listed = dict(zip(documents.column_names, documents.columns, strict=True))
         columns = {
             "index": listed["index"],
@@ -83,6 +85,7 @@ class Tables:
             "tokens": tokens.astype(np.int64),
         }
         columns |= {"perplexity": perplexity, "bytes": size.astype(np.int64)} | listed
+        columns |= {"mean_nll": mean_nll, "bits_per_byte": bits_per_byte}
         columns |= {name: pa.array(values, from_pandas=True) for name, values in metrics.items()}
         self._append[DOCUMENTS](pa.table(columns, metadata={_READING: documents.schema.metadata[_READING]}))
 

@@ -79,6 +79,11 @@ def tokens(folder, count, **options):
     return [number for token in list(scores)[1:] for number in (token.logprob, token.entropy)]
 
 
+def metrics(folder, count, **options):
+    documents = ppl.Scorer(folder / "base", **options).documents(texts(count), metrics="min-k++")
+    return [document.metrics["min-k++"] for document in documents]
+
+
 def words(folder, count, **options):
     scorer = ppl.Scorer(folder / "base", **options)
     return [word.logprob for word in scorer.words(texts(count), bow_correction=True)]
@@ -130,6 +135,7 @@ JOBS = {
         gguf,
         chats,
         tokens,
+        metrics,
         words,
         choose,
         choose_past_a_sliding_window,

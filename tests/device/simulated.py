@@ -262,10 +262,11 @@ def _kernel(name):
             return replace(value, weight=_on_host(value.weight), bias=_on_host(value.bias))
         return _on_host(value)
 
-    def launch(*args):
+    def launch(*args, **options):
         machine.kernel_calls += 1
         return tree_map(
-            lambda it: DeviceTensor(it, args[0].device), getattr(chunked, name)(*map(on_host, args))
+            lambda it: DeviceTensor(it, args[0].device),
+            getattr(chunked, name)(*map(on_host, args), **options),
         )
 
     return launch

@@ -189,8 +189,8 @@ def test_utf16_without_a_mark_needs_its_byte_order_named():
 
 @pytest.mark.parametrize("ids", [[72, 105, 33, 10], [464, 40231, 318, 13, 50256], [0xFEFF, 40, 300]])
 def test_a_shard_of_token_ids_is_refused_and_no_encoding_is_suggested(ids):
-    with pytest.raises(PplError, match=r"a\.bin, line 1: .*binary file") as raised:
-        contents(saved("a.bin", b"".join(each.to_bytes(2, "little") for each in ids)))
+    with pytest.raises(PplError, match=r"a\.ids, line 1: .*binary file") as raised:
+        contents(saved("a.ids", b"".join(each.to_bytes(2, "little") for each in ids)))
     assert "16" not in str(raised.value)
 
 

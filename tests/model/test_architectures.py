@@ -119,7 +119,7 @@ def test_a_head_wider_than_the_tokenizer_keeps_all_its_columns():
 def test_the_sweep_calls_a_lost_softcap_wrong(monkeypatch):
     from ppl.model.heads import FusedHead
 
-    def uncapped(head, rows, targets, statistics):
+    def uncapped(head, rows, targets, statistics, variance=False):
         return {"logprob": ppl.token_logprobs(rows, head.weights.weight, targets)}
 
     monkeypatch.setattr("ppl.model.probe._check_kernel", lambda *_: None)

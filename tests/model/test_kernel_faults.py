@@ -49,6 +49,18 @@ def test_a_kernel_that_only_scoring_meets_is_checked_too(model, monkeypatch, ker
         JOBS[kernel](model)
 
 
+def test_the_variance_is_checked_apart_from_the_other_statistics(model, monkeypatch):
+    def broken(*arguments, variance=False):
+        results = chunked.token_stats(*arguments, variance=variance)
+        return results._replace(variance=1.1 * results.variance) if variance else results
+
+    scorer = ppl.Scorer(model, backend="triton")
+    monkeypatch.setattr(launch, "token_stats", broken)
+    scorer.tokens(MANY_ROWS[0])
+    with pytest.raises(ppl.PplError, match="triton backend disagrees"):
+        list(scorer.documents(MANY_ROWS[:1], metrics="min-k++"))
+
+
 def test_batches_of_one_size_are_checked_once(model, monkeypatch):
     scorer, checks = ppl.Scorer(model, backend="triton", batch_tokens=1), []
     right = chunked.token_logprobs

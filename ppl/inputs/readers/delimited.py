@@ -92,6 +92,15 @@ def read_delimited(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
                 yield Row(error, where) if error else layout.read_row(partial(value, cells), where)
 
 
+def read_header(file: OpenFile, options: ReadOptions) -> tuple[Header, bool]:
+    """The header of a table that has rows, and whether the commas in its unquoted lines are text."""
+    with open_text(file, options.encoding, newline="") as text:
+        lines = _read_first_lines(read_lines(text), file.name)
+    header, _ = _find_header(lines, file, options)
+    is_one_column = header.separator == "," and len(header.names) == 1
+    return header, is_one_column and not _has_columns(lines[header.last_line :], options)
+
+
 def _find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> tuple[Header, Layout]:
     """Find the header among a file's first lines, of which at least one is filled."""
     lines = [line[:_LONGEST_HEADER] for line in lines]

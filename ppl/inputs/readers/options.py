@@ -31,6 +31,7 @@ class ReadOptions:
     answer_field: str | None = None
     # Whether an ambiguous file is refused. Where a run's rows are read again, their checksums settle it.
     strict: bool = False
+    token_dtype: str | None = None
 
     @cached_property
     def prompt_parts(self) -> Template:

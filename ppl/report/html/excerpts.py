@@ -12,6 +12,7 @@ from ppl.analysis.gaps import place_of
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.core.utf8 import character_start, text_between, widened
 from ppl.inputs.documents import Document
+from ppl.inputs.token_streams import is_continuation
 from ppl.report.characters import (
     BROKEN,
     find_clusters,
@@ -62,7 +63,7 @@ class Excerpt:
         if document.ids is not None:
             ids = document.ids[start // BYTES_PER_ID : stop // BYTES_PER_ID].copy()
             # The offsets do not count a leading BOS, which served as the prefix.
-            origin -= BYTES_PER_ID * int(document.ids[0] == bos)
+            origin -= BYTES_PER_ID * int(document.ids[0] == bos and not is_continuation(document))
             sizes = np.full_like(sizes, BYTES_PER_ID)
         columns = {name: rows[name].copy() for name in _SCORES if name in rows}
         places = {"start": rows["offset"], "stop": rows["offset"] + sizes, "read_from": rows["window_offset"]}

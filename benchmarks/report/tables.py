@@ -29,6 +29,7 @@ TITLES = {
     names.CORPORA: "Scoring a large corpus with a tiny model",
     names.DIVIDING: "One job among many",
     names.MERGING: "`ppl merge`",
+    names.TOKEN_FILES: "Reading a token shard, with the memory that this adds",
     names.FILTER: "Filtering a large corpus",
     names.READING: "Reading, with no forward pass",
     names.CHATS: "Tokenizing chats, with no forward pass",

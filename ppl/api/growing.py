@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import cast
 
 import numpy as np
 
 from ppl.api.merging import NEW_FILES, SavedRun, finish_broken_merge, merge_into
-from ppl.api.running import Outputs, score_corpus
+from ppl.api.running import Outputs, score_one
 from ppl.core.options import Options
 from ppl.errors import PplError, option
 from ppl.inputs.file_rows import select_files
@@ -28,7 +27,7 @@ def score_into_folder(run: Run, source: Source, options: Options, outputs: Outpu
     folder = Path(outputs.out or "")
 
     def score(source: Source, outputs: Outputs) -> Result:
-        return cast(Result, score_corpus(run.corpus(source), [run], options, outputs))
+        return score_one(run, source, options, outputs)
 
     can_grow = run.corpus(source).is_by_file and source.can_repeat and not source.shard
     names = [name for name, _ in source.files] if can_grow else []
@@ -85,6 +84,7 @@ def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs:
             "group_by": list(source.group_by),
             "by_position": outputs.by_position,
             "save_tokens": outputs.save_tokens,
+            "metric": {metric.name: dict(metric.settings) for metric in outputs.metrics},
         }
         for name, value in SavedRun.read(folder).outputs.items():
             if value != asked[name]:

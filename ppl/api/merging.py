@@ -61,6 +61,7 @@ class SavedRun:
             "group_by": self.totals.record["group_by"],
             "by_position": self.result.by_position is not None,
             "save_tokens": (self.folder / files.TOKENS).exists(),
+            "metric": self.manifest.metrics,
         }
 
 

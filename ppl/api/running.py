@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from ppl.analysis.accumulators import Accumulator, Metric
 from ppl.analysis.differences import Divergence, compare_totals
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.analysis.gaps import DocumentGaps
+from ppl.analysis.metrics import list_refusals
 from ppl.analysis.own_ids import OwnIdsCheck
 from ppl.analysis.positions import Positions
 from ppl.core.options import Options
@@ -46,6 +47,15 @@ class Outputs:
             raise PplError(
                 f"{option('save_tokens')} needs a folder to save them in. Give one with {option('out')}."
             )
+        if self.metrics and self.out is None:
+            raise PplError(
+                "Metrics score each document. Save them with `out`, or get them from `Scorer.documents`."
+            )
+
+
+def score_one(run: Run, texts: Any, options: Options, outputs: Outputs) -> Result:
+    corpus = run.corpus(texts, refusals=list_refusals(outputs.metrics))
+    return cast(Result, score_corpus(corpus, [run], options, outputs))
 
 
 @recording_warnings()
@@ -102,6 +112,7 @@ def _store(runs: Sequence[Run], outputs: Outputs) -> RunStore:
         statistics=outputs.save_tokens or outputs.html is not None,
         reference=outputs.reference,
         is_temporary=outputs.is_temporary,
+        metrics={metric.name: dict(metric.settings) for metric in outputs.metrics},
     )
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ppl.analysis import transcript
 from ppl.analysis.accumulators import IsGreedy, Metric
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.analysis.metrics import list_refusals, make_metrics
 from ppl.api.choosing import choose
 from ppl.api.loading import load
 from ppl.api.references import new_reference
-from ppl.api.running import Location, Outputs, score_corpus
+from ppl.api.running import Location, Outputs, score_one
 from ppl.api.word_scores import word_scores
-from ppl.core.options import Options
+from ppl.core.options import Options, parse_min_k
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
 from ppl.inputs.documents import is_sequence
 from ppl.inputs.ledger import WHOLE
@@ -32,8 +33,10 @@ T = TypeVar("T")
 class Scorer:
     """A loaded model, from a hub name, a folder or a live model. docs/python.md lists the options."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        self.options = Options.parse(options)
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, min_k: float | None = None, **options: Any
+    ) -> None:
+        self.options, self._min_k = Options.parse(options), parse_min_k(min_k)
         with recording_warnings():
             self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
@@ -49,11 +52,12 @@ class Scorer:
         html: Location | None = None,
         by_position: bool = False,
         save_reference: bool = False,
+        metrics: str | Sequence[str] | None = None,
     ) -> Result:
         """Score the whole corpus. `out` is a folder to save and resume in, and `html` is a page to write."""
         record_warnings(self._load_warnings)
         out = check_outputs(texts, out, run_names(save_reference, out), html)
-        outputs = Outputs(out, save_tokens, html, by_position)
+        outputs = Outputs(out, save_tokens, html, by_position, make_metrics(metrics, self._min_k))
         if save_reference and out is not None:
             texts = hold_rows(texts)
             outputs = replace(outputs, reference=new_reference(self.run, texts, out, self.options))
@@ -62,11 +66,11 @@ class Scorer:
             from ppl.api.growing import score_into_folder
 
             return score_into_folder(self.run, as_source(texts), self.options, outputs)
-        return cast(Result, score_corpus(self.run.corpus(texts), [self.run], self.options, outputs))
+        return score_one(self.run, texts, self.options, outputs)
 
-    def documents(self, texts: Any) -> Iterator[DocumentScore]:
-        """Each document's score, lazily and in input order."""
-        for index, score in self._documents(texts, _document_scores):
+    def documents(self, texts: Any, *, metrics: str | Sequence[str] | None = None) -> Iterator[DocumentScore]:
+        """Each document's score, lazily and in input order. `metrics` are any of "min-k", "min-k++" and "zlib"."""
+        for index, score in self._documents(texts, _document_scores, make_metrics(metrics, self._min_k)):
             yield score if score.index == index else replace(score, index=index)
 
     def completions(self, pairs: Iterable[Any]) -> Iterator[CompletionScore]:
@@ -112,8 +116,8 @@ class Scorer:
         convert: Callable[[DocumentTable], Iterable[tuple[int, T]]],
         metrics: Sequence[Metric] = (),
     ) -> Iterator[tuple[int, T]]:
-        options = self.options
-        with start_jobs(self.run.corpus(texts), [self.run], options.distributed, options.progress) as (job,):
+        options, corpus = self.options, self.run.corpus(texts, refusals=list_refusals(metrics))
+        with start_jobs(corpus, [self.run], options.distributed, options.progress) as (job,):
             yield from evaluate_in_order(job, DocumentBuffer(1, metrics), convert)
         job.totals.warn()
 
@@ -128,6 +132,7 @@ def perplexity(
     html: Location | None = None,
     by_position: bool = False,
     save_reference: bool = False,
+    metrics: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Result:
     """Score `texts`, one string or an iterable of documents, with a model that is loaded for this call."""
@@ -140,12 +145,15 @@ def perplexity(
         html=html,
         by_position=by_position,
         save_reference=save_reference,
+        metrics=metrics,
     )
 
 
 def _document_scores(table: DocumentTable) -> Iterator[tuple[int, DocumentScore]]:
-    for document, (nll,), (tokens,) in zip(table.documents, table.nll, table.tokens, strict=True):
-        yield document.index, DocumentScore(document.index, float(nll), int(tokens), document.id)
+    for at, document in enumerate(table.documents):
+        nll, tokens = float(table.nll[at, 0]), int(table.tokens[at, 0])
+        own = {name: float(column[at, 0]) if tokens else None for name, column in table.metrics.items()}
+        yield document.index, DocumentScore(document.index, nll, tokens, document.id, own)
 
 
 def _completion_scores(table: DocumentTable) -> Iterator[tuple[int, CompletionScore]]:

@@ -75,11 +75,15 @@ def derive_columns(nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> dic
     """The columns of documents.parquet that follow from each document's sums."""
     with np.errstate(all="ignore"):
         perplexity = pa.array(np.exp(nll / tokens), mask=tokens == 0)
+        mean_nll = pa.array(nll / tokens, mask=tokens == 0)
+        bits_per_byte = pa.array(nll / size / np.log(2), mask=size == 0)
     return {
         "nll": nll,
         "tokens": tokens.astype(np.int64),
         "perplexity": perplexity,
         "bytes": size.astype(np.int64),
+        "mean_nll": mean_nll,
+        "bits_per_byte": bits_per_byte,
     }
 
 

@@ -80,7 +80,7 @@ def compare_loaded(
 ) -> Comparison:
     """Compare two loaded models. With different tokenizers each gets a run, and the second takes `other_options`."""
     if read_alike(pair, options):
-        run, refusals = _shared_run(pair, options)
+        run, refusals = shared_run(pair, options)
         runs = [run]
     else:
         runs = [run_of_every_byte(pair[0], options), run_of_every_byte(pair[1], other_options or options)]
@@ -88,7 +88,7 @@ def compare_loaded(
     return cast(Comparison, score_corpus(runs[0].corpus(texts, refusals=refusals), runs, options, outputs))
 
 
-def _shared_run(pair: Sequence[LoadedModel], options: Options) -> tuple[Run, dict[str, str]]:
+def shared_run(pair: Sequence[LoadedModel], options: Options) -> tuple[Run, dict[str, str]]:
     """The run of two models with the same tokenizer, and the message for each kind of document that it refuses."""
     base, other = pair
     tokenizers = _tokenizers(pair)

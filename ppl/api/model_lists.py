@@ -17,15 +17,22 @@ from ppl.core.paths import user_path
 from ppl.errors import PplError
 
 
-def model_specs(models: Any, options: Options, out: str | os.PathLike[str] | None) -> list[ModelSpec]:
+def list_models(models: Any) -> list[Any]:
+    return [models] if is_name(models) or not isinstance(models, Iterable) else list(models)
+
+
+def model_specs(
+    models: Any, options: Options, out: str | os.PathLike[str] | None, least: int = 2
+) -> list[ModelSpec]:
     """The base and then the others, with patterns expanded. `options.revision` is the base's."""
     shared = replace(options, revision=None)
     if isinstance(models, Mapping):
         specs = [replace(_spec(model, shared), label=str(label)) for label, model in models.items()]
     else:
-        is_one = is_name(models) or not isinstance(models, Iterable)
-        specs = [_spec(model, shared) for model in _expanded([models] if is_one else list(models), out)]
-    if len(specs) < 2:
+        # The shell may have expanded a pattern already.
+        found = enumerate(_expanded(list_models(models), out))
+        specs = [_spec(model, shared) for at, model in found if not (at and _is_companion(model))]
+    if len(specs) < least:
         raise PplError("A leaderboard needs a base, and then at least one model to rank against it.")
     if specs[0].options.revision is None:
         specs[0] = replace(specs[0], options=options)
@@ -45,9 +52,24 @@ def _expanded(models: list[Any], out: str | os.PathLike[str] | None) -> Iterator
                 f'No file or folder matches "{name}". Check the pattern, and where you run it from.'
             )
         for match in sorted(matches, key=_natural):
-            if (path := Path(match).resolve()) not in taken:
+            if (path := Path(match).resolve()) not in taken and (path.is_dir() or _is_gguf_file(match)):
                 taken.add(path)
                 yield match
+
+
+def _is_gguf_file(model: Any) -> bool:
+    return is_name(model) and str(model).lower().endswith(".gguf") and _exists(str(model))
+
+
+def _is_companion(model: Any) -> bool:
+    """Whether this is an importance matrix or a vision projector. Models have "imatrix" in their names too."""
+    if not _is_gguf_file(model):
+        return False
+    try:
+        keys = Checkpoint(str(model)).read_gguf().keys
+    except (PplError, OSError, ValueError):
+        return re.search(r"mmproj|imatrix\.gguf", Path(model).name) is not None
+    return keys.get("general.type") in ("imatrix", "mmproj") or keys.get("general.architecture") == "clip"
 
 
 def _natural(name: str) -> list[Any]:

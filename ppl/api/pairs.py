@@ -51,8 +51,12 @@ def common_dtype(specs: Sequence[ModelSpec]) -> str | None:
 
 def load_base(base: ModelSpec, others: Sequence[ModelSpec]) -> LoadedModel:
     """Load the base alone. If one of the others is a live adapter that has been put into it, that is switched off."""
-    adapter = next((other for other in others if not is_name(other.model) and _adapts(other, base)), None)
+    adapter = find_live_adapter(base, others)
     return base.load() if adapter is None else _load_with_base(adapter, base)[1]
+
+
+def find_live_adapter(base: ModelSpec, others: Sequence[ModelSpec]) -> ModelSpec | None:
+    return next((other for other in others if not is_name(other.model) and _adapts(other, base)), None)
 
 
 def with_a_base(spec: ModelSpec, partner: ModelSpec) -> ModelSpec:

@@ -1,5 +1,6 @@
 """A model as the user names it, and how it is known again without being loaded."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Callable
@@ -81,6 +82,19 @@ class ModelSpec:
             )
         return replace(self, options=replace(self.options, dtype=dtype))
 
+    def in_bfloat16(self) -> "ModelSpec":
+        """The same model, rounded. A live one is copied, and keeps its buffers as `from_pretrained` does."""
+        model = self.model
+        if not is_name(model):
+            module = live.unwrap(model)
+            rounded = {
+                id(it): nn.Parameter(it.detach().bfloat16())
+                for it in module.parameters()
+                if it.is_floating_point()
+            }
+            model = copy.deepcopy(module, rounded)
+        return replace(self, model=model, options=replace(self.options, dtype="bfloat16"))
+
     def with_base_model(self, base_model: Any) -> "ModelSpec":
         return replace(self, options=replace(self.options, base_model=base_model))
 
@@ -126,6 +140,14 @@ class ModelSpec:
             return digest(stamps, base and has_base and _stamps(base), *settings)
         except (PplError, OSError, ValueError):
             return None
+
+    @property
+    def lasting_name(self) -> str | None:
+        """A name that loads it from any working directory. None for a live model, or one that is gone."""
+        if self.state() is None:
+            return None
+        named = Checkpoint(str(self.model))
+        return str(Path(named.name).resolve()) if named.is_path else named.name
 
     @property
     def is_gone(self) -> bool:

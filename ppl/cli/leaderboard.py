@@ -1,24 +1,41 @@
 """`ppl leaderboard`."""
 
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Annotated
 
 from typer import Argument
 
 import ppl
-from ppl.cli.flags import MODEL_HELP, InputFlags, OutputFlags, ScoringFlags, input_flag
+from ppl.cli.flags import MODEL_HELP, InputFlags, OutputFlags, ScoringFlags, get_given, input_flag
 from ppl.cli.gates import GateFlags
 from ppl.cli.inputs import read_source
 from ppl.cli.messages import report_errors
 from ppl.cli.startup import check_options, import_engine, is_printer
-from ppl.core.options import output_flag
+from ppl.core.options import Flag, output_flag
 from ppl.core.paths import user_path
-from ppl.errors import PplError
+from ppl.errors import PplError, option
 from ppl.report.outputs import open_standard_output
 from ppl.report.text import summary
+from ppl.storage.overwriting import is_saved_leaderboard
+
+_ranking_flag = partial(Flag, section="Ranking")
+
+
+@dataclass(frozen=True)
+class RankingFlags:
+    """What a leaderboard measures, and how it ranks."""
+
+    rank_by: Annotated[str | None, _ranking_flag("kl or perplexity. Default: kl for quantized copies.")] = (
+        None
+    )
+    noise_floor: Annotated[bool, _ranking_flag("Add a row for the base itself in bfloat16.")] = False
+    kl: Annotated[bool | None, _ranking_flag("Without KL, no hidden states are stored.")] = None
+    by_position: Annotated[bool, _ranking_flag("Give the KL by the length of context.")] = False
 
 
 def leaderboard(
-    base: Annotated[str, Argument(help=f"{MODEL_HELP}, or a saved reference.")],
+    base: Annotated[str, Argument(help=f"{MODEL_HELP}, a saved reference, or a saved leaderboard.")],
     models: Annotated[
         list[str] | None, Argument(help="The models to rank: also patterns, and name@revision.")
     ] = None,
@@ -29,13 +46,14 @@ def leaderboard(
     inputs: InputFlags,
     scoring: ScoringFlags,
     outputs: OutputFlags,
+    ranking: RankingFlags,
     markdown: Annotated[bool, output_flag("Print tables for a model card.")] = False,
     csv: Annotated[bool, output_flag("Print a row of CSV for each model.")] = False,
     gates: GateFlags,
 ) -> None:
     """Rank many models against one base, which runs only once.
 
-    With --out, a later call scores only the new models.
+    With --out, a later call adds models, and the folder's name alone prints the board again.
 
     Example: ppl leaderboard gpt2 'quants/*.gguf' -i corpus.txt --out board
     """
@@ -47,7 +65,7 @@ def leaderboard(
             text = board.to_markdown() if markdown else board.to_csv() if csv else f"{board}\n"
             with open_standard_output() as console:
                 console.file.write(text)
-        gates.enforce(filter(None, board.comparisons))
+        gates.enforce(filter(None, board.comparisons[: len(board.comparisons) - board.kept]))
         if board.failures:
             raise PplError(f"Could not score {', '.join(board.failures)}. The other models are ranked.")
 
@@ -56,12 +74,24 @@ def leaderboard(
             raise PplError("--json, --markdown and --csv each fill standard output. Give one of them.")
         gates.check_limits()
         names = [base, *(models or [])]
-        if not (input or inputs.text or inputs.dataset):
+        has_text, is_saved = bool(input or inputs.text or inputs.dataset), is_saved_leaderboard(base)
+        if not has_text:
             _refuse_a_text_among(names)
-        options = check_options(scoring)
-        source = read_source(input, inputs, options["distributed"], exclude=outputs.paths)
+        if gates.max_kl is not None and ranking.kl is False:
+            raise PplError("--max-kl needs the KL, which --no-kl leaves out. Use --max-ratio.")
+        options, source = check_options(scoring), None
+        if has_text or models or not is_saved:
+            if not (has_text or models or ranking.noise_floor):
+                raise PplError(
+                    f'"{base}" holds no saved leaderboard. To make one, name a base, at least one model and a text: '
+                    "ppl leaderboard BASE MODEL... -i FILE"
+                )
+            excluded = [*outputs.paths, *[user_path(base)] * is_saved]
+            source = read_source(input, inputs, options["distributed"], exclude=excluded)
+        elif unused := sorted((get_given(inputs) | get_given(scoring)).keys() - {"progress"}):
+            raise PplError(f"{option(unused[0])} does not apply to a saved leaderboard. Leave it out.")
         import_engine()
-        board = ppl.leaderboard(names, source, **outputs.keywords, **options)
+        board = ppl.leaderboard(names, source, **asdict(ranking), **outputs.keywords, **options)
         if is_printer(options):
             show(board)
 

@@ -21,9 +21,42 @@ _SUMMARY = (
     "kl_interval",
     "delta_p_mean",
     "delta_p_rms",
+    "delta_p_percentiles",
+    "log_ratio",
+    "perplexity_difference",
+    "correlation",
+    "standard_errors",
     "has_other_ids",
     "warnings",
 )
+MAIN_PERCENTILES = ("50", "90", "99", "99.9", "100")
+
+
+@dataclass(frozen=True)
+class KlPositionBin:
+    """The tokens before which the models had read from `context` to `last_context` tokens, and their mean KL."""
+
+    context: int
+    last_context: int
+    tokens: int
+    mean_kl: float
+
+
+@dataclass(frozen=True)
+class KlConfidenceBin:
+    """The tokens to which the base gave a probability from `low` up to `high`, and their mean KL."""
+
+    low: float
+    high: float
+    tokens: int
+    mean_kl: float
+
+    @property
+    def label(self) -> str:
+        return f"{100 * self.low:g}–{self.high:.0%}"
+
+
+_BINS = {"kl_by_position": KlPositionBin, "kl_by_confidence": KlConfidenceBin}
 
 
 @dataclass(frozen=True)
@@ -83,6 +116,13 @@ class Comparison:
     groups: Mapping[str, Mapping[str, "Comparison"]] | None = field(default=None, hash=False)
     # Whether the other model read with the base's tokenizer, though its own gives this text other ids.
     has_other_ids: bool = False
+    kl_by_position: tuple[KlPositionBin, ...] | None = None
+    kl_by_confidence: tuple[KlConfidenceBin, ...] | None = None
+    delta_p_percentiles: Mapping[str, float] | None = None
+    # Pearson's correlation of the two models' losses, over the tokens.
+    correlation: float | None = None
+    # By the metric's name. As in llama.cpp, they take tokens as independent, and so are too small.
+    standard_errors: Mapping[str, float | None] | None = None
 
     @property
     def results(self) -> tuple[Result, Result]:
@@ -96,13 +136,27 @@ class Comparison:
         return replace(self, base=self.base.with_warnings(warnings), other=self.other.with_warnings(warnings))
 
     @property
-    def ratio(self) -> float:
-        """The other model's perplexity over the base's: below 1, the other is better."""
+    def log_ratio(self) -> float:
+        """The other model's mean loss less the base's, in nats."""
         base, other = (
             side.nll / (side.bytes if self.per == "byte" and side.bytes else side.tokens)
             for side in (self.base, self.other)
         )
-        return exp(other - base)
+        return other - base
+
+    @property
+    def ratio(self) -> float:
+        """The other model's perplexity over the base's: below 1, the other is better."""
+        return exp(self.log_ratio)
+
+    @property
+    def perplexity_difference(self) -> float | None:
+        return self.other.perplexity - self.base.perplexity if self.per == "token" else None
+
+    @property
+    def main_kl_percentiles(self) -> dict[str, float]:
+        """The few that a summary shows."""
+        return {name: kl for name, kl in (self.kl_percentiles or {}).items() if name in MAIN_PERCENTILES}
 
     @property
     def winner(self) -> Literal["base", "other"] | None:
@@ -141,6 +195,7 @@ class Comparison:
             {"base": self.base.to_dict(), "other": self.other.to_dict()}
             | {name: getattr(self, name) for name in _SUMMARY}
             | {name: list(map(asdict, getattr(self, name))) for name in ("top_tokens", "top_documents")}
+            | {name: getattr(self, name) and list(map(asdict, getattr(self, name))) for name in _BINS}
             | ({} if self.groups is None else {"groups": each_group(Comparison.to_dict, self.groups)})
         )
 
@@ -170,6 +225,11 @@ class Comparison:
             record.get("delta_p_rms"),
             each_group(cls.from_dict, record.get("groups")),
             record.get("has_other_ids", False),
+            **{
+                name: record.get(name) and tuple(kind(**parse_floats(it, "mean_kl")) for it in record[name])
+                for name, kind in _BINS.items()
+            },
+            **{name: record.get(name) for name in ("delta_p_percentiles", "correlation", "standard_errors")},
         )
 
     def summarize_divergence(self) -> Iterator[tuple[str, str]]:
@@ -181,7 +241,12 @@ class Comparison:
         if self.kl_percentiles is not None:
             yield (
                 "KL percentiles",
-                "   ".join(f"{name}%: {kl:.3g}" for name, kl in self.kl_percentiles.items()),
+                "   ".join(f"{name}%: {kl:.3g}" for name, kl in self.main_kl_percentiles.items()),
+            )
+        if self.kl_by_confidence is not None:
+            yield (
+                "KL by base's p",
+                "   ".join(f"{it.label}: {it.mean_kl:.3g}" for it in self.kl_by_confidence),
             )
         if self.top1_agreement is not None:
             yield "Top-1 agreement", f"{self.top1_agreement:.2%}"

@@ -24,6 +24,8 @@ REFERENCE = "reference"
 SIDES = ("base", "other")
 # Where a leaderboard keeps its references, and its comparisons.
 BASE, BASE_ON_EVERY_BYTE, MODELS = "base", "base-every-byte", "models"
+# Its list of rows, what it knows of each model's files, and what it keeps of a base that has no reference.
+BOARD, SOURCE, BASELINE = "board.json", "source.json", "baseline.json"
 
 _temporary: set[Path] = set()
 

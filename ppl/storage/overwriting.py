@@ -20,7 +20,7 @@ _SIDE = (files.MANIFEST, files.RESULT, files.DOCUMENTS, files.BLOCKS, files.TOKE
 # What each kind of job writes in the folder of `out`. Anything else may lie beside these.
 _RUN = (*_SIDE, files.PARTS)
 COMPARISON = (files.MANIFEST, files.RESULT, files.PARTS, *files.SIDES)
-LEADERBOARD = (files.BASE, files.BASE_ON_EVERY_BYTE, files.MODELS)
+LEADERBOARD = (files.BASE, files.BASE_ON_EVERY_BYTE, files.MODELS, files.BOARD)
 
 # What a killed run or the system leaves in a folder that is otherwise empty.
 _LEFTOVER = re.compile(r"\.lock|\.\w+\.draft|\.tmp\w+|\.nfs\w+|\.DS_Store|\._.+|desktop\.ini|Thumbs\.db")
@@ -100,8 +100,28 @@ def _is_of_run(path: Path) -> bool:
 
 def _is_of_leaderboard(path: Path) -> bool:
     if path.name == files.MODELS:
-        return any(map(_LEADERBOARD_ROW.fullmatch, _list_folder(path) or ()))
-    return is_saved_run(str(path)) and Manifest.read(path).reference is not None
+        return any(map(is_row_folder, _list_folder(path) or ()))
+    if path.name == files.BOARD:
+        with suppress(PplError):
+            return "base_result" in files.read_json(path)
+        return False
+    # A comparison has a run of that name too.
+    return is_saved_run(str(path)) and (
+        Manifest.read(path).reference is not None or not (path.parent / files.MANIFEST).exists()
+    )
+
+
+def is_row_folder(name: str) -> bool:
+    return _LEADERBOARD_ROW.fullmatch(name) is not None
+
+
+def is_saved_leaderboard(name: str | os.PathLike[str]) -> bool:
+    """Whether this names a leaderboard's folder. A model's folder can hold one too, and then counts as the model."""
+    folder = named_folder(name)
+    with suppress(OSError):
+        is_model = any(folder.glob("*config.json")) or is_saved_run(str(name))
+        return not is_model and any(_is_of_leaderboard(folder / it) for it in (files.BOARD, files.MODELS))
+    return False
 
 
 def _list_folder(path: Path) -> list[str] | None:

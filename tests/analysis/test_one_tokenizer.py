@@ -57,8 +57,8 @@ def test_the_interval_of_kl_is_that_of_batch_means():
 
 def test_kl_percentiles_are_within_a_bin_of_the_exact_ones(pair):
     found, expected = pair
-    exact = np.percentile(expected.kl, [50, 90, 99, 99.9, 100], method="inverted_cdf")
-    assert list(found.kl_percentiles) == ["50", "90", "99", "99.9", "100"]
+    exact = np.percentile(expected.kl, list(map(float, found.kl_percentiles)), method="inverted_cdf")
+    assert list(found.main_kl_percentiles) == ["50", "90", "99", "99.9", "100"]
     assert list(found.kl_percentiles.values()) == pytest.approx(exact, rel=0.0012)
 
 

@@ -1,5 +1,6 @@
 """Many models against one base."""
 
+import csv
 import json
 import math
 import shutil
@@ -94,7 +95,7 @@ def test_without_a_folder_no_weights_are_read_for_a_digest(loads, monkeypatch):
     assert_plain(comparison, tiny.model(), MODELS["far"](), IDS[:12])
 
 
-def test_neighbours_are_tied_as_a_paired_t_test_on_the_blocks_has_it(loads):
+def test_every_pair_is_tied_as_a_paired_t_test_on_the_blocks_has_it(loads):
     # Five blocks of 256 ids, in each of which as many tokens are scored, so the groups are the blocks.
     ids = torch.randint(320, (20, 64), generator=torch.Generator().manual_seed(0)).tolist()
     rows = ppl.leaderboard(list(MODELS), ids).rows
@@ -102,6 +103,9 @@ def test_neighbours_are_tied_as_a_paired_t_test_on_the_blocks_has_it(loads):
     ties = [stats.ttest_rel(above, below).pvalue > 0.05 for above, below in pairwise(means)]
     assert [row.tied_with_above for row in rows] == [False, *ties]
     assert set(ties) == {True, False}
+    for row, own in zip(rows, means, strict=True):
+        others = [(it.rank, theirs) for it, theirs in zip(rows, means, strict=True) if it is not row]
+        assert row.tied_with == tuple(rank for rank, it in others if stats.ttest_rel(own, it).pvalue > 0.05)
 
 
 def test_a_later_call_loads_only_what_is_new_or_has_changed(loads):
@@ -115,7 +119,8 @@ def test_a_later_call_loads_only_what_is_new_or_has_changed(loads):
     assert second.comparisons[1].kl > 10 * first.comparisons[1].kl
     assert "window=32" in second.comparisons[2].other.signature
     third = ppl.leaderboard(["out/base", "blunt"], FEW, out="out")
-    assert (len(loads), third.base.model, third.comparisons) == (5, "base", second.comparisons[2:])
+    assert (len(loads), third.base.model, third.kept) == (5, "base", 2)
+    assert third.comparisons == second.comparisons[2:] + second.comparisons[:2]
 
 
 @pytest.mark.parametrize(
@@ -220,9 +225,61 @@ def test_each_group_has_each_models_figures_even_if_the_folder_had_no_groups(loa
     assert_plain(groups["b"], tiny.model(), noisy(0.3), IDS[1:12:2])
     assert board.base.groups["lang"].keys() == {"a", "b"}
     lines = [line.split() for line in str(board).partition("By lang")[2].splitlines()]
-    assert [*lines[3][:2], lines[3][5]] == ["b", "far", f"{groups['b'].ratio:.4f}"]
-    assert lines[4][3] == f"{np.mean([each.other.perplexity for each in groups.values()]):.4f}"
-    assert board.to_csv().splitlines()[-1].endswith(",lang,b")
+    cells = {" ".join(line[:3]): line for line in lines}
+    assert cells[f"b far {groups['b'].other.tokens}"][5] == f"{groups['b'].ratio:.4f}"
+    base = plain(tiny.model(), tiny.model(), IDS[1:12:2]).nll.mean().exp()
+    assert float(cells["b base (base)"][4]) == pytest.approx(float(base), rel=1e-5)
+    average = np.mean([each.other.perplexity for each in groups.values()])
+    assert cells["Macro average far"][3] == f"{average:.4f}"
+    in_groups = [row for row in csv.DictReader(board.to_csv().splitlines()) if row["group"] == "b"]
+    assert {row["model"]: float(row["perplexity"]) for row in in_groups} == pytest.approx(
+        {"base": float(base), "far": groups["b"].other.perplexity}, rel=1e-5
+    )
+
+
+def test_without_kl_each_model_is_scored_alone_and_nothing_of_the_base_is_stored(loads):
+    rows = [{"text": text[:20], "lang": "ab"[at % 2]} for at, text in enumerate(TEXTS[:40])]
+    Path("rows.json").write_text(json.dumps(rows))
+    source, ids = ppl.read("rows.json", group_by="lang"), TOKENIZER([row["text"] for row in rows]).input_ids
+    # As a trainer saves a checkpoint: without a tokenizer.
+    noisy(0.1).save_pretrained("checkpoint-20")
+    with pytest.warns(ppl.PplWarning, match="no tokenizer of its own"):
+        first = ppl.leaderboard(["base", "checkpoint-20", "small"], source, out="out", kl=False)
+    shutil.rmtree("base")
+    board = ppl.leaderboard(["out", "far"], source)
+    assert board.failures == {}
+    assert (loads[-1], list(Path("out").rglob("*.safetensors"))) == ("far", [])
+    assert board.comparisons[1:] == first.comparisons
+    for comparison, model in zip(board.comparisons, (noisy(0.3), noisy(0.1)), strict=False):
+        for found, part in ((comparison, ids), (comparison.groups["lang"]["b"], ids[1::2])):
+            expected = plain(tiny.model(), model, part)
+            assert (found.kl, found.log_ratio) == (
+                None,
+                pytest.approx(float((expected.nll - expected.base_nll).mean()), rel=1e-4),
+            )
+    small = tiny.model(vocab_size=300, context=32), tiny.tokenizer(300)
+    nll = [
+        sum(float(tiny.plain_nll(model, [0, *tokenizer(row["text"]).input_ids]).sum()) for row in rows)
+        for model, tokenizer in ((tiny.model(), TOKENIZER), small)
+    ]
+    assert (board.comparisons[2].per, *(it.nll for it in board.comparisons[2].results)) == (
+        "byte",
+        *map(pytest.approx, nll),
+    )
+    (line,) = (line.split() for line in str(board).partition("\n\n")[0].splitlines() if "checkpoint" in line)
+    assert (line[2], float(line[6])) == (
+        "20",
+        pytest.approx(float(plain(model, model, ids).nll.mean()), abs=1e-4),
+    )
+    for texts, options, words in (
+        (source, {"kl": True}, "saved without KL"),
+        (source, {"rank_by": "kl"}, "needs the KL"),
+        (source, {"stride": 8}, "another protocol"),
+        (FEW, {}, "another text"),
+        (ppl.read("rows.json", group_by="file"), {}, "without these groups"),
+    ):
+        with pytest.raises(ppl.PplError, match=words):
+            ppl.leaderboard(["out", "near"], texts, **options)
 
 
 def test_patterns_are_in_natural_order_and_a_revision_follows_a_hub_name(tmp_path, monkeypatch):

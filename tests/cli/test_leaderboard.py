@@ -60,9 +60,9 @@ def test_json_has_the_comparisons_in_the_order_given_and_the_rows_by_rank(rank, 
 def test_the_terminal_has_the_figures_and_the_name_as_text(rank, expected):
     printed = rank().stdout
     # A model with random weights is also named in a warning.
-    lines = [line for line in printed.splitlines() if SHOWN in line and not line.startswith("Warning")]
-    ranking, divergence = (line.partition(SHOWN)[2].split() for line in lines)
-    assert float(ranking[4]) == pytest.approx(math.exp((expected.nll - expected.base_nll).mean()), abs=1e-4)
+    lines = [line for line in printed.splitlines() if line.lstrip("0123456789 ").startswith(SHOWN + "  ")]
+    ranking, divergence, _ = (line.partition(SHOWN)[2].split() for line in lines)
+    assert float(ranking[6]) == pytest.approx(math.exp((expected.nll - expected.base_nll).mean()), abs=1e-4)
     assert float(divergence[0]) == pytest.approx(float(expected.kl.mean()), rel=5e-3)
     assert divergence[8] == f"{expected.agrees.double().mean():.2%}"
     assert "\x1b" not in printed
@@ -82,8 +82,8 @@ def test_markdown_renders_the_name_as_text(rank):
     cells = [
         [(part.type, part.content) for part in each.children] for each in tokens if each.type == "inline"
     ]
-    assert cells.count([("text", SHOWN)]) == 2
-    assert [each.type for each in tokens].count("tr_open") == 5 + 4
+    assert cells.count([("text", SHOWN)]) == 3
+    assert [each.type for each in tokens].count("tr_open") == 5 + 4 + 4
 
 
 def test_the_status_tells_of_a_failure_or_an_excess_after_the_table(rank, expected):
@@ -97,6 +97,25 @@ def test_the_status_tells_of_a_failure_or_an_excess_after_the_table(rank, expect
     )
     assert "Ranking" in above.stdout
     assert rank("--max-kl", 100, "--max-ratio", 1e9).exit_code == 0
+
+
+def test_the_folder_alone_prints_the_board_in_every_form_and_is_left_as_it_was(rank, run, work, monkeypatch):
+    forms = [[], ["--json"], ["--csv"], ["--markdown"]]
+    printed = [rank(*form).stdout for form in forms]
+    before = {path: path.stat().st_mtime_ns for path in work.rglob("*")}
+    monkeypatch.chdir(work / "ft")
+    assert [run("leaderboard", "../board", *form).stdout for form in forms] == printed
+    assert {path: path.stat().st_mtime_ns for path in work.rglob("*")} == before
+    assert "Mean KL by tokens of context" in run("leaderboard", "../board", "--by-position").stdout
+    assert "--window does not apply" in run("leaderboard", "../board", "--window", 8).stderr
+
+
+def test_a_gate_judges_only_the_models_that_are_named(rank, run, expected):
+    rank()
+    limit = "--max-kl", 1.01 * float(expected.kl.mean())
+    done = run("leaderboard", "board", NAME, "-i", "rows.json", *limit)
+    assert (done.exit_code, "ft/checkpoint-1000" in done.stdout) == (0, True)
+    assert run("leaderboard", "board", *limit).exit_code == 3
 
 
 def test_a_reference_says_its_size_and_takes_the_text_under_another_name(run, tmp_path):
@@ -130,6 +149,10 @@ def test_a_reference_says_its_size_and_takes_the_text_under_another_name(run, tm
         ("leaderboard base -i rows.json", "at least one model"),
         ("leaderboard base ft/* -i rows.json --csv --json", "Give one of them"),
         ("leaderboard base ft/* -i rows.json --html none/page.html --out new", "page cannot be written"),
+        ("leaderboard ft", "holds no saved leaderboard"),
+        ("leaderboard base ft/* -i rows.json --rank-by size", "Choose one of kl, perplexity"),
+        ("leaderboard base ft/* -i rows.json --no-kl --max-kl 1", "Use --max-ratio"),
+        ("leaderboard base -i rows.json --noise-floor --dtype bf16 --out new", "in bfloat16 already"),
         ("score base rows.json --save-reference", "Give one with --out"),
     ],
 )

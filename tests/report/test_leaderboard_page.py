@@ -1,12 +1,13 @@
 """The leaderboard's page, in a browser."""
 
+import json
 import math
 
 import pytest
 import torch
 
 import ppl
-from ppl.report.html.charts import find_last_step
+from ppl.analysis.leaderboard_rows import find_last_step
 from tests import tiny
 from tests.analysis.reference import TEXTS, noisy, plain
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, close, number, rows
@@ -16,7 +17,7 @@ IDS = TOKENIZER(TEXTS).input_ids
 STEPS = {"ft/checkpoint-1000": 0.05, "ft/checkpoint-200": 0.3, "ft/checkpoint-400": 0.15}
 # By name: the noise and the dtype.
 QUANTIZED = {
-    "q-full": (0.01, torch.float32),
+    "q-full": (0.001, torch.float32),
     "$x_1$ <b>世界": (0.1, torch.float16),
     HOSTILE: (0.3, torch.float16),
 }
@@ -30,11 +31,15 @@ def pages(tmp_path_factory):
         models[name] = folder / str(at)
         noisy(noise).to(dtype).save_pretrained(models[name])
         TOKENIZER.save_pretrained(models[name])
+    options = {"html": folder / "sizes.html", "noise_floor": True, "by_position": True}
     with pytest.warns(ppl.PplWarning, match="left unranked") as caught:
-        ppl.leaderboard(models | {"<i>gone": "./gone"}, TEXTS, out=folder, html=folder / "sizes.html")
+        ppl.leaderboard(models | {"<i>gone": "./gone"}, TEXTS, out=folder, **options)
     assert not [each for each in caught if "Glyph" in str(each.message)]
     checkpoints = {"base": models["base"]} | {name: noisy(noise) for name, noise in STEPS.items()}
-    ppl.leaderboard(checkpoints, IDS, tokenizer=TOKENIZER, html=folder / "steps.html")
+    rows = [{"text": text, "lang": ("en", HOSTILE)[at % 2]} for at, text in enumerate(TEXTS)]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    source = ppl.read(folder / "rows.json", group_by="lang")
+    ppl.leaderboard(checkpoints, source, tokenizer=TOKENIZER, html=folder / "steps.html", kl=False)
     return folder
 
 
@@ -52,10 +57,17 @@ def assert_to_scale(places, values):
 
 def test_the_tables_have_the_figures_and_names_stay_text(pages, visit):
     page = visit(pages / "sizes.html")
-    expected = plain(tiny.model(), noisy(0.01), IDS)
+    expected = plain(tiny.model(), noisy(0.001), IDS)
     ranking = {row[1]: row for row in rows(page, "#table-1")}
-    assert ranking.keys() == {"base (base)", "q-full", "$x_1$ <b>世界", HOSTILE_SHOWN, "<i>gone"}
-    assert number(ranking["q-full"][4]) == close(expected.nll.mean().exp())
+    assert ranking.keys() == {
+        "base (base)",
+        "base in bfloat16 (noise floor)",
+        "q-full",
+        "$x_1$ <b>世界",
+        HOSTILE_SHOWN,
+        "<i>gone",
+    }
+    assert number(ranking["q-full"][5]) == close(expected.nll.mean().exp())
     assert ranking["<i>gone"][0] == "failed"
     assert "<i>gone failed: Cannot load" in page.text_content("#table-1")
     (row,) = (row for row in rows(page, "#table-2") if row[0] == "q-full")
@@ -68,7 +80,6 @@ def test_the_tables_have_the_figures_and_names_stay_text(pages, visit):
 
 def test_quantized_models_are_plotted_by_kl_and_size(pages, visit):
     page = visit(pages / "sizes.html")
-    assert page.locator("figure").count() == 1
     assert "$x_1$ <b>世界" in page.locator("#by-size text").all_text_contents()
     across, up = zip(*sorted(markers(page, "by-size"), key=lambda place: place[1]), strict=True)
     kls = [
@@ -79,13 +90,51 @@ def test_quantized_models_are_plotted_by_kl_and_size(pages, visit):
     assert across[0] > across[1] == across[2]
 
 
-def test_checkpoints_are_plotted_by_perplexity_and_step(pages, visit):
+def test_words_and_charts_give_the_smallest_model_near_the_base_and_the_tied_pairs(pages, visit):
+    page = visit(pages / "sizes.html")
+    changes = {}
+    for name, (noise, dtype) in QUANTIZED.items():
+        found = plain(tiny.model(), noisy(noise).to(dtype).float(), IDS)
+        changes[name] = float((found.nll - found.base_nll).mean().exp())
+    # The models in 16 bits are the smaller ones.
+    near = [name for name in reversed(QUANTIZED) if changes[name] <= 1.02]
+    verdict = page.text_content("#verdict")
+    assert f"within 2% of the base's perplexity is {near[0]}," in verdict
+    labels = page.locator("#perplexity-by-size text").all_text_contents()
+    assert ({"base", "q-full"} <= set(labels), len(markers(page, "perplexity-by-size"))) == (True, 4)
+    names = [row[1].removesuffix(" (base)") for row in rows(page, "#table-1") if row[0].isdigit()]
+    grid = [row[1:] for row in rows(page, "#ties")]
+    marked = [(names[i], names[j]) for i in range(4) for j in range(i + 1, 4) if grid[i][j] == "≈"]
+    assert {"base", "q-full"} in map(set, marked)
+    assert f"told apart: {'; '.join(map(' and '.join, marked))}. Every other pair can." in verdict
+
+
+def test_each_model_has_a_curve_of_kl_by_confidence_and_by_context(pages, visit):
+    page = visit(pages / "sizes.html")
+    for plot in ("kl-by-confidence", "kl-by-position"):
+        assert {"q-full", "noise floor"} <= set(page.locator(f"#{plot} text").all_text_contents())
+
+
+def test_a_comparisons_page_draws_kl_by_confidence_and_by_context(tmp_path, check_looks):
+    ppl.compare(tiny.model(), noisy(0.1), IDS[:40], html=tmp_path / "page.html", by_position=True)
+    page, expected = check_looks(tmp_path / "page.html"), plain(tiny.model(), noisy(0.1), IDS[:40])
+    contexts = torch.tensor([position for _, position in expected.places])
+    means = [float(expected.kl[contexts == context].mean()) for context in (1, 2)]
+    assert [number(row[2]) for row in rows(page, "#kl-by-position")[:2]] == list(map(close, means))
+    assert len(markers(page, "kl-by-position")) == len(rows(page, "#kl-by-position"))
+    surprised = expected.kl[expected.base_nll > math.log(100)]
+    assert number(rows(page, "#kl-by-confidence")[0][2]) == close(surprised.mean())
+
+
+def test_checkpoints_are_plotted_by_perplexity_and_step_in_all_and_in_each_group(pages, visit):
     page = visit(pages / "steps.html")
-    assert page.locator("figure").count() == 1
-    across, up = zip(*markers(page, "by-step"), strict=True)
-    assert_to_scale(across, [200, 400, 1000])
-    models = (noisy(STEPS[f"ft/checkpoint-{step}"]) for step in (200, 400, 1000))
-    assert_to_scale(up, [float(plain(model, model, IDS).nll.mean().exp()) for model in models])
+    assert page.locator("figure").count() == 3
+    assert page.text_content("#field-1-group-2 h3") == "en"
+    models = [noisy(STEPS[f"ft/checkpoint-{step}"]) for step in (200, 400, 1000)]
+    for plot, ids in (("by-step", IDS), ("field-1-group-2", IDS[::2])):
+        across, up = zip(*markers(page, plot), strict=True)
+        assert_to_scale(across, [200, 400, 1000])
+        assert_to_scale(up, [float(plain(model, model, ids).nll.mean().exp()) for model in models])
 
 
 @pytest.mark.parametrize(
@@ -102,10 +151,6 @@ def test_a_names_step_is_its_last_and_no_part_of_another_word(name, step):
     assert (found and found[1]) == step
 
 
-@pytest.mark.parametrize(("media", "width"), [("screen", 360), ("screen", 1100), ("print", 720)])
-def test_nothing_is_cut_off_on_a_phone_or_on_paper(pages, visit, media, width):
-    page = visit(pages / "sizes.html", width)
-    page.emulate_media(media=media)
-    assert not page.locator("html, .ranking").evaluate_all(
-        "all => all.some(it => it.scrollWidth > it.clientWidth)"
-    )
+@pytest.mark.parametrize("name", ["sizes.html", "steps.html"])
+def test_the_page_can_be_read_at_every_width_and_in_both_themes(pages, check_looks, name):
+    check_looks(pages / name)

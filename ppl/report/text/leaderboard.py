@@ -3,46 +3,87 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from ppl.analysis.leaderboard_rows import LeaderboardRow
+from ppl.analysis.leaderboard_rows import LeaderboardRow, Ranking
+from ppl.core.signature import signature_fields
 from ppl.report.characters import escape_formula, make_printable
+from ppl.report.leaderboard_tables import list_groups, tabulate_leaderboard
 from ppl.report.notation import describe_documents
-from ppl.report.tables import list_leaderboard_notes, list_leaderboard_warnings, tabulate_leaderboard
-from ppl.results.corpus import Result
+from ppl.report.public_names import remove_paths, shorten_paths
+from ppl.report.tables import shorten_group_name
+from ppl.report.verdict import list_notes, list_warnings, state_verdict
+from ppl.results.comparison import MAIN_PERCENTILES
+from ppl.version import __version__
 
 _INTERVALS = ("ratio_interval", "kl_interval")
-_PERCENTILES = ("50", "90", "99", "99.9", "100")
+# The last release that did not record its version.
+_UNRECORDED_VERSION = "0.2.0 or earlier"
 
 
-def format_text(board: Sequence[LeaderboardRow], base: Result) -> str:
-    blocks = map(str, tabulate_leaderboard(board))
-    notes = [*_list_notes(board), f"{_describe_extent(base)} {base.signature}"]
-    return "\n\n".join([*blocks, "\n".join(notes)])
+def format_text(board: Ranking) -> str:
+    ranking, *others = map(str, tabulate_leaderboard(board))
+    notes = [*_list_remarks(board), f"{_describe_extent(board)}: {state_signature(board)}"]
+    return "\n\n".join(filter(None, [ranking, "\n".join(state_verdict(board)), *others, "\n".join(notes)]))
 
 
-def _list_notes(board: Sequence[LeaderboardRow]) -> list[str]:
-    return [
-        *list_leaderboard_notes(board),
-        *(f"Warning: {each}" for each in list_leaderboard_warnings(board)),
-    ]
+def _list_remarks(board: Ranking) -> list[str]:
+    return [*list_notes(board), *(f"Warning: {each}" for each in list_warnings(board))]
 
 
-def _describe_extent(base: Result) -> str:
-    return f"{base.tokens:,} tokens scored in {describe_documents(base)}:"
+def _describe_extent(board: Ranking) -> str:
+    text = "" if board.text is None else f" of {make_printable(board.text)}"
+    return f"{board.base.tokens:,} tokens{text} scored in {describe_documents(board.base)}"
 
 
-def format_markdown(board: Sequence[LeaderboardRow], base: Result) -> str:
+def state_signature(board: Ranking) -> str:
+    """The base's signature, without its dtype unless every row ran in that."""
+    is_shared = len({row.dtype for row in board.rows if row.result}) == 1
+    return board.base.signature if is_shared else re.sub(r" dtype=\S+", "", board.base.signature)
+
+
+def format_markdown(board: Ranking) -> str:
+    names = _choose_public_names(board)
+
+    def format_paragraph(words: str) -> str:
+        # It may start with a name, which must not begin a list or a heading.
+        return re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escape(remove_paths(words, names).strip()))
+
+    def format_cell(cell: str) -> str:
+        name, role = re.fullmatch(r"(.*?)( \(base\)| \(noise floor\)|)", cell).groups()  # type: ignore[union-attr]
+        return _escape(names.get(name, name) + role)
+
     blocks = []
-    for table in tabulate_leaderboard(board):
+    for table in tabulate_leaderboard(board, with_dtypes=True):
         rule = ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
-        rows = [map(_escape, table.header), rule, *(map(_escape, row) for row in table.rows)]
+        rows = [map(_escape, table.header), rule, *(map(format_cell, row) for row in table.rows)]
         blocks += [f"**{_escape(table.title)}**", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-    for note in _list_notes(board):
-        # A note starts with a name, which must not begin a list or a heading.
-        blocks.append(re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escape(note.strip())))
-    return "\n\n".join([*blocks, f"{_describe_extent(base)} `{base.signature}`"]) + "\n"
+    blocks.insert(2, format_paragraph(" ".join(state_verdict(board))))
+    blocks += map(format_paragraph, _list_remarks(board))
+    method = f"{_escape(_describe_method(board))} Signature: `{state_signature(board)}`"
+    return "\n\n".join(filter(None, [*blocks, method])) + "\n"
+
+
+def _choose_public_names(board: Ranking) -> dict[str, str]:
+    """What a card calls each model and each file, by its name in the other forms."""
+    models = {row.model: row.model for row in board.rows}
+    models |= shorten_paths([row.model for row in board.rows if row.is_local])
+    files = shorten_paths((board.base.groups or {}).get("file", ()))
+    return {make_printable(name): make_printable(short) for name, short in models.items()} | {
+        shorten_group_name(name): shorten_group_name(short) for name, short in files.items()
+    }
+
+
+def _describe_method(board: Ranking) -> str:
+    fields = signature_fields(board.base.signature)
+    versions = dict.fromkeys(row.version or _UNRECORDED_VERSION for row in board.rows if row.comparison)
+    sentences = [
+        f"{_describe_extent(board)}, under the {fields['protocol']} protocol with a window of {fields['window']}.",
+        "The ratio is a model's perplexity over the base's.",
+    ]
+    if any(row.comparison and row.kl is not None for row in board.rows):
+        sentences.append("KL is KL(base ‖ model) over the whole vocabulary, in nats.")
+    return " ".join([*sentences, f"Measured with fused-ppl {' and '.join(versions) or __version__}."])
 
 
 def _escape(text: str) -> str:
@@ -51,14 +92,14 @@ def _escape(text: str) -> str:
     return re.sub(marks, r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def format_csv(board: Sequence[LeaderboardRow]) -> str:
+def format_csv(board: Ranking) -> str:
     """A row for each model, at full precision. With groups, a row for each model in each group follows."""
-    records = [_flatten(each) for each in board]
+    records = [_flatten(each) for each in board.rows]
     in_groups = [
-        _flatten(LeaderboardRow(each.model, group.other, group)) | {"field": field, "group": value}
-        for each in board
-        for field, groups in ((each.comparison and each.comparison.groups) or {}).items()
-        for value, group in groups.items()
+        _flatten(group) | {"field": field, "group": value}
+        for row in board.rows
+        for field in board.base.groups or ()
+        for value, group in list_groups(row, field).items()
     ]
     text = io.StringIO()
     writer = csv.DictWriter(text, list((in_groups or records)[0]), lineterminator="\n")
@@ -76,12 +117,12 @@ def _flatten(row: LeaderboardRow) -> dict[str, Any]:
             stem = name.removesuffix("interval")
             record[stem + "low"], record[stem + "high"] = value or (None, None)
         elif name == "kl_percentiles":
-            record |= {f"kl_p{percent}": (value or {}).get(percent) for percent in _PERCENTILES}
+            record |= {f"kl_p{percent}": (value or {}).get(percent) for percent in MAIN_PERCENTILES}
         else:
-            record[name] = " ".join(value) if name == "warnings" else value
+            record[name] = " ".join(map(str, value)) if isinstance(value, list) else value
     return record
 
 
 def _escape_cell(name: str, value: Any) -> Any:
-    is_users = name in ("model", "error", "warnings", "field", "group") and value is not None
+    is_users = name in ("model", "error", "warnings", "quantization", "field", "group") and value is not None
     return escape_formula(make_printable(value)) if is_users else value

@@ -1,6 +1,7 @@
 """A leaderboard in sentences: what it found, and what a reader must know of its rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ppl.analysis.leaderboard_rows import NEAR_RATIO, LeaderboardRow, Ranking
@@ -10,6 +11,7 @@ from ppl.results.values import binary_units
 
 MEASURE_NAMES = {"kl": "mean KL", "perplexity": "perplexity"}
 _MOST_PAIRS = 12
+_MOST_ALIKE = 3
 _NEAR = f"{NEAR_RATIO - 1:.0%}"
 
 
@@ -42,8 +44,16 @@ def list_notes(board: Ranking) -> Iterator[str]:
 
 
 def list_warnings(board: Ranking) -> list[str]:
-    """The rows' distinct warnings, made printable."""
-    return list(dict.fromkeys(make_printable(warning) for row in board.rows for warning in row.warnings))
+    """The rows' distinct warnings, made printable. One that many models have under their own names is given once."""
+    kinds: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in board.rows:
+        for warning in row.warnings:
+            kinds[warning.replace(row.model, "")][warning] = None
+    listed = []
+    for first, *alike in kinds.values():
+        more = f"{first} The same holds for {len(alike)} more models."
+        listed += [first, *alike] if len(alike) < _MOST_ALIKE else [more]
+    return list(dict.fromkeys(map(make_printable, listed)))
 
 
 def lacks_intervals(board: Ranking) -> bool:
@@ -81,7 +91,7 @@ def _name_smallest(board: Ranking) -> str | None:
     share = f" ({size / board.base.model_bytes:.0%} of the base's size)" if board.base.model_bytes else ""
     words = (
         f"The smallest model within {_NEAR} of the base's perplexity is {row.model}, at {binary_units(size)}{share}: "
-        f"it is {_describe_change(row.comparison.ratio)} the base's."
+        f"its perplexity is {_describe_change(row.comparison.ratio)} the base's."
     )
     if (interval := row.comparison.ratio_interval) and interval[1] > NEAR_RATIO:
         words += f" Its interval reaches {_describe_change(interval[1])}, so more text could change that."

@@ -121,7 +121,7 @@ class Comparison:
     delta_p_percentiles: Mapping[str, float] | None = None
     # Pearson's correlation of the two models' losses, over the tokens.
     correlation: float | None = None
-    # By the metric's name. As in llama.cpp, they take tokens as independent, and so are too small.
+    # By the metric's name. As in llama.cpp, they take tokens as independent, and so are usually too small.
     standard_errors: Mapping[str, float | None] | None = None
 
     @property

@@ -117,6 +117,7 @@ def test_the_card_says_how_it_was_measured_and_has_no_local_path(work):
         "| ids.jsonl | base (base) |",
         "lost.gguf failed: ",
         "Warning: The loss is above",
+        f"The same holds for {len(KINDS)} more models.",
         f"{63 * len(IDS):,} tokens of ids.jsonl",
         "the sliding protocol",
         f"fused-ppl {ppl.__version__}.",

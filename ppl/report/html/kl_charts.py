@@ -78,7 +78,8 @@ def _draw_curves(
         scale_kl_axis(axes, [point[3] for points in curves.values() for point in points])
         axes.set_xlabel(across)
         if len(curves) > 1:
-            add_legend(axes, lines, list(curves))
+            # The worst model first, as its curve is the highest.
+            add_legend(axes, lines[::-1], list(curves)[::-1])
         svg = save_svg(axes)
     (points, *others) = curves.values()
     rows = [(label, f"{tokens:,}", format_number(kl, 3)) for _, label, tokens, kl in points]

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ppl.analysis.leaderboard_rows import NEAR_RATIO, LeaderboardRow, Ranking, find_last_step
-from ppl.report import colours, leaderboard_tables, verdict
+from ppl.report import colours, verdict
 from ppl.report.characters import shorten_from_left
 from ppl.report.html.charts import open_axes, save_svg
 from ppl.report.html.kl_charts import (
@@ -24,7 +24,7 @@ from ppl.report.html.kl_charts import (
     size_with_legend,
 )
 from ppl.report.html.page import load_templates
-from ppl.report.leaderboard_tables import list_groups
+from ppl.report.leaderboard_tables import list_groups, tabulate_leaderboard
 from ppl.report.tables import pick_largest, shorten_group_name
 from ppl.report.text.leaderboard import state_signature
 from ppl.results.values import Interval
@@ -63,7 +63,8 @@ def render_leaderboard(board: Ranking) -> bytes:
         tie_rows=[(row, labels[row.model]) for row in ranked] if shows_ties else [],
         divergence_plots=list(draw_divergence(compared)),
         group_plots={field: list(_draw_groups(board, field)) for field in board.base.groups or ()},
-        tables=leaderboard_tables.tabulate_leaderboard(board),
+        # On a phone, any cell after the model's name needs its label.
+        tables=[replace(table, names=min(table.names, 2)) for table in tabulate_leaderboard(board)],
         notes=list(verdict.list_notes(board)),
         warnings=verdict.list_warnings(board),
     ).encode()
@@ -157,6 +158,7 @@ def _set_up_change(axes: Axes, changes: Sequence[float]) -> None:
     axes.axhline(limit, color=colours.GREY, linestyle="--", linewidth=1)
     # Linear around the limit, which a single bad model would otherwise squeeze against 0.
     axes.set_yscale("symlog", linthresh=2.5 * limit)
+    axes.autoscale_view()
     low, high = axes.get_ylim()
     if max(map(abs, changes), default=0) > 2.5 * limit:
         axes.set_yticks([tick for tick in _PERCENT_TICKS if low <= tick <= high])
@@ -173,7 +175,9 @@ def _label_points(axes: Axes, points: Sequence[tuple[_Point, str]]) -> None:
     frame, taken = axes.get_window_extent().padded(6), list[Any]()
     marks = axes.transData.transform([(point.x, point.y) for point, _ in points])
     for point, name in points:
-        label = axes.annotate(name, (point.x, point.y), (0, 0), textcoords="offset points", va="center")
+        label = axes.annotate(
+            name, (point.x, point.y), (0, 0), textcoords="offset points", va="center", size=10
+        )
         label.set_in_layout(False)
         tried = []
         for x, y, side in _LABEL_PLACES:
@@ -186,7 +190,10 @@ def _label_points(axes: Axes, points: Sequence[tuple[_Point, str]]) -> None:
                 break
         _, position, side, box = min(tried, key=lambda each: each[0])
         label.set(position=position, horizontalalignment=side)
-        taken.append(box)
+        taken.append(box.padded(2))
+        if position[1]:
+            line = {"arrowstyle": "-", "color": colours.GREY, "linewidth": 0.6, "shrinkA": 0}
+            axes.annotate("", (point.x, point.y), position, textcoords="offset points", arrowprops=line)
 
 
 def _draw_by_step(board: Ranking) -> Iterator[Chart]:

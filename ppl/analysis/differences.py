@@ -86,8 +86,8 @@ class Divergence(Accumulator):
             "kl_percentiles": {f"{it:g}": kl.percentile(it) for it in _PERCENTILES},
             "kl_by_position": None if base.by_position is None else by_position,
             "kl_by_confidence": tuple(
-                KlConfidenceBin(*edges, int(count), total / count)
-                for edges, count, total in by_confidence
+                KlConfidenceBin(low, high, int(count), total / count)
+                for (low, high), count, total in by_confidence
                 if count
             ),
             "top_tokens": self._tokens.toward(other.nll - base.nll),

@@ -61,11 +61,11 @@ class LeaderboardRow:
 
     @property
     def kl(self) -> float | None:
-        return 0.0 if self.is_base else self.comparison and self.comparison.kl
+        return self.comparison.kl if self.comparison else 0.0 if self.is_base else None
 
     @property
     def dtype(self) -> str | None:
-        return self.result and signature_fields(self.result.signature).get("dtype")
+        return signature_fields(self.result.signature).get("dtype") if self.result else None
 
     @property
     def step(self) -> int | None:

@@ -96,10 +96,12 @@ class BoardScoring:
         """Score what is new. The list of rows is saved after each, so that an interrupted call keeps them."""
         base, reference = self._base, self._reference
         label = reference.info.name if self._is_given_as_reference else str(base.label)
+        home = reference.folder.resolve()
+        is_elsewhere = home != (self._folder / files.BASE).resolve()
         own = SavedBoard(
             SavedRow(label, is_local_name(label), digest=self._digest),
             reference.result.to_dict(),
-            base_name=base.lasting_name,
+            base_name=str(home) if is_elsewhere else base.lasting_name,
             base_revision=base.options.revision,
             text=name_text(self._texts),
             kl=self._kl,

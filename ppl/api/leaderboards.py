@@ -55,7 +55,7 @@ def leaderboard(
     if named and earlier is None:
         raise PplError(f'The leaderboard in "{named}" has no finished row. Run its command again.')
     kl = _settle_kl(kl, rank_by, earlier, folder)
-    rank_by = rank_by or (earlier and earlier.rank_by)
+    rank_by = rank_by or (earlier.rank_by if earlier else None)
     page = None if html is None else PageFile(html, folder)
     if texts is None and named and earlier:
         board = rank_saved(

@@ -57,7 +57,8 @@ def _read_entry(board_folder: Path, saved: SavedBoard, saved_row: SavedRow) -> E
     base, other = replace(comparison.base, model=saved.base.model), replace(comparison.other, model=row.model)
     if saved_row.digest not in (None, saved.base.digest):
         # Its text was divided into other groups.
-        base, other, comparison = (replace(it, groups=None) for it in (base, other, comparison))  # type: ignore[assignment]
+        base, other = replace(base, groups=None), replace(other, groups=None)
+        comparison = replace(comparison, groups=None)
     if not saved.by_position:
         base, other = replace(base, by_position=None), replace(other, by_position=None)
         comparison = replace(comparison, kl_by_position=None)

@@ -11,6 +11,7 @@ from ppl.report.notation import (
     format_interval,
     format_number,
     format_ratio,
+    name_winner,
 )
 from ppl.results.comparison import Comparison
 from ppl.results.corpus import Result
@@ -38,11 +39,11 @@ def tabulate_breakdowns(outcome: Result | Comparison) -> Iterator[Table]:
         if rows:
             yield Table(rows, (label, "Tokens", "Mean loss, nats", "Perplexity"))
     if isinstance(outcome, Comparison) and outcome.kl_by_position:
-        rows = [
+        kls = [
             (format_contexts(it.context, it.last_context), f"{it.tokens:,}", f"{it.mean_kl:.4g}")
             for it in outcome.kl_by_position
         ]
-        yield Table(rows, ("Context", "Tokens", "Mean KL"))
+        yield Table(kls, ("Context", "Tokens", "Mean KL"))
 
 
 def tabulate_ranked_groups(outcome: Result | Comparison) -> Iterator[Table]:
@@ -56,7 +57,7 @@ def tabulate_ranked_groups(outcome: Result | Comparison) -> Iterator[Table]:
         )
         del names[half:-half]
         if names:
-            yield _tabulate_groups(outcome, field, names, half, format_number, format_ratio)
+            yield _tabulate_groups(outcome, field, names, half, format_number, format_ratio, name_winner)
 
 
 def _tabulate_groups(
@@ -66,6 +67,7 @@ def _tabulate_groups(
     gap_at: int,
     write: Callable[[float | None], str],
     write_ratio: Callable[[float], str],
+    write_winner: Callable[[Comparison], str] = lambda pair: pair.winner or NO_VALUE,
 ) -> Table:
     """The groups that are `shown`, and the macro average of all. Row `gap_at` counts those that are left out."""
     rows: list[Sequence[str]] = []
@@ -89,7 +91,7 @@ def _tabulate_groups(
             sides = f"{pair.base.tokens:,}", *map(write, perplexities[name])
             ratio = write_ratio(pair.ratio), format_interval(pair.ratio_interval, write_ratio)
             kl = NO_VALUE if pair.kl is None else f"{pair.kl:.4g}"
-            rows.append((shorten_group_name(name), *sides, *ratio, kl, pair.winner or NO_VALUE))
+            rows.append((shorten_group_name(name), *sides, *ratio, kl, write_winner(pair)))
         averages = [write(mean(list(side))) for side in zip(*perplexities.values(), strict=True)]
     if left_out := len((outcome.groups or {})[field]) - len(shown):
         rows.insert(gap_at, (f"({left_out:,} more in --json)",))

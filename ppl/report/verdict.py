@@ -1,6 +1,7 @@
 """A leaderboard in sentences: what it found, and what a reader must know of its rows."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -46,14 +47,14 @@ def list_notes(board: Ranking) -> Iterator[str]:
 def list_warnings(board: Ranking) -> list[str]:
     """The rows' distinct warnings, made printable. One that many models have under their own names is given once."""
     kinds: dict[str, dict[str, None]] = defaultdict(dict)
-    for row in board.rows:
-        for warning in row.warnings:
-            kinds[warning.replace(row.model, "")][warning] = None
+    names = "|".join(map(re.escape, sorted((row.model for row in board.rows), key=len, reverse=True)))
+    for warning in (warning for row in board.rows for warning in row.warnings):
+        kinds[re.sub(names, "", warning)][warning] = None
     listed = []
     for first, *alike in kinds.values():
         more = f"{first} The same holds for {len(alike)} more models."
         listed += [first, *alike] if len(alike) < _MOST_ALIKE else [more]
-    return list(dict.fromkeys(map(make_printable, listed)))
+    return list(map(make_printable, listed))
 
 
 def lacks_intervals(board: Ranking) -> bool:

@@ -29,6 +29,7 @@ _SUMMARY = (
     "has_other_ids",
     "warnings",
 )
+_BINS = ("kl_by_position", "kl_by_confidence")
 MAIN_PERCENTILES = ("50", "90", "99", "99.9", "100")
 
 
@@ -54,9 +55,6 @@ class KlConfidenceBin:
     @property
     def label(self) -> str:
         return f"{100 * self.low:g}–{self.high:.0%}"
-
-
-_BINS = {"kl_by_position": KlPositionBin, "kl_by_confidence": KlConfidenceBin}
 
 
 @dataclass(frozen=True)
@@ -204,6 +202,9 @@ class Comparison:
         def parse_floats(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
             return dict(values) | {name: float(values[name] or 0) for name in names}
 
+        def parse_bins(kind: type, bins: Any) -> Any:
+            return bins and tuple(kind(**parse_floats(each, "mean_kl")) for each in bins)
+
         interval, kl, percentiles = (record[name] for name in ("ratio_interval", "kl", "kl_percentiles"))
         return cls(
             Result.from_dict(record["base"]),
@@ -225,11 +226,11 @@ class Comparison:
             record.get("delta_p_rms"),
             each_group(cls.from_dict, record.get("groups")),
             record.get("has_other_ids", False),
-            **{
-                name: record.get(name) and tuple(kind(**parse_floats(it, "mean_kl")) for it in record[name])
-                for name, kind in _BINS.items()
-            },
-            **{name: record.get(name) for name in ("delta_p_percentiles", "correlation", "standard_errors")},
+            parse_bins(KlPositionBin, record.get("kl_by_position")),
+            parse_bins(KlConfidenceBin, record.get("kl_by_confidence")),
+            record.get("delta_p_percentiles"),
+            record.get("correlation"),
+            record.get("standard_errors"),
         )
 
     def summarize_divergence(self) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """board.json, which lists a leaderboard's rows. Their scores are in the run folders that it names."""
 
+import math
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -85,7 +86,7 @@ class SavedBoard:
             rows = tuple(
                 row for row in rows if not row.folder or (folder / files.MODELS / row.folder).exists()
             )
-            return cls(**saved | {"base": SavedRow(**saved["base"]), "rows": rows})
+            return replace(cls(**saved), base=SavedRow(**saved["base"]), rows=rows)
 
     @classmethod
     def _list_folders(cls, folder: Path) -> "SavedBoard | None":
@@ -111,9 +112,7 @@ class SavedBoard:
 
     def with_earlier_rows(self, earlier: "SavedBoard | None") -> "SavedBoard":
         """This board, and after its rows those of the other models that were scored against the same base."""
-        if earlier is None or any(
-            earlier.base_result[name] != self.base_result[name] for name in ("nll", "signature")
-        ):
+        if earlier is None or not self._has_same_base(earlier):
             return self
         kept = (row for row in earlier.rows if row.folder and not any(map(row.is_same_model, self.rows)))
         # A relative path that has been deleted since looks like a name on the hub.
@@ -122,3 +121,9 @@ class SavedBoard:
             replace(it, is_local=it.is_local or it.model in local) for it in (self.base, *self.rows)
         )
         return replace(self, base=base, rows=(*rows, *kept))
+
+    def _has_same_base(self, other: "SavedBoard") -> bool:
+        """A base that was scored again, to mend its reference, may differ by rounding."""
+        first, second = self.base_result, other.base_result
+        is_close = math.isclose(float(first["nll"]), float(second["nll"]), rel_tol=1e-6)
+        return is_close and first["signature"] == second["signature"]

@@ -17,7 +17,7 @@ from ppl.report.public_names import remove_paths, shorten_paths
 from tests import tiny
 from tests.analysis.reference import noisy, plain
 from tests.model import architectures
-from tests.model.test_gguf import TOKENIZER, gguf, llama, write
+from tests.model.test_gguf import PRE, TOKENIZER, gguf, llama, write
 
 # Five blocks of 256 ids, in each of which as many tokens are scored, so an interval is a t-test's.
 IDS = torch.randint(320, (20, 64), generator=torch.Generator().manual_seed(0)).tolist()
@@ -117,7 +117,7 @@ def test_the_card_says_how_it_was_measured_and_has_no_local_path(work):
         "| ids.jsonl | base (base) |",
         "lost.gguf failed: ",
         "Warning: The loss is above",
-        f"The same holds for {len(KINDS)} more models.",
+        f"The same holds for {len(KINDS) + 1} more models.",
         f"{63 * len(IDS):,} tokens of ids.jsonl",
         "the sliding protocol",
         f"fused-ppl {ppl.__version__}.",
@@ -135,6 +135,16 @@ def test_a_later_call_keeps_the_scored_rows_and_deleting_a_rows_folder_drops_it(
     assert [each.other.model for each in board.comparisons] == [str(tmp_path / "new.gguf"), *kept]
     assert (board.noise_floor.kl, board.failures, board.base.groups) == (first.noise_floor.kl, {}, None)
     assert ppl.leaderboard(out).rows == board.rows
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+def test_a_board_on_a_reference_elsewhere_finds_it_again_and_without_kl_still_checks_the_ids(work, tmp_path):
+    base, text, out = work[0] / "base", "the 42 rivers", tmp_path / "board"
+    ppl.perplexity(base, text, out=tmp_path / "reference", save_reference=True)
+    ppl.leaderboard([tmp_path / "reference", base], text, out=out, kl=False)
+    board = ppl.leaderboard([out, write(tmp_path / "odd.gguf", keys={PRE: "smollm"})], text)
+    assert [(it.has_other_ids, it.kl) for it in board.comparisons] == [(True, None), (False, None)]
+    assert "too short to tell any models apart" in board.verdict
 
 
 @pytest.mark.parametrize("is_expanded", [False, True])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppl.errors import PplError, PplWarning
 from ppl.results.choices import Choices, ItemScore
-from ppl.results.comparison import Comparison
+from ppl.results.comparison import Comparison, KlConfidenceBin, KlPositionBin
 from ppl.results.corpus import PositionBin, Result
 from ppl.results.documents import CompletionScore, DocumentScore, Filtered
 from ppl.results.tokens import TokenScore, TokenScores, WordScore
@@ -38,6 +38,8 @@ __all__ = [
     "Filtered",
     "Head",
     "ItemScore",
+    "KlConfidenceBin",
+    "KlPositionBin",
     "Leaderboard",
     "PositionBin",
     "PplError",

@@ -21,6 +21,7 @@ TITLES = {
     names.STREAMED_MEMORY: "Streamed within 1,200 MiB",
     names.ONE_MORE: "One more model",
     names.LEADERBOARD: "Six models, with loading",
+    names.KL_BREAKDOWNS: "A comparison by position",
     names.KL_COMMAND: "Whole command for one model's KL",
     names.REFERENCE_SCALING: "Scaling, against a reference",
     names.SCALING: "Scaling",

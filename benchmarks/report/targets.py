@@ -209,6 +209,10 @@ TARGETS = {
             names.AGAINST_REFERENCE, time_over(names.ALONE_AND_MATMUL), "at most", 1.1,
         ),
         Target(
+            "KL's statistics, by position and by confidence: time over the comparison's", names.KL_BREAKDOWNS,
+            names.KL_STATISTICS, time_over(names.AGAINST_REFERENCE), "at most", 0.02,
+        ),
+        Target(
             "Leaderboard of six: speed over six calls of `compare`", names.LEADERBOARD, names.ONE_LEADERBOARD,
             speed_over(names.SIX_COMPARES), "at least", 1.4,
         ),

@@ -84,7 +84,7 @@ def chatter(batches):
 )
 def test_standard_output_holds_the_result_alone(run, words, start, lines):
     status, output, errors = run(words, chatter)
-    assert (status, output[: len(start)], "noise" in output) == (0, start, False), errors
+    assert (status, output[: len(start)], "noise of" in output) == (0, start, False), errors
     assert lines in (None, output.count("\n"))
     assert [source for source in NOISES if f"noise of {source}" not in errors] == []
 

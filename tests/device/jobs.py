@@ -118,6 +118,11 @@ def leaderboard(folder, count, **options):
     return [number for comparison in board.comparisons for number in _numbers(comparison)]
 
 
+def leaderboard_without_kl(folder, count, **options):
+    board = ppl.leaderboard([folder / "base", folder / "other"], texts(count), kl=False, **options)
+    return [result.nll for result in board.comparisons[0].results]
+
+
 def _numbers(comparison):
     return [comparison.base.nll, comparison.other.nll, comparison.kl]
 
@@ -137,5 +142,6 @@ JOBS = {
         adapter,
         reference,
         leaderboard,
+        leaderboard_without_kl,
     )
 }

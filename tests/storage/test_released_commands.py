@@ -57,7 +57,23 @@ def assert_prints(command, released):
     if "--csv" in command:
         # Later releases may add columns.
         found = [line[: len(then)] for line, then in zip(found, expected, strict=True)]
-    assert_holds(found, expected, tolerance=0.011)
+    elif command.startswith("leaderboard"):
+        # Its tables have gained rows and columns. Each number of each model is still among those of its rows.
+        for line in (line for line in expected if {"other", "bytes"} & set(line[:4])):
+            numbers = [pytest.approx(word, rel=0.011, abs=0.011) for word in line if isinstance(word, float)]
+            assert any(all(number in row for number in numbers) for row in found), line
+        return
+    assert_holds([line for line in found if line[:2] != ["KL", "by"]], expected, tolerance=0.011)
+
+
+def test_a_released_leaderboard_prints_from_its_folder_and_keeps_its_rows_beside_a_new_one():
+    released = json.loads(PRINTED[f"{STORING['leaderboard']} --out leaderboard --json"])
+    assert_holds(json.loads(printed("leaderboard leaderboard --json"))["rows"], released["rows"])
+    shutil.copytree("other", "twin")
+    board = json.loads(printed("leaderboard leaderboard twin -i shards --rank-by kl --json"))
+    assert {row["model"] for row in board["rows"]} == {"model", "other", "bytes", "twin"}
+    # The released row has no KL by block.
+    assert [set(pair) for pair in board["ties"]] == [{"other", "twin"}]
 
 
 @pytest.mark.parametrize("name", STORING)

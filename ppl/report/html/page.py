@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: of a result, a comparison or a leaderboard."""
+"""Self-contained HTML pages: of a result or a comparison."""
 
 import base64
 import hashlib
@@ -13,18 +13,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ppl.analysis.leaderboard_rows import LeaderboardRow
 from ppl.report import colours, notation
 from ppl.report.characters import make_printable, shorten, shorten_from_left
-from ppl.report.html import charts, excerpts, sentences
+from ppl.report.html import charts, excerpts, kl_charts, sentences
 from ppl.report.html.excerpts import Cell
 from ppl.report.html.findings import Findings
 from ppl.report.html.notes import SAMPLED_PASSAGES, PageNotes
 from ppl.report.outputs import Location, PageFile
 from ppl.report.tables import (
-    list_leaderboard_notes,
-    list_leaderboard_warnings,
-    tabulate_leaderboard,
     tabulate_ranked_groups,
 )
 from ppl.results.comparison import Comparison
@@ -111,19 +107,6 @@ def _drop_columns(table: Table, labels: Sequence[str]) -> Table:
     return replace(table, header=keep(table.header), rows=list(map(keep, table.rows)))
 
 
-def render_leaderboard(board: Sequence[LeaderboardRow], base: Result) -> bytes:
-    template = _load_templates().get_template("leaderboard.html")
-    return template.render(
-        results=[base],
-        comparison=None,
-        count=len(board) - 1,
-        plots=list(charts.draw_leaderboard(board)),
-        tables=tabulate_leaderboard(board),
-        notes=list(list_leaderboard_notes(board)),
-        warnings=list_leaderboard_warnings(board),
-    ).encode()
-
-
 def _colour_text(findings: Findings, whole: bool) -> dict[str, Any]:
     by_reason = findings.make_passages(whole)
     cells = (cell for passages in by_reason.values() for passage in passages for cell in passage.cells)
@@ -178,6 +161,7 @@ def load_templates() -> Environment:
     environment.tests["finite"] = math.isfinite
     environment.globals |= {
         "charts": charts,
+        "kl_charts": kl_charts,
         "colours": colours,
         "notation": notation,
         "sentences": sentences,
@@ -194,6 +178,3 @@ def load_templates() -> Environment:
         "version": __version__,
     }
     return environment
-
-
-_load_templates = load_templates

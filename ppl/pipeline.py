@@ -163,6 +163,18 @@ def _save_metrics(job: Job, table: DocumentTable) -> DocumentTable:
     return table
 
 
+def read_together(
+    corpus: Corpus, distributed: bool, visit: Callable[[RankSlice], T], shards: Sequence[int] | None = None
+) -> list[T]:
+    """Read the corpus without scoring it, each process its own part. All get `visit` of every slice, in order."""
+    with join_processes(distributed) as processes:
+        corpus.divide(processes.rank, processes.world_size, shards)
+        slices = divide(corpus.chunks(), splits_jobs_documents=False)
+        gathered = processes.gather([((each.chunk.number, each.start), visit(each)) for each in slices])
+        complete_ledger(corpus, processes)
+    return [value for _, value in sorted(chain.from_iterable(gathered), key=itemgetter(0))]
+
+
 def complete_ledger(corpus: Corpus, processes: Processes) -> Ledger:
     """Give every process the tallies of all files, once each has read its own."""
     ledger = corpus.ledger

@@ -20,12 +20,16 @@ class OwnIdsCheck:
 
     def watch(self, slices: Iterator[RankSlice]) -> Iterator[RankSlice]:
         for each in slices:
-            self._check(each.chunk.documents[each.counted.start : each.counted.stop])
+            self.check(each)
             yield each
 
+    def check(self, rank_slice: RankSlice) -> bool:
+        """Whether any document so far has other ids."""
+        if self._own is not None and not self.has_failed:
+            self._check(rank_slice.documents)
+        return self.has_failed
+
     def _check(self, given: list[Document]) -> None:
-        if self._own is None or self.has_failed:
-            return
         for parses_special in (False, True):
             documents = [it for it in given if it.text and self._is_parsed(it) == parses_special]
             if documents and (place := self._first_difference(documents, parses_special)):

@@ -16,10 +16,9 @@ from ppl.errors import PplError, is_on_command_line, option
 from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.rows import Source
-from ppl.pipeline import complete_ledger
+from ppl.pipeline import read_together
 from ppl.results.values import binary_units
-from ppl.scoring.division import divide
-from ppl.scoring.processes import join_processes
+from ppl.scoring.division import RankSlice
 from ppl.scoring.run import Run
 from ppl.scoring.window_table import WindowTable
 from ppl.storage import files
@@ -43,7 +42,7 @@ def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Op
     saved_tokenizer = tokenizer_files(loaded.tokenizer.for_text_if_any, options.trust_remote_code)
     fixed = head.weight.nbytes + sum(map(len, saved_tokenizer.values()))
     row_bytes = head.hidden_size * engine.states_dtype.itemsize
-    room, corpus, digests = _room(folder), run.corpus(texts), {}
+    room, own_tokens = _room(folder), 0
 
     def check_room(tokens: int) -> None:
         if (needed := fixed + _SPARE_BYTES + tokens * (row_bytes + _SPARE_BYTES_PER_TOKEN)) > room:
@@ -53,28 +52,30 @@ def new_reference(run: Run, texts: Source, out: str | PathLike[str], options: Op
                 f"shorter text: each scored token takes {row_bytes:,} bytes."
             )
 
+    def measure(own: RankSlice) -> tuple[int, str | None]:
+        nonlocal own_tokens
+        tokenized = tokenize(own.documents, run.tokenizer, run.rules) if own.documents else []
+        tokens = WindowTable(tokenized, run.rules).scored_tokens if tokenized else 0
+        check_room(own_tokens := own_tokens + tokens)
+        return tokens, digest_chunk(own)
+
     if (folder / files.RESULT).exists():
         return NewReference(loaded, head, saved_tokenizer, [])
-    with join_processes(options.distributed) as processes:
-        shards = Manifest.read(folder).shards if (folder / files.MANIFEST).exists() else None
-        corpus.divide(processes.rank, processes.world_size, shards)
-        tokens = 0
-        for own in divide(corpus.chunks(), splits_jobs_documents=False):
-            if own.start == 0:
-                digests[own.chunk.number] = text_digest(own.chunk)
-            if documents := own.chunk.documents[own.counted.start : own.counted.stop]:
-                tokens += WindowTable(tokenize(documents, run.tokenizer, run.rules), run.rules).scored_tokens
-                check_room(tokens)
-        gathered = processes.gather((tokens, digests))
-        tokens = sum(count for count, _ in gathered)
-        check_room(tokens)
-        chunks = [digest for _, digest in sorted(each for _, own in gathered for each in own.items())]
+    shards = Manifest.read(folder).shards if (folder / files.MANIFEST).exists() else None
+    measured = read_together(run.corpus(texts), options.distributed, measure, shards)
+    tokens, chunks = sum(count for count, _ in measured), [digest for _, digest in measured if digest]
+    check_room(tokens)
     if tokens and (options.progress or is_on_command_line()) and is_first_process(options.distributed):
         size = binary_units(fixed + tokens * row_bytes)
         print(
             f"The reference takes {size} on disk, for {tokens:,} scored tokens.", file=sys.stderr, flush=True
         )
     return NewReference(loaded, head, saved_tokenizer, chunks)
+
+
+def digest_chunk(own: RankSlice) -> str | None:
+    """The digest of a chunk's text, from the one process whose slice begins it."""
+    return text_digest(own.chunk) if own.start == 0 else None
 
 
 def _room(folder: Path) -> int:
@@ -85,37 +86,34 @@ def _room(folder: Path) -> int:
         return shutil.disk_usage(nearest).free + written
 
 
-def read_against(
-    reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    """Refuse a text that is not the reference's. `options` are those that the reference has completed.
-
-    Returns digests of what the reference leaves open: the rows with their ids, and the groups.
-    """
+def read_against(reference: Reference, texts: Source, tokenizer: Any, options: Mapping[str, Any]) -> Corpus:
+    """The corpus, read to its end, if it is the reference's. `options` are those that the reference has completed."""
     settings = Options.parse(options)
     given = None if tokenizer is None else resolve_tokenizer(tokenizer, settings)
     reference.read_with(given, load_chat_template(settings.chat_template))
     corpus = Run.of([reference.loaded(torch.device("cpu"), "torch")], settings).corpus(texts)
-    known, own = set(reference.chunks), {}
-    with join_processes(settings.distributed) as processes:
-        corpus.divide(processes.rank, processes.world_size)
-        for chunk in corpus.chunks():
-            digest, where = text_digest(chunk), f"differs in {_name_documents(chunk)}"
-            # A long wrong text is refused at once. The order is checked when all have read.
-            if digest not in known:
-                raise _another_text(reference, corpus, where)
-            if chunk.shard.ranks.place == 0:
-                own[chunk.number] = digest, where
-        found = [
-            each for _, each in sorted(each for theirs in processes.gather(own) for each in theirs.items())
-        ]
-        ledger = complete_ledger(corpus, processes)
-        for expected, (digest, where) in zip([*reference.chunks, None], found, strict=False):
-            if digest != expected:
-                raise _another_text(reference, corpus, where)
-        if len(found) < len(reference.chunks):
-            count = ledger.count("indices") - ledger.count("skipped_rows")
-            raise _another_text(reference, corpus, f"ends after {count:,}")
+    known = {None, *reference.chunks}
+
+    def check(own: RankSlice) -> tuple[str | None, str]:
+        digest, where = digest_chunk(own), f"differs in {_name_documents(own.chunk)}"
+        # So that a long wrong text is refused at once. The order is checked when all have read.
+        if digest not in known:
+            raise _another_text(reference, corpus, where)
+        return digest, where
+
+    found = [each for each in read_together(corpus, settings.distributed, check) if each[0]]
+    for expected, (digest, where) in zip([*reference.chunks, None], found, strict=False):
+        if digest != expected:
+            raise _another_text(reference, corpus, where)
+    if len(found) < len(reference.chunks):
+        count = corpus.ledger.count("indices") - corpus.ledger.count("skipped_rows")
+        raise _another_text(reference, corpus, f"ends after {count:,}")
+    return corpus
+
+
+def digest_rows(corpus: Corpus) -> tuple[str, dict[str, dict[str, str | None]]]:
+    """Digests of what a reference leaves open: the rows with their ids, and the groups."""
+    ledger = corpus.ledger
     # With one shard, these are the digests by which a release's leaderboards named their rows.
     is_one_shard = len(corpus.shards) == 1
     digest_of = corpus.joined_digest if is_one_shard else ledger.text_digest

@@ -167,10 +167,6 @@ class Corpus:
         self._exhausted = True
         record_warnings(list(self.source.warnings))
 
-    def read_through(self) -> None:
-        for _ in self.chunks():
-            pass
-
     def _chunk_shard(self, number: int) -> Iterator[Chunk]:
         if self._is_one_of_many:
             # Nobody knows yet how many documents come before, so these indices only keep the order.

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, groupby, islice, pairwise
 
 from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk
+from ppl.inputs.documents import Document
 from ppl.inputs.shards import Team
 
 # At a shard's end, a cut moves by up to a share divided by this, if a chunk or a document then stays whole.
@@ -46,6 +47,10 @@ class RankSlice:
     def counted(self) -> range:
         """The places of the documents that begin in it."""
         return range(bisect_left(self.edges, self.start), bisect_left(self.edges, self.stop))
+
+    @property
+    def documents(self) -> list[Document]:
+        return self.chunk.documents[self.counted.start : self.counted.stop]
 
     def narrowed(self) -> "RankSlice":
         """The same stretch, in a chunk that has only the documents that it touches."""

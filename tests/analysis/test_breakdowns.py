@@ -138,9 +138,9 @@ def test_what_cannot_be_grouped_is_refused(tmp_path, path):
     with pytest.raises(ppl.PplError, match="makes one document of all rows"):
         SCORER.score(ppl.read(path, group_by="source", join=True))
     many = saved(tmp_path / "many.jsonl", [{"text": "", "url": number} for number in range(10_001)])
-    SCORER.run.corpus(ppl.read(many, group_by="url", limit=10_000)).read_through()
+    list(SCORER.run.corpus(ppl.read(many, group_by="url", limit=10_000)).chunks())
     with pytest.raises(ppl.PplError, match='"url" has more than 10,000 values'):
-        SCORER.run.corpus(ppl.read(many, group_by="url")).read_through()
+        list(SCORER.run.corpus(ppl.read(many, group_by="url")).chunks())
 
 
 def interrupted(source, folder, **keywords):

@@ -34,7 +34,6 @@ def every_job(name, distributed):
         "against a reference": ppl.compare(f"{name}-reference", models[1], read(), **shared).to_dict(),
         "documents": [[row.index, row.tokens, row.nll] for row in own.documents(read())],
         "words": [list(astuple(word)) for word in own.words(read())],
-        "choices": own.choose(ppl.read("items")).to_dict() if False else None,
     }
 
 

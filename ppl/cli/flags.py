@@ -44,6 +44,9 @@ class InputFlags:
     ] = None
     prompt_field: Annotated[_Text, input_flag("The column with a prompt, which is not scored.")] = None
     prompt: Annotated[_Text, input_flag(r"Build the prompt from columns: '{task}\n\n{input}'.")] = None
+    separator: Annotated[
+        _Text, input_flag("Put this between a prompt and its completion, choice or next word.")
+    ] = None
     chat: Annotated[bool, input_flag("Score the assistant's turns, under the chat template.")] = False
     last_turn: Annotated[bool, input_flag("Score only a chat's last assistant turn.")] = False
     lines: Annotated[bool, input_flag("Make each line of a text a document.")] = False

@@ -21,7 +21,7 @@ OTHER_ROLE_NAMES = {
 BESIDE_CHAT = ("tools", "functions", "chat_template_kwargs", "system")
 # The keys by which trainers leave a turn out of the loss, each with the value that does so.
 _LOSS_MARKS = {
-    **dict.fromkeys(["weight", "loss", "loss_scale", "loss_mask", "step_loss_mask"], False),
+    **dict.fromkeys(["weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], False),
     **dict.fromkeys(["train", "training", "trainable"], False),
     "masked": True,
 }
@@ -80,6 +80,26 @@ def read_chat(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatRea
     return Chat(
         messages, scored, _read_variables(row, is_padded), tuple(_find_omissions(messages, saved, is_unread))
     )
+
+
+def read_history(history: Any) -> list[Message]:
+    """Read Alpaca's earlier turns, which are pairs of an instruction and its answer."""
+    if history is None or (isinstance(history, str) and not history):
+        return []
+    if not is_sequence(history) or not all(is_sequence(pair) and len(pair) == 2 for pair in history):
+        raise BadRowError(
+            f'"history" must be a list of pairs of an instruction and its answer, not {history!r:.60}.'
+        )
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)
+    ]
+
+
+def ends_with_answer(messages: Any) -> bool:
+    """Tell whether these are messages of which the assistant has the last."""
+    last = messages[-1] if is_sequence(messages) and holds_messages(messages) else None
+    return isinstance(last, Mapping) and read_message(last, is_padded=True)["role"] == "assistant"
 
 
 def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
@@ -155,6 +175,8 @@ def read_message(saved: Mapping[str, Any], is_padded: bool) -> Message:
         ("content", "value", "tool_calls", "function_call", *_REASONING)
     ):
         raise BadRowError(_NOT_A_CHAT)
+    if role.strip().lower() == "assistant" and isinstance(message.get("content"), list):
+        _move_parts(message)
     name = role.strip().lower()
     message["role"] = name if name in ROLES else OTHER_ROLE_NAMES.get(name, role)
     calls = message.pop("content", None) if name == "function_call" else message.pop("function_call", None)
@@ -170,6 +192,19 @@ def read_message(saved: Mapping[str, Any], is_padded: bool) -> Message:
         # Templates know it under either name.
         message |= {"thinking": reasoning, "reasoning_content": reasoning}
     return message
+
+
+def _move_parts(message: Message) -> None:
+    """Move the reasoning and the tool calls that LlamaFactory saves among a turn's parts to their own keys."""
+    parts, message["content"] = message["content"], []
+    for part in parts:
+        match part:
+            case {"type": "reasoning", "value": str(text)}:
+                message["reasoning_content"] = message.get("reasoning_content", "") + text
+            case {"type": "tool_call", "value": call}:
+                message.setdefault("tool_calls", []).append(_parse_json(call, "a message's tool calls"))
+            case _:
+                message["content"].append(part)
 
 
 def _read_content(content: Any, role: str) -> Any:
@@ -190,7 +225,8 @@ def _read_content(content: Any, role: str) -> Any:
 
 
 def _read_text_part(part: Any) -> str | None:
-    text = part.get("text") if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS else None
+    is_text = isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS
+    text = part.get("text", part.get("value")) if is_text and (part.keys() & {"text", "type"}) else None
     return text if isinstance(text, str) else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl.core.intervals import BYTES_PER_ID
 from ppl.errors import BadRowError
+from ppl.results.choices import ItemScore
 
 IGNORED_LABEL = -100
 _MASKS = ("completion_mask", "assistant_masks")
@@ -52,6 +53,14 @@ class Origin(NamedTuple):
 _NOWHERE = Origin()
 
 
+class WordRow(NamedTuple):
+    """A table's row that holds one word of a text: its cells by column, and the word's characters in that text."""
+
+    cells: Mapping[str, Any]
+    start: int
+    end: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Document:
     """Text in UTF-8, or token ids, and which part of it to score."""
@@ -69,6 +78,12 @@ class Document:
     # A line for each part of the row that is not scored as it was saved. The corpus counts them and warns.
     omissions: tuple[str, ...] = ()
     origin: Origin = _NOWHERE
+    # Whether the tokenizer's EOS is put after a completion, and scored.
+    ends_with_eos: bool = False
+    # The multiple-choice item of which it is a choice, as yet without scores.
+    item: ItemScore | None = None
+    # The rows that it was joined from.
+    word_rows: tuple[WordRow, ...] = ()
 
     @property
     def file(self) -> str | None:
@@ -90,7 +105,7 @@ class Document:
     def fingerprint(self) -> bytes:
         """Bytes that are equal for two documents exactly when the same text or ids are scored in both."""
         arrays = [array.tobytes() for array in (self.ids, self.mask) if array is not None]
-        header = f"{self.kind} {self.size} {len(arrays)} {self.spans} {self.literals}\n"
+        header = f"{self.kind} {self.size} {len(arrays)} {self.spans} {self.literals}{' eos' * self.ends_with_eos}\n"
         return b"".join([header.encode(), self.text, *arrays])
 
 

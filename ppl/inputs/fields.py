@@ -4,12 +4,13 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ppl.errors import BadRowError, option
 from ppl.inputs.chats import OTHER_ROLE_NAMES, ROLES, holds_messages
+from ppl.inputs.documents import is_sequence
 from ppl.inputs.readers import limits
 
 _NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
@@ -22,6 +23,23 @@ WRITTEN_MESSAGES = re.compile(
     rf"""\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *OTHER_ROLE_NAMES])})["']""",
     re.DOTALL | re.IGNORECASE,
 )
+_KEY = re.compile(r"[^.\[\]]+")
+# Returns a field's value by its name, or raises BadRowError.
+GetValue = Callable[[str], Any]
+# Which fields were read as what: pairs of a role, such as "prompt", and the names of its fields.
+Roles = tuple[tuple[str, str], ...]
+
+
+class NestedField(str):
+    """The name of a value inside a column, such as meta.lang or choices[0]."""
+
+    __slots__ = ("column", "keys")
+    column: str
+    keys: list[str]
+
+
+class MissingKeyError(BadRowError):
+    """A nested field's column is there, but the value inside it is not."""
 
 
 def fold_name(name: str) -> str:
@@ -40,7 +58,58 @@ def list_names(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
+def merge_roles(readings: Iterable[Roles]) -> dict[str, str]:
+    """The fields of each role, for rows that may have been read in several ways."""
+    names: dict[str, list[str]] = {}
+    for role, name in dict.fromkeys(pair for roles in readings for pair in roles):
+        names.setdefault(role, []).append(name)
+    return {role: " or ".join(own) for role, own in names.items()}
+
+
+def squeeze_name(name: str) -> str:
+    """A name in lower case, with nothing between its words."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def list_columns(wanted: str) -> list[str]:
+    """List the columns that may hold this field, best first. A dot may also be part of a column's own name."""
+    return [wanted, *(wanted[:at] for at in range(len(wanted) - 1, 0, -1) if wanted[at] in ".[")]
+
+
 def find_field(wanted: str, names: Sequence[str]) -> str | None:
+    """Find a column, or a field inside one, as the input spells it."""
+    for start in list_columns(wanted):
+        if column := _find_column(start, names):
+            if start == wanted:
+                return column
+            rest = wanted[len(start) :]
+            nested = NestedField(column + rest)
+            nested.column, nested.keys = column, _KEY.findall(rest)
+            return nested
+    return None
+
+
+def get_column(name: str) -> str:
+    return name.column if isinstance(name, NestedField) else name
+
+
+def read_field(get_cell: GetValue, name: str) -> Any:
+    """Read a column's value, or the value inside it that a nested field names."""
+    if not isinstance(name, NestedField):
+        return get_cell(name)
+    value = get_cell(name.column)
+    for key in name.keys:
+        value = as_list(value)
+        if isinstance(value, Mapping) and (found := _find_column(key, list(map(str, value)))):
+            value = value.get(found)
+        elif is_sequence(value) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+        else:
+            raise MissingKeyError(f"no field {quote_name(name)}: {value!r:.60} has no {quote_name(key)}.")
+    return value
+
+
+def _find_column(wanted: str, names: Sequence[str]) -> str | None:
     """The name that matches exactly, or else the one that matches in another letter case."""
     found = [name for name in names if name == wanted] or [
         n for n in names if fold_name(n) == fold_name(wanted)
@@ -112,7 +181,7 @@ def as_id(value: object) -> str | None:
 
 
 def as_list(value: Any) -> Any:
-    """Parse the list that a table's cell holds as JSON, or as pandas and `datasets` write it."""
+    """Parse the list or the object that a table's cell holds as JSON, or as pandas and `datasets` write it."""
     for parse in (json.loads, _parse_literal) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
@@ -123,9 +192,15 @@ def _parse_literal(text: str) -> Any:
     return ast.literal_eval(_NUMPY_SYNTAX.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
 
 
-def as_messages(value: Any, name: str, strict: bool) -> Any:
+def as_messages(value: Any, name: str, strict: bool, may_be_one: bool) -> Any:
     """The messages that a text spells out. Any other value stays as it is."""
-    if not (isinstance(value, str) and WRITTEN_MESSAGES.match(value)):
+    if not isinstance(value, str):
+        return value
+    if may_be_one and value.startswith("{") and WRITTEN_MESSAGES.match(f"[{value}"):
+        # LlamaFactory saves an answer as one message. A JSON answer with a "role" stays text.
+        message = as_list(value)
+        return message if isinstance(message, dict) and message.keys() == {"from", "value"} else value
+    if not WRITTEN_MESSAGES.match(value):
         return value
     if holds_messages(parsed := as_list(value)):
         return parsed

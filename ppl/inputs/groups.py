@@ -1,12 +1,10 @@
 """The groups that a row belongs to, one for each field of `group_by`."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
 from ppl.errors import PplError, option
-from ppl.inputs.fields import find_field, nan_as_null
+from ppl.inputs.fields import GetValue, MissingKeyError, nan_as_null
 from ppl.inputs.rows import Row
 
 MOST_GROUPS = 10_000
@@ -23,23 +21,12 @@ def parse_group_fields(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def find_group_field(wanted: str, names: Sequence[str]) -> tuple[str | None, Sequence[str]]:
-    """Split a name into a field and the keys inside it. A dot may also be part of a field's own name."""
-    keys = wanted.split(".")
-    for count in range(len(keys), 0, -1):
-        if name := find_field(".".join(keys[:count]), names):
-            return name, keys[count:]
-    return None, ()
-
-
-def read_group(value: Any, path: Sequence[str]) -> str | None:
-    """What lies at this path of keys inside a field's value, as text."""
-    for key in path:
-        if isinstance(value, str):
-            # A table holds an object as JSON.
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
-        value = value.get(key) if isinstance(value, Mapping) else None
+def read_group(get: GetValue, name: str) -> str | None:
+    """Read a field's value as the name of a group."""
+    try:
+        value = get(name)
+    except MissingKeyError:
+        return None
     if nan_as_null(value) is None:
         return None
     is_json = isinstance(value, bool | list | dict)

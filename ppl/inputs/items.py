@@ -1,116 +1,83 @@
-"""An item of a multiple-choice task, from the forms in which people save it."""
+"""A multiple-choice item, and the completions that are scored for it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
-from string import ascii_uppercase
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import regex
-
-from ppl.core.word_spans import UNSPACED
 from ppl.errors import BadRowError
-from ppl.inputs.chats import BESIDE_CHAT, check_repeats_prompt, holds_messages, read_message
-from ppl.inputs.documents import is_sequence, shared_length, utf8
-from ppl.inputs.shapes import Kind
+from ppl.inputs.chats import check_repeats_prompt, holds_messages, read_message
+from ppl.inputs.documents import shared_length, utf8
+from ppl.inputs.joins import pick_separator
 
-# What well-known tasks call an item's prompt and its answer, in lower case and with nothing between the words.
-_OTHER_NAMES = {
-    "prompt": re.compile(
-        "prompt|question(stem|text)?|ctx|context|goal|query|instruction|inputs?|sentence|premise"
-    ),
-    "answer": re.compile(
-        "(answer|label|gold|target|correct)(s|key|index|idx|id|label|answer|option|choice)?|cop"
-    ),
-}
-NOT_AN_ITEM = 'an item needs "choices", or else "chosen" and "rejected".'
-IF_MISSING = {"prompt": "there is no prompt", "answer": "the first choice is always right"}
-# No space goes beside white space, a script without spaces, or the full-width punctuation of such a script.
-_TAKES_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3000-\u30ff\uff01-\uff9f]")
-
-
-class AnswerPastEndError(BadRowError):
-    """The error for an answer that equals the number of choices, as it may if it counts from 1."""
+# An underscore inside a name, as in snake_case, is no blank.
+_BLANK = re.compile(r"(?<![A-Za-z0-9_])_++|_++(?![A-Za-z0-9])")
 
 
 @dataclass(frozen=True)
 class Item:
-    """A multiple-choice item: a row with a prompt and a completion for each choice, and which is right."""
+    """An item as its row saves it. Each choice is a text or a list of messages."""
 
-    kind: Kind
-    rows: list[dict[str, Any]]
-    bytes: tuple[int, ...]
-    answer: int
+    prompt: Any
+    choices: list[Any]
+    # What an answer may call each choice.
+    labels: Sequence[str] = ()
+    # The field that says which choice is right, if there is one, and its value.
+    answer_field: str | None = None
+    answer: Any = None
+    # What a numbered answer counts from, if the file leaves it open.
+    answers_from: int = 0
+    # The places of the right choices. If the row has a field for them, `answers.py` fills them in.
+    right: tuple[int, ...] = ()
+    # If nothing says which is right: the values of the fields that were not read.
+    unread: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the choices are "chosen" and "rejected".
+    is_pair: bool = False
+    is_chat: bool = False
+    # How many of the prompt's last characters are a sentence that may have a blank.
+    sentence_length: int = 0
+    separator: str | None = None
+    # The fields that go with a chat, such as "tools".
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
 
-def read_item(row: Mapping[str, Any], separator: str | None, chat: bool) -> Item:
-    """Read an item from its standard form. With `chat` or messages, each choice is the assistant's turn."""
-    choices, labels = _split_choices(row)
-    if not is_sequence(choices) or holds_messages(choices) or len(choices) < 2:
-        raise BadRowError("an item needs a list of two or more choices.")
-    choices = [_read_choice(choice, at) for at, choice in enumerate(choices)]
-    answer, prompt = _read_answer(row.get("answer", 0), choices, labels), row.get("prompt")
-    if chat or row.get("chat") or any(map(holds_messages, (prompt, *choices))):
-        return _read_chat_item(
-            prompt, choices, answer, {name: row[name] for name in BESIDE_CHAT if name in row}
-        )
-    prompt = utf8(prompt).decode()
+@dataclass(frozen=True)
+class Choice:
+    """A prompt and a completion, each a text or messages, and the text by whose length the score is divided."""
+
+    prompt: Any
+    completion: Any
+    text: str
+
+
+def list_choices(item: Item, separator: str | None, chat: bool) -> list[Choice]:
+    """List what is scored for each choice. With `chat` or messages, each choice is the assistant's turn."""
+    if chat or item.is_chat or any(map(holds_messages, (item.prompt, *item.choices))):
+        return _list_replies(item.prompt, item.choices)
+    prompt, choices = utf8(item.prompt).decode(), item.choices
+    if item.is_pair and not prompt:
+        # Each of the pair begins with its prompt. That ends before the word in which they differ.
+        shared = min(shared_length(choices[0], other) for other in choices)
+        cut = max(0, *(choices[0].rfind(space, 0, shared) for space in " \n"))
+        prompt, choices, separator = choices[0][:cut], [choice[cut:] for choice in choices], ""
+    if blank := _BLANK.search(prompt, len(prompt) - item.sentence_length):
+        prompt, ending = prompt[: blank.start()], prompt[blank.end() :].strip()
+        if ending:
+            # As in lm-eval's Winogrande, only the rest of the sentence is scored, so that a rare name costs nothing.
+            return [replace(_join(prompt + it, ending, separator), text=prompt + it) for it in choices]
+        separator = ""
+    return [_join(prompt, choice, separator) for choice in choices]
+
+
+def _join(prompt: str, choice: str, separator: str | None) -> Choice:
     # The prompt's last white space is scored, as in lm-eval: it may join one choice's token and not another's.
     context = prompt.rstrip()
-    completions = (prompt[len(context) :] + _pick_separator(prompt, it, separator) + it for it in choices)
-    rows = [{"prompt": context, "completion": completion} for completion in completions]
-    return Item("completion", rows, tuple(len(utf8(choice)) for choice in choices), answer)
-
-
-def find_unread_fields(
-    names: Iterable[Any], first_choice: str, **is_found: bool
-) -> Iterator[tuple[str, str]]:
-    """The fields that look like a missing prompt or answer, each after its role. `first_choice` is a field."""
-    # A preference pair says which choice is right by its name.
-    is_found["answer"] |= _squeeze_name(first_choice) == "chosen"
-    for name in names:
-        for role, known in _OTHER_NAMES.items():
-            if not is_found[role] and known.fullmatch(_squeeze_name(name)):
-                yield role, str(name)
-
-
-def are_whole_chats(row: Mapping[str, Any]) -> bool:
-    """Whether each choice holds its own prompt, as a turn before its answer."""
-    choices, _ = _split_choices(row)
-    return is_sequence(choices) and all(
-        is_sequence(it) and holds_messages(it) and len(it) > 1 for it in choices
+    return Choice(
+        context, prompt[len(context) :] + pick_separator(prompt, choice, separator) + choice, choice
     )
 
 
-def _squeeze_name(name: Any) -> str:
-    return re.sub(r"[\W_]", "", str(name).casefold())
-
-
-def _split_choices(row: Mapping[str, Any]) -> tuple[Any, Any]:
-    choices = row["choices"]
-    # ARC and OpenBookQA save them as a mapping.
-    return (choices.get("text"), choices.get("label")) if isinstance(choices, Mapping) else (choices, None)
-
-
-def _pick_separator(prompt: str, choice: str, given: str | None) -> str:
-    if given is not None:
-        return given
-    return " " if prompt and not _TAKES_NO_SPACE.search(prompt[-1] + choice[0]) else ""
-
-
-def _read_choice(choice: Any, at: int) -> Any:
-    turns = [choice] if isinstance(choice, Mapping) else choice
-    if holds_messages(choice) and all(isinstance(turn, Mapping) for turn in turns):
-        return list(turns)
-    if not isinstance(choice, str | Real | None):
-        raise BadRowError(f"choice {at} must be text or messages, not {choice!r:.60}.")
-    if choice in (None, "") or choice != choice:
-        raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
-    return str(choice)
-
-
-def _read_chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[str, Any]) -> Item:
+def _list_replies(prompt: Any, choices: list[Any]) -> list[Choice]:
     turns = [[{"role": "assistant", "content": it}] if isinstance(it, str) else it for it in choices]
     # Choices that are whole chats begin with their prompt, whether or not the row has it again.
     shared = min(min(shared_length(turns[0], other), len(other) - 1) for other in turns)
@@ -125,44 +92,10 @@ def _read_chat_item(prompt: Any, choices: list[Any], answer: int, beside: dict[s
         prompt, turns = turns[0][:shared], [own[shared:] for own in turns]
     if not len(prompt):
         raise BadRowError("a choice between chat turns needs a prompt, or chats that begin alike.")
-    rows = [{"prompt": prompt, "completion": own} | beside for own in turns]
-    return Item("reply", rows, tuple(_count_bytes(own, at) for at, own in enumerate(turns)), answer)
+    return [Choice(prompt, own, _spell_turns(own)) for own in turns]
 
 
-def _count_bytes(turns: Sequence[Mapping[str, Any]], at: int) -> int:
+def _spell_turns(turns: Sequence[Mapping[str, Any]]) -> str:
     messages = (read_message(turn, is_padded=True) for turn in turns)
     parts = (message.get(key) for message in messages for key in ("content", "tool_calls"))
-    if size := sum(len(utf8(str(part))) for part in parts if part):
-        return size
-    raise BadRowError(f"choice {at} is empty, so nothing could be likelier.")
-
-
-def _read_answer(answer: Any, choices: list[Any], labels: Any) -> int:
-    """Find the right choice from a number that counts from 0, a label, a letter, or the choice's own text."""
-    numbers = range(len(choices))
-    if isinstance(answer, str):
-        text = answer.strip()
-        found = {at for at in numbers if isinstance(choices[at], str) and choices[at].strip() == text}
-        if is_sequence(labels) and text in list(labels)[: len(choices)]:
-            return list(labels).index(text)
-        # Choices may repeat, and the first of them is the one that gets picked.
-        found = set(sorted(found)[:1])
-        found |= {
-            at for at in numbers if text.upper() in (str(at), f"{at}.0", ascii_uppercase[at : at + 1] or None)
-        }
-    else:
-        answer = answer.item() if hasattr(answer, "item") and not is_sequence(answer) else answer
-        found = {at for at in numbers if isinstance(answer, Real) and answer == at}
-    if len(found) > 1:
-        raise BadRowError(
-            f"the answer {answer!r:.60} could be the text of one choice or the place of another. "
-            "Save it as a number in JSON or Parquet, counting from 0."
-        )
-    if not found:
-        is_past_end = str(answer).strip().removesuffix(".0") == str(len(choices))
-        raise (AnswerPastEndError if is_past_end else BadRowError)(
-            f"the answer {answer!r:.60} is none of its {len(choices)} choices. "
-            f"Give a number from 0 to {len(choices) - 1}, a letter from A, or the choice's text."
-            + (" If your answers count from 1, take 1 from each." if is_past_end else "")
-        )
-    return found.pop()
+    return "".join(str(part) for part in parts if part)

@@ -3,77 +3,110 @@
 Run folders store a checksum of that form, so its keys and their order are part of their format.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
-from ppl.errors import BadRowError, PplError, option
-from ppl.inputs import fields, shapes
-from ppl.inputs.chats import BESIDE_CHAT, holds_messages
-from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
-from ppl.inputs.fields import find_field, fold_name, nan_as_null, quote_name
-from ppl.inputs.groups import find_group_field, read_group
-from ppl.inputs.items import IF_MISSING, NOT_AN_ITEM, are_whole_chats, find_unread_fields
-from ppl.inputs.readers.options import ReadOptions, Template, split_template
+from ppl.errors import BadRowError, option
+from ppl.inputs import fields, item_fields
+from ppl.inputs.answers import list_numbers
+from ppl.inputs.chats import ends_with_answer, holds_messages, read_history
+from ppl.inputs.documents import Place, is_sequence
+from ppl.inputs.fields import GetValue, NestedField, Roles, fold_name, nan_as_null, quote_name
+from ppl.inputs.groups import read_group
+from ppl.inputs.item_fields import AnswerSource
+from ppl.inputs.items import Item
+from ppl.inputs.readers.options import ReadOptions, Template
 from ppl.inputs.rows import Row
-from ppl.inputs.shapes import Kind, Mode, Shape
+from ppl.inputs.shapes import Kind, Shape
 
-# A file whose only field has one of these names lacks its text column, or needs `chat`.
-_NEVER_TEXT = ("id", "messages")
-# Returns a field's value by its name, or raises BadRowError.
-GetValue = Callable[[str], Any]
+_SCORED_AS = {"ids": "input_ids", "chat": "messages", "item": "choices", "words": "word"}
 
 
 @dataclass(frozen=True)
 class Layout:
     """The fields to read from each row, spelled as the input spells them."""
 
-    kind: Kind
+    shape: Shape
     scored: tuple[str, ...]
     # None for Python objects. Their values are taken as they are, where those of a file are checked and parsed.
     options: ReadOptions | None
     prompt: Template = ()
-    answer: str | None = None
     # The fields that go with token ids or with a chat, such as "labels" and "tools".
     extras: tuple[str, ...] = ()
-    # The fields that look like an item's missing prompt or answer, each after its role.
-    unread: tuple[tuple[str, str], ...] = ()
+    # Alpaca's earlier turns.
+    history: str | None = None
+    # The marks, such as <image>, by which LlamaFactory's rows refer to the files that they list.
+    media: tuple[str, ...] = ()
     id: str | None = None
-    # For each of `group_by`: the field that holds it, if there is one, and the keys that lead to it from there.
-    groups: tuple[tuple[str | None, Sequence[str]], ...] = ()
+    # For each of `group_by`, its field if there is one.
+    groups: tuple[str | None, ...] = ()
     # Whether the scored field was chosen because it is the only one, and not by its name.
     guessed: bool = False
+    # More fields to read: those that may be an item's answer, or those that are given back with a word.
+    others: tuple[str, ...] = ()
+
+    @cached_property
+    def roles(self) -> Roles:
+        """Which fields are read as what."""
+        named = {
+            "prompt": ", ".join(dict.fromkeys(name for _, name in self.prompt if name)),
+            _SCORED_AS.get(self.shape.kind, self.shape.kind): ", ".join(self.scored),
+            **{fold_name(name): name for name in self.extras},
+            "history": self.history,
+            "id": self.id,
+        }
+        return tuple((role, str(name)) for role, name in named.items() if name)
 
     @cached_property
     def names(self) -> list[str]:
-        prompts, groups = (name for _, name in self.prompt), (name for name, _ in self.groups)
-        names = dict.fromkeys((*self.scored, *prompts, self.answer, self.id, *self.extras, *groups))
-        return [name for name in names if name is not None]
+        """The columns to read. Those by which the shape is known are among them."""
+        needed = (*self._list_fields(), *self.others)
+        return list(dict.fromkeys(fields.get_column(name) for name in needed if name is not None))
 
     @cached_property
     def lists(self) -> tuple[str, ...]:
         """The fields that must hold lists."""
-        return {"chat": self.scored, "ids": self.scored + self.extras}.get(self.kind, ())
+        return {"chat": self.scored, "ids": self.scored + self.extras}.get(self.shape.kind, ())
+
+    def _list_fields(self) -> Iterable[str | None]:
+        prompts = (name for _, name in self.prompt)
+        return (*self.scored, *prompts, self.history, self.id, *self.extras, *self.groups)
+
+    @cached_property
+    def _is_nested(self) -> bool:
+        return any(isinstance(name, NestedField) for name in self._list_fields())
 
     def read_row(self, get: GetValue, place: Place) -> Row:
+        get = partial(fields.read_field, get) if self._is_nested else get
         try:
-            kind, content = self.read_content(get, place)
+            if self.shape.prompt and self.shape.kind == "completion" and (name := self._find_whole_chat(get)):
+                chat = Shape("chat", (name,), self.shape.modes)
+                return replace(self, shape=chat, scored=(name,), prompt=(), history=None).read_row(get, place)
+            kind, content = self._read_content(get)
+            if self.media and (mark := next((it for it in self.media if it in str(content)), None)):
+                raise BadRowError(
+                    f"its text has {mark} for a file that goes with it, and only text can be scored."
+                )
             id = None if self.id is None else fields.as_id(get(self.id))
-            groups = [name and read_group(get(name), path) for name, path in self.groups]
-            return Row(content, place, id, tuple(groups), kind)
+            groups = [name and read_group(get, name) for name in self.groups]
+            return Row(content, place, id, tuple(groups), kind, self.roles)
         except BadRowError as error:
             return Row(error, place)
 
-    def read_content(self, get: GetValue, place: Place) -> tuple[Kind, Any]:
-        extras = {fold_name(name): nan_as_null(get(name)) for name in self.extras} if self.extras else {}
-        if self.kind == "item":
-            return "item", self._read_item(get, place) | extras
-        name = self.scored[0]
+    def _find_whole_chat(self, get: GetValue) -> str | None:
+        """The field that holds a whole chat, in a row that only by its names is a prompt and an answer."""
+        name = self.scored[0] if self.shape.is_alpaca else str(self.prompt[0][1])
+        turns = self._read_turns(nan_as_null(get(name)), name)
+        return name if ends_with_answer(turns) and (len(turns) > 1 or not self.shape.is_alpaca) else None
+
+    def _read_content(self, get: GetValue) -> tuple[Kind, Any]:
+        kind, name, extras = self.shape.kind, self.scored[0], self._read_extras(get)
         value = nan_as_null(get(name))
-        if self.kind == "completion":
-            return self._read_completion(self._read_prompt(get), self._read_turns(value, name), extras)
-        if self.kind == "chat":
+        if kind == "completion":
+            return self._read_completion(get, self._read_turns(value, name), extras)
+        if kind == "chat":
             if isinstance(value := self._read_turns(value, name), str) and self.options:
                 raise BadRowError(
                     f"this row has text in place of a list of messages. If that is the assistant's turn, give "
@@ -81,9 +114,9 @@ class Layout:
                 )
             return "chat", {"messages": value} | extras
         if not self.options:
-            return self.kind, value if self.kind == "text" else {"input_ids": value} | extras
+            return kind, value if kind == "text" else {"input_ids": value} | extras
         is_like_ids = isinstance(value, list) and all(type(first) is int for first in value[:1])
-        if self.kind == "text" and not is_like_ids:
+        if kind == "text" and not is_like_ids:
             return "text", fields.as_text(value, name)
         if value and isinstance(value, str):
             raise BadRowError(f"the field {quote_name(name)} holds text. Save it as a list of token ids.")
@@ -91,200 +124,163 @@ class Layout:
         extras = {name: extra for name, extra in extras.items() if not isinstance(extra, int | float)}
         return "ids", {"input_ids": [] if value in (None, "") else value} | extras
 
-    def _read_completion(self, prompt: Any, completion: Any, extras: dict[str, Any]) -> tuple[Kind, Any]:
-        if self.options and self.options.chat and isinstance(completion, str):
+    def _read_extras(self, get: GetValue) -> dict[str, Any]:
+        return {fold_name(name): nan_as_null(get(name)) for name in self.extras} if self.extras else {}
+
+    def _read_completion(self, get: GetValue, completion: Any, extras: dict[str, Any]) -> tuple[Kind, Any]:
+        prompt = self._read_prompt(get, extras)
+        if self._is_chat and isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
+        if self.history and holds_messages(prompt) and fold_name(self.scored[0]) == "output":
+            # LlamaFactory trains on the earlier answers too.
+            return "chat", {"messages": [*prompt, *completion] if completion else []} | extras
         content = {"prompt": prompt, "completion": completion}
         if holds_messages(prompt) or holds_messages(completion):
             return "reply", content | extras
         if not self.prompt:
             raise BadRowError(f'a mapping with text in "{self.scored[0]}" needs a "prompt" too.')
+        if self.options and self.options.separator and prompt and completion:
+            content["completion"] = self.options.separator + completion
         return "completion", content
 
-    def _read_item(self, get: GetValue, place: Place) -> dict[str, Any]:
-        values = ((name, get(name)) for name in self.scored)
-        choices = [
-            self._read_turns(value, name) if isinstance(value, str) else value for name, value in values
-        ]
-        # An answer may name its choice's field, as in MMLU's columns A to D. A number still counts from 0.
-        labels = [None if name.isdigit() else name for name in self.scored]
-        item = {
-            "prompt": self._read_prompt(get),
-            "choices": {"text": choices, "label": labels} if len(choices) > 1 else fields.as_list(choices[0]),
-            "answer": get(self.answer) if self.answer else 0,
-            "chat": bool(self.options and self.options.chat),
-        }
-        for role, name in self.unread:
-            if role == "answer" or not are_whole_chats(item):
-                # Every row has this fault, so it is not one to skip.
-                raise PplError(f"{place}: {self._describe_unread(role, name)}")
-        return item
+    @cached_property
+    def _is_chat(self) -> bool:
+        """Whether texts are the turns of a chat. Alpaca's are, unless a flag names their prompt."""
+        return bool(self.options and self.options.chat) or (self.shape.is_alpaca and bool(self.shape.prompt))
 
-    def _describe_unread(self, role: str, name: str) -> str:
-        if self.options:
-            to_read, to_leave = f"use {option(f'{role}_field', name)}", f"use {option(f'{role}_field', '')}"
-        else:
-            to_read = f'rename it to "{role}"'
-            to_leave = 'add "answer": 0' if role == "answer" else 'add "prompt": ""'
-        return (
-            f"the field {quote_name(name)} looks like the {role}. To read it, {to_read}. "
-            f"If {IF_MISSING[role]}, {to_leave}."
-        )
+    def _read_prompt(self, get: GetValue, extras: Mapping[str, Any]) -> Any:
+        prompt = self._fill_prompt(get)
+        if not self.shape.is_alpaca:
+            return prompt
+        history = read_history(fields.as_list(nan_as_null(get(self.history)))) if self.history else []
+        if self._is_chat:
+            return [*history, {"role": "user", "content": prompt}] if history else prompt
+        if (history or extras.get("system")) and not self._has_template:
+            raise BadRowError(
+                f'its "{"history" if history else "system"}" is part of a chat. Add {option("chat", True)}, or '
+                f"write the whole prompt with {option('prompt')}."
+            )
+        return prompt
 
-    def _read_prompt(self, get: GetValue) -> Any:
+    @property
+    def _has_template(self) -> bool:
+        return self.options is not None and self.options.prompt is not None
+
+    def _fill_prompt(self, get: GetValue) -> Any:
         if not self.prompt:
             return None
         (text, name), *others = self.prompt
         if name and not text and not others:
             return self._read_turns(nan_as_null(get(name)), name)
-        return "".join(
-            text + (fields.as_prompt_text(get(name), name) if name else "") for text, name in self.prompt
-        )
+        prompt = ""
+        for at, (text, name) in enumerate(self.prompt):
+            value = fields.as_prompt_text(get(name), name) if name else ""
+            # Outside the user's own template, what stands between two fields goes if either is empty.
+            is_kept = self._has_template or not (at and name) or (prompt and value)
+            prompt += (text if is_kept else "") + value
+        return prompt
 
     def _read_turns(self, value: Any, name: str) -> Any:
         """Read a text or a list of messages. A table of chats or of items may hold that list written out."""
         if not self.options:
             return value
-        if self.options.chat or self.kind == "item":
-            value = fields.as_messages(value, name, self.options.strict)
+        if self.options.chat or self.shape.kind == "item":
+            value = fields.as_messages(value, name, self.options.strict, self.options.shapes_version > 1)
         is_chat = holds_messages(value) or (self.options.chat and isinstance(value, list))
         return value if is_chat else fields.as_text(value, name)
 
 
-def find_layout(names: Iterable[str], options: ReadOptions) -> Layout:
-    """Match the fields of a file or a data set to a shape, in any letter case."""
-    # pandas saves its index under no name in CSV, and under this one in Parquet.
-    names = [name for name in names if name.strip() and not name.startswith("__index_level_")]
-    id = fields.require_field(options.id_field, names, "id_field")
-    keyword = "prompt_field" if options.prompt is None else "prompt"
-    prompt = tuple((text, fields.require_field(name, names, keyword)) for text, name in options.prompt_parts)
-    groups = tuple(find_group_field(name, names) for name in options.group_by)
-    # A prompt may quote an item's choices, but not its own completion.
-    free = [name for name in names if options.choices or all(name != used for _, used in prompt)]
-    shape = next(
-        (each for each in shapes.list_shapes(options) if each.fits(partial(find_field, names=free))), None
-    )
-    guessed = shape is None
-    if shape is None:
-        free = [name for name in free if name != id]
-        shape = _guess_shape(free, names, options)
-    answer = fields.require_field(options.answer_field or None, names, "answer_field")
-    layout = _assign_fields(shape, free, find_field, options, prompt, answer)
-    if layout.kind == "completion" and not layout.prompt:
-        layout = replace(layout, kind="chat")
-    return replace(layout, id=id, groups=groups, guessed=guessed)
+@dataclass(frozen=True)
+class ItemLayout(Layout):
+    """The layout of multiple-choice items. With no choices at all, it only says which flags may read a row."""
 
+    answer: AnswerSource = field(default_factory=AnswerSource)
+    # The fields that could each be the prompt, if there are several.
+    doubtful: tuple[str, ...] = ()
+    # Whether the prompt's field was taken for its usual name, so that whole chats need not repeat it.
+    may_skip_prompt: bool = False
 
-def _guess_shape(free: list[str], names: list[str], options: ReadOptions) -> Shape:
-    """Take the only field of rows that fit no shape, or else refuse them."""
-    for name in options.choices:
-        fields.require_field(name, names, "choices")
-    if options.field is None and len(free) == 1 and fold_name(free[0]) not in _NEVER_TEXT:
-        return shapes.list_shapes(replace(options, field=free[0]))[-1]
-    known, hint = set(map(fold_name, names)), ""
-    if any(shape.kind == "chat" and shape.fits(known.__contains__) for shape in shapes.SHAPES):
-        hint = f", or use {option('chat', True)}"
-    elif "prompt" in known:
-        hint = f", and give it its prompt with {option('prompt_field', 'prompt')}"
-    raise fields.no_field_error(shapes.list_scored_fields(options)[0], names, "field", hint)
+    @cached_property
+    def roles(self) -> Roles:
+        return (*super().roles, *self.answer.roles)
 
+    def _list_fields(self) -> Iterable[str | None]:
+        return (*super()._list_fields(), self.answer.field, *self.doubtful)
 
-def _assign_fields(
-    shape: Shape,
-    names: Sequence[str],
-    find: Callable[[str, Sequence[str]], str | None],
-    options: ReadOptions | None = None,
-    prompt: Template = (),
-    answer: str | None = None,
-) -> Layout:
-    """Give each role of a shape its field. `prompt` and `answer` are those that flags name."""
-    scored = tuple(str(find(name, names)) for name in shape.scored)
-    others = [name for name in names if name not in scored]
-    if shape.prompt:
-        prompt = tuple((text, name and find(name, names)) for text, name in split_template(shape.prompt))
-    elif shape.prompt is None and shape.kind in ("completion", "item") and (name := find("prompt", others)):
-        prompt = (("", name),)
-    beside = {"text": (), "ids": BESIDE_IDS}.get(shape.kind, BESIDE_CHAT)
-    extras = tuple(filter(None, (find(name, others) for name in beside)))
-    if shape.kind != "item":
-        return Layout(shape.kind, scored, options, prompt, None, extras)
-    if shape.answer != "":
-        answer = find(shape.answer or "answer", others)
-    unread = find_unread_fields(
-        [name for name in others if name != answer and all(name != used for _, used in prompt)],
-        scored[0],
-        prompt=bool(prompt) or shape.prompt == "",
-        answer=bool(answer) or shape.answer == "",
-    )
-    return Layout("item", scored, options, prompt, answer, extras, tuple(unread))
-
-
-def standardize_row(row: Row, mode: Mode) -> tuple[Kind, Any]:
-    """Return a row's kind and its standard form. A reader has decided both, but each Python object has its own."""
-    content = row.content
-    if row.kind:
-        return row.kind, content
-    if isinstance(content, Mapping):
-        return _find_python_layout(tuple(content), mode).read_content(content.get, row.place)
-    if mode is Mode.PYTHON_ITEM or not is_sequence(content):
-        return "text", content
-    # A bare sequence is a chat's messages, or token ids.
-    first = next(iter(content), None)
-    if isinstance(first, str):
-        raise BadRowError(
-            "a list of strings is not a document. Give a string, token ids, "
-            'or {"prompt": ..., "completion": ...}.'
+    def _read_content(self, get: GetValue) -> tuple[Kind, Any]:
+        unread = {name: get(name) for name in self.others}
+        if not (self.scored or self.shape.fixed_choices):
+            raise item_fields.suggest_flags(unread)
+        choices, labels, right = self._read_choices(get)
+        extras = self._read_extras(get)
+        are_whole_chats = all(isinstance(choice, list) and len(choice) > 1 for choice in choices)
+        if self.doubtful and not are_whole_chats:
+            remedy = (
+                f"Use {option('prompt_field')} or {option('prompt')}." if self.options else 'Add "prompt".'
+            )
+            raise BadRowError(
+                f"the fields {fields.list_names(self.doubtful)} could each be the prompt. {remedy}"
+            )
+        prompt = None if are_whole_chats and self.may_skip_prompt else self._read_prompt(get, extras)
+        last = self.prompt[-1][1] if self.prompt else None
+        sentence = get(last) if last and fold_name(last) == "sentence" else None
+        first = self.shape.answers_from
+        return "item", Item(
+            prompt,
+            choices,
+            labels,
+            self.answer.field,
+            self.answer.field and get(self.answer.field),
+            int(min(list_numbers(labels), default=0) == 1) if first is None else first,
+            right or ((0,) if self.answer.is_first else ()),
+            unread,
+            item_fields.is_pair(self.scored),
+            self._is_chat,
+            len(sentence) if isinstance(sentence, str) else 0,
+            self.options.separator if self.options else None,
+            extras,
         )
-    return ("chat", {"messages": content}) if isinstance(first, Mapping) else ("ids", {"input_ids": content})
+
+    def _read_choices(self, get: GetValue) -> tuple[list[Any], list[str], tuple[int, ...]]:
+        """The choices, their labels, and which are right if the row shows that without an answer."""
+        if not self.scored:
+            return list(self.shape.fixed_choices), [], ()
+        if len(self.scored) == 1:
+            value = get(self.scored[0])
+            value = fields.as_list(value) if self.options else value
+            choices, labels, marks = item_fields.split_choices(value, bool(self.answer.field))
+            choices, right = item_fields.read_marks(choices, marks) if marks else (choices, ())
+            return item_fields.read_choices(choices), [str(label).strip() for label in labels], right
+        choices, labels = [], []
+        for name in self.scored:
+            value = fields.as_list(get(name)) if self.shape.has_lists else get(name)
+            if self.shape.split_at and isinstance(value, str) and name != self.answer.choice:
+                value = [each.strip() for each in value.split(self.shape.split_at) if each.strip()]
+            if is_sequence(value) and len(value) and all(isinstance(each, str) for each in value):
+                own = list(value)
+            else:
+                own = [self._read_turns(value, name) if isinstance(value, str) else value]
+            choices += own
+            labels += [name.strip()] * len(own)
+        right = tuple(at for at, label in enumerate(labels) if label == (self.answer.choice or "").strip())
+        return item_fields.read_choices(choices, may_be_empty=item_fields.is_pair(self.scored)), labels, right
 
 
-@lru_cache(maxsize=64)
-def _find_python_layout(names: tuple[str, ...], mode: Mode) -> Layout:
-    if shape := shapes.find_python_shape(names, mode):
-        return _assign_fields(shape, names, lambda name, among: name if name in among else None)
-    if mode is Mode.PYTHON_ITEM:
-        raise BadRowError(NOT_AN_ITEM)
-    raise BadRowError(
-        'a mapping needs "text", "input_ids", "messages", "conversations", or "prompt" with "completion" or '
-        f'"chosen"; this one has {", ".join(map(repr, names)) or "no key"}.'
-    )
+@dataclass(frozen=True)
+class WordLayout(Layout):
+    """The layout of a table with a word in each row."""
 
+    join_by: str = ""
 
-def read_objects(values: Iterable[tuple[Any, Place]], options: ReadOptions) -> Iterator[Row]:
-    """Read rows that each name their own fields, as in JSON. All must score the same field as the first."""
-    get_layout = lru_cache(maxsize=64)(partial(_find_object_layout, options))
-    first = None
-    for value, place in values:
-        if value is None or isinstance(value, BadRowError):
-            yield Row(value, place, kind="text")
-            continue
-        try:
-            layout = get_layout(tuple(value) if isinstance(value, Mapping) else None)
-        except BadRowError as error:
-            yield Row(error, place)
-            continue
-        row = layout.read_row((value if isinstance(value, Mapping) else {"": value}).get, place)
-        if not isinstance(row.content, BadRowError):
-            first = first or layout
-            if layout is not first and fold_name(layout.scored[0]) != fold_name(first.scored[0]):
-                row = _refuse_other_field(first, layout, place)
-        yield row
+    @cached_property
+    def roles(self) -> Roles:
+        return (*super().roles, ("join_by", str(self.join_by)))
 
+    def _list_fields(self) -> Iterable[str | None]:
+        return (*super()._list_fields(), self.join_by)
 
-def _find_object_layout(options: ReadOptions, names: tuple[str, ...] | None) -> Layout:
-    if names is not None:
-        return find_layout(names, options)
-    prompts = (name for _, name in options.prompt_parts)
-    if name := next(filter(None, (options.field, *options.choices, *prompts, options.id_field)), None):
-        raise BadRowError(f"this row is not an object, so it has no field {quote_name(name)}.")
-    # A bare string or list is the document itself.
-    return Layout("chat" if options.chat else "text", ("",), options, guessed=True)
-
-
-def _refuse_other_field(first: Layout, layout: Layout, place: Place) -> Row:
-    here, before = (quote_name(name) if name else "no field" for name in (layout.scored[0], first.scored[0]))
-    cause = f"this row has its document in {here}, and the rows before it in {before}."
-    if first.guessed and not layout.guessed:
-        # The earlier rows are the wrong ones, so skipping this one and all like it would keep the wrong text.
-        raise PplError(f"{place}: {cause} Choose one with {option('field')}.")
-    return Row(BadRowError(f"{cause} Give every row the same field."), place)
+    def _read_content(self, get: GetValue) -> tuple[Kind, Any]:
+        if (value := read_group(get, self.join_by)) is None:
+            raise BadRowError(f"it has no value in {quote_name(self.join_by)}, so it belongs to no text.")
+        word = fields.as_prompt_text(get(self.scored[0]), self.scored[0]).strip()
+        return "words", {"word": word, "value": value, "cells": {name: get(name) for name in self.others}}

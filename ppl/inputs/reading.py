@@ -29,11 +29,12 @@ from ppl.inputs.readers.paths import ABOUT_THE_DATA, find_files
 from ppl.inputs.readers.registry import READERS
 from ppl.inputs.readers.sniffing import check_start, find_binary_error
 from ppl.inputs.rows import Source, check_shard, limit_rows
+from ppl.inputs.shapes import SHAPES_VERSION
 
 PathLike = str | os.PathLike[str]
 _ROWS_SEARCHED = 1000
 # The options that a run folder does not need in order to read the same rows again.
-_NOT_SAVED = ("group_by", "choices", "answer_field", "strict")
+_NOT_SAVED = ("group_by", "choices", "answer_field", "answers_from", "join_by", "strict")
 _CHECKSUMS = re.compile(r"(md5|sha\d*|check)sums?(\.txt)?|.*\.(md5|sha\d+)", re.IGNORECASE)
 
 
@@ -57,8 +58,11 @@ def read(
     quotes: str | None = None,
     skip_bad_rows: bool = False,
     group_by: str | Sequence[str] | None = None,
-    choices: str | Sequence[str] | None = None,
+    separator: str | None = None,
+    choices: str | Sequence[str] | bool | None = None,
     answer_field: str | None = None,
+    answers_from: int | None = None,
+    join_by: str | None = None,
     shard: tuple[int, int] | None = None,
     exclude: PathLike | Sequence[PathLike] = (),
 ) -> Source:
@@ -80,15 +84,29 @@ def read(
         prompt,
         groups,
         strict=True,
+        separator=separator,
+        join_by=join_by,
+        shapes_version=SHAPES_VERSION,
     )
-    if choices is not None:
+    if choices is not None and choices is not False:
         reason = f"does not apply to {option('choices')}, each of which is scored by itself. Leave it out."
-        _refuse(reason, field=field, join=join, lines=lines, last_turn=last_turn)
+        _refuse(reason, field=field, join=join, lines=lines, last_turn=last_turn, join_by=join_by)
+        choices = "choices" if choices is True else choices
         names = tuple(choices.split(",") if isinstance(choices, str) else choices) or ("",)
-        options = replace(options, choices=names, answer_field=answer_field)
+        options = replace(options, choices=names, answer_field=answer_field, answers_from=answers_from)
     else:
-        _refuse(f"needs {option('choices')}.", answer_field=answer_field)
+        _refuse(f"needs {option('choices')}.", answer_field=answer_field, answers_from=answers_from)
     _check_options(options, join, last_turn)
+    if join_by is not None:
+        reason = f"does not apply to {option('join_by')}, which gives back every row as a word. Leave it out."
+        _refuse(
+            reason,
+            prompt_field=prompt_field,
+            prompt=prompt,
+            chat=chat,
+            join=join,
+            skip_bad_rows=skip_bad_rows,
+        )
     excluded = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
     if dataset is None:
         _refuse(f"chooses part of a data set. Name one with {option('dataset')}.", subset=subset, split=split)
@@ -174,6 +192,13 @@ def _check_options(options: ReadOptions, join: bool, last_turn: bool) -> None:
         _refuse(
             f"and {option('field')} name the same field. Give {option('field')} the completion's.", **prompts
         )
+    if options.chat and not options.choices:
+        _refuse(f"does not apply to {option('chat', True)}. Leave it out.", separator=options.separator)
+    if not (options.prompt_parts or options.choices or options.join_by):
+        reason = f"goes after a prompt. Name one with {option('prompt_field')} or {option('prompt')}."
+        _refuse(reason, separator=options.separator)
+    if options.answers_from not in (None, 0, 1):
+        raise PplError(f"{option('answers_from')} must be 0 or 1, not {options.answers_from!r}.")
     if options.quotes not in (None, "parse", "text"):
         raise PplError(f"{option('quotes')} must be parse or text, not {options.quotes!r}.")
     try:
@@ -201,7 +226,7 @@ def _check_formats(files: list[InputFile], options: ReadOptions) -> None:
         remedy = "To leave such files out, give a pattern that matches the tables alone."
     reason = f"needs rows with fields, and {texts[0].name} is read as plain text. {remedy}"
     _refuse(reason, prompt_field=options.prompt_field, prompt=options.prompt, chat=options.chat)
-    _refuse(reason, choices=options.choices or None)
+    _refuse(reason, choices=options.choices or None, join_by=options.join_by)
     if len(texts) == len(files):
         _refuse(reason, field=options.field, id_field=options.id_field)
 

@@ -12,6 +12,11 @@ _AVERAGED = ("perplexity", "bits_per_byte")
 _BREAKDOWNS = ("groups", "by_position")
 
 
+def describe_fields(roles: Mapping[str, str]) -> str:
+    """Which fields were read as what, as in "prompt: goal; choices: sol1, sol2"."""
+    return "; ".join(f"{role.replace('_', ' ')}: {names}" for role, names in roles.items())
+
+
 @dataclass(frozen=True)
 class PositionBin:
     """The tokens before which the model had read from `context` to `last_context` tokens, and their summed loss."""
@@ -60,6 +65,8 @@ class Result:
     warnings: tuple[str, ...] = field(default=(), compare=False)
     # What was applied from a saved checkpoint, such as "Q4_K_M" or "NVFP4 W4A4".
     quantization: str | None = field(default=None, compare=False)
+    # Which of the rows' fields were read as what, as in {"prompt": "question"}.
+    fields: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def mean_nll(self) -> float:
@@ -104,6 +111,10 @@ class Result:
             return None
         bits = "" if self.bits_per_weight is None else f", {self.bits_per_weight:.2f} bits per weight"
         return binary_units(self.model_bytes) + bits
+
+    @property
+    def fields_in_words(self) -> str:
+        return describe_fields(self.fields)
 
     def with_warnings(self, warnings: tuple[str, ...]) -> "Result":
         """A copy with these warnings after its own."""

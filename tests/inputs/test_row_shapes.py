@@ -3,6 +3,8 @@
 import csv
 import json
 import zlib
+from contextlib import nullcontext
+from functools import partial
 
 import pandas as pd
 import pyarrow as pa
@@ -12,8 +14,10 @@ import pytest
 import ppl
 from ppl.cli.flags import InputFlags
 from ppl.cli.inputs import read_source
-from ppl.inputs import layout, shapes
-from ppl.inputs.items import read_item
+from ppl.inputs import matching, shapes
+from ppl.inputs.file_rows import file_source
+from ppl.inputs.readers.options import ReadOptions
+from ppl.inputs.reading import find_input_files
 from tests import tiny
 from tests.chats import MODEL, assistant, call, scorer_with, shown, user
 
@@ -78,6 +82,7 @@ SHAPES = {
         for key, out, kept in [
             ("weight", 0, 1),
             ("loss", False, True),
+            ("loss_weight", 0.0, 1.0),
             ("loss_scale", 0.0, 1.0),
             ("train", False, None),
             ("trainable", False, True),
@@ -105,6 +110,33 @@ SHAPES = {
             )
         },
         BOIL + POUR,
+    ),
+    "Alpaca": ({"instruction": "Tea?", "input": "", "output": "Yes."}, TEA),
+    "Alpaca with all its fields": (
+        {"instruction": "Milk", "input": "?", "output": "No.", "system": "S", "history": [["Tea?", "Yes."]]},
+        "<open>system:S<close>" + TEA + MILK.replace("?", "\n?"),
+    ),
+    "Alpaca preference": (
+        {"instruction": "Milk?", "chosen": "No.", "rejected": "Yes.", "history": [["Tea?", "Yes."]]},
+        ONLY_MILK,
+    ),
+    "LlamaFactory preference": (
+        {
+            "conversations": said(("human", "Tea?"), ("gpt", "Yes."), ("human", "Milk?")),
+            "chosen": said(("gpt", "No."))[0],
+        },
+        ONLY_MILK,
+    ),
+    "a whole chat beside chosen": ({"messages": CHAT, "chosen": True}, TEA + MILK),
+    "a whole chat beside an instruction": ({"instruction": "Other", "chosen": CHAT}, TEA + MILK),
+    "LlamaFactory parts": (
+        {
+            "messages": [
+                user([{"type": "text", "value": "Tea?"}]),
+                assistant([{"type": "tool_call", "value": '{"name": "boil", "arguments": {"cups": 2}}'}]),
+            ]
+        },
+        BOIL,
     ),
     "completion": ({"prompt": CHAT[:3], "completion": CHAT[3:]}, ONLY_MILK),
     "preference": ({"prompt": CHAT[:1], "chosen": CHAT[1:2], "rejected": CHAT[3:]}, TEA),
@@ -199,7 +231,8 @@ def test_a_prompt_that_a_whole_chat_lacks_is_refused_until_it_is_left_out(tmp_pa
 
 def test_a_choice_has_the_bytes_of_its_text_in_whatever_form_it_is_saved():
     choices = [[assistant(parts("Ye", "s."))], said(("gpt", "Né"))]
-    assert read_item({"prompt": "Tea?", "choices": choices}, None, False).bytes == (4, 3)
+    (item,) = SCORER.choose({"prompt": "Tea?", "choices": choices}).items
+    assert (item.bytes, item.characters) == ((4, 3), (4, 2))
 
 
 def test_a_null_argument_in_json_stays():
@@ -226,6 +259,14 @@ PAIR = {"prompt": "Tea?", "chosen": "Yes.", "rejected": "No."}
             {"prompt": "{instruction}{input}", "chat": True},
             TEA,
         ),
+        (ALPACA, {"prompt_field": "instruction"}, "Tea{input}\n?«Yes.»"),
+        (ALPACA, {"chat": True}, TEA.replace("?", "{input}\n?")),
+        (PAIR, {"prompt_field": "prompt", "separator": " "}, "Tea?« Yes.»"),
+        (
+            {"qa": {"q": ["Tea", "?"], "a": "Yes."}},
+            {"prompt": "{qa.q[1]}{qa.q[0]}.", "field": "qa.a"},
+            "?Tea.«Yes.»",
+        ),
         ({"n": 2, "a.b": "+", "sum": "4"}, {"prompt": "{n}{a.b}{n}="}, "2+2=«4»"),
     ],
 )
@@ -235,9 +276,9 @@ def test_flags_choose_the_prompt_and_the_answer(tmp_path, row, flags, expected, 
 
 
 def test_the_command_reads_a_backslash_n_in_the_prompt_as_a_line_break(tmp_path):
-    flags = InputFlags(prompt=r"{input}\n\\n")
+    flags = InputFlags(prompt=r"{input}\n\\n", separator=r"\t")
     source = read_source([str(saved(tmp_path, [ALPACA]))], flags, False)
-    assert shown(SCORER, source) == "?\n\\n«Yes.»"
+    assert shown(SCORER, source) == "?\n\\n«\tYes.»"
 
 
 @pytest.mark.parametrize(
@@ -252,6 +293,7 @@ def test_the_command_reads_a_backslash_n_in_the_prompt_as_a_line_break(tmp_path)
         ({"messages": [CHAT[0], assistant(4)]}, "content must be text"),
         ({"messages": [CHAT[0], assistant("\ud800")]}, "lone surrogate"),
         ({"messages": [{"speaker": "a", "text": "b"}]}, "list of messages"),
+        ({"messages": [user("<image>Tea?"), CHAT[1]], "images": ["a.png"]}, "only text"),
         ({"messages": "Tea?"}, "--prompt-field"),
         ({"messages": CHAT, "tools": "boil"}, "must be JSON"),
     ],
@@ -319,7 +361,7 @@ def test_a_new_shape_is_one_entry_for_python_and_every_format(tmp_path, monkeypa
         shapes.Shape("completion", ("said",), mode.CHAT | mode.PYTHON, "{asked}?"),
     ]
     monkeypatch.setattr(shapes, "SHAPES", [*shapes.SHAPES, *added])
-    request.addfinalizer(layout._find_python_layout.cache_clear)
+    request.addfinalizer(matching._find_python_layout.cache_clear)
     item, pair = {"goal": "Tea?", "sol1": "Yes.", "sol2": "No.", "label": 1}, {"asked": "Tea", "said": "Yes."}
     expected = SCORER.choose([{"prompt": "Tea?", "choices": ["Yes.", "No."], "answer": 1}]).items
     assert SCORER.choose([item]).items == expected
@@ -350,6 +392,53 @@ def test_a_new_shape_is_one_entry_for_python_and_every_format(tmp_path, monkeypa
 def test_a_row_has_the_checksum_that_run_folders_store(tmp_path, row, flags, stored):
     (found,) = ppl.read(saved(tmp_path, [row]), **flags).rows()
     assert found.checksum() == zlib.crc32(stored.encode())
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "stored"),
+    [
+        (ALPACA, {"prompt_field": "instruction"}, "{'prompt': 'Tea{input}', 'completion': 'all of it'}"),
+        ({"conversations": CHAT[:3], "chosen": CHAT[3]}, {"chat": True}, f"{{'messages': {CHAT[:3]}}}"),
+        ({"prompt": "Te", "text": "a"}, {"prompt_field": "prompt"}, "{'prompt': 'Te', 'completion': 'a'}"),
+    ],
+)
+def test_the_rows_of_a_released_run_are_read_again_as_it_read_them(tmp_path, row, flags, stored):
+    files = find_input_files([saved(tmp_path, [row])], None, ())
+    (found,) = file_source(files, ReadOptions(**flags)).rows()
+    assert found.checksum() == zlib.crc32(stored.encode())
+
+
+def test_a_new_run_of_alpaca_is_filtered_and_keeps_its_fields(tmp_path):
+    path = saved(tmp_path, [ALPACA, ALPACA | {"output": "Never."}])
+    for _ in range(2):
+        result = SCORER.score(
+            ppl.read(path, prompt_field="instruction", separator="\n"), out=tmp_path / "run"
+        )
+        assert result.to_dict()["fields"] == {"prompt": "instruction, input", "completion": "output"}
+    assert ppl.filter_rows(tmp_path / "run", path, keep=":50", out=tmp_path / "kept").kept_rows == 1
+
+
+def test_alpacas_history_is_not_dropped_from_a_plain_prompt(tmp_path):
+    path = saved(tmp_path, [ALPACA | {"history": [["Milk?", "No."]]}])
+    with pytest.raises(ppl.PplError, match=r'"history" is part of a chat. Add --chat'):
+        ppl.read(path, prompt_field="instruction")
+
+
+@pytest.mark.parametrize(
+    ("pairs", "is_refused"),
+    [
+        ([("a red", "fox")], True),
+        ([("Go.", "Now"), ("рыжая", "лиса"), ("a café", "opens")], True),
+        ([("un", "tie"), ("a red", " fox")], False),
+        ([("红色的", "狐狸"), ("红色的", "fox"), ("1", "2")], False),
+    ],
+)
+def test_a_file_whose_words_would_mostly_be_glued_needs_a_separator(tmp_path, pairs, is_refused):
+    path = saved(tmp_path, [{"context": one, "continuation": other} for one, other in pairs])
+    read = partial(ppl.read, path, prompt_field="context", field="continuation")
+    with pytest.raises(ppl.PplError, match="--separator ' '") if is_refused else nullcontext():
+        assert len(list(read().rows())) == len(pairs)
+    assert [row.content["completion"] for row in read(separator="").rows()] == [pair[1] for pair in pairs]
 
 
 def test_a_field_named_chat_does_not_make_an_item_a_chat():

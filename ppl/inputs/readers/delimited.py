@@ -10,14 +10,15 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, option, warn
 from ppl.inputs.documents import Place
-from ppl.inputs.fields import as_list, fold_name, quote_name
-from ppl.inputs.layout import Layout, find_layout
+from ppl.inputs.fields import as_list, quote_name
+from ppl.inputs.layout import Layout
+from ppl.inputs.matching import find_layout
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.text import BYTE_ORDER_MARK, PIECE_CHARACTERS, find_undecodable, open_text, read_lines
 from ppl.inputs.rows import Row
-from ppl.inputs.shapes import list_scored_fields
+from ppl.inputs.shapes import have_a_shape, list_scored_fields, list_shapes
 
 SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
@@ -68,7 +69,7 @@ def read_delimited(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
             return
         header, layout = _find_header(first_lines, file, options)
         value = partial(_read_cell, header, layout, options.encoding)
-        header_line, *below = first_lines[header.last_line - 1 :]
+        header_line, *below = ["", *first_lines][header.last_line :]
         records = _read_records(chain(below, lines), header, file.name, options)
         if header.separator == "\t" and options.quotes is None and '"' not in header_line:
             records = _check_quotes(records, len(header.names), options.strict)
@@ -98,20 +99,25 @@ def _find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> 
     separators = dict.fromkeys(("\t" if file.format == "tsv" else ",") + SEPARATORS)
     # The same lines as each separator splits them, with the format's own separator first.
     readings = [_split(lines, separator, options) for separator in separators]
-    wanted = set(map(fold_name, list_scored_fields(options)))
-    named = [
-        row
-        for rows in readings
-        for row in rows
-        if wanted.intersection(map(fold_name, row.names)) and not _is_a_text(row, rows, file.format)
-    ]
+    shapes = list_shapes(options)
+    headless = _name_lettered_columns(readings) if options.choices else None
+    named = (
+        [headless]
+        if headless
+        else [
+            row
+            for rows in readings
+            for row in rows
+            if have_a_shape(row.names, shapes) and not _is_a_text(row, rows, file.format)
+        ]
+    )
     header = (
         min(named, key=lambda row: (row.first_line, -row.width))
         if named
         else _pick_widest(readings, file.format)
     )
     try:
-        if named:
+        if named and not headless:
             _check_is_not_data(header, readings, options)
         layout = find_layout(header.names, options)
         if layout.guessed:
@@ -124,6 +130,18 @@ def _find_header(lines: Sequence[str], file: OpenFile, options: ReadOptions) -> 
     if any(row.last_line < header.first_line for row in readings[0]):
         warn(f"{file.name}: the header is on line {header.first_line}; what stands above it is not scored.")
     return header, layout
+
+
+def _name_lettered_columns(readings: list[list[Header]]) -> Header | None:
+    """The header that MMLU's own files lack. Each row has a question, four choices, and a letter."""
+    letters = ["A", "B", "C", "D"]
+    for rows in readings:
+        cells = [[cell.strip().upper() for cell in row.names] for row in rows]
+        fits = [len(own) > 5 and own[5] in letters and not any(own[6:]) for own in cells]
+        if fits and fits[0] and 2 * sum(fits) >= len(fits) and cells[0][2:6] != letters:
+            above = rows[0].first_line - 1
+            return Header(["question", *letters, "answer"], rows[0].separator, rows[0].padded, above, above)
+    return None
 
 
 def _is_filled(line: str) -> bool:

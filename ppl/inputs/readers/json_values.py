@@ -9,14 +9,14 @@ from typing import IO, Any
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.chats import holds_messages
 from ppl.inputs.documents import Place
-from ppl.inputs.fields import fold_name, quote_name
-from ppl.inputs.layout import read_objects
+from ppl.inputs.fields import list_columns, quote_name
+from ppl.inputs.matching import read_objects
 from ppl.inputs.readers import limits
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.text import PIECE_CHARACTERS, find_undecodable, open_text, read_lines
 from ppl.inputs.rows import Row
-from ppl.inputs.shapes import list_scored_fields
+from ppl.inputs.shapes import have_a_shape, list_shapes
 
 # Files that were joined end to end have byte-order marks between their values.
 _SPACE = " \t\r\n\ufeff"
@@ -85,20 +85,25 @@ def read_item_texts(text: IO[str], name: str, encoding: str) -> tuple[bool, Iter
 
 
 def _has_field(value: dict[str, Any], options: ReadOptions) -> bool:
-    return not set(map(fold_name, list_scored_fields(options))).isdisjoint(map(fold_name, value))
+    return have_a_shape(value, list_shapes(options))
 
 
 def is_by_column(value: dict[str, Any], options: ReadOptions) -> bool:
     parts = list(value.values())
     is_grid = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
-    return is_grid and (_has_field(value, options) or all(map(str.isdigit, parts[0])))
+    # The one row of a file may hold nothing but the object that a nested field leads into.
+    is_nested = "." in (options.field or "") and options.field not in value
+    return is_grid and ((_has_field(value, options) and not is_nested) or all(map(str.isdigit, parts[0])))
 
 
 def _is_json_lines(first: str, format: str, options: ReadOptions) -> bool:
     if format == "json":
         return not (first.startswith("[") or first.endswith(("{", "[", ",")))
     # A row of JSON Lines may be a list too: of token ids, or of a chat's messages, which lack the field to score.
-    fields = "|".join(map(re.escape, list_scored_fields(options)))
+    columns = (
+        column for shape in list_shapes(options) for name in shape.names for column in list_columns(name)
+    )
+    fields = "|".join(map(re.escape, columns))
     array_start = r"\[\s*\{" + (rf'[^{{]*"({fields})"\s*:' if options.chat else "")
     return first not in ("[", "{") and not re.match(array_start, first, re.IGNORECASE)
 

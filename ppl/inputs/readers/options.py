@@ -31,6 +31,11 @@ class ReadOptions:
     answer_field: str | None = None
     # Whether an ambiguous file is refused. Where a run's rows are read again, their checksums settle it.
     strict: bool = False
+    separator: str | None = None
+    answers_from: int | None = None
+    join_by: str | None = None
+    # A run's rows are read again with the shapes that it knew, or their checksums would differ.
+    shapes_version: int = 1
 
     @cached_property
     def prompt_parts(self) -> Template:

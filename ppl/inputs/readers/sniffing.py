@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from ppl.errors import BadRowError, PplError, option, warn
+from ppl.inputs.answers import answer_rows
 from ppl.inputs.fields import WRITTEN_MESSAGES, fold_name
+from ppl.inputs.joins import refuse_glued_words
 from ppl.inputs.readers.delimited import SEPARATORS
 from ppl.inputs.readers.opening import PARQUET_START, START_BYTES, OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.text import BYTE_ORDER_MARK
 from ppl.inputs.rows import Row
+from ppl.inputs.word_rows import join_words
 
 _STRING = r'"(\\.|[^"\\\n])*'
 # Any of these may be cut short by the end of the sample.
@@ -99,11 +102,20 @@ def _is_table(rows: list[list[str]], separator: str, is_at_top: bool) -> bool:
     return is_regular and not is_padded and (is_at_top or len(below) > 2)
 
 
-def refuse_written_chats(rows: Iterator[Row], options: ReadOptions) -> Iterator[Row]:
-    """Refuse a column of chats saved as strings, if its first text is one. A later one is an ordinary text."""
+def settle_rows(rows: Iterator[Row], options: ReadOptions) -> Iterator[Row]:
+    """Decide what only a table's rows together can show. Each file is decided by itself."""
+    if options.choices:
+        return answer_rows(rows, options.answers_from)
+    if options.join_by:
+        return join_words(rows, options)
     if options.chat or not options.strict:
-        yield from rows
-        return
+        return rows
+    rows = _refuse_written_chats(rows, options)
+    return refuse_glued_words(rows) if options.prompt_parts and options.separator is None else rows
+
+
+def _refuse_written_chats(rows: Iterator[Row], options: ReadOptions) -> Iterator[Row]:
+    """Refuse a column of chats saved as strings, if its first text is one. A later one is an ordinary text."""
     is_undecided = options.field != "text"
     for row in rows:
         content = row.content

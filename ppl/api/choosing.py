@@ -1,119 +1,153 @@
 """Multiple choice: each choice is scored as a completion, and an item's scores are put together."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.api.pairs import load_pair
+from ppl.api.specs import ModelSpec
+from ppl.checkpoints.locating import is_name
 from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
-from ppl.inputs.chats import Chat
-from ppl.inputs.documents import Document
-from ppl.inputs.groups import MOST_GROUPS, name_groups, too_many_groups_error
-from ppl.inputs.items import (
-    NOT_AN_ITEM,
-    AnswerPastEndError,
-    read_item,
-)
-from ppl.inputs.layout import standardize_row
-from ppl.inputs.rows import Row, Source, as_source
-from ppl.inputs.shapes import Kind, Mode, find_python_shape, make_documents
+from ppl.inputs.chats import Chat, ChatReading
+from ppl.inputs.documents import Document, Origin, utf8
+from ppl.inputs.item_fields import NOT_AN_ITEM
+from ppl.inputs.items import Choice, Item, list_choices
+from ppl.inputs.matching import is_one_item
+from ppl.inputs.rows import Row, as_source
+from ppl.inputs.shapes import make_documents
+from ppl.model.resident import ResidentEngine
 from ppl.pipeline import evaluate, start_jobs
 from ppl.results.choices import Choices, ItemScore
 from ppl.scoring.run import Run
+from ppl.storage.manifest import is_saved_run
+from ppl.tokenizing.matching import have_same_vocabulary
 
 
 def choose(run: Run, options: Options, items: Any, separator: str | None, chat: bool) -> Choices:
+    """Score the items. If the run has a second model, that is the reference."""
     if hasattr(items, "columns"):
         raise PplError(
             f'items is a whole {type(items).__name__}. Pass its rows, such as data.to_dict("records").'
         )
-    is_one_item = isinstance(items, Mapping) and find_python_shape(items, Mode.PYTHON_ITEM)
-    source = as_source([items] if is_one_item else items)
+    source = as_source([items] if is_one_item(items) else items)
     if source.join or run.rules.protocol.text != "each":
         raise PplError(
             f"Each choice is scored by itself. Leave out {option('join')} and {option('protocol')}."
         )
-    scores = _Items(run, source, separator, chat)
+    expand = partial(_make_documents, run, source.chats, separator, chat)
     # No result comes early anyway, and a large chunk has more questions of equal length to read together.
-    corpus = run.corpus(replace(source, rows=scores.rows, group_by=()), starts_small=False)
+    corpus = run.corpus(source, starts_small=False, expand=expand)
     with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
-        for table in evaluate(job, documents=DocumentBuffer(1)):
-            scores.add_documents(table)
+        scored = list(_collect_items(evaluate(job, documents=DocumentBuffer(len(run.models)))))
     result = job.totals.result()
     job.totals.warn_of_reading()
-    whole = Choices(scores.done, result.signature, result.model, result.skipped_rows, result.cut_documents)
-    groups = {
-        name: {value: Choices(own, result.signature, result.model) for value, own in sorted(members.items())}
-        for name, members in scores.groups.items()
-    }
-    return replace(whole, groups=groups)
+    reference = run.engines[1].info.name if len(run.engines) > 1 else None
+    summarize = partial(Choices, signature=result.signature, model=result.model, reference=reference)
+    groups = {}
+    for at, name in enumerate(source.group_by):
+        members = defaultdict(list)
+        for item, origin in scored:
+            members[origin.groups[at]].append(item)
+        groups[name] = {value: summarize(own) for value, own in sorted(members.items())}
+    return summarize(
+        [item for item, _ in scored],
+        skipped_rows=result.skipped_rows,
+        cut_documents=result.cut_documents,
+        groups=groups,
+        fields=result.fields,
+    )
 
 
-class _Items:
-    """Hands out a document for each choice, and takes their sums back in the same order."""
-
-    def __init__(self, run: Run, source: Source, separator: str | None, chat: bool) -> None:
-        self._run, self._source, self._separator, self._chat = run, source, separator, chat
-        self._waiting: deque[tuple[ItemScore, tuple[str, ...]]] = deque()
-        self._logprobs: list[float] = []
-        self.done: list[ItemScore] = []
-        self.groups: dict[str, dict[str, list[ItemScore]]] = {
-            name: defaultdict(list) for name in source.group_by
-        }
-
-    def rows(self) -> Iterator[Row]:
-        documents, past_end, has_answer_0 = 0, None, False
-        for index, row in enumerate(self._source.rows()):
-            try:
-                if isinstance(row.content, BadRowError):
-                    raise row.content
-                kind, content = standardize_row(row, Mode.PYTHON_ITEM)
-                if kind != "item":
-                    raise BadRowError(NOT_AN_ITEM)
-                item = read_item(content, self._separator, self._chat)
-                contents: list[Any] = [
-                    self._make_document(item.kind, each, documents + at, row.id)
-                    for at, each in enumerate(item.rows)
-                ]
-            except BadRowError as error:
-                contents = [error]
-                if isinstance(error, AnswerPastEndError):
-                    past_end = past_end or f"{row.where}: {error}"
-            else:
-                score = ItemScore(index, (), item.bytes, item.answer, row.id)
-                self._waiting.append((score, name_groups(row, self._source.group_by)))
-                has_answer_0 |= item.answer == 0
-            documents += len(contents)
-            yield from (Row(content, row.place, row.id) for content in contents)
-        if past_end and not has_answer_0:
-            # Skipping such rows would keep all the others, each with the wrong choice as its answer.
-            raise PplError(f"{past_end} No answer is 0, so this row is not skipped.")
-
-    def _make_document(self, kind: Kind, content: dict[str, Any], index: int, id: str | None) -> Document:
-        found = make_documents(kind, content, index, id, self._source.chats)
-        document = (
-            self._run.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
+def add_reference(run: Run, spec: ModelSpec, reference: Any) -> Run:
+    """Add a reference to the run of the model that `spec` names. As in TRL, it reads that model's token ids."""
+    if is_name(reference) and is_saved_run(reference):
+        raise PplError(f'"{reference}" is a saved run. Give {option("reference")} the model itself.')
+    (own,) = run.models
+    options = replace(spec.options, revision=None)
+    other = ModelSpec(reference, None, options).for_its_kind().in_dtype(own.engine.info.dtype)
+    if spec.is_saved_adapter or not is_name(spec.model):
+        # As a pair, an adapter and its base share their weights. The adapter is loaded already.
+        module: Any = own.engine.module if isinstance(own.engine, ResidentEngine) else None
+        spec = replace(
+            spec, load_weights=lambda *_: module, options=replace(spec.options, dtype=other.options.dtype)
         )
-        if not document.spans:
-            raise BadRowError("a choice has no turn of the assistant's to score.")
-        return document
+        loaded, _ = load_pair(other, spec)
+    else:
+        loaded = other.load(beside=own)
+    theirs = loaded.tokenizer.for_text_if_any
+    if theirs and not have_same_vocabulary(own.tokenizer.for_text, theirs):
+        raise PplError(
+            f"{loaded.engine.info.name} has another vocabulary than {own.engine.info.name}, so the two cannot score "
+            f"the same tokens. Give {option('reference')} the model that the tuning started from."
+        )
+    return Run.of([own, replace(loaded, own_tokenizer=None)], spec.options)
 
-    def add_documents(self, sums: DocumentTable) -> None:
-        for document, (nll,), (tokens,) in zip(sums.documents, sums.nll, sums.tokens, strict=True):
-            if not tokens:
+
+def _make_documents(
+    run: Run, reading: ChatReading, separator: str | None, chat: bool, row: Row, index: int
+) -> list[Document]:
+    """Make a document of each choice. Each carries all that its item's score needs besides the losses."""
+    item = row.content
+    if not isinstance(item, Item):
+        raise BadRowError(NOT_AN_ITEM)
+    has_reference = len(run.models) > 1
+    separator = item.separator if separator is None else separator
+    if separator is None and item.is_pair and has_reference:
+        # The reward is that of the text on which TRL trained.
+        separator = ""
+    choices = list_choices(item, separator, chat)
+    score = ItemScore(
+        index=0,
+        logprobs=(),
+        bytes=tuple(len(utf8(choice.text)) for choice in choices),
+        answer=item.right[0],
+        id=row.id,
+        characters=tuple(len(choice.text) for choice in choices),
+        also_right=item.right[1:],
+        loses_ties=has_reference or item.answer_field is None,
+    )
+    return [
+        replace(_make_document(run, reading, item, choice, at, row.id), item=score)
+        for at, choice in enumerate(choices, index)
+    ]
+
+
+def _make_document(
+    run: Run, reading: ChatReading, item: Item, choice: Choice, index: int, id: str | None
+) -> Document:
+    is_text = isinstance(choice.completion, str)
+    eos = run.tokenizer.for_text.hf.eos_token if is_text and item.is_pair else None
+    completion = choice.completion.removesuffix(eos) if eos else choice.completion
+    content = {"prompt": choice.prompt, "completion": completion, **item.extras}
+    found = make_documents("completion" if is_text else "reply", content, index, id, reading)
+    document = run.tokenizer.chat_document(index, found, id) if isinstance(found, Chat) else found[0]
+    if not document.spans:
+        raise BadRowError("a choice has no turn of the assistant's to score.")
+    # Of an empty answer in a preference pair, the end is still scored.
+    if not (choice.text or (item.is_pair and choice.prompt and (eos or not is_text))):
+        raise BadRowError("a choice is empty, so nothing could be likelier.")
+    return replace(document, ends_with_eos=True) if eos else document
+
+
+def _collect_items(tables: Iterable[DocumentTable]) -> Iterator[tuple[ItemScore, Origin]]:
+    """Put together the scores of each item, whose choices are neighbouring documents."""
+    logprobs = []
+    for table in tables:
+        for document, own, tokens in zip(
+            table.documents, (0.0 - table.nll).tolist(), table.tokens, strict=True
+        ):
+            if not tokens[0]:
                 raise PplError(
                     f"{document.origin.place}: the tokenizer makes no token of one choice. Remove it."
                 )
-            self._logprobs.append(0.0 - float(nll))
-            if len(self._logprobs) == len(self._waiting[0][0].bytes):
-                self._finish(*self._waiting.popleft())
-
-    def _finish(self, score: ItemScore, values: tuple[str, ...]) -> None:
-        self.done.append(replace(score, logprobs=tuple(self._logprobs)))
-        self._logprobs.clear()
-        for (name, members), value in zip(self.groups.items(), values, strict=True):
-            members[value].append(self.done[-1])
-            if len(members) > MOST_GROUPS:
-                raise too_many_groups_error(name)
+            assert document.item is not None
+            logprobs.append(own)
+            if len(logprobs) == len(document.item.bytes):
+                model, *reference = zip(*logprobs, strict=True)
+                item = replace(document.item, index=document.origin.row, logprobs=model)
+                yield replace(item, reference_logprobs=reference[0]) if reference else item, document.origin
+                logprobs = []

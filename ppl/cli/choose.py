@@ -5,9 +5,10 @@ from typing import Annotated
 
 import ppl
 from ppl.cli.flags import Files, InputFlags, Json, Model, ScoringFlags, input_flag, out_flag
-from ppl.cli.inputs import read_source, unescape
+from ppl.cli.inputs import read_source
 from ppl.cli.messages import report_errors
 from ppl.cli.startup import check_options, import_engine, is_printer
+from ppl.core.options import model_flag
 from ppl.errors import PplError
 from ppl.report.text import summary
 from ppl.report.text.rows import prepare_item_writer
@@ -18,13 +19,19 @@ def choose(
     files: Files = None,
     *,
     choices: Annotated[
-        str, input_flag("The fields with the choices, as in good,bad; or one with a list. Default: choices.")
+        str,
+        input_flag(
+            "The fields with the choices, as in good,bad; or one with a list. Default: by the row's shape."
+        ),
     ] = "choices",
     answer_field: Annotated[
-        str | None, input_flag("The field with the right choice. Default: answer, or else the first choice.")
+        str | None, input_flag("The field with the right choice; '' if that is always the first.")
     ] = None,
-    separator: Annotated[
-        str | None, input_flag("Put this before each choice. Default: a space, where one is needed.")
+    answers_from: Annotated[
+        int | None, input_flag("0 or 1: what numbered answers count from, if the file leaves that open.")
+    ] = None,
+    reference: Annotated[
+        str | None, model_flag("Rank by log-probability less this model's, as DPO's implicit reward does.")
     ] = None,
     inputs: InputFlags,
     scoring: ScoringFlags,
@@ -33,7 +40,7 @@ def choose(
 ) -> None:
     """Measure accuracy on multiple choice, minimal pairs or preference pairs.
 
-    Example: ppl choose gpt2 pairs.jsonl --choices good,bad --out items.jsonl
+    Example: ppl choose gpt2 arc.parquet --out items.jsonl
     """
     with report_errors():
         options = check_options(scoring)
@@ -42,11 +49,16 @@ def choose(
                 "--text has no fields for the choices. Give a file, or standard input with --format jsonl."
             )
         source = read_source(
-            files, inputs, options["distributed"], choices=choices, answer_field=answer_field
+            files,
+            inputs,
+            options["distributed"],
+            choices=choices,
+            answer_field=answer_field,
+            answers_from=answers_from,
         )
         save_items = prepare_item_writer(out, source.local_files) if out and is_printer(options) else None
         import_engine()
-        found = ppl.Scorer(model, **options).choose(source, separator=separator and unescape(separator))
+        found = ppl.Scorer(model, **options).choose(source, reference=reference)
         # If either the file or standard output fails, the other still gets the work.
         try:
             if save_items is not None:

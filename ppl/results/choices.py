@@ -8,13 +8,15 @@ from typing import Any
 
 from ppl.results.values import Interval, json_ready
 
-_ACCURACIES = ("accuracy", "interval", "accuracy_per_byte", "margin", "ties")
-_ABOUT = ("signature", "model", "skipped_rows", "cut_documents", "warnings")
+_ACCURACIES = ("accuracy", "interval", "accuracy_per_byte", "accuracy_per_character", "margin", "ties")
+_ABOUT = ("signature", "model", "reference", "fields", "skipped_rows", "cut_documents", "warnings")
+_PICKS = ("picked", "picked_per_byte", "picked_per_character")
+_EACH_CHOICE = ("logprobs", "reference_logprobs", "bytes", "characters")
 
 
 @dataclass(frozen=True, slots=True)
 class ItemScore:
-    """One item. `logprobs`, in nats, and `bytes` have an entry for each choice."""
+    """One item. `logprobs`, in nats, `bytes` and `characters` have an entry for each choice."""
 
     # The row's number in the input, from 0.
     index: int
@@ -22,26 +24,54 @@ class ItemScore:
     bytes: tuple[int, ...]
     answer: int
     id: str | None = None
+    characters: tuple[int, ...] = ()
+    # The right choices after `answer`, if there are several.
+    also_right: tuple[int, ...] = ()
+    # Whether a tie goes to a wrong choice. It must where the right one comes first by convention.
+    loses_ties: bool = field(default=False, compare=False)
+    reference_logprobs: tuple[float, ...] | None = None
+
+    @property
+    def scores(self) -> tuple[float, ...]:
+        """What the choices are ranked by: their log-probabilities, less the reference's if there is one."""
+        if self.reference_logprobs is None:
+            return self.logprobs
+        pairs = zip(self.logprobs, self.reference_logprobs, strict=True)
+        return tuple(0.0 if own == theirs else own - theirs for own, theirs in pairs)
+
+    def is_right(self, choice: int) -> bool:
+        return choice == self.answer or choice in self.also_right
 
     @property
     def picked(self) -> int:
-        """The likeliest choice. Of equals it is the first, as in lm-eval."""
-        return self.logprobs.index(max(self.logprobs))
+        """The choice with the best score. Of equals it is the first, as in lm-eval, unless `loses_ties`."""
+        return self._pick([1] * len(self.logprobs))
 
     @property
     def picked_per_byte(self) -> int:
-        per_byte = [logprob / size for logprob, size in zip(self.logprobs, self.bytes, strict=True)]
-        return per_byte.index(max(per_byte))
+        return self._pick(self.bytes)
+
+    @property
+    def picked_per_character(self) -> int:
+        return self._pick(self.characters or self.bytes)
+
+    def _pick(self, lengths: Sequence[int]) -> int:
+        scores = [score / max(length, 1) for score, length in zip(self.scores, lengths, strict=True)]
+        return max(range(len(scores)), key=lambda at: (scores[at], self.loses_ties and not self.is_right(at)))
 
     @property
     def margin(self) -> float:
-        """The right choice's log-probability less that of the best wrong one."""
-        right = self.logprobs[self.answer]
-        wrong = max(logprob for at, logprob in enumerate(self.logprobs) if at != self.answer)
+        """The best right choice's score less that of the best wrong one. NaN if all are right."""
+        right, wrong = (
+            max(
+                (score for at, score in enumerate(self.scores) if self.is_right(at) == side), default=math.nan
+            )
+            for side in (True, False)
+        )
         return 0.0 if right == wrong else right - wrong
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("index", "id", "answer", "picked", "picked_per_byte", "margin", "logprobs", "bytes")
+        names = ("index", "id", "answer", "also_right", *_PICKS, "margin", *_EACH_CHOICE)
         return {name: json_ready(getattr(self, name)) for name in names}
 
 
@@ -58,15 +88,24 @@ class Choices:
     # For each field of `group_by`, the items of each of its values.
     groups: Mapping[str, Mapping[str, "Choices"]] = field(default_factory=dict)
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    # Which of the rows' fields were read as what.
+    fields: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # The model whose log-probabilities were subtracted.
+    reference: str | None = None
 
     @property
     def accuracy(self) -> float:
-        return sum(item.picked == item.answer for item in self.items) / len(self.items)
+        return sum(item.is_right(item.picked) for item in self.items) / len(self.items)
 
     @property
     def accuracy_per_byte(self) -> float:
         """The accuracy with each log-probability divided by its choice's bytes, so that long choices can win."""
-        return sum(item.picked_per_byte == item.answer for item in self.items) / len(self.items)
+        return sum(item.is_right(item.picked_per_byte) for item in self.items) / len(self.items)
+
+    @property
+    def accuracy_per_character(self) -> float:
+        """The same by characters, which is lm-eval's `acc_norm`."""
+        return sum(item.is_right(item.picked_per_character) for item in self.items) / len(self.items)
 
     @property
     def interval(self) -> Interval:
@@ -78,11 +117,12 @@ class Choices:
 
     @property
     def margin(self) -> float:
-        return sum(item.margin for item in self.items) / len(self.items)
+        margins = [item.margin for item in self.items if len(item.also_right) + 1 < len(item.logprobs)]
+        return sum(margins) / len(margins) if margins else math.nan
 
     @property
     def ties(self) -> int:
-        """The items in which a wrong choice is exactly as likely as the right one, so that their order decides."""
+        """The items in which a wrong choice has exactly the score of the right one."""
         return sum(item.margin == 0 for item in self.items)
 
     def to_dict(self) -> dict[str, Any]:

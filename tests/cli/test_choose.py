@@ -1,6 +1,7 @@
 """`ppl choose` on files as people save them."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -64,15 +65,24 @@ def test_a_bad_row_is_named_or_skipped_whole_and_the_items_are_written(ppl_comma
     assert (lines[-1][0], *lines[-1][-2:]) == (f"{sum(right[2:]) / 3:.2%}", "3", "y")
 
 
-def test_fields_that_look_like_a_prompt_or_an_answer_are_refused_until_a_flag_decides(ppl_command, model):
-    Path("a.jsonl").write_text(json.dumps({"question": "the", "good": " a", "bad": " b", "label": 1}))
-    command = ["choose", model, "a.jsonl", "--choices", "good,bad", "--skip-bad-rows", "--json"]
-    for flags, remedy in ([], "--prompt-field question"), (["--prompt-field", ""], "--answer-field label"):
-        done = ppl_command(*command, *flags)
-        assert (done.exit_code, remedy in done.stderr) == (2, True)
-    for field, answer in ("label", 1), ("", 0):
-        done = ppl_command(*command, "--prompt-field", "question", "--answer-field", field)
-        assert json.loads(done.stdout)["items"][0]["answer"] == answer
+def test_the_flags_that_a_refusal_prints_read_the_rows(ppl_command, model):
+    row = {"id": "q1", "task": "the cold river", "alt_a": " is", "alt_b": " was", "solution": "b"}
+    Path("a.jsonl").write_text(json.dumps(row))
+    refused = ppl_command("choose", model, "a.jsonl")
+    done = ppl_command("choose", model, "a.jsonl", *shlex.split(refused.stderr.partition("perhaps as:")[2]))
+    assert "prompt: task; choices: alt_a, alt_b; answer: solution; answer format: letters" in done.stdout
+
+
+def test_a_reference_is_named_and_its_scores_are_written(ppl_command, model):
+    Path("a.jsonl").write_text(json.dumps({"prompt": "the", "chosen": " cold", "rejected": " river"}))
+    for _ in range(2):
+        done = ppl_command("choose", model, "a.jsonl", "--reference", model, "-o", "items.jsonl")
+        assert ("counted as wrong" in done.stdout, f"Reference         {model}" in done.stdout) == (
+            True,
+            True,
+        )
+    item = json.loads(Path("items.jsonl").read_text())
+    assert (item["logprobs"], item["picked"]) == (item["reference_logprobs"], 1)
 
 
 @pytest.mark.parametrize(
@@ -114,17 +124,3 @@ def test_lists_and_chats_in_a_csv_are_read_as_pandas_and_numpy_wrote_them(tmp_pa
         for name in ("rows.parquet", "lists.csv", "arrays.csv")
     )
     assert others == [clean, clean]
-
-
-@pytest.mark.parametrize(("header", "answer", "right"), [("A,B", "A", 0), ("x,y", "y", 1), ("1,2", "1", 1)])
-def test_an_answer_may_name_the_field_of_its_choice(tmp_path, header, answer, right):
-    (tmp_path / "rows.csv").write_text(f"{header},answer\nB,A,{answer}\n")
-    found = chats.scorer_with().choose(ppl.read(tmp_path / "rows.csv", choices=header))
-    assert found.items[0].answer == right
-
-
-@pytest.mark.parametrize(("last", "status"), [(1, 2), (0, 0)])
-def test_an_answer_past_the_end_is_skipped_only_if_answers_count_from_0(ppl_command, model, last, status):
-    Path("rows.csv").write_text(f"x,y,answer\ncold,warm,1\ncold,warm,2\ncold,warm,{last}\n")
-    done = ppl_command("choose", model, "rows.csv", "--choices", "x,y", "--skip-bad-rows")
-    assert (done.exit_code, "count from 1" in done.stderr) == (status, bool(status))

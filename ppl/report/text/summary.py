@@ -15,7 +15,7 @@ from ppl.report.outputs import open_standard_output
 from ppl.report.tables import tabulate_breakdowns
 from ppl.results.choices import Choices
 from ppl.results.comparison import Comparison
-from ppl.results.corpus import Result
+from ppl.results.corpus import Result, describe_fields
 from ppl.results.documents import Filtered
 from ppl.results.values import Interval
 from ppl.table import LABELLED, Table
@@ -111,6 +111,8 @@ def _summarize_result(result: Result, unit: str = "") -> Iterator[_Row]:
         "Word perplexity": result.word_perplexity,
     }
     yield from ((label, format_fixed(value)) for label, value in metrics.items() if value is not None)
+    if result.fields:
+        yield "Fields read", result.fields_in_words
     yield "Model", str(result.model)
     if result.quantization is not None:
         yield "Quantization", result.quantization
@@ -161,14 +163,22 @@ def _summarize_choices(found: Choices) -> Iterator[_Row]:
     yield "Accuracy", f"{found.accuracy:.2%} of {format_count(len(found.items), 'item')}"
     yield "95% interval", format_interval(found.interval, "{:.2%}".format)
     yield "Accuracy per byte", f"{found.accuracy_per_byte:.2%}"
+    yield "  per character", f"{found.accuracy_per_character:.2%}"
     yield "Mean margin", f"{found.margin:+.4f} nats, right choice less best wrong one"
     if found.ties:
-        yield "Ties", f"{found.ties:,}, which went to the earlier choice"
+        are_lost = all(item.loses_ties for item in found.items if item.margin == 0)
+        yield (
+            "Ties",
+            f"{found.ties:,}, {'counted as wrong' if are_lost else 'which went to the earlier choice'}",
+        )
     if found.skipped_rows:
         yield "Bad rows skipped", f"{found.skipped_rows:,}"
     if found.cut_documents:
         yield "Choices cut", f"{found.cut_documents:,} did not fit in one window with their prompt"
+    yield "Fields read", describe_fields(found.fields)
     yield "Model", str(found.model)
+    if found.reference is not None:
+        yield "Reference", f"{found.reference}, whose log-probabilities are subtracted"
     yield "Signature", found.signature
 
 

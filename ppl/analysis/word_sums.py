@@ -1,6 +1,8 @@
 """From the token table to each word's log-probability."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice, pairwise
 
 import numpy as np
@@ -22,6 +24,19 @@ class WordSums:
         self._run = run
         # Of the tokens that were put after the texts, which are no part of any word.
         self.added = Sums()
+        # How many of a table's rows had a token in common with a neighbour.
+        self.inseparable = 0
+
+    def rows(self, document: Document, tokens: TokenTable | None) -> Iterator[WordScore]:
+        """A score for each of the rows that the document was joined from."""
+        words = {(it.start, it.end): it for it in self.words(document, tokens)} if tokens else {}
+        text, first = document.text.decode(), min(words, default=(math.inf,))[0]
+        for cells, start, end in document.word_rows:
+            if word := words.get((start, end)):
+                yield replace(word, row=cells)
+            else:
+                self.inseparable += first <= start < end
+                yield WordScore(document.index, text[start:end], start, end, math.nan, 0, document.id, cells)
 
     def words(self, document: Document, rows: TokenTable) -> Iterator[WordScore]:
         lacks_first = document.kind == "text" and self._run.rules.bos == "never"
@@ -31,10 +46,14 @@ class WordSums:
         own = rows.take(slice(len(rows) - has_added))
         text, is_special = document.text.decode(), self._are_special(document, own)
         starts, ends = _in_characters(document.text, own)
-        stretches = [
-            (first, *word_spans(text, starts[first:stop], ends[first:stop]))
-            for first, stop in _stretches(document.text, own, is_special)
-        ]
+        if document.word_rows:
+            spans = np.array([(row.start, row.end) for row in document.word_rows if row.start < row.end])
+            stretches = [(0, *word_spans(text, starts, ends, spans))]
+        else:
+            stretches = [
+                (first, *word_spans(text, starts[first:stop], ends[first:stop]))
+                for first, stop in _stretches(document.text, own, is_special)
+            ]
         firsts, word_starts, word_ends = np.hstack(
             [(at + opening, *span) for at, opening, *span in stretches]
         )

@@ -9,6 +9,8 @@ from ppl.analysis.word_sums import COLUMNS, WordSums
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, warn
+from ppl.inputs.rows import Source
+from ppl.inputs.word_rows import refuse_single_words
 from ppl.pipeline import evaluate, start_jobs
 from ppl.results.tokens import WordScore
 from ppl.scoring.run import Run
@@ -42,6 +44,7 @@ def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) ->
             f"{option('bow_correction')} is for tokenizers that put the space at a word's start, "
             "and this one does not. Leave it out."
         )
+    texts = refuse_single_words(texts) if isinstance(texts, Source) else texts
     return _words(replace(run, rules=replace(rules, reads_last_token=bow_correction)), options, texts)
 
 
@@ -50,6 +53,14 @@ def _words(run: Run, options: Options, texts: Any) -> Iterator[WordScore]:
     columns = [*COLUMNS, "word_start_mass"] if run.rules.reads_last_token else COLUMNS
     with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
         for table in evaluate(job, documents=DocumentBuffer(1, columns=columns)):
-            for _, document, tokens in table.with_tokens():
-                yield from sums.words(document, tokens)
+            scored = {at: tokens for at, _, tokens in table.with_tokens()}
+            for at, document in enumerate(table.documents):
+                if document.word_rows:
+                    yield from sums.rows(document, scored.get(at))
+                elif at in scored:
+                    yield from sums.words(document, scored[at])
+    if sums.inseparable:
+        warn(
+            f"Rows that share a token with a neighbour, and so have no surprisal of their own: {sums.inseparable:,}."
+        )
     job.totals.warn(not_of_text=sums.added)

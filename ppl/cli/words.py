@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import ppl
-from ppl.cli.flags import Files, InputFlags, Model, ScoringFlags, out_flag
+from ppl.cli.flags import Files, InputFlags, Model, ScoringFlags, input_flag, out_flag
 from ppl.cli.inputs import read_source
 from ppl.cli.messages import report_errors
 from ppl.cli.startup import check_options, import_engine, is_printer
 from ppl.core.options import Flag
 from ppl.errors import PplError
+from ppl.inputs.word_rows import refuse_single_words
 from ppl.report.text.rows import prepare_word_writer
 
 
@@ -21,6 +22,9 @@ def words(
     bow_correction: Annotated[
         bool, Flag("Count a space with the word before it, whose end it marks.")
     ] = False,
+    join_by: Annotated[
+        str | None, input_flag("Each row is a word, and neighbours with one value in this column are a text.")
+    ] = None,
     inputs: InputFlags,
     scoring: ScoringFlags,
     out: Annotated[Path | None, out_flag("A .tsv, .csv or .parquet file. Default: print TSV.")] = None,
@@ -35,8 +39,11 @@ def words(
             raise PplError(
                 "Words are not added up by group. Leave out --group-by, or give each row's field with --id-field."
             )
-        source = read_source(files, inputs, options["distributed"])
-        write = prepare_word_writer(out, source.local_files) if is_printer(options) else None
+        if inputs.text and join_by:
+            raise PplError("--join-by is for tables, not for --text. Leave it out.")
+        source = read_source(files, inputs, options["distributed"], join_by=join_by)
+        write = prepare_word_writer(out, source) if is_printer(options) else None
+        source = refuse_single_words(source)
         import_engine()
         scores = ppl.Scorer(model, **options).words(source, bow_correction=bow_correction)
         if write is not None:

@@ -1,9 +1,9 @@
 """The scores of single tokens and words."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import overload
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
 
 from ppl.results.corpus import Result
 from ppl.results.values import exp
@@ -94,6 +94,8 @@ class WordScore:
     tokens: int
     # The document's id.
     id: str | None = None
+    # With `join_by`, the cells of the word's row. A word that has no probability of its own then has NaN.
+    row: Mapping[str, Any] | None = field(default=None, hash=False)
 
     @property
     def bits(self) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -84,3 +85,62 @@ def test_a_bad_row_leaves_the_old_table(ppl_command, model, rows):
 def test_groups_are_refused_and_not_ignored(ppl_command, rows):
     outcome = ppl_command("words", "./no-model", rows, "--group-by", "file")
     assert (outcome.exit_code, "Leave out --group-by" in outcome.stderr) == (2, True)
+
+
+STORIES = pd.DataFrame(
+    {
+        "story": [1, 1, 1, 1, 2, 1],
+        "Word": ["the", "cold river", "", "null", "café", "stone"],
+        "rt": [-0.123456789012, 2.0, 3.0, 4.0, 5.0, 6.0],
+        "bits": list("abcdef"),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [("a.csv", "b.parquet"), ("a.parquet", "b.csv"), ("a.csv", "b.csv")]
+)
+def test_a_table_of_words_comes_back_row_for_row(ppl_command, model, source, name):
+    getattr(STORIES, f"to_{source[2:]}")(source, index=False)
+    # The second run replaces the table of the first.
+    for _ in range(2):
+        assert ppl_command("words", model, source, "--join-by", "story", "-o", name).exit_code == 0
+    table = pd.read_parquet(name) if "parquet" in name else pd.read_csv(name, keep_default_na=False)
+    assert list(table) == [*STORIES, "logprob_2", "bits_2", "tokens_2"]
+    assert table[list(STORIES)].astype(str).equals(STORIES.astype(str))
+
+    def loss(text):
+        return float(tiny.plain_nll(tiny.model(), [0, *tiny.tokenizer().encode(text)]).sum())
+
+    first, second, third = map(loss, ["the", "the cold river", "the cold river null"])
+    expected = [first, second - first, math.nan, third - second, loss("café"), loss("stone")]
+    assert list(-pd.to_numeric(table.logprob_2)) == pytest.approx(expected, rel=1e-4, nan_ok=True)
+
+
+def test_rows_that_share_a_token_get_no_surprisal(ppl_command, model):
+    assert len(tiny.tokenizer().encode("he")) == 1
+    Path("a.csv").write_text("word,story\nh,1\ne,1\n!,1\n")
+    done = ppl_command("words", model, "a.csv", "--join-by", "story", "--separator", "")
+    assert [bool(line.split("\t")[2]) for line in done.stdout.splitlines()[1:]] == [False, False, True]
+    assert "no surprisal of their own: 2" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        ("the,1\nriver,1\n", ["--field", "word"], "--join-by.*--lines"),
+        ("the,1\nriver,1\n", [], "--join-by.*--lines"),
+        ("the,1\nriver,\n", ["--join-by", "story"], "line 3: it has no value"),
+        ("the,1\n" * 30 + "river,1\n" * 30, ["--join-by", "story"], "reading order"),
+        ("the,1\n", ["--join-by", "story", "--skip-bad-rows"], "Leave it out"),
+    ],
+)
+def test_words_are_not_scored_out_of_their_context(ppl_command, rows, flags, message):
+    Path("a.csv").write_text("word,story\n" + rows)
+    done = ppl_command("words", "./no-model", "a.csv", *flags)
+    assert (done.exit_code, bool(re.search(message, done.stderr, re.DOTALL))) == (2, True), done.stderr
+
+
+def test_a_table_from_a_pipe_loses_no_row_to_the_check(ppl_command, model):
+    done = ppl_command("words", model, "--format", "csv", input="text\nthe\ncold river\nstone\n")
+    assert [line.split("\t")[2] for line in done.stdout.splitlines()[1:]] == ["the", "cold", "river", "stone"]

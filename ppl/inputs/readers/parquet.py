@@ -11,7 +11,7 @@ from typing import Any
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
 from ppl.inputs.fields import quote_name
-from ppl.inputs.layout import find_layout
+from ppl.inputs.matching import find_layout
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.rows import Row

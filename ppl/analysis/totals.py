@@ -13,6 +13,7 @@ from ppl.core.protocols import LLAMA_CPP
 from ppl.core.signature import Signature
 from ppl.errors import PplError, option, warn
 from ppl.inputs.corpus import Chunk, Corpus, Tally
+from ppl.inputs.fields import merge_roles
 from ppl.model.engine import Engine
 from ppl.results.corpus import Result
 from ppl.results.values import each_group, exp
@@ -179,6 +180,7 @@ class Totals(Accumulator):
             quantization=engine.info.quantization,
             cut_documents=counts.cut_documents,
             empty_documents=tally.empty_documents,
+            fields=merge_roles(self.corpus.fields),
         )
 
 

@@ -7,10 +7,11 @@ from typing import Any, cast
 from ppl.analysis import transcript
 from ppl.analysis.accumulators import IsGreedy, Metric
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
-from ppl.api.choosing import choose
+from ppl.api.choosing import add_reference, choose
 from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, score_corpus
+from ppl.api.specs import ModelSpec
 from ppl.api.word_scores import word_scores
 from ppl.core.options import Options
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
@@ -31,6 +32,7 @@ class Scorer:
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         self.options = Options.parse(options)
+        self._spec = ModelSpec(model, tokenizer, self.options)
         with recording_warnings():
             self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
@@ -72,13 +74,17 @@ class Scorer:
                 yield CompletionScore(0.0 - float(nll), int(tokens), is_greedy=bool(is_greedy != 0))
 
     @recording_warnings()
-    def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
+    def choose(
+        self, items: Any, *, separator: str | None = None, chat: bool = False, reference: Any = None
+    ) -> Choices:
         """Accuracy on items such as {"prompt": ..., "choices": [...], "answer": 0}.
 
         `separator` goes before each choice. `chat` makes the prompt a user's turn, and each choice the assistant's.
+        With a `reference` model, choices are ranked by their log-probability less the reference's.
         """
         record_warnings(self._load_warnings)
-        return replace(choose(self.run, self.options, items, separator, chat), warnings=recorded_warnings())
+        run = self.run if reference is None else add_reference(self.run, self._spec, reference)
+        return replace(choose(run, self.options, items, separator, chat), warnings=recorded_warnings())
 
     @recording_warnings()
     def tokens(self, text: Any) -> TokenScores:

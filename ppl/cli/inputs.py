@@ -37,8 +37,7 @@ def read_source(files: list[str] | None, flags: InputFlags, distributed: bool, *
             "Processes cannot share standard input, since each reads all of the text. Give a file."
         )
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
-    if settings["prompt"]:
-        settings["prompt"] = unescape(settings["prompt"])
+    settings |= {name: unescape(settings[name]) for name in ("prompt", "separator") if settings[name]}
     try:
         return read(*files, **settings, **more)
     except MissingFileError as error:

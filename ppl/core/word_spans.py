@@ -14,14 +14,18 @@ _WORD = regex.compile(
 )
 
 
-def word_spans(text: str, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def word_spans(
+    text: str, starts: np.ndarray, ends: np.ndarray, spans: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each word's first token, start and end. The tokens, at characters [starts, ends), follow one another.
 
     No token is split: words that share one are one word. White space goes with the word after it, or with the
     last. Tokens that hold nothing else are a word themselves, so that no loss is left out.
+    `spans` has the start and the end of each word, if the user has divided the text.
     """
-    matches = _WORD.finditer(text, int(starts[0]), int(ends[-1]))
-    spans = np.fromiter(chain.from_iterable(match.span() for match in matches), np.int64).reshape(-1, 2)
+    if spans is None:
+        matches = _WORD.finditer(text, int(starts[0]), int(ends[-1]))
+        spans = np.fromiter(chain.from_iterable(match.span() for match in matches), np.int64).reshape(-1, 2)
     if not len(spans):
         return np.zeros(1, int), starts[:1], ends[-1:]
     # The first and the last of those spans that each token belongs to.

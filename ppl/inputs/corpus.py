@@ -17,8 +17,9 @@ from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, option, record_warnings, warn
 from ppl.inputs.chats import Chat
 from ppl.inputs.documents import Document, Origin, utf8
+from ppl.inputs.fields import Roles
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, too_many_groups_error
-from ppl.inputs.layout import standardize_row
+from ppl.inputs.matching import standardize_row
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, as_source
 from ppl.inputs.shapes import Mode, make_documents
@@ -169,10 +170,12 @@ class Corpus(Tally):
         refusals: Mapping[str, str] | None = None,
         as_one_chunk: bool = False,
         starts_small: bool = True,
+        expand: Callable[[Row, int], list[Document]] | None = None,
     ) -> None:
         """Prepare to read `texts`. `chat` makes a document of a chat, and `refusals` has a message by refused kind.
 
         `shards` has the number of each shard's first file. By default it follows from the files' sizes.
+        `expand` makes the documents of each row, numbered from an index, if the rows are multiple-choice items.
         """
         super().__init__()
         self._source = as_source(texts)
@@ -188,7 +191,9 @@ class Corpus(Tally):
         # For the documents of the next chunk, and each field in turn: the three entries of a `Grouping`.
         self._in_groups: list[tuple[int, int, int]] = []
         self._protocol = protocol
-        self._chat = chat
+        self._chat, self._expand = chat, expand
+        # Each way in which the rows' fields were read, in order.
+        self.fields: dict[Roles, None] = {}
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
         self._as_one_chunk, self._starts_small = as_one_chunk, starts_small
@@ -307,6 +312,10 @@ class Corpus(Tally):
             raise row.content
         checksum = None if row.place.file is None else row.checksum()
         origin = Origin(row.place, number, checksum, self.group_by and name_groups(row, self.group_by))
+        row = standardize_row(row, Mode.PYTHON_ITEM if self._expand else Mode.PYTHON)
+        self.fields[row.fields] = None
+        if self._expand:
+            return [replace(document, origin=origin) for document in self._expand(row, index)]
         if type(row.content) is str and "text" not in self._refusals:
             # The usual row, which needs no copy.
             return [Document(index, "text", utf8(row.content), id=row.id, origin=origin)]
@@ -316,7 +325,7 @@ class Corpus(Tally):
         if isinstance(row.content, Document):
             found: Chat | list[Document] = [row.content]
         else:
-            found = make_documents(*standardize_row(row, Mode.PYTHON), index, row.id, self._source.chats)
+            found = make_documents(row.kind or "text", row.content, index, row.id, self._source.chats)
         if isinstance(found, Chat):
             self._refuse("chat")
             return [

@@ -14,7 +14,7 @@ from typing import Any
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.chats import ChatReading
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
-from ppl.inputs.fields import nan_as_null
+from ppl.inputs.fields import Roles, nan_as_null
 from ppl.inputs.shapes import Kind, is_one_row
 
 _LONGEST_PATH = 4096
@@ -32,6 +32,8 @@ class Row:
     groups: tuple[str | None, ...] = ()
     # A reader sets this, and gives `content` the standard form of that kind. A Python object is still as it was given.
     kind: Kind | None = None
+    # Which of its fields were read as what.
+    fields: Roles = ()
 
     @property
     def where(self) -> str:

@@ -151,6 +151,8 @@ class _TextEncoder:
             item = _mask_spans(document, tokenizer, encoded, rule, self._prefix)
             if any(self._added) and not (self._bare_start and document.text.startswith(self._bare_start)):
                 item = _add_around(item, *self._added, are_scored=rules.protocol.calls_tokenizer)
+        if document.ends_with_eos:
+            item = _add_eos(item, tokenizer.hf.eos_token_id)
         if rule == "never" and item.mask is not None and len(item.mask) and item.mask[0]:
             item = replace(item, bos_rule="document")
         item.is_markup = is_markup
@@ -217,6 +219,14 @@ def _add_around(item: Tokenized, before: list[int], after: list[int], are_scored
         return replace(item, ids=ids, edges=edges)
     mask = np.pad(np.ones(len(item.ids), bool) if item.mask is None else item.mask, (len(before), 0))
     return replace(item, ids=ids, edges=edges, mask=mask, prefix_tail=len(before))
+
+
+def _add_eos(item: Tokenized, eos: int) -> Tokenized:
+    """Append the EOS as a scored token with no bytes."""
+    item = _repeat_last(item)
+    assert item.mask is not None
+    item.ids[-1], item.mask[-1] = eos, True
+    return item
 
 
 def _repeat_last(item: Tokenized) -> Tokenized:

@@ -6,8 +6,8 @@ import pytest
 def flat(figures, at=()):
     if isinstance(figures, dict | list):
         items = figures.items() if isinstance(figures, dict) else enumerate(figures)
-        # A run's warnings are not repeated in its groups.
-        items = [(name, item) for name, item in items if name != "warnings"]
+        # A run's warnings are not repeated in its groups, and bare texts have no fields.
+        items = [(name, item) for name, item in items if name not in ("warnings", "fields")]
         return {key: leaf for name, item in items for key, leaf in flat(item, (*at, name)).items()}
     return {at: figures}
 

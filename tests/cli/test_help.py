@@ -73,7 +73,7 @@ def test_an_input_flag_is_listed_exactly_if_the_verb_takes_it(ppl_command, help_
         raise ppl.PplError("taken")
 
     monkeypatch.setattr(f"ppl.cli.{verb}.import_engine", stop)
-    Path("rows.csv").write_text("text,a,b,c\none,two,three,four\n")
+    Path("rows.csv").write_text("text,a,b,c\none more.,two more.,three more.,four more.\n")
     Path("rows.txt").write_text("one\ntwo\n")
     start = {"compare": "base other", "leaderboard": "base other", "choose": "model --choices text,a"}
     taken = set()
@@ -94,7 +94,7 @@ def test_every_option_has_a_flag(help_of, verb):
 
 def test_the_input_flags_are_the_keywords_of_read():
     keywords = {name: it.default for name, it in inspect.signature(ppl.read).parameters.items()}
-    for name in ("paths", "exclude", "choices", "answer_field"):
+    for name in ("paths", "exclude", "choices", "answer_field", "answers_from", "join_by"):
         del keywords[name]
     assert {flag.name: flag.default for flag in fields(InputFlags)} == keywords | {"text": None}
 

@@ -28,7 +28,7 @@ def printed(command):
 
 
 def words_and_numbers(text):
-    """Without the warnings, which the release printed only on standard error."""
+    """Without the lines that the release did not print here."""
 
     def parsed(word):
         try:
@@ -36,7 +36,12 @@ def words_and_numbers(text):
         except ValueError:
             return word
 
-    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("Warning")]
+    lines = [
+        line
+        for line in text.splitlines()
+        if line.strip()
+        and not line.startswith(("Warning", "Fields read", "  Fields read", "  per character"))
+    ]
     return [[parsed(word) for word in line.replace(",", " ").split()] for line in lines]
 
 

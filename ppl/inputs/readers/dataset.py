@@ -10,10 +10,10 @@ from typing import Any
 from ppl.errors import BadRowError, PplError, first_line, option
 from ppl.inputs.documents import Place
 from ppl.inputs.fields import list_names
-from ppl.inputs.layout import find_layout, read_objects
+from ppl.inputs.matching import find_layout, read_objects
 from ppl.inputs.readers.opening import strip_secrets, unreadable_error
 from ppl.inputs.readers.options import ReadOptions
-from ppl.inputs.readers.sniffing import refuse_written_chats
+from ppl.inputs.readers.sniffing import settle_rows
 from ppl.inputs.rows import Row, Source, count_rows
 
 _MOST_CSV_COLUMNS = 10_000
@@ -41,7 +41,7 @@ def open_dataset(
     def rows() -> Iterator[Row]:
         with _explain_errors(name):
             values = ((row, Place(name, n, "row")) for n, row in enumerate(data, 1))
-            yield from refuse_written_chats(read_objects(values, options), options)
+            yield from settle_rows(read_objects(values, options), options)
 
     return replace(
         count_rows(rows, size), local_files=tuple(Path(file) for file in files if "://" not in file)

@@ -11,7 +11,7 @@ from ppl.inputs.readers.json_values import read_json
 from ppl.inputs.readers.opening import OpenFile
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.readers.parquet import read_parquet
-from ppl.inputs.readers.sniffing import check_start, find_binary_error, refuse_written_chats
+from ppl.inputs.readers.sniffing import check_start, find_binary_error, settle_rows
 from ppl.inputs.readers.text import read_text
 from ppl.inputs.rows import Row
 
@@ -34,4 +34,4 @@ def read_file(file: OpenFile, options: ReadOptions) -> Iterator[Row]:
     if options.strict:
         check_start(file, options)
     rows = READERS[file.format](file, options)
-    return rows if file.format == "text" else refuse_written_chats(rows, options)
+    return rows if file.format == "text" else settle_rows(rows, options)

@@ -18,13 +18,14 @@ _PERCENTILES = ("50", "90", "99", "99.9", "100")
 
 def format_text(board: Sequence[LeaderboardRow], base: Result) -> str:
     blocks = map(str, tabulate_leaderboard(board))
-    notes = [*_list_notes(board), f"{_describe_extent(base)} {base.signature}"]
+    notes = [*_list_notes(board, base), f"{_describe_extent(base)} {base.signature}"]
     return "\n\n".join([*blocks, "\n".join(notes)])
 
 
-def _list_notes(board: Sequence[LeaderboardRow]) -> list[str]:
+def _list_notes(board: Sequence[LeaderboardRow], base: Result) -> list[str]:
     return [
         *list_leaderboard_notes(board),
+        *([f"Fields read: {make_printable(base.fields_in_words)}"] if base.fields else []),
         *(f"Warning: {each}" for each in list_leaderboard_warnings(board)),
     ]
 
@@ -39,7 +40,7 @@ def format_markdown(board: Sequence[LeaderboardRow], base: Result) -> str:
         rule = ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
         rows = [map(_escape, table.header), rule, *(map(_escape, row) for row in table.rows)]
         blocks += [f"**{_escape(table.title)}**", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-    for note in _list_notes(board):
+    for note in _list_notes(board, base):
         # A note starts with a name, which must not begin a list or a heading.
         blocks.append(re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escape(note.strip())))
     return "\n\n".join([*blocks, f"{_describe_extent(base)} `{base.signature}`"]) + "\n"

@@ -75,9 +75,11 @@ def evaluate_in_order(
     documents: DocumentBuffer,
     convert: Callable[[DocumentTable], Iterable[tuple[int, T]]],
     only_on_first: bool = False,
+    counts: str = "indices",
 ) -> Iterator[tuple[int, T]]:
-    """`evaluate`, for a caller that wants a value for every document. `convert` gives each with its document's index.
+    """`evaluate`, for a caller that wants a value for every document.
 
+    `convert` gives each value with its document's index, or if `counts` is "rows", with its row's number.
     One process gets them as they are finished. Several hold their own, and exchange them at the end.
     """
     found = (each for table in evaluate(job, documents=documents) for each in convert(table))
@@ -85,7 +87,7 @@ def evaluate_in_order(
         yield from found
         return
     gathered = (job.processes.gather_to_first if only_on_first else job.processes.gather)(list(found))
-    renumber = job.totals.corpus.numbering()
+    renumber = job.totals.corpus.numbering(counts)
     for index, value in sorted(chain.from_iterable(gathered), key=itemgetter(0)):
         yield renumber(index), value
 

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -82,7 +83,8 @@ class ModelFacts:
     rounded_logits: str | None
     width: int
     context: int | None
-    prefix: int | None
+    # The prefix of token ids, if there were any.
+    prefix: int | None = None
     # If there was any text: the tokenizer's digest, and the ids that it adds before and after a text.
     tokenizer: str | None = None
     text_prefix: int | None = None
@@ -103,6 +105,10 @@ class CorpusSums:
     is_part: bool = False
     # As "3/8", if the run scored only some documents of a file. Its signature must then not be that of the file.
     part_of_text: str | None = None
+
+    @cached_property
+    def _fields(self) -> dict[str, str]:
+        return self.ledger.fields()
 
     def sums(self, model: int, group: Group | None = None) -> Sums:
         return self.by_model[group or WHOLE, model]
@@ -166,6 +172,7 @@ class CorpusSums:
             llama_cpp_error=sums.llama_cpp_error() if self.rules.protocol is LLAMA_CPP else None,
             cut_documents=counts.cut_documents,
             empty_documents=counts.empty_documents,
+            fields=self._fields,
             **self.facts[model].about,
         )
 

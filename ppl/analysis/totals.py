@@ -1,6 +1,8 @@
 """The accumulator that every run has, which adds up each model's loss."""
 
 from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from ppl.inputs.chunks import Chunk
 from ppl.inputs.corpus import Corpus
 from ppl.inputs.ledger import WHOLE, Group, Ledger
 from ppl.model.engine import Engine
+from ppl.results.corpus import Result
 from ppl.scoring.run import Run
 from ppl.scoring.token_table import TokenTable
 from ppl.scoring.windows import Windows
@@ -58,7 +61,7 @@ class Totals(CorpusSums, Accumulator):
             self.unplaced[group, model] += Sums.of(tokens, model)
 
     def place(self, ledger: Ledger) -> None:
-        self.ledger, self.facts = ledger, [self._describe(engine, ledger) for engine in self.run.engines]
+        self.ledger, self.facts = ledger, [_describe(engine) for engine in self.run.engines]
         for (group, model), sums in self.unplaced.items():
             self.by_model[group, model] = sums.placed(ledger, group)
 
@@ -76,14 +79,25 @@ class Totals(CorpusSums, Accumulator):
         for warning in self.warnings(not_of_text):
             warn(warning)
 
-    def _describe(self, engine: Engine, ledger: Ledger) -> ModelFacts:
-        info, head, rules = engine.info, engine.head, self.rules
-        about = {"model": info.name, "path": head.name, "backend": engine.backend}
-        about |= {name: getattr(info, name) for name in ("model_bytes", "bits_per_weight", "quantization")}
-        of_text: tuple[Any, ...] = ()
-        # Token ids need no tokenizer, so none is loaded for them.
-        if ledger.kinds() - {"ids"}:
-            tokenizer = self.run.tokenizer.for_text
-            of_text = tokenizer.digest, text_prefix(tokenizer, rules), added_tokens(tokenizer, rules)
-        prefix = self.run.tokenizer.prefix if "ids" in ledger.kinds() else None
-        return ModelFacts(about, info.dtype, head.rounded_logits, head.width, info.context, prefix, *of_text)
+    def result_of(self, group: Group, model: int) -> Result:
+        self.facts = self._facts_with_tokenizer
+        return super().result_of(group, model)
+
+    @cached_property
+    def _facts_with_tokenizer(self) -> list[ModelFacts]:
+        """Only a signature needs these, and a tokenizer's digest is slow. Token ids need no tokenizer at all."""
+        kinds, found = self.ledger.kinds(), dict[str, Any]()
+        if "ids" in kinds:
+            found["prefix"] = self.run.tokenizer.prefix
+        if kinds - {"ids"}:
+            tokenizer, rules = self.run.tokenizer.for_text, self.rules
+            found["tokenizer"], found["text_prefix"] = tokenizer.digest, text_prefix(tokenizer, rules)
+            found["added"] = added_tokens(tokenizer, rules)
+        return [replace(each, **found) for each in self.facts]
+
+
+def _describe(engine: Engine) -> ModelFacts:
+    info, head = engine.info, engine.head
+    about = {"model": info.name, "path": head.name, "backend": engine.backend}
+    about |= {name: getattr(info, name) for name in ("model_bytes", "bits_per_weight", "quantization")}
+    return ModelFacts(about, info.dtype, head.rounded_logits, head.width, info.context)

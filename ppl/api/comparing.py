@@ -12,7 +12,7 @@ from ppl.checkpoints.locating import is_name
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
 from ppl.errors import PplError, option, recording_warnings
-from ppl.inputs.rows import Source, hold_rows
+from ppl.inputs.rows import Source, hold_rows, refuse_shard
 from ppl.report.outputs import check_outputs
 from ppl.results.comparison import Comparison
 from ppl.scoring.run import LoadedModel, Run
@@ -50,6 +50,7 @@ def compare(
 
     `revision` is the base's alone; `dtype` is the other's too, unless `other_dtype` is given.
     """
+    refuse_shard(texts)
     outputs = Outputs(check_outputs(texts, out, COMPARISON, html), save_tokens, html, by_position)
     trusts = Options.parse(options).trust_remote_code
     references = [_reference(model, trusts) for model in (base, other)]

@@ -22,7 +22,7 @@ from ppl.inputs.copying.fields import NewFields
 from ppl.inputs.copying.rows import FileRows, any_has_row_labels, copy_rows
 from ppl.inputs.file_rows import file_source
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, name_groups, parse_group_fields, too_many_groups_error
-from ppl.inputs.layout import find_layout
+from ppl.inputs.matching import find_layout
 from ppl.inputs.readers.opening import InputFile, is_named_like_a_file
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.reading import PathLike, find_input_files

@@ -61,11 +61,6 @@ def score_one(run: Run, texts: Any, options: Options, outputs: Outputs) -> Resul
 @recording_warnings()
 def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs: Outputs) -> Outcome:
     """Score the corpus to a result for one model, or to a comparison for two."""
-    if corpus.source.shard and sum(len(run.models) for run in runs) > 1:
-        raise PplError(
-            f"Comparisons cannot be merged. Score each model with {option('shard')}, and compare the merged runs. "
-            f"For a KL, leave out {option('shard')} and use torchrun."
-        )
     page = None
     if outputs.html is not None:
         # Imported late, like the folder's store: matplotlib and pyarrow would slow every start.

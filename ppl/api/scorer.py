@@ -8,10 +8,11 @@ from ppl.analysis import transcript
 from ppl.analysis.accumulators import IsGreedy, Metric
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
 from ppl.analysis.metrics import list_refusals, make_metrics
-from ppl.api.choosing import choose
+from ppl.api.choosing import add_reference, choose
 from ppl.api.loading import load
 from ppl.api.references import new_reference
 from ppl.api.running import Location, Outputs, score_one
+from ppl.api.specs import ModelSpec
 from ppl.api.word_scores import word_scores
 from ppl.core.options import Options, parse_min_k
 from ppl.errors import PplError, option, record_warnings, recorded_warnings, recording_warnings
@@ -37,6 +38,7 @@ class Scorer:
         self, model: Any, tokenizer: Any = None, *, min_k: float | None = None, **options: Any
     ) -> None:
         self.options, self._min_k = Options.parse(options), parse_min_k(min_k)
+        self._spec = ModelSpec(model, tokenizer, self.options)
         with recording_warnings():
             self.run = Run.of([load(model, tokenizer, self.options)], self.options)
             self._load_warnings = recorded_warnings()
@@ -80,13 +82,17 @@ class Scorer:
             yield score
 
     @recording_warnings()
-    def choose(self, items: Any, *, separator: str | None = None, chat: bool = False) -> Choices:
+    def choose(
+        self, items: Any, *, separator: str | None = None, chat: bool = False, reference: Any = None
+    ) -> Choices:
         """Accuracy on items such as {"prompt": ..., "choices": [...], "answer": 0}.
 
         `separator` goes before each choice. `chat` makes the prompt a user's turn, and each choice the assistant's.
+        With a `reference` model, choices are ranked by their log-probability less the reference's.
         """
         record_warnings(self._load_warnings)
-        return replace(choose(self.run, self.options, items, separator, chat), warnings=recorded_warnings())
+        run = self.run if reference is None else add_reference(self.run, self._spec, reference)
+        return replace(choose(run, self.options, items, separator, chat), warnings=recorded_warnings())
 
     @recording_warnings()
     def tokens(self, text: Any) -> TokenScores:

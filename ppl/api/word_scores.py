@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from operator import iadd
 from typing import Any
 
-from ppl.analysis.documents import DocumentBuffer
+from ppl.analysis.documents import DocumentBuffer, DocumentTable
+from ppl.analysis.sums import Sums
 from ppl.analysis.word_sums import COLUMNS, WordSums
 from ppl.core.options import Options
 from ppl.core.protocols import SLIDING
-from ppl.errors import PplError, option, warn
-from ppl.pipeline import evaluate, start_jobs
+from ppl.errors import PplError, is_on_command_line, option, warn
+from ppl.inputs.rows import Source
+from ppl.inputs.word_rows import refuse_single_words
+from ppl.pipeline import evaluate_in_order, start_jobs
 from ppl.results.tokens import WordScore
 from ppl.scoring.run import Run
 
@@ -42,14 +47,34 @@ def word_scores(run: Run, options: Options, texts: Any, bow_correction: bool) ->
             f"{option('bow_correction')} is for tokenizers that put the space at a word's start, "
             "and this one does not. Leave it out."
         )
+    texts = refuse_single_words(texts) if isinstance(texts, Source) else texts
     return _words(replace(run, rules=replace(rules, reads_last_token=bow_correction)), options, texts)
 
 
 def _words(run: Run, options: Options, texts: Any) -> Iterator[WordScore]:
     sums, corpus = WordSums(run), run.corpus(texts, refusals=_REFUSALS)
     columns = [*COLUMNS, "word_start_mass"] if run.rules.reads_last_token else COLUMNS
+
+    def list_words(table: DocumentTable) -> Iterator[tuple[int, WordScore]]:
+        scored = {at: tokens for at, _, tokens in table.with_tokens()}
+        for at, document in enumerate(table.documents):
+            if document.word_rows or at in scored:
+                words = (
+                    sums.rows(document, scored.get(at))
+                    if document.word_rows
+                    else sums.words(document, scored[at])
+                )
+                yield from ((document.index, word) for word in words)
+
     with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
-        for table in evaluate(job, documents=DocumentBuffer(1, columns=columns)):
-            for _, document, tokens in table.with_tokens():
-                yield from sums.words(document, tokens)
-    job.totals.warn(not_of_text=sums.added)
+        # Only the command's first process writes, so the others need no words.
+        for index, word in evaluate_in_order(
+            job, DocumentBuffer(1, columns=columns), list_words, is_on_command_line()
+        ):
+            yield word if word.document == index else replace(word, document=index)
+        counts, added = zip(*job.processes.gather((sums.inseparable, sums.added)), strict=True)
+    if inseparable := sum(counts):
+        warn(
+            f"Rows that share a token with a neighbour, and so have no surprisal of their own: {inseparable:,}."
+        )
+    job.totals.warn(not_of_text=reduce(iadd, added, Sums()))

@@ -13,6 +13,7 @@ from ppl.cli.messages import report_errors
 from ppl.cli.startup import check_options, import_engine, is_printer
 from ppl.core.options import model_flag
 from ppl.errors import PplError, option
+from ppl.inputs.rows import refuse_shard
 from ppl.report.text import summary
 from ppl.storage.manifest import Manifest, is_saved_run, named_folder
 
@@ -59,6 +60,7 @@ def compare(
             comparison = ppl.compare_runs(base, other, html=outputs.html)
         else:
             source = read_source(files, inputs, options["distributed"], exclude=outputs.paths)
+            refuse_shard(source)
             import_engine()
             comparison = ppl.compare(base, other, source, **asdict(others), **outputs.keywords, **options)
         if is_printer(options):

@@ -35,8 +35,7 @@ def read_source(files: list[str] | None, flags: InputFlags, distributed: bool, *
     if "-" in files and distributed:
         raise PplError("Processes cannot share standard input. Give a file.")
     settings = {name: value for name, value in asdict(flags).items() if name != "text"}
-    if settings["prompt"]:
-        settings["prompt"] = unescape(settings["prompt"])
+    settings |= {name: unescape(settings[name]) for name in ("prompt", "separator") if settings[name]}
     if flags.shard is not None:
         if not (numbers := re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", flags.shard)):
             raise PplError(

@@ -15,6 +15,7 @@ from ppl.cli.startup import check_options, import_engine, is_printer
 from ppl.core.options import Flag, output_flag
 from ppl.core.paths import user_path
 from ppl.errors import PplError, option
+from ppl.inputs.rows import refuse_shard
 from ppl.report.outputs import open_standard_output
 from ppl.report.text import summary
 from ppl.storage.overwriting import is_saved_leaderboard
@@ -88,6 +89,7 @@ def leaderboard(
                 )
             excluded = [*outputs.paths, *[user_path(base)] * is_saved]
             source = read_source(input, inputs, options["distributed"], exclude=excluded)
+            refuse_shard(source)
         elif unused := sorted((get_given(inputs) | get_given(scoring)).keys() - {"progress"}):
             raise PplError(f"{option(unused[0])} does not apply to a saved leaderboard. Leave it out.")
         import_engine()

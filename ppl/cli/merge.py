@@ -12,7 +12,7 @@ from ppl.report.text import summary
 
 
 def merge(
-    runs: Annotated[list[str], Argument(help="The folders that `ppl score --shard` saved, or patterns.")],
+    runs: Annotated[list[str], Argument(help="The jobs' run folders, or patterns that match them.")],
     *,
     json: Json = False,
     out: Annotated[Path, out_flag("The folder for the merged run.")],

@@ -33,9 +33,12 @@ class BlockSums:
         self._waiting = 0
 
     def add(self, block: np.ndarray, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> None:
-        self._rows.append((block.astype(np.int64), np.array([nll, tokens, size], float)))
-        self._waiting += len(block) + _ROWS_PER_CALL
-        if self._waiting > len(self._rows[0][0]):
+        # Neighbouring tokens mostly share a block, and adding those up first needs no sorting.
+        starts = np.flatnonzero(np.diff(block, prepend=-1))
+        sums = [np.add.reduceat(values, starts, dtype=float) for values in (nll, tokens, size)]
+        self._rows.append((block[starts].astype(np.int64), np.array(sums)))
+        self._waiting += len(starts) + _ROWS_PER_CALL
+        if self._waiting > len(self._rows[0][0]) + _ROWS_PER_CALL:
             self.compacted()
 
     def compacted(self) -> tuple[np.ndarray, np.ndarray]:

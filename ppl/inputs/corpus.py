@@ -18,8 +18,8 @@ from ppl.inputs.chats import Chat
 from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk, Grouping, Shard
 from ppl.inputs.documents import Document, Origin, utf8
 from ppl.inputs.groups import name_groups
-from ppl.inputs.layout import standardize_row
 from ppl.inputs.ledger import WHOLE, Group, Ledger, Tally
+from ppl.inputs.matching import standardize_row
 from ppl.inputs.readers import limits
 from ppl.inputs.rows import Row, RowsByFile, as_source
 from ppl.inputs.shapes import Mode, make_documents
@@ -59,11 +59,12 @@ class Corpus:
         shards: Sequence[int] | None = None,
         refusals: Mapping[str, str] | None = None,
         as_one_chunk: bool = False,
-        has_items: bool = False,
+        expand: Callable[[Row, int], list[Document]] | None = None,
     ) -> None:
         """Prepare to read `texts`. `chat` makes a document of a chat, and `refusals` has a message by refused kind.
 
-        `shards` has the number of each shard's first file. With `has_items`, a row's documents share a chunk.
+        `shards` has the number of each shard's first file. If the rows are multiple-choice items, `expand` makes
+        the documents of each, numbered from an index. They then share a chunk.
         """
         self.source = source = as_source(texts)
         self.group_by = source.group_by
@@ -77,7 +78,7 @@ class Corpus:
         self._chat = chat
         self._vocabulary = vocabulary
         self._refusals = refusals or {}
-        self._as_one_chunk, self._has_items = as_one_chunk, has_items
+        self._as_one_chunk, self._expand = as_one_chunk, expand
         self._is_one_document = source.join or protocol.text != "each"
         # Whether each file can be read without the others. Any other input is one shard.
         self.is_by_file = isinstance(source.rows, RowsByFile) and not self._is_one_document
@@ -151,12 +152,12 @@ class Corpus:
         fraction = self._read_fraction if self._exhausted else self.source.fraction()
         return self._size / fraction * self._scored_fraction if fraction else None
 
-    def numbering(self) -> Callable[[int], int]:
-        """A function from a document's index to its index in the whole corpus. The ledger must be complete."""
+    def numbering(self, name: str = "indices") -> Callable[[int], int]:
+        """Turns a document's index, or with "rows" a row's number, into that in the whole corpus, once it is read."""
         if not self._is_one_of_many:
-            return lambda index: index
-        firsts = self.ledger.firsts("indices")
-        return lambda index: int(firsts(self.shards[index >> FILE_SHIFT])) + index % (1 << FILE_SHIFT)
+            return lambda number: number
+        firsts = self.ledger.firsts(name)
+        return lambda number: int(firsts(self.shards[number >> FILE_SHIFT])) + number % (1 << FILE_SHIFT)
 
     def chunks(self, only: Collection[int] | None = None) -> Iterator[Chunk]:
         """Read this process's shards from the start, or `only` some of them."""
@@ -169,14 +170,14 @@ class Corpus:
 
     def _chunk_shard(self, number: int) -> Iterator[Chunk]:
         if self._is_one_of_many:
-            # Nobody knows yet how many documents come before, so these indices only keep the order.
-            self._next_index = number << FILE_SHIFT
+            # Nobody knows yet how many documents come before, so these numbers only keep the order.
+            self._next_index = self._next_row = number << FILE_SHIFT
         shard = Shard(self._next_index, self._next_row, self.jobs[number], self.ranks[number])
         digest = _Digest(shard.first_document)
         self._stream_digest = self._stream_digest or digest
         documents = self._read_shard(number, digest)
         # Items give no early result anyway, and a large chunk has more of equal length to read together.
-        starts_small = number == 0 and not self._has_items
+        starts_small = number == 0 and not self._expand
         for place, first in enumerate(documents):
             doublings = min(place, _CHUNK_DOUBLINGS) if starts_small else _CHUNK_DOUBLINGS
             full_size = self._size - first.size + (_FIRST_CHUNK_BYTES << doublings)
@@ -184,7 +185,7 @@ class Corpus:
             for document in chain([first], documents):
                 taken.append(document)
                 is_full = self._size >= full_size or len(taken) >= _FIRST_CHUNK_DOCUMENTS << doublings
-                if is_full and not (self._as_one_chunk or (self._has_items and self._is_in_a_row)):
+                if is_full and not (self._as_one_chunk or (self._expand and self._is_in_a_row)):
                     break
             table, self._places = np.array(self._places, np.int64).reshape(len(taken), -1, 4), []
             groups = list(self._groups)
@@ -255,7 +256,7 @@ class Corpus:
     def _read_documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
         for row in rows:
             try:
-                documents = self._read_row(row, self._next_row, self._next_index)
+                documents = self._read_row(row, self._next_row, self._next_index, tally)
             except BadRowError as error:
                 if not self.source.skip_bad_rows:
                     raise BadRowError(f"{row.where}: {error}") from None
@@ -270,11 +271,16 @@ class Corpus:
                 self._is_in_a_row = document is not documents[-1]
                 yield document
 
-    def _read_row(self, row: Row, number: int, index: int) -> list[Document]:
+    def _read_row(self, row: Row, number: int, index: int, tally: Tally) -> list[Document]:
         if isinstance(row.content, BadRowError):
             raise row.content
         checksum = None if row.place.file is None else row.checksum()
         origin = Origin(row.place, number, checksum, self.group_by and name_groups(row, self.group_by))
+        row = standardize_row(row, Mode.PYTHON_ITEM if self._expand else Mode.PYTHON)
+        if row.fields not in tally.fields:
+            tally.fields.append(row.fields)
+        if self._expand:
+            return [replace(document, origin=origin) for document in self._expand(row, index)]
         if type(row.content) is str and "text" not in self._refusals:
             # The usual row, which needs no copy.
             return [Document(index, "text", utf8(row.content), id=row.id, origin=origin)]
@@ -288,7 +294,7 @@ class Corpus:
         if isinstance(row.content, Document):
             found: Chat | list[Document] = [row.content]
         else:
-            found = make_documents(*standardize_row(row, Mode.PYTHON), index, row.id, self.source.chats)
+            found = make_documents(row.kind or "text", row.content, index, row.id, self.source.chats)
         if isinstance(found, Chat):
             self._refuse("chat")
             return [

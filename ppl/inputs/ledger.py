@@ -14,6 +14,7 @@ import numpy as np
 from ppl.core.intervals import first_blocks
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
+from ppl.inputs.fields import Roles, merge_roles
 from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, too_many_groups_error
 
 # A field of `group_by` and one of its values.
@@ -37,6 +38,8 @@ class Tally:
     rows: int = 0
     skipped_rows: int = 0
     omissions: dict[str, int] = field(default_factory=dict)
+    # Each way in which its rows' fields were read.
+    fields: list[Roles] = field(default_factory=list)
 
 
 class Ledger:
@@ -73,6 +76,9 @@ class Ledger:
 
     def kinds(self, group: Group = WHOLE) -> set[str]:
         return {kind for tally in self.tallies[group].values() for kind in tally.kinds}
+
+    def fields(self) -> dict[str, str]:
+        return merge_roles(roles for tally in self.files().values() for roles in tally.fields)
 
     def text_digest(self, group: Group = WHOLE) -> str:
         """The digest in a signature: that of the only file with text, or else of each such file's digest in order."""

@@ -14,7 +14,7 @@ from typing import Any
 from ppl.errors import PplError, option, recording_warnings
 from ppl.inputs.chats import ChatReading
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
-from ppl.inputs.fields import nan_as_null
+from ppl.inputs.fields import Roles, nan_as_null
 from ppl.inputs.shapes import Kind, is_one_row
 from ppl.inputs.token_streams import Piece, take_within
 
@@ -33,6 +33,8 @@ class Row:
     groups: tuple[str | None, ...] = ()
     # A reader sets this, and gives `content` the standard form of that kind. A Python object is still as it was given.
     kind: Kind | None = None
+    # Which of its fields were read as what.
+    fields: Roles = ()
 
     @property
     def where(self) -> str:
@@ -211,13 +213,18 @@ def check_shard(shard: Any) -> tuple[int, int] | None:
     return int(shard[0]), int(shard[1])
 
 
+def refuse_shard(texts: Any) -> None:
+    if isinstance(texts, Source) and texts.shard:
+        raise PplError(
+            f"Comparisons and references cannot be merged, so they take the whole input. Leave out {option('shard')} "
+            "and use torchrun, or score each model in jobs and compare the merged runs."
+        )
+
+
 def hold_rows(texts: Any) -> Source:
     """A source for a reference, which every pass reads alike. Only rows that cannot be read again are kept."""
     source = as_source(texts)
-    if source.shard:
-        raise PplError(
-            f"References and leaderboards take the whole input. Leave out {option('shard')}, and use torchrun."
-        )
+    refuse_shard(source)
     if source.can_repeat:
         return source
     fresh, kept = iter(source.rows()), list[Row]()

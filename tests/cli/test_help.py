@@ -15,7 +15,7 @@ from ppl.cli.flags import InputFlags
 from ppl.core.options import Options
 
 VERBS = {name: verb for name, verb in get_command(app).commands.items() if name != "lm-eval"}
-MODEL_VERBS = sorted(VERBS.keys() - {"filter"})
+MODEL_VERBS = sorted(VERBS.keys() - {"filter", "merge"})
 # For each input flag, arguments that use it rightly.
 USES = {
     "--text": "--text penguin",
@@ -29,6 +29,7 @@ USES = {
     "--lines": "rows.txt --lines",
     "--join": "rows.csv --join",
     "--limit": "rows.csv --limit 1",
+    "--shard": "rows.csv --shard 0/2",
     "--format": "rows.csv --format csv",
     "--encoding": "rows.csv --encoding utf-8",
     "--quotes": "rows.csv --quotes text",
@@ -73,7 +74,7 @@ def test_an_input_flag_is_listed_exactly_if_the_verb_takes_it(ppl_command, help_
         raise ppl.PplError("taken")
 
     monkeypatch.setattr(f"ppl.cli.{verb}.import_engine", stop)
-    Path("rows.csv").write_text("text,a,b,c\none,two,three,four\n")
+    Path("rows.csv").write_text("text,a,b,c\none more.,two more.,three more.,four more.\n")
     Path("rows.txt").write_text("one\ntwo\n")
     start = {"compare": "base other", "leaderboard": "base other", "choose": "model --choices text,a"}
     taken = set()
@@ -94,7 +95,7 @@ def test_every_option_has_a_flag(help_of, verb):
 
 def test_the_input_flags_are_the_keywords_of_read():
     keywords = {name: it.default for name, it in inspect.signature(ppl.read).parameters.items()}
-    for name in ("paths", "exclude", "choices", "answer_field"):
+    for name in ("paths", "exclude", "choices", "answer_field", "answers_from", "join_by"):
         del keywords[name]
     assert {flag.name: flag.default for flag in fields(InputFlags)} == keywords | {"text": None}
 

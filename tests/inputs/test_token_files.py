@@ -104,7 +104,7 @@ def list_windows(run, texts):
     """For each scored token in order: its id, its place in its window, and all that the window reads."""
     scored, count = [], 0
     for chunk in run.corpus(texts).chunks():
-        table = WindowTable(tokenize(chunk.documents, run.tokenizer, run.rules), run.rules, chunk.start)
+        table = WindowTable(tokenize(chunk.documents, run.tokenizer, run.rules), run.rules, chunk.whole)
         targets = table.targets(np.arange(len(table)))
         inputs = list(table.inputs_as_bytes(np.arange(len(table))))
         scored += zip(

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,9 @@ import ppl
 from ppl.inputs import file_rows
 from tests import tiny
 from tests.analysis.outcomes import assert_same
+from tests.model.reference import body_inputs
 from tests.scoring.test_processes import in_processes
+from tests.scoring.test_sharing import positions
 from tests.storage.corpus import SHORT, scorer
 from tests.storage.test_merging import assert_same_folder, read, write, write_files
 
@@ -33,7 +34,11 @@ def every_job(name, distributed):
         "compared": ppl.compare(*models, read(), html=f"{name}.html", **shared).to_dict(),
         "against a reference": ppl.compare(f"{name}-reference", models[1], read(), **shared).to_dict(),
         "documents": [[row.index, row.tokens, row.nll] for row in own.documents(read())],
-        "words": [list(astuple(word)) for word in own.words(read())],
+        "words": [
+            [it.document, it.start, it.end, it.logprob]
+            for it in own.words(read(*sorted(Path("text").glob("[01][0-4]*"))))
+        ],
+        "items": [[it.index, *it.logprobs] for it in own.choose(ppl.read("items", choices=True)).items],
     }
 
 
@@ -55,6 +60,9 @@ def outcomes(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         write_files(12)
+        Path("items").mkdir()
+        for name, items in {"a": ITEMS[:5], "b": ITEMS[5:]}.items():
+            Path(f"items/{name}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
         # Too long for one process, so it is divided by window.
         write("05", [SHORT[1], tiny.prose(2500), SHORT[2]])
         yield (
@@ -74,7 +82,7 @@ def test_results_and_folders_are_those_of_one_process(outcomes):
         assert_same_folder(name, "alone")
 
 
-@pytest.mark.parametrize("name", ["documents", "words"])
+@pytest.mark.parametrize("name", ["documents", "words", "items"])
 def test_every_process_gets_every_row_in_order(outcomes, name):
     alone, shared = outcomes
     for found in shared:
@@ -87,3 +95,19 @@ def test_only_the_large_file_is_opened_by_several_and_nothing_is_gathered_by_the
     assert {name for name in opened if opened.count(name) > 1} == {"text/05.jsonl"}
     # What all were given, the ledgers, the sums, the rows, and the farewell.
     assert [found["gathers"] for found in outcomes[1]] == [5] * 3
+
+
+def test_each_of_four_jobs_reads_about_its_share_of_the_positions_of_items(tmp_path):
+    def count_positions(shard):
+        model = tiny.model(context=128)
+        own, source = scorer(model), ppl.read(tmp_path / "items.jsonl", choices=True, shard=shard)
+        own.choose(source)
+        with body_inputs(model) as shapes:
+            count = len(own.choose(source).items)
+        return count, positions(shapes)
+
+    items = [item | {"prompt": tiny.prose(30, at)} for at, item in enumerate(ITEMS)]
+    (tmp_path / "items.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
+    counts, read_by_job = zip(*(count_positions((job, 4)) for job in range(4)), strict=True)
+    assert sum(counts) == len(items)
+    assert max(read_by_job) <= 1.2 * count_positions(None)[1] / 4

@@ -16,7 +16,7 @@ from scipy.stats import t as student
 import ppl
 from ppl.api import merging
 from ppl.core import intervals
-from ppl.inputs import file_rows
+from ppl.inputs import file_rows, token_streams
 from ppl.storage import merging as tables
 from tests import tiny
 from tests.analysis.outcomes import assert_same
@@ -129,6 +129,32 @@ def test_a_job_opens_only_its_own_files(monkeypatch):
     assert sorted(opened) == sorted(map(str, Path("text").iterdir()))
 
 
+def test_jobs_divide_a_stream_of_token_ids(monkeypatch):
+    monkeypatch.setattr(token_streams, "PIECE_TOKENS", 700)
+    np.save("ids.npy", np.random.default_rng(0).integers(320, size=2000, dtype=np.uint16))
+    for job in range(5):
+        assert 300 < SCORER().score(ppl.read("ids.npy", shard=(job, 5)), out=f"jobs/{job}").tokens < 600
+    merged = ppl.merge_runs("jobs/*", out="merged")
+    assert_same(merged, SCORER().score(ppl.read("ids.npy"), out="alone"))
+    assert (merged.nll, merged.tokens) == pytest.approx(
+        tiny.plain_sliding(tiny.model(), np.load("ids.npy").tolist(), 64, 32)
+    )
+    assert_same_folder("merged", "alone")
+
+
+def test_metrics_are_of_whole_documents_in_merged_and_grown_runs():
+    write("00", [*SHORT[1:9], tiny.prose(600)])
+    metrics = {"metrics": ["min-k++", "zlib"]}
+    run_jobs(3, **metrics)
+    ppl.merge_runs("jobs/*", out="run")
+    write("01", SHORT[9:12])
+    with pytest.raises(ppl.PplError, match="another `metric`"):
+        SCORER().score(read(), out="run", metrics=["zlib"])
+    for name in ("run", "alone"):
+        SCORER().score(read(), out=name, **metrics)
+    assert_same_folder("run", "alone")
+
+
 def test_a_job_with_nothing_to_score_still_merges():
     write("00", SHORT[1:3])
     assert 0 in [part.tokens for part in run_jobs(6)]
@@ -239,7 +265,7 @@ def test_a_growth_that_is_killed_between_two_renames_is_finished_by_the_next(mon
 
 def test_what_cannot_be_merged_is_refused_before_it_is_scored():
     write_files(2)
-    with pytest.raises(ppl.PplError, match="Comparisons cannot be merged"):
+    with pytest.raises(ppl.PplError, match="cannot be merged"):
         ppl.compare(tiny.model(), tiny.model(1), read(shard=(0, 2)), tokenizer=tiny.tokenizer())
     with pytest.raises(ppl.PplError, match="take the whole input"):
         SCORER().score(read(shard=(0, 2)), out="run", save_reference=True)

@@ -28,7 +28,8 @@ def format_text(board: Ranking) -> str:
 
 
 def _list_remarks(board: Ranking) -> list[str]:
-    return [*list_notes(board), *(f"Warning: {each}" for each in list_warnings(board))]
+    fields = [f"Fields read: {make_printable(board.base.fields_in_words)}"] if board.base.fields else []
+    return [*list_notes(board), *fields, *(f"Warning: {each}" for each in list_warnings(board))]
 
 
 def _describe_extent(board: Ranking) -> str:

@@ -78,7 +78,12 @@ class Ledger:
         return {kind for tally in self.tallies[group].values() for kind in tally.kinds}
 
     def fields(self) -> dict[str, str]:
-        return merge_roles(roles for tally in self.files().values() for roles in tally.fields)
+        # A tally that comes from JSON has lists for its pairs.
+        return merge_roles(
+            tuple((role, name) for role, name in roles)
+            for tally in self.files().values()
+            for roles in tally.fields
+        )
 
     def text_digest(self, group: Group = WHOLE) -> str:
         """The digest in a signature: that of the only file with text, or else of each such file's digest in order."""

@@ -142,7 +142,7 @@ def test_gpu_rows_fill_every_target_and_table_of_the_page(rehearsal, tmp_path):
     update_page(tmp_path / "results", page)
 
     targets, figures = re.findall(r"<!-- generated.*?<!-- end -->", page.read_text(), re.DOTALL)
-    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 15
+    assert len(re.findall(r"(met|missed\*\*) on \d", targets)) == 16
     on_cpu, on_gpu = targets.split("| GPU, 16 bits |")
     assert "not measured" in on_cpu
     assert "not measured" not in on_gpu

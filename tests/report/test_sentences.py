@@ -162,7 +162,8 @@ def test_each_tokens_loss_is_spread_over_the_kinds_of_its_bytes(texts, seed):
     columns = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
     kinds = LossByKind(2, [SPECIAL])
     kinds.update(
-        Chunk(0, documents, 0, 0, ""), TokenTable(columns | {"nll": columns["nll"][:, None] * [1, 3]})
+        Chunk(0, documents, "", None, {}, {}, None),
+        TokenTable(columns | {"nll": columns["nll"][:, None] * [1, 3]}),
     )
     assert {it.name: (it.share, it.base_nll, it.nll) for it in list_kinds([kinds])} == {
         kind: pytest.approx((sizes[kind] / max(sizes.total(), 1), nll, 3 * nll))

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ppl.model.formats.bits import unpack
+
 _EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF
 
 
@@ -69,13 +71,6 @@ def unpack_fp4(packed: Tensor) -> Tensor:
 
 def unpack_integers(words: Tensor, bits: int, positions: Tensor | slice) -> Tensor:
     """The integers at these positions of each row. A row is a stream of bits, and half the range was added to each."""
-    data = words.contiguous().view(torch.uint8)
-    if isinstance(positions, slice) and 8 % bits == 0:
-        codes = torch.stack([data >> shift for shift in range(0, 8, bits)], -1).flatten(-2)[..., positions]
-    else:
-        if isinstance(positions, slice):
-            positions = torch.arange(positions.stop, device=words.device)
-        first = positions * bits // 8
-        second = (first + 1).clamp_max(data.shape[-1] - 1)
-        codes = (data[..., first].int() | data[..., second].int() << 8) >> (positions * bits % 8).int()
-    return (codes & (2**bits - 1)).float().sub_(2 ** (bits - 1))
+    # `bits` words hold a whole number of integers.
+    codes = unpack(functional.pad(words, (0, -words.shape[-1] % bits)), bits)
+    return codes[..., positions].float().sub_(2 ** (bits - 1))

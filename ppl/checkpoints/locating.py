@@ -116,6 +116,9 @@ class Checkpoint:
         """The config of a model or an adapter. On the hub, its folder is named for the commit."""
         return self.file("adapter_config.json" if self.is_adapter() else "config.json")
 
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files())
+
     def weight_files(self) -> list[Path]:
         """The files that it is loaded from. Those of a repository on the hub are found once it has been loaded."""
         if self.is_gguf:

@@ -92,7 +92,7 @@ def _load_weights(
         if converter.has_quantizer:
             if not options.quantize_activations:
                 _refuse_own_activations(f'"{checkpoint.name}"', converter.model.config)
-            size = sum(file.stat().st_size for file in checkpoint.weight_files())
+            size = checkpoint.weight_bytes()
             plan_memory(
                 checkpoint.name, Needs(size, size, 0, "its quantizer's library loads it"), options, device
             )
@@ -341,10 +341,10 @@ def engine_of(module: Any, name: str, backend: str, **settings: Any) -> Engine:
 
 def describe_files(module: Any, checkpoint: Checkpoint, without_adapter: bool) -> dict[str, Any]:
     """The fields of `ModelInfo` that describe a loaded model's files. An adapter's files hold only a few weights."""
-    loaded, files = module.ppl_loaded, checkpoint.weight_files()
+    loaded = module.ppl_loaded
     is_adapted = hasattr(module, "active_peft_config") and not without_adapter
     return {
-        "model_bytes": sum(file.stat().st_size for file in files) or None,
+        "model_bytes": checkpoint.weight_bytes() or None,
         "bits_per_weight": None if is_adapted else loaded.bits_per_weight,
         "from_gguf": checkpoint.is_gguf,
         "quantization": loaded.quantization,
@@ -355,7 +355,7 @@ def _loaded_by_library(model: Any, checkpoint: Checkpoint) -> Loaded:
     """A quantizer's library packs several weights into an element, so they are counted in a plain twin."""
     quantizer = getattr(model, "hf_quantizer", None)
     method = quantizer and quantizer.quantization_config.quant_method
-    size, twin = sum(file.stat().st_size for file in checkpoint.weight_files()), _plain_twin(model)
+    size, twin = checkpoint.weight_bytes(), _plain_twin(model)
     bits = None if twin is None else 8 * size / sum(each.numel() for each in twin.parameters())
     return Loaded(getattr(method, "value", method), bits or None)
 

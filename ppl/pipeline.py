@@ -127,8 +127,7 @@ def start_jobs(
         for engine in engines:
             engine.show_status = bar.show
         source = corpus.source
-        sizes = hash(tuple(size or 0 for _, size in source.files))
-        about = corpus.listing, sizes, source.reading, source.shard, [run.rules for run in runs]
+        about = corpus.listing, source.reading, source.shard, [run.rules for run in runs]
         if any(theirs != about for theirs in processes.gather(about)):
             raise different_texts_error()
         chunks = stack.enter_context(store.open(corpus, processes))

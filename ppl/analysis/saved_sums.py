@@ -46,9 +46,9 @@ def _list_rows(totals: Totals) -> Iterator[Columns]:
     for number, group in enumerate(sorted(totals.ledger.tallies)):
         own = totals.unplaced[group, 0]
         for by_document, sums in ((False, own.blocks), (True, own.documents)):
-            keys, values = sums.compacted()
-            about = {"group": np.full(len(keys), number), "by_document": np.full(len(keys), by_document)}
-            yield about | dict(zip(("key", "nll", "tokens", "bytes"), (keys, *values), strict=True))
+            for keys, values in sums.list_rows():
+                about = {"group": np.full(len(keys), number), "by_document": np.full(len(keys), by_document)}
+                yield about | dict(zip(("key", "nll", "tokens", "bytes"), (keys, *values), strict=True))
 
 
 def read_ledger(record: Mapping[str, Any], numbers: np.ndarray | None = None) -> Ledger:
@@ -66,11 +66,11 @@ class MergedSums(CorpusSums):
     def __init__(self, rules: Rules, saved: Sequence[SavedTotals], numbers: Sequence[np.ndarray]) -> None:
         self._saved, self._numbers = saved, numbers
         records = [each.record for each in saved]
-        facts = [ModelFacts(**record["facts"]) for record in records]
-        # A run knows its tokenizer only if it had text, and its prefix for ids only if it had those.
-        of_text = next((each for each in facts if each.tokenizer), facts[0])
-        prefix = next((each.prefix for each in facts if each.prefix is not None), None)
-        super().__init__(rules, Ledger(records[0]["group_by"]), [replace(of_text, prefix=prefix)])
+        # A run knows its tokenizer only if it had text, its template only if it had chats, and so on.
+        facts = next((it["facts"] for it in records if it["facts"]["tokenizer"]), records[0]["facts"]).copy()
+        for name in ("prefix", "chats"):
+            facts[name] = next((it["facts"][name] for it in records if it["facts"][name] is not None), None)
+        super().__init__(rules, Ledger(records[0]["group_by"]), [ModelFacts(**facts)])
         for record, own in zip(records, numbers, strict=True):
             self.ledger.merge(read_ledger(record, own))
         self._groups = sorted(self.ledger.tallies)

@@ -89,6 +89,8 @@ class ModelFacts:
     tokenizer: str | None = None
     text_prefix: int | None = None
     added: Sequence[list[int]] = ([], [])
+    # If there were chats: a digest of the template and of which turns are scored. A signature's text covers both.
+    chats: str | None = None
 
 
 @dataclass(eq=False)

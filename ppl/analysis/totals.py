@@ -1,5 +1,6 @@
 """The accumulator that every run has, which adds up each model's loss."""
 
+import hashlib
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
@@ -93,6 +94,10 @@ class Totals(CorpusSums, Accumulator):
             tokenizer, rules = self.run.tokenizer.for_text, self.rules
             found["tokenizer"], found["text_prefix"] = tokenizer.digest, text_prefix(tokenizer, rules)
             found["added"] = added_tokens(tokenizer, rules)
+        if "chat" in kinds:
+            own = self.run.tokenizer
+            chats = own.chat_template or own.for_text.hf.chat_template, self.corpus.source.chats.last_turn
+            found["chats"] = hashlib.sha256(ascii(chats).encode()).hexdigest()
         return [replace(each, **found) for each in self.facts]
 
 

@@ -44,6 +44,8 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
         found = evaluate_in_order(job, DocumentBuffer(len(run.models)), _collect_items, counts="rows")
         scored = [(replace(item, index=row), values) for row, (item, values) in found]
     result = job.totals.result()
+    if not scored:
+        raise PplError(f"This job has no item, since there are too few. Give {option('shard')} fewer jobs.")
     job.totals.warn_of_reading()
     reference = run.engines[1].info.name if len(run.engines) > 1 else None
     summarize = partial(Choices, signature=result.signature, model=result.model, reference=reference)

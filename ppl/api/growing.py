@@ -1,6 +1,7 @@
 """Give a saved run more files: only the new ones are scored, in a run of their own that is then merged into it."""
 
-from collections import Counter
+import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -10,6 +11,7 @@ import numpy as np
 from ppl.api.merging import NEW_FILES, SavedRun, finish_broken_merge, merge_into
 from ppl.api.running import Outputs, score_one
 from ppl.core.options import Options
+from ppl.core.paths import relative_names
 from ppl.errors import PplError, option
 from ppl.inputs.file_rows import select_files
 from ppl.inputs.rows import Source
@@ -20,6 +22,7 @@ from ppl.storage import files
 from ppl.storage.folder import lock_folder
 from ppl.storage.manifest import Manifest
 from ppl.storage.overwriting import run_names
+from ppl.storage.tables import read_reading
 
 
 def score_into_folder(run: Run, source: Source, options: Options, outputs: Outputs) -> Result:
@@ -39,7 +42,14 @@ def score_into_folder(run: Run, source: Source, options: Options, outputs: Outpu
     is_complete = (folder / files.RESULT).exists()
     score(select_files(source, old), replace(outputs, html=None) if is_complete else outputs)
     added = replace(outputs, out=folder / NEW_FILES, html=None)
-    score_into_folder(run, select_files(source, new), options, added)
+    try:
+        score_into_folder(run, select_files(source, new), options, added)
+    except PplError as error:
+        if NEW_FILES not in str(error):
+            raise
+        raise PplError(
+            f"{error} That folder has only the work on the new files, and you may delete it."
+        ) from error
 
     def merge() -> Result:
         with lock_folder(folder, run_names(False, folder)):
@@ -65,31 +75,43 @@ def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs:
         or len(manifest.runs[0]["models"]) + len(manifest.runs) > 2
     ):
         return []
-    if len(names) <= len(manifest.files):
+    is_complete = (folder / files.RESULT).exists()
+    # A run whose result was deleted is scored afresh.
+    if len(names) <= len(manifest.files) or (manifest.input and not is_complete):
         return []
-    # The files may have been moved together, or named from another folder.
-    bare = [PurePath(name).name for name in names]
-    counts = Counter(bare)
-    numbers = {name: at for at, name in enumerate(bare) if counts[name] == 1}
-    whole = {name: at for at, name in enumerate(names)}
-    old = [whole.get(name, numbers.get(PurePath(name).name, -1)) for name in manifest.files]
+    old = _match_names(manifest.files, names)
     if -1 in old or len(set(old)) < len(old):
         name = next(name for name, at in zip(manifest.files, old, strict=True) if at < 0 or old.count(at) > 1)
         raise PplError(
             f'"{folder}" holds a run on another text: {name} is no longer among the files. '
             f"Give all its files and the new ones, or choose another {option('out')} folder."
         )
-    if (folder / files.RESULT).exists():
+    if is_complete:
         asked = {
             "group_by": list(source.group_by),
             "by_position": outputs.by_position,
             "save_tokens": outputs.save_tokens,
             "metric": {metric.name: dict(metric.settings) for metric in outputs.metrics},
         }
-        for name, value in SavedRun.read(folder).outputs.items():
-            if value != asked[name]:
-                raise PplError(
-                    f'"{folder}" holds a run on fewer files, with another {option(name)}. To add files, use the '
-                    f"same command, or choose another {option('out')} folder."
-                )
+        saved = SavedRun.read(folder)
+        changes = [f"another {option(name)}" for name, value in saved.outputs.items() if value != asked[name]]
+        if saved.result.documents and read_reading(folder) != json.loads(json.dumps(source.reading)):
+            changes.append("other input options")
+        if changes:
+            raise PplError(
+                f'"{folder}" holds a run on fewer files, with {" and ".join(changes)}. To add files, use the same '
+                f"command, or choose another {option('out')} folder."
+            )
     return old
+
+
+def _match_names(saved: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The number of each saved name among `names`, or -1. The files may since have moved together."""
+    whole = {name: at for at, name in enumerate(names)}
+    by_ending = defaultdict(list)
+    for at, name in enumerate(names):
+        parts = PurePath(name).parts
+        for first in range(len(parts)):
+            by_ending["/".join(parts[first:])].append(at)
+    moved = (by_ending[ending] for ending in relative_names(saved))
+    return [whole.get(name, own[0] if len(own) == 1 else -1) for name, own in zip(saved, moved, strict=True)]

@@ -75,7 +75,7 @@ def merge_runs(runs: Location | Iterable[Location], *, out: Location) -> Result:
     inputs: dict[object, list[SavedRun]] = defaultdict(list)
     for at, run in enumerate(saved):
         job = run.manifest.job
-        inputs[at if job is None else (job["listing"], job["shard"][1])].append(run)
+        inputs[at if job is None else (*job["listing"], job["shard"][1])].append(run)
     numbers, count = list[np.ndarray](), 0
     for jobs in inputs.values():
         _check_jobs(jobs)
@@ -124,7 +124,7 @@ def _check_jobs(jobs: Sequence[SavedRun]) -> None:
         faults.append(f'Missing beside "{jobs[0].folder}": shard {", ".join(missing[:_MOST_NAMED])}{more}.')
     if faults:
         raise PplError(
-            f"{' '.join(faults[-_MOST_NAMED:])} Give each job's folder once. All jobs must have had the same files."
+            f"{' '.join(faults[-_MOST_NAMED:])} Give each job's folder once. All must have begun with the same files."
         )
     teams = Counter(
         (shard, hash(tuple(team.weights)), len(team.weights), team.place)
@@ -150,11 +150,12 @@ def _check_different_files(inputs: Sequence[Sequence[SavedRun]]) -> None:
                 f"that {option('shard')} made of its input."
             )
         for tally in run.ledger.files().values():
-            owner, folder = seen.setdefault((PurePath(tally.name or "").name, tally.digest), (at, run.folder))
-            if owner != at and tally.size:
-                raise PplError(
-                    f'{tally.name} is there twice, in "{folder}" and "{run.folder}". Leave one out.'
-                )
+            name = tally.name or ""
+            # It may have changed between the runs, or have been named by another path.
+            for key in (name, ""), *([(PurePath(name).name, tally.text)] if tally.size else []):
+                owner, folder = seen.setdefault(key, (at, run.folder))
+                if owner != at:
+                    raise PplError(f'{name} is there twice, in "{folder}" and "{run.folder}". Leave one out.')
 
 
 def merge_into(
@@ -170,7 +171,10 @@ def merge_into(
     manifest = replace(manifest, text=ledger.text_digest() if len(ledger.files()) == 1 else None)
     if not may_replace and (folder / files.MANIFEST).exists():
         earlier = Manifest.read(folder)
-        if earlier.input != manifest.input or any(earlier.differences(manifest)):
+        is_same = earlier.input == manifest.input and not any(earlier.differences(manifest))
+        if not (
+            is_same and (folder / files.TOTALS).exists() and SavedRun.read(folder).outputs == first.outputs
+        ):
             raise PplError(f'"{folder}" holds another run. Choose another {option("out")} folder.')
     draft, saved = folder / _DRAFT, result.to_dict()
     shutil.rmtree(draft, ignore_errors=True)
@@ -207,6 +211,7 @@ def _check_alike(runs: Sequence[SavedRun]) -> None:
     # A job that had no document does not record how its input was read.
     first = next((run for run in runs if run.result.documents), runs[0])
     reading = read_reading(first.folder)
+    chats = next(filter(None, (run.totals.record["facts"]["chats"] for run in runs)), None)
     for run in runs:
         differences = list(dict.fromkeys(run.manifest.differences(first.manifest)))
         differences += [
@@ -214,6 +219,11 @@ def _check_alike(runs: Sequence[SavedRun]) -> None:
         ]
         if run.result.documents and read_reading(run.folder) != reading:
             differences.append("other input options")
+        facts = run.totals.record["facts"]
+        if facts["chats"] not in (None, chats):
+            differences.append(f"another chat template or {option('last_turn')}")
+        if facts["rounded_logits"] != first.totals.record["facts"]["rounded_logits"]:
+            differences.append("logits of another dtype")
         if differences:
             raise PplError(
                 f'Unlike "{first.folder}", "{run.folder}" holds a run with {" and ".join(differences)}. '

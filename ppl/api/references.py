@@ -117,8 +117,11 @@ def digest_rows(corpus: Corpus) -> tuple[str, dict[str, dict[str, str | None]]]:
     # With one shard, these are the digests by which a release's leaderboards named their rows.
     is_one_shard = len(corpus.shards) == 1
     digest_of = corpus.joined_digest if is_one_shard else ledger.text_digest
+    # With several, each process has met the values in an order of its own.
+    order = list if is_one_shard else sorted
     groups = {
-        name: {value: digest_of((name, value)) for value in values} for name, values in ledger.values.items()
+        name: {value: digest_of((name, value)) for value in order(values)}
+        for name, values in ledger.values.items()
     }
     return corpus.stream_digest if is_one_shard else ledger.digest, groups
 

@@ -13,7 +13,7 @@ from ppl.analysis.metrics import list_refusals
 from ppl.analysis.own_ids import OwnIdsCheck
 from ppl.analysis.positions import Positions
 from ppl.core.options import Options
-from ppl.errors import PplError, option, recorded_warnings, recording_warnings
+from ppl.errors import PplError, option, recorded_warnings, recording_warnings, warn
 from ppl.inputs.corpus import Corpus
 from ppl.pipeline import Job, complete_ledger, evaluate, start_jobs
 from ppl.results.comparison import Comparison
@@ -90,7 +90,9 @@ def score_corpus(corpus: Corpus, runs: Sequence[Run], options: Options, outputs:
 
             totals = save_totals(jobs[0].totals, outcome)
         store.finish(outcome, totals)
-    if page is not None and processes.rank == 0:
+    if page is not None and isinstance(outcome, Result) and not outcome.tokens:
+        warn("This part of the input has nothing to score, so no page is written.")
+    elif page is not None and processes.rank == 0:
         page.write(outcome)
     return outcome
 

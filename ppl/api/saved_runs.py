@@ -29,6 +29,10 @@ def compare_runs(
     """Compare two run folders of the same text. KL and agreement need both models, and are None."""
     folders = named_folder(base), named_folder(other)
     results = [saved_result(folder) for folder in folders]
+    if empty := next((folder for folder, it in zip(folders, results, strict=True) if not it.tokens), None):
+        raise PplError(
+            f'The job in "{empty}" had nothing to score. Merge the jobs, and compare the merged runs.'
+        )
     by_byte = _check_comparable(folders, *results)
     blocks = [read_blocks(folder) for folder in folders]
     if len({signature_fields(result.signature)["text"] for result in results}) > 1:

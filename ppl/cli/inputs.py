@@ -64,6 +64,8 @@ def _is_model(name: str) -> bool:
 
 def hold_short_input(source: Source) -> tuple[Source, list[Source]]:
     """An input that is short enough to print, held in memory: whole, and as one source for each document."""
+    if source.shard:
+        raise PplError("--show-tokens prints a whole short text. Leave out --shard.")
     rows = list(islice(source.rows(), _SHOWN_ROWS + 1))
     is_long = len(rows) > _SHOWN_ROWS or any(isinstance(row.content, EncodedText) for row in rows)
     if is_long or sum(len(str(row.content)) for row in rows) > _SHOWN_CHARACTERS:

@@ -31,18 +31,26 @@ class BlockSums:
         # Pairs of keys and their sums. Only the first pair has been compacted.
         self._rows = [(np.zeros(0, np.int64), np.zeros((3, 0)))]
         self._waiting = 0
+        # The rows of earlier files, which are not sorted again.
+        self._set_aside: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, block: np.ndarray, nll: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> None:
         # Neighbouring tokens mostly share a block, and adding those up first needs no sorting.
         starts = np.flatnonzero(np.diff(block, prepend=-1))
-        sums = [np.add.reduceat(values, starts, dtype=float) for values in (nll, tokens, size)]
-        self._rows.append((block[starts].astype(np.int64), np.array(sums)))
+        sums = np.array([np.add.reduceat(values, starts, dtype=float) for values in (nll, tokens, size)])
+        self._rows.append((block[starts].astype(np.int64), sums))
         self._waiting += len(starts) + _ROWS_PER_CALL
         if self._waiting > len(self._rows[0][0]) + _ROWS_PER_CALL:
-            self.compacted()
+            keys, sums = self._compact()
+            if (last := np.searchsorted(keys, keys[-1:] >> FILE_SHIFT << FILE_SHIFT).sum()) > _SLOTS:
+                self._set_aside.append((keys[:last].copy(), sums[:, :last].copy()))
+                self._rows = [(keys[last:], sums[:, last:])]
 
-    def compacted(self) -> tuple[np.ndarray, np.ndarray]:
-        """The first block of each slot that is in use, in order, and the slots' sums."""
+    def list_rows(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Pairs of keys and their sums. A key is the first block of a slot. Once placed, they are one pair."""
+        return [*self._set_aside, self._compact()]
+
+    def _compact(self) -> tuple[np.ndarray, np.ndarray]:
         if len(self._rows) > 1:
             keys, sums = (np.concatenate(each, axis=-1) for each in zip(*self._rows, strict=True))
             files, owners = np.unique(keys >> FILE_SHIFT, return_inverse=True)
@@ -54,15 +62,15 @@ class BlockSums:
         return self._rows[0]
 
     def __iadd__(self, other: "BlockSums") -> "BlockSums":
-        for keys, sums in list(other._rows):
+        for keys, sums in [*other._set_aside, *other._rows]:
             self.add(keys, *sums)
         return self
 
     def placed(self, first_of: Callable[[np.ndarray], np.ndarray]) -> "BlockSums":
         """The same sums with their blocks numbered through the corpus, given each file's first."""
-        keys, sums = self.compacted()
         placed = BlockSums()
-        placed.add(first_of(keys >> FILE_SHIFT) + keys % (1 << FILE_SHIFT), *sums)
+        for keys, sums in self.list_rows():
+            placed.add(first_of(keys >> FILE_SHIFT) + keys % (1 << FILE_SHIFT), *sums)
         return placed
 
     def interval(self, least: int = LEAST_BLOCKS) -> Interval | None:
@@ -97,7 +105,7 @@ def mean_interval(
     added: Sequence[BlockSums], subtracted: Sequence[BlockSums], per: Per, least: int = LEAST_BLOCKS
 ) -> Interval | None:
     """The paired 95% interval of some means less some others, all on the same text."""
-    sides = [each.compacted() for each in (*added, *subtracted)]
+    sides = [each._compact() for each in (*added, *subtracted)]
     last = max(keys.max(initial=0) for keys, _ in sides)
     assert not last >> FILE_SHIFT, "the blocks have not been placed"
     halvings = _halvings(last)

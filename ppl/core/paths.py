@@ -2,7 +2,8 @@
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -14,3 +15,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def is_url(path: Path) -> bool:
     """Whether it is a URL, whose "//" Path has made one slash. A scheme of one letter is a Windows drive."""
     return re.match(r"[a-z][a-z0-9]+:/", path.as_posix()) is not None
+
+
+def relative_names(names: Sequence[str]) -> list[str]:
+    """The paths below their common folder, which machines may mount in different places."""
+    parts = [PurePath(name).parts for name in names]
+    common = len(os.path.commonprefix([each[:-1] for each in parts]))  # noqa: RUF071
+    return ["/".join(each[common:]) for each in parts]

@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, pairwise
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from ppl.core.intervals import FILE_SHIFT
+from ppl.core.paths import relative_names
 from ppl.core.protocols import Protocol
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import BadRowError, PplError, option, record_warnings
 from ppl.inputs.chats import Chat
 from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk, Grouping, Shard
 from ppl.inputs.documents import Document, Origin, utf8
-from ppl.inputs.groups import name_groups
+from ppl.inputs.groups import MOST_GROUPS, name_groups, too_many_groups_error
 from ppl.inputs.ledger import WHOLE, Group, Ledger, Tally
 from ppl.inputs.matching import standardize_row
 from ppl.inputs.readers import limits
@@ -98,7 +98,10 @@ class Corpus:
         job, job_count = self.source.shard or (0, 1)
         # All jobs must find the same shards, however many processes each has.
         among = job_count if self.source.shard else count
-        self.shards = shards or self._given_shards or shards_of(self._sizes, among)
+        shards = shards or self._given_shards
+        if not shards or (len(shards) > 1 and not self.is_by_file):
+            shards, jobs = shards_of(self._sizes, among), None
+        self.shards = shards
         self._files = [range(len(self._sizes))[a:b] for a, b in pairwise([*self.shards, None])]
         sizes = [sum(self._sizes[file] for file in files) for files in self._files]
         self.jobs = assign_shards(dict(enumerate(sizes)), job, job_count) if jobs is None else jobs
@@ -125,10 +128,10 @@ class Corpus:
         self._places: list[int] = []
 
     @property
-    def listing(self) -> str:
-        """A digest of the files' names without their folders, which machines may mount in different places."""
-        names = [PurePath(name).name for name, _ in self.source.files]
-        return hashlib.sha256(ascii(names).encode()).hexdigest()
+    def listing(self) -> list[str]:
+        """Digests of the files' names below their common folder, and of their sizes."""
+        names, sizes = [name for name, _ in self.source.files], [size for _, size in self.source.files]
+        return [hashlib.sha256(ascii(each).encode()).hexdigest() for each in (relative_names(names), sizes)]
 
     @property
     def is_partial(self) -> bool:
@@ -162,9 +165,8 @@ class Corpus:
     def chunks(self, only: Collection[int] | None = None) -> Iterator[Chunk]:
         """Read this process's shards from the start, or `only` some of them."""
         self._begin()
-        for shard in self.ranks:
-            if only is None or shard in only:
-                yield from self._chunk_shard(shard)
+        for shard in self.ranks if only is None else only:
+            yield from self._chunk_shard(shard)
         self._exhausted = True
         record_warnings(list(self.source.warnings))
 
@@ -228,6 +230,9 @@ class Corpus:
                     if group not in groups:
                         groups[group] = Tally(), hashlib.sha256()
                         self.ledger.enter(group, file, groups[group][0])
+                        # Not when ledgers are merged, since all the scoring would then be lost.
+                        if len(self.ledger.values[group[0]]) > MOST_GROUPS:
+                            raise too_many_groups_error(group[0])
                     own, text = groups[group]
                     self._places += (
                         self._groups.setdefault(group, len(self._groups)),

@@ -15,7 +15,7 @@ from ppl.core.intervals import first_blocks
 from ppl.core.signature import DIGEST_CHARACTERS
 from ppl.errors import PplError
 from ppl.inputs.fields import Roles, merge_roles
-from ppl.inputs.groups import MOST_GROUPS, NO_GROUP, too_many_groups_error
+from ppl.inputs.groups import NO_GROUP
 
 # A field of `group_by` and one of its values.
 Group = tuple[str, ...]
@@ -56,8 +56,6 @@ class Ledger:
         """Add a tally. If several processes read one file, all must have found the same."""
         if group not in self.tallies:
             name, value = group
-            if len(self.values[name]) == MOST_GROUPS:
-                raise too_many_groups_error(name)
             self.values[name].append(value)
         known = self.tallies.setdefault(group, {}).setdefault(file, tally)
         if (known.text, known.digest, known.indices) != (tally.text, tally.digest, tally.indices):

@@ -1,17 +1,22 @@
 """Which of the processes that share a shard scores which part. Each works this out alone, from the same chunks."""
 
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from ppl.inputs.chunks import CHUNKS_PER_SHARD, Chunk
 from ppl.inputs.documents import Document
 from ppl.inputs.shards import Team
 
-# At a shard's end, a cut moves by up to a share divided by this, if a chunk or a document then stays whole.
+# A cut moves by up to a share divided by this, if a chunk or a document then stays whole.
 _TOLERANCE = 12
+# How many chunks wait, in case they are the shard's last.
+_MOST_HELD = 32
+# A chunk of this size holds a long document, and is cut if it is more than a member has had so far.
+_LONG_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -70,44 +75,54 @@ def divide(chunks: Iterable[Chunk], splits_jobs_documents: bool) -> Iterator[Ran
 
 
 def _share(slices: Iterator[RankSlice], team: Team, splits_documents: bool) -> Iterator[RankSlice]:
-    """Take a slice for each member at a time, and cut them into a stretch for each.
-
-    Cuts fall between chunks, and later steps make up for what that gives a member too much or too little.
-    """
-    count, weight = len(team.weights), sum(team.weights)
+    """Deal each chunk whole to the member who has least. The last few are cut, to even out what remains."""
+    count = len(team.weights)
     if count == 1:
         yield from slices
         return
-    loads, ahead = [0] * count, list[RankSlice]()
-    while ahead := ahead + list(islice(slices, 2 * count - len(ahead))):
-        is_last = len(ahead) < 2 * count
-        step, ahead = (ahead, []) if is_last else (ahead[:count], ahead[count:])
-        edges = list(accumulate((each.size for each in step), initial=0))
-        total = sum(loads) + edges[-1]
-        lacking = [
-            max(-(-own * total // weight) - load, 0) for own, load in zip(team.weights, loads, strict=True)
-        ]
-        *even, all_lacking = accumulate(lacking)
-        share = total // count
-        rule = share, share // _TOLERANCE if is_last else share, splits_documents
-        cuts = [
-            0,
-            *sorted(_cut_near(each * edges[-1] // all_lacking, step, edges, *rule) for each in even),
-            edges[-1],
-        ]
-        loads = [load + high - low for load, (low, high) in zip(loads, pairwise(cuts), strict=True)]
-        low, high = cuts[team.place : team.place + 2]
-        for each, edge in zip(step, edges, strict=False):
-            start, stop = max(low - edge, 0), min(high - edge, each.size)
-            if start < stop:
-                yield replace(each, start=each.start + start, stop=each.start + stop)
+    loads, held = [0] * count, deque[RankSlice]()
+    for latest in slices:
+        held.append(latest)
+        if len(held) > min(2 * count, _MOST_HELD):
+            each = held.popleft()
+            if each.size > max(_LONG_BYTES, sum(loads) // count):
+                yield from _cut([each], team, loads, splits_documents)
+                continue
+            member = min(range(count), key=lambda at: ((loads[at] + each.size) << 64) // team.weights[at])
+            loads[member] += each.size
+            if member == team.place:
+                yield each
+    if held:
+        yield from _cut(list(held), team, loads, splits_documents)
+
+
+def _cut(step: list[RankSlice], team: Team, loads: list[int], splits_documents: bool) -> Iterator[RankSlice]:
+    """Lay the slices end to end, give each member a stretch as long as what it lacks, and add that to `loads`."""
+    edges = list(accumulate((each.size for each in step), initial=0))
+    total, weight = sum(loads) + edges[-1], sum(team.weights)
+    lacking = [
+        max(own * total // weight + 1 - load, 0) for own, load in zip(team.weights, loads, strict=True)
+    ]
+    *even, all_lacking = accumulate(lacking)
+    wanted = (each * edges[-1] // all_lacking for each in even)
+    cuts = [
+        0,
+        *sorted(_cut_near(at, step, edges, total // len(loads), splits_documents) for at in wanted),
+        edges[-1],
+    ]
+    loads[:] = [load + high - low for load, (low, high) in zip(loads, pairwise(cuts), strict=True)]
+    low, high = cuts[team.place : team.place + 2]
+    for each, edge in zip(step, edges, strict=False):
+        start, stop = max(low - edge, 0), min(high - edge, each.size)
+        if start < stop:
+            yield replace(each, start=each.start + start, stop=each.start + stop)
 
 
 def _cut_near(
-    wanted: int, step: list[RankSlice], edges: list[int], share: int, tolerance: int, splits_documents: bool
+    wanted: int, step: list[RankSlice], edges: list[int], share: int, splits_documents: bool
 ) -> int:
     """Cut between chunks if that is near enough, or else between rows, or else inside a document of half a share."""
-    at = min(bisect_right(edges, wanted), len(step)) - 1
+    at, tolerance = min(bisect_right(edges, wanted), len(step)) - 1, share // _TOLERANCE
     if abs((nearest := _nearer(wanted, edges[at], edges[at + 1])) - wanted) <= tolerance:
         return nearest
     own, documents = step[at], step[at].chunk.documents

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -135,21 +136,24 @@ class FolderStore(RunStore):
         last_begun = {number // CHUNKS_PER_SHARD: number for number in parts.begun}
         for shard in sorted(last_begun.keys() & corpus.ranks.keys()):
             with without_warnings():
-                for chunk, _ in parts.verify(corpus.chunks([shard]), [shard]):
+                for chunk, _ in parts.verify(corpus.chunks([shard]), shard):
                     if earlier.check(chunk).number == last_begun[shard]:
                         break
         return corpus.chunks()
 
     def _hold_until_verified(self, earlier: EarlierRuns) -> Iterator[Chunk]:
         """The same check for an input that can be read only once."""
-        corpus, waiting = self._corpus, []
-        for chunk, is_verified in self._parts.verify(corpus.chunks(), corpus.ranks):
-            waiting.append(
-                earlier.check(chunk) if chunk.number <= max(self._parts.begun[-1:], default=-1) else chunk
-            )
-            if is_verified:
-                yield from waiting
-                waiting.clear()
+        last_begun, waiting = max(self._parts.begun, default=-1), []
+        unread = {number // CHUNKS_PER_SHARD for number in self._parts.begun} & self._corpus.ranks.keys()
+        for shard, chunks in groupby(self._corpus.chunks(), lambda chunk: chunk.number // CHUNKS_PER_SHARD):
+            for chunk, is_verified in self._parts.verify(chunks, shard):
+                waiting.append(earlier.check(chunk) if chunk.number <= last_begun else chunk)
+                if is_verified:
+                    yield from waiting
+                    waiting.clear()
+            unread.discard(shard)
+        if unread:
+            raise another_input(self.path)
 
     def prepare(self, run: Run, needs: frozenset[str], rank_slice: RankSlice) -> Iterator[Windows]:
         if self._is_complete:
@@ -287,7 +291,7 @@ class FolderStore(RunStore):
             ):
                 # A complete run's result was deleted, and this text has replaced its other tables.
                 (side / files.TOKENS).unlink(missing_ok=True)
-        manifest = replace(self._manifest, mark=stored.mark, shards=stored.shards, job=stored.job)
+        manifest = replace(self._manifest, mark=stored.mark, shards=corpus.shards, job=stored.job)
         manifest = manifest.completed(corpus.ledger, _file_names(corpus) is not None)
         manifest = replace(manifest, text=None if corpus.is_partial else corpus.joined_digest())
         if self._reference is not None:
@@ -329,7 +333,8 @@ class FolderStore(RunStore):
             differences.append(
                 "shard {}/{}".format(*stored.job["shard"]) if stored.job else "the whole input"
             )
-        elif stored.job and stored.job["listing"] != listing:
+        elif stored.job and stored.job["listing"][0] != listing[0]:
+            # A size may differ, since a bad row may have been mended.
             differences.append("other files")
         if self._reference is not None and stored.reference is None:
             differences.append("no reference")

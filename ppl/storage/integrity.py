@@ -61,16 +61,21 @@ def reading_table(path: Path) -> Iterator[IO[bytes]]:
             raise ValueError(error) from error
 
 
+def open_table(stream: IO[bytes]) -> pq.ParquetFile:
+    """By default pyarrow refuses a footer of over 100 MB, which the totals of half a million files reach."""
+    return pq.ParquetFile(stream, pre_buffer=False, thrift_string_size_limit=2**31 - 1)
+
+
 def _check_table(path: Path, totals: Any) -> list[bytes]:
     """Verify a table, and return the digests of the results in its seal, if it has one."""
     with reading_table(path) as stream:
         if (place := _find_seal(stream)) is None:
-            check_unsealed(pq.ParquetFile(stream, pre_buffer=False), path.name, totals)
+            check_unsealed(open_table(stream), path.name, totals)
             return []
         stored, digest = _digests(stream, place)
         if stored != digest:
             raise ValueError("it does not match its checksum")
-        return list(pq.read_metadata(stream).metadata[_RESULTS].split())
+        return list(open_table(stream).metadata.metadata[_RESULTS].split())
 
 
 def _result_digest(result: Mapping[str, Any]) -> bytes:

@@ -33,8 +33,8 @@ class Job(TypedDict):
 
     # Its number, and how many there are.
     shard: list[int]
-    # A digest of the names of all the files.
-    listing: str
+    # Digests of the names of all the files, and of their sizes when the job began.
+    listing: list[str]
     # Each shard that it reads: the shard's number, and the two fields of its `Team`.
     teams: list[Any]
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
@@ -74,12 +75,13 @@ class Parts:
         names = {path.parent.name for path in self._root.glob(f"*/{self._pattern(_DOCUMENTS)}")}
         self.begun = sorted(int(name) for name in names if name.isdecimal())
 
-    def verify(self, chunks: Iterator[Chunk], shards: Collection[int]) -> Iterator[tuple[Chunk, bool]]:
-        """Check the chunks of these shards against the saved digests. Each comes with whether it is known to be right.
+    def verify(self, chunks: Iterator[Chunk], shard: int) -> Iterator[tuple[Chunk, bool]]:
+        """Check a shard's chunks against the saved digests. Each comes with whether it is known to be right.
 
         A digest covers its shard up to there, so a chunk that has none is proved only by a later one's.
         """
-        ahead = [number for number in self.begun[::-1] if number // CHUNKS_PER_SHARD in shards]
+        low, high = (bisect_left(self.begun, at * CHUNKS_PER_SHARD) for at in (shard, shard + 1))
+        ahead = self.begun[low:high][::-1]
         for chunk in chunks:
             if ahead and ahead[-1] < chunk.number:
                 break

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ppl.storage.files import TOTALS
-from ppl.storage.integrity import reading_table
+from ppl.storage.integrity import open_table, reading_table
 from ppl.storage.tables import NOTE, appending, read_batches
 
 
@@ -31,7 +30,7 @@ class SavedTotals:
     def read(cls, folder: Path) -> "SavedTotals":
         """Read the record now, and the rows as they are asked for. Call `read_result` first, to check the file."""
         with reading_table(folder / TOTALS) as stream:
-            record = json.loads(pq.read_metadata(stream).metadata[NOTE])
+            record = json.loads(open_table(stream).metadata.metadata[NOTE])
         return cls(record, lambda: map(as_columns, read_batches(folder / TOTALS)))
 
 

@@ -16,7 +16,7 @@ from ppl.inputs.chunks import Chunk
 from ppl.inputs.ledger import Ledger
 from ppl.scoring.token_table import TokenTable
 from ppl.storage.files import BLOCKS, DOCUMENTS, TOKENS, TOTALS, atomic
-from ppl.storage.integrity import reading_table, seal, seal_metadata
+from ppl.storage.integrity import open_table, reading_table, seal, seal_metadata
 
 _WHOLE, _REAL, _TEXT = pa.int64(), pa.float64(), pa.string()
 _SCHEMAS = {
@@ -185,7 +185,7 @@ def appending(
 
 def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     """Read a table, by default with all its columns. Call `read_result` first, to check it."""
-    with reading_table(path) as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
+    with reading_table(path) as stream, open_table(stream) as file:
         yield from file.iter_batches(columns=columns, use_threads=False)
 
 

@@ -9,7 +9,7 @@ from scipy.signal import lfilter
 from scipy.stats import t
 
 import ppl
-from ppl.core.intervals import LEAST_DOCUMENTS, BlockSums
+from ppl.core.intervals import FILE_SHIFT, LEAST_DOCUMENTS, BlockSums, first_blocks
 from tests import tiny
 
 TRIALS = 600
@@ -83,3 +83,16 @@ def test_twenty_short_documents_give_the_interval_of_five_groups_of_them():
     expected = stats.t.interval(0.95, 4, means.mean(), stats.sem(means))
     assert np.log(ppl.perplexity(model, rows).interval) == pytest.approx(expected, rel=1e-5)
     assert ppl.perplexity(model, rows[1:]).interval is None
+
+
+def test_blocks_that_are_counted_by_file_give_the_interval_of_their_places_in_the_corpus():
+    generator, sizes = np.random.default_rng(0), [3000, 9000, 1, 4097, 20_000, 700]
+    firsts = np.array(list(first_blocks(1024 * size - 5 for size in sizes)))
+    by_file, placed = BlockSums(), BlockSums()
+    for file, size in enumerate(sizes):
+        for blocks in np.array_split(np.arange(size), 7):
+            sums = generator.gamma(2, 400, len(blocks)), np.full(len(blocks), 256), np.full(len(blocks), 1024)
+            by_file.add((file << FILE_SHIFT) + blocks, *sums)
+            placed.add(firsts[file] + blocks, *sums)
+    assert len(by_file.list_rows()) > 1
+    assert by_file.placed(firsts.take).interval() == pytest.approx(placed.interval(), rel=1e-9)

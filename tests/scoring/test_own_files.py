@@ -33,6 +33,9 @@ def every_job(name, distributed):
         "grown": own.score(read(), out=name).to_dict(),
         "compared": ppl.compare(*models, read(), html=f"{name}.html", **shared).to_dict(),
         "against a reference": ppl.compare(f"{name}-reference", models[1], read(), **shared).to_dict(),
+        "ranked": [
+            it.kl for it in ppl.leaderboard(models, read(), out=f"{name}-board", **shared).comparisons
+        ],
         "documents": [[row.index, row.tokens, row.nll] for row in own.documents(read())],
         "words": [
             [it.document, it.start, it.end, it.logprob]
@@ -75,6 +78,7 @@ def test_results_and_folders_are_those_of_one_process(outcomes):
     alone, shared = outcomes
     for found in shared:
         assert_same(ppl.Result.from_dict(found["grown"]), ppl.Result.from_dict(alone["grown"]))
+        assert found["ranked"] == pytest.approx(alone["ranked"], rel=1e-4)
         for name in ("compared", "against a reference"):
             assert_same(ppl.Comparison.from_dict(found[name]), ppl.Comparison.from_dict(alone[name]))
     assert_same(ppl.merge_runs("shared-jobs/*", out="merged"), ppl.Result.from_dict(alone["grown"]))

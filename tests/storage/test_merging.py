@@ -16,8 +16,9 @@ from scipy.stats import t as student
 import ppl
 from ppl.api import merging
 from ppl.core import intervals
-from ppl.inputs import file_rows, token_streams
+from ppl.inputs import file_rows, shards, token_streams
 from ppl.storage import merging as tables
+from ppl.storage.saved_totals import SavedTotals
 from tests import tiny
 from tests.analysis.outcomes import assert_same
 from tests.storage.corpus import SHORT, contents, interrupted, scorer, watched
@@ -157,7 +158,7 @@ def test_metrics_are_of_whole_documents_in_merged_and_grown_runs():
 
 def test_a_job_with_nothing_to_score_still_merges():
     write("00", SHORT[1:3])
-    assert 0 in [part.tokens for part in run_jobs(6)]
+    assert 0 in [part.tokens for part in run_jobs(6, html="page.html")]
     assert_same(ppl.merge_runs("jobs/*", out="merged"), SCORER().score(read()))
 
 
@@ -190,12 +191,53 @@ def test_a_merge_names_what_is_missing_twice_there_or_different():
         ("model",): "its weights differ",
         ("window",): "window 32, not 64",
         ("bins",): "another `by_position`",
-        ("changed",): "divided the files in different ways",
+        ("changed",): "must have begun with the same files",
     }.items():
         with pytest.raises(ppl.PplError, match=message):
             ppl.merge_runs(["jobs/0", "jobs/1", *last], out="merged")
     with pytest.raises(ppl.PplError, match="holds another run"):
         ppl.merge_runs("jobs/*", out="model")
+
+
+def test_a_merge_replaces_only_an_earlier_merge_of_its_kind():
+    write_files(2)
+    run_jobs(2)
+    SCORER().score(read(), out="reference", save_reference=True)
+    SCORER().score(read(), out="metric", metrics=["zlib"])
+    for out in ("reference", "metric"):
+        with pytest.raises(ppl.PplError, match="holds another run"):
+            ppl.merge_runs("jobs/*", out=out)
+    assert ppl.merge_runs("jobs/*", out="merged") == ppl.merge_runs("jobs/*", out="merged")
+
+
+def test_jobs_that_score_other_turns_of_chats_are_not_merged():
+    turns = [{"role": role, "content": "a river"} for role in ("user", "assistant") * 2]
+    template = Path("chat.jinja")
+    template.write_text(
+        "{% for it in messages %}{{ it.role }}: {{ it.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    for job in range(2):
+        Path(f"{job}.jsonl").write_text(json.dumps({"messages": turns}))
+    for job in range(2):
+        source = ppl.read("*.jsonl", chat=True, last_turn=bool(job), shard=(job, 2))
+        SCORER(chat_template=template).score(source, out=f"jobs/{job}")
+    with pytest.raises(ppl.PplError, match="another chat template or `last_turn`"):
+        ppl.merge_runs("jobs/*", out="merged")
+
+
+def test_a_run_of_several_shards_may_go_on_as_one_stream(monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
+    write_files(3)
+    SCORER().score(read(), out="run")
+    Path("run/result.json").unlink()
+    assert SCORER().score(read(limit=30), out="run") == SCORER().score(read(limit=30))
+
+
+def test_the_totals_of_half_a_million_files_can_be_read():
+    Path("run").mkdir()
+    SavedTotals({"files": "a" * 10**8}, list).write(Path("run"), Path("run"), {})
+    assert len(SavedTotals.read(Path("run")).record["files"]) == 10**8
 
 
 def test_runs_on_different_files_merge_in_the_order_given():
@@ -206,6 +248,14 @@ def test_runs_on_different_files_merge_in_the_order_given():
     assert_same(ppl.merge_runs(["a", "b"], out="merged"), SCORER().score(read()))
     with pytest.raises(ppl.PplError, match=r"02\.jsonl is there twice"):
         ppl.merge_runs(["b", "c"], out="twice")
+    write("00", SHORT[1:9])
+    SCORER().score(read("text/00.jsonl"), out="changed")
+    Path("one.txt").write_text(SHORT[1])
+    for name, path in {"relative": "one.txt", "absolute": Path("one.txt").absolute()}.items():
+        SCORER().score(ppl.read(path), out=name)
+    for pair in (["a", "changed"], ["relative", "absolute"]):
+        with pytest.raises(ppl.PplError, match="is there twice"):
+            ppl.merge_runs(pair, out="twice")
 
 
 @pytest.mark.parametrize("was_broken_off", [False, True])
@@ -241,7 +291,11 @@ def test_a_changed_or_missing_file_is_refused_by_name_and_nothing_is_lost():
     Path("text/01.jsonl").write_text(text)
     with pytest.raises(ppl.PplError, match="fewer files, with another `by_position`"):
         SCORER().score(read(), out="run", by_position=True)
+    with pytest.raises(ppl.PplError, match="fewer files, with other input options"):
+        SCORER().score(read(field="text"), out="run")
     assert contents(Path("run")) == saved
+    shutil.move("text", "moved")
+    assert_same(SCORER().score(read("moved"), out="run"), SCORER().score(read("moved")))
 
 
 def test_a_growth_that_is_killed_between_two_renames_is_finished_by_the_next(monkeypatch):

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import ppl
 from ppl.core.signature import signature_fields
 from ppl.inputs import shards
-from ppl.inputs.documents import Document
+from ppl.inputs.chunks import Chunk, Shard
+from ppl.inputs.documents import Document, Origin
+from ppl.scoring.division import divide
 from tests import tiny
 from tests.analysis.outcomes import assert_same
 from tests.storage.corpus import TEXTS, assert_whole, interrupted, scorer, watched
@@ -133,3 +135,25 @@ def test_no_process_gets_much_more_than_its_share(files, count):
     for rank in range(0, count, 1 + count // 10):
         teams = shards.assign_shards(gathered, rank, count)
         assert sum(gathered[at] * team.fraction for at, team in teams.items()) < 1.2 * sum(sizes) / count
+
+
+@given(st.integers(2, 20), st.integers(1, 60), st.randoms(use_true_random=True))
+def test_a_team_scores_each_byte_of_a_shared_shard_once_and_holds_few_chunks(count, chunks, generator):
+    def read(place):
+        shard = Shard(ranks=shards.Team([1] * count, place))
+        for number, size in enumerate(sizes):
+            drawn.append(number)
+            rows = [Document(at, "text", b"a" * size, origin=Origin(row=at)) for at in range(4)]
+            yield Chunk(number, rows, "", None, {}, {}, shard)
+
+    sizes, found = [generator.randint(50, 100) for _ in range(chunks)], []
+    for place in range(count):
+        drawn = []
+        for own in divide(read(place), splits_jobs_documents=True):
+            assert drawn[-1] - own.chunk.number <= 32
+            found.append((own.chunk.number, own.start, own.stop))
+    ends = {}
+    for number, start, stop in sorted(found):
+        assert start == ends.get(number, 0)
+        ends[number] = stop
+    assert ends == {number: 4 * (size + 1) for number, size in enumerate(sizes)}

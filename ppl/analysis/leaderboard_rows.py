@@ -21,7 +21,11 @@ _ROUNDING = 1e-9
 _LEAST_PLAIN_BITS = 12
 # Converting a model to another 16-bit type stays below this KL, and training does not.
 _MOST_KL_OF_CONVERSION = 0.002
-_STEP = re.compile(r"(?:checkpoint|ckpt|step|(?<![a-z])iter(?:ation)?)[-_=]?(\d{1,12})", re.IGNORECASE)
+# A number with a unit is no step, as in ckpt-4bit, ckpt-4-bit or checkpoint-1.5B.
+_STEP = re.compile(
+    r"(?:checkpoint|ckpt|step|(?<![a-z])iter(?:ation)?)[-_=]?(\d{1,12})(?![a-z\d]|\.\d|[-_ ](?:bit|bpw))",
+    re.IGNORECASE,
+)
 _OF_RESULT = ("model_bytes", "bits_per_weight", "perplexity", "bits_per_byte", "tokens")
 _OF_COMPARISON = (
     *("per", "ratio", "ratio_interval", "kl", "kl_interval", "kl_percentiles"),
@@ -46,6 +50,8 @@ class LeaderboardRow:
     is_local: bool = False
     # The version of fused-ppl that scored it, if that was recorded.
     version: str | None = None
+    # The training step in its name, if the names on its leaderboard have two or more.
+    step: int | None = None
 
     @property
     def is_base(self) -> bool:
@@ -66,11 +72,6 @@ class LeaderboardRow:
     @property
     def dtype(self) -> str | None:
         return signature_fields(self.result.signature).get("dtype") if self.result else None
-
-    @property
-    def step(self) -> int | None:
-        found = find_last_step(self.model)
-        return found and int(found[1])
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -102,6 +103,11 @@ class Ranking:
     rank_by: str
     # The name of the text, without its folder. Python objects have none.
     text: str | None
+    group_by: tuple[str, ...]
+    # Whether only each chat's last assistant turn was scored.
+    last_turn: bool
+    # The local folders that a warning may name.
+    private_folders: tuple[str, ...]
 
     @property
     def noise_floor(self) -> Comparison | None:
@@ -148,6 +154,12 @@ def find_last_step(name: str) -> re.Match[str] | None:
     return next(reversed(list(_STEP.finditer(name))), None)
 
 
+def _list_steps(rows: Sequence[LeaderboardRow]) -> list[int | None]:
+    """Each row's step. A number that all names share, as copies of SPPO-Iter3 do, is part of the model's name."""
+    steps = [found and int(found[1]) for found in (find_last_step(row.model) for row in rows)]
+    return steps if len(set(steps) - {None}) > 1 else [None] * len(rows)
+
+
 def choose_measure(entries: Sequence[Entry]) -> str:
     """KL for quantized copies of the base, which should match it and not beat it. Otherwise perplexity."""
     candidates = [it for it in entries if it.board_row.comparison and not it.board_row.is_noise_floor]
@@ -155,7 +167,7 @@ def choose_measure(entries: Sequence[Entry]) -> str:
     are_copies = all(entry.has_base_shape for entry in candidates) and all(
         row.kl is not None and (_is_quantized(row) or row.kl < _MOST_KL_OF_CONVERSION) for row in rows
     )
-    is_series = len({row.step for row in rows} - {None}) > 1
+    is_series = any(_list_steps(rows))
     return "kl" if are_copies and any(map(_is_quantized, rows)) and not is_series else "perplexity"
 
 
@@ -178,6 +190,7 @@ def ranked(entries: Sequence[Entry], rank_by: str) -> tuple[LeaderboardRow, ...]
     if by_kl:
         scored.sort(key=lambda it: (it.board_row.kl is None, not it.board_row.is_base, it.board_row.kl or 0))
     rows = [entry.board_row for entry in scored]
+    rows = [replace(row, step=step) for row, step in zip(rows, _list_steps(rows), strict=True)]
     places = [at for at, row in enumerate(rows) if not (row.is_noise_floor or (by_kl and row.kl is None))]
     ties: dict[int, list[int]] = {at: [] for at in places}
     for (rank, at), (later_rank, later) in combinations(enumerate(places, 1), 2):

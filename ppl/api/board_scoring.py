@@ -17,6 +17,7 @@ from ppl.api.saved_boards import rank_saved
 from ppl.api.specs import ModelSpec, digest
 from ppl.checkpoints.locating import is_name
 from ppl.core.options import Options
+from ppl.core.paths import user_path
 from ppl.core.processes import is_first_process
 from ppl.core.protocols import DEFAULT_WINDOW
 from ppl.core.signature import signature_fields
@@ -28,12 +29,12 @@ from ppl.model.placement import choose_device
 from ppl.pipeline import read_together
 from ppl.ranking import Leaderboard
 from ppl.report.characters import make_printable
-from ppl.report.public_names import name_text
+from ppl.report.public_names import list_folders, name_text
 from ppl.scoring.processes import join_processes
 from ppl.scoring.run import LoadedModel, Run
 from ppl.storage import files
 from ppl.storage.baseline import Baseline
-from ppl.storage.board import RowFacts, SavedBoard, SavedRow, is_local_name
+from ppl.storage.board import RowFacts, SavedBoard, SavedRow, is_hub_model, is_local_name
 from ppl.storage.manifest import FORMAT, Manifest, is_saved_run, named_folder
 from ppl.storage.reference import Reference, tokenizer_files
 from ppl.storage.states import UnusableReferenceError
@@ -76,7 +77,9 @@ class BoardScoring:
         if not kl:
             _check_groups(self._reference, corpus)
         # A comparison that is saved holds for this reference, and for these rows, ids and groups of its text.
-        self._digest = digest(self._reference.digest, *digest_rows(corpus), *["no KL"] * (not kl))
+        rows, groups = digest_rows(corpus)
+        self._digest = digest(self._reference.digest, rows, groups, *["no KL"] * (not kl))
+        self._groups_digest = digest(groups)
 
     def _check_noise_floor(self, dtype: str | None) -> None:
         if dtype == "bfloat16":
@@ -92,11 +95,17 @@ class BoardScoring:
     def leaderboard(self, rank_by: str | None, by_position: bool) -> Leaderboard:
         """Score what is new. The list of rows is saved after each, so that an interrupted call keeps them."""
         base, reference = self._base, self._reference
-        label = reference.info.name if self._is_given_as_reference else str(base.label)
+        if self._is_given_as_reference:
+            base_row = SavedRow(reference.info.name, not is_hub_model(reference.info.name))
+        else:
+            base_row = SavedRow(str(base.label), _is_local(base), base.lasting_name)
+        # A reference's warnings name the files that it was saved from.
+        paths = [base_row.model] * base_row.is_local + (Manifest.read(reference.folder).files or [])
+        paths += [str(spec.label) for spec in self._others if _is_local(spec)]
         home = reference.folder.resolve()
         is_elsewhere = home != (self._folder / files.BASE).resolve()
         own = SavedBoard(
-            SavedRow(label, is_local_name(label), digest=self._digest),
+            replace(base_row, digest=self._groups_digest),
             reference.result.to_dict(),
             base_name=str(home) if is_elsewhere else base.lasting_name,
             base_revision=base.options.revision,
@@ -104,7 +113,11 @@ class BoardScoring:
             kl=self._kl,
             rank_by=rank_by,
             by_position=by_position,
+            group_by=self._texts.group_by,
+            last_turn=self._texts.chats.last_turn,
+            private_folders=list_folders(self._texts, paths),
         )
+        _check_groups_are_kept(own, SavedBoard.read(self._folder), self._folder)
         saved = self._save(own)
         for number, spec in enumerate(self._others, 1):
             own = replace(own, rows=(*own.rows, self._row(spec, f"Model {number} of {len(self._others)}")))
@@ -182,15 +195,17 @@ class BoardScoring:
             Baseline.write(folder, loaded, tokenizer, list(filter(None, chunks)))
 
     def _row(self, spec: ModelSpec, heading: str) -> SavedRow:
-        label = str(spec.label)
-        row = SavedRow(label, is_local_name(label), spec.key(), digest=self._digest)
+        label, folder, error = str(spec.label), None, None
         try:
-            return replace(row, folder=self._find_or_score(spec, heading).name)
+            folder = self._find_or_score(spec, heading).name
         except UnusableReferenceError:
             raise
-        except PplError as error:
-            warn(f"{label} is left unranked. {error}")
-            return replace(row, error=str(error))
+        except PplError as cause:
+            warn(f"{label} is left unranked. {cause}")
+            error = str(cause)
+        return SavedRow(
+            label, _is_local(spec), _identify(spec, folder), folder, error, digest=self._groups_digest
+        )
 
     def _find_or_score(self, spec: ModelSpec, heading: str) -> Path:
         stem = spec.key(self._digest)
@@ -306,6 +321,29 @@ class BoardScoring:
     def _say(self, heading: str) -> None:
         if self._settings.progress and is_first_process(self._settings.distributed):
             print(make_printable(heading), file=sys.stderr, flush=True)
+
+
+def _is_local(spec: ModelSpec) -> bool:
+    """Whether its label is a path. One that the user chose may hold a slash without being one."""
+    label = str(spec.label)
+    name = str(spec.model) if is_name(spec.model) else getattr(spec.model, "name_or_path", "")
+    return not is_hub_model(label) if name and label.startswith(name) else is_local_name(label)
+
+
+def _identify(spec: ModelSpec, folder: str | None) -> str:
+    """A row's key. A live model's folder ends in a digest of its weights."""
+    if not is_name(spec.model):
+        return f"live {spec.label} {folder and folder.rpartition('-')[2]}"
+    place = spec.lasting_name or str(user_path(spec.model).resolve())
+    return f"{place}@{spec.options.revision}" if spec.options.revision else place
+
+
+def _check_groups_are_kept(own: SavedBoard, earlier: SavedBoard | None, folder: Path) -> None:
+    if earlier and earlier.group_by and not own.group_by and own.has_same_base(earlier):
+        raise PplError(
+            f'The leaderboard in "{folder}" has groups by {" and ".join(earlier.group_by)}, which a new row needs '
+            f"too. Read the text with the same {option('group_by')}, or choose another {option('out')} folder."
+        )
 
 
 def _check_groups(reference: Reference, corpus: Corpus) -> None:

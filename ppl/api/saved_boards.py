@@ -23,7 +23,8 @@ def rank_saved(folder: Path, saved: SavedBoard, named: int | None = None) -> Lea
         stored = Result.from_dict(saved.base_result)
     # A comparison's base has the breakdowns of this call, which the reference may have been saved without.
     bases = (row.comparison.base for row in rows if row.comparison and not row.is_by_byte)
-    base = replace(next(bases, stored), model=saved.base.model, warnings=stored.warnings)
+    fullest = max(bases, key=lambda each: bool(each.groups), default=stored)
+    base = replace(fullest, model=saved.base.model, warnings=stored.warnings)
     entries.insert(0, Entry(LeaderboardRow(saved.base.model, base, is_local=saved.base.is_local)))
     rank_by = saved.rank_by or choose_measure(entries)
     return Leaderboard(
@@ -31,6 +32,9 @@ def rank_saved(folder: Path, saved: SavedBoard, named: int | None = None) -> Lea
         ranked(entries, rank_by),
         rank_by,
         saved.text,
+        saved.group_by,
+        saved.last_turn,
+        saved.private_folders,
         comparisons=[row.comparison for row in rows if not row.is_noise_floor],
         kept=0 if named is None else sum(not row.is_noise_floor for row in rows[named:]),
     )

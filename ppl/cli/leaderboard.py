@@ -1,7 +1,8 @@
 """`ppl leaderboard`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -88,6 +89,7 @@ def leaderboard(
                     "ppl leaderboard BASE MODEL... -i FILE"
                 )
             excluded = [*outputs.paths, *[user_path(base)] * is_saved]
+            inputs = _with_saved_groups(inputs, base if is_saved else outputs.out)
             source = read_source(input, inputs, options["distributed"], exclude=excluded)
             refuse_shard(source)
         elif unused := sorted((get_given(inputs) | get_given(scoring)).keys() - {"progress"}):
@@ -96,6 +98,16 @@ def leaderboard(
         board = ppl.leaderboard(names, source, **asdict(ranking), **outputs.keywords, **options)
         if is_printer(options):
             show(board)
+
+
+def _with_saved_groups(inputs: InputFlags, folder: str | Path | None) -> InputFlags:
+    if inputs.group_by or inputs.text or folder is None or not is_saved_leaderboard(folder):
+        return inputs
+    # Imported late: it would slow every start.
+    from ppl.storage.board import SavedBoard
+
+    saved = SavedBoard.read(user_path(folder))
+    return replace(inputs, group_by=list(saved.group_by)) if saved and saved.group_by else inputs
 
 
 def _refuse_a_text_among(models: list[str]) -> None:

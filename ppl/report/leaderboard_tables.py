@@ -8,7 +8,7 @@ from ppl.analysis.positions import merge_bins
 from ppl.report.characters import make_printable
 from ppl.report.notation import NO_VALUE, format_count, format_fixed, format_interval, format_number
 from ppl.report.tables import format_contexts, pick_largest, shorten_group_name
-from ppl.report.verdict import MEASURE_NAMES, lacks_intervals
+from ppl.report.verdict import lacks_intervals, name_measure
 from ppl.results.comparison import Comparison
 from ppl.results.values import binary_units, mean
 from ppl.table import Table
@@ -48,9 +48,12 @@ def list_groups(row: LeaderboardRow, field: str) -> dict[str, LeaderboardRow]:
     """The row as it would be on each group of the field alone."""
     if row.comparison:
         sides = {value: (it.other, it) for value, it in (row.comparison.groups or {}).get(field, {}).items()}
-        return {it: LeaderboardRow(row.model, *sides[it], is_noise_floor=row.is_noise_floor) for it in sides}
+        return {
+            it: LeaderboardRow(row.model, *sides[it], is_noise_floor=row.is_noise_floor, step=row.step)
+            for it in sides
+        }
     results = ((row.result and row.result.groups) or {}).get(field, {})
-    return {value: LeaderboardRow(row.model, result) for value, result in results.items()}
+    return {value: LeaderboardRow(row.model, result, step=row.step) for value, result in results.items()}
 
 
 def _tabulate(title: str, rows: Iterable[_Cells], names: Sequence[str] = ("Model",)) -> Table:
@@ -82,7 +85,7 @@ def _tabulate_ranking(board: Ranking, with_dtypes: bool) -> Table:
             "Tied with": _format_ranks(row.tied_with if has_ties else ()),
         }
 
-    title = f"Ranking by {'bits per byte' if has_bytes and board.rank_by != 'kl' else MEASURE_NAMES[board.rank_by]}"
+    title = f"Ranking by {name_measure(board)}"
     return _tabulate(title, map(format_cells, board.rows), ("Rank", "Model", "Quantization", "Dtype"))
 
 

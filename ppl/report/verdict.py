@@ -10,7 +10,6 @@ from ppl.report.characters import make_printable
 from ppl.report.notation import format_count, format_number
 from ppl.results.values import binary_units
 
-MEASURE_NAMES = {"kl": "mean KL", "perplexity": "perplexity"}
 _MOST_PAIRS = 12
 _MOST_ALIKE = 3
 _NEAR = f"{NEAR_RATIO - 1:.0%}"
@@ -30,8 +29,14 @@ def state_verdict(board: Ranking) -> list[str]:
     return [make_printable(part) for part in parts if part]
 
 
-def list_notes(board: Ranking) -> Iterator[str]:
-    """The printable sentences on rows that are unlike the others."""
+def name_measure(board: Ranking) -> str:
+    if board.rank_by == "kl":
+        return "mean KL"
+    return "bits per byte" if any(row.is_by_byte for row in board.rows) else "perplexity"
+
+
+def list_notes(board: Ranking, with_errors: bool = True) -> Iterator[str]:
+    """The printable sentences on rows that are unlike the others. An error may hold any local path."""
     if by_byte := next((row.comparison for row in board.rows if row.is_by_byte), None):
         bits = format_number(by_byte.base.bits_per_byte, 5)
         rule = "All are ranked by their bits per byte less the base's on the same bytes."
@@ -39,9 +44,17 @@ def list_notes(board: Ranking) -> Iterator[str]:
             "A model with another tokenizer has its ratio per byte, and no KL. "
             f"{'So it has no rank.' if board.rank_by == 'kl' else rule} On every byte, the base has {bits}."
         )
+    for field in board.group_by:
+        pairs = ((row.model, row.comparison) for row in board.rows if row.comparison)
+        if names := [name for name, pair in pairs if field not in (pair.groups or ())]:
+            yield make_printable(
+                f"The groups by {field} leave out what was scored without them: {', '.join(names)}."
+            )
     for row in board.rows:
         if row.error is not None:
-            yield make_printable(f"{row.model} failed: {row.error}")
+            yield make_printable(
+                f"{row.model} failed: {row.error}" if with_errors else f"{row.model} could not be scored."
+            )
 
 
 def list_warnings(board: Ranking) -> list[str]:
@@ -88,7 +101,12 @@ def _name_smallest(board: Ranking) -> str | None:
         return None
     row = board.smallest_near_base
     if not (row and row.comparison and (size := row.comparison.other.model_bytes)):
-        return f"No model is within {_NEAR} of the base's perplexity."
+        # An adapter, a live model or one with another tokenizer may be near.
+        is_any_near = any(
+            it.rank and it.comparison and it.comparison.ratio <= NEAR_RATIO for it in board.rows
+        )
+        which = "Of the models that can be compared by size, none" if is_any_near else "No model"
+        return f"{which} is within {_NEAR} of the base's perplexity."
     share = f" ({size / board.base.model_bytes:.0%} of the base's size)" if board.base.model_bytes else ""
     words = (
         f"The smallest model within {_NEAR} of the base's perplexity is {row.model}, at {binary_units(size)}{share}: "
@@ -120,7 +138,7 @@ def _explain_floor(board: Ranking, models: Sequence[LeaderboardRow]) -> str | No
 
 
 def _name_ties(board: Ranking) -> str:
-    rule, ties = f"By the paired 95% interval of the {MEASURE_NAMES[board.rank_by]}", board.ties
+    rule, ties = f"By the paired 95% interval of the {name_measure(board)}", board.ties
     if not ties:
         return f"{rule}, every model can be told from every other."
     if lacks_intervals(board):

@@ -2,9 +2,13 @@
 
 import math
 import os
+import re
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import constants
 
 from ppl.storage import files
 from ppl.storage.integrity import read_result
@@ -16,27 +20,40 @@ def is_local_name(name: str) -> bool:
     return name.startswith((".", "~")) or Path(name).is_absolute() or os.path.exists(name)  # noqa: PTH110
 
 
+def is_hub_model(name: str) -> bool:
+    """Whether the name has resolved on the hub. A relative path that is gone looks like such a name too."""
+    repository = "--".join(["models", *re.split("[@ ]", name)[0].split("/")[:2]])
+    return not is_local_name(name) and os.path.isdir(Path(constants.HF_HUB_CACHE, repository, "snapshots"))  # noqa: PTH112
+
+
 @dataclass(frozen=True)
 class SavedRow:
     """One model of a leaderboard. It has a folder in models/, or else an error."""
 
     model: str
     is_local: bool = False
-    # The same for every way to name the model.
+    # The same for every way to name the model: its whole path, its name on the hub, or a live one's label and weights.
     key: str | None = None
     folder: str | None = None
     error: str | None = None
     is_noise_floor: bool = False
-    # A digest of the ids and groups that the text had. An earlier release kept none.
+    # A digest of the groups that the text had. An earlier release kept none, and no key.
     digest: str | None = None
 
     def is_same_model(self, other: "SavedRow") -> bool:
         if self.is_noise_floor or other.is_noise_floor:
             return self.is_noise_floor == other.is_noise_floor
-        return any(
-            getattr(self, name) is not None and getattr(self, name) == getattr(other, name)
-            for name in ("model", "key", "folder")
-        )
+        if self.folder and self.folder == other.folder:
+            return True
+        return self.key == other.key if self.key and other.key else self.model == other.model
+
+    def named_apart(self, taken: set[str]) -> "SavedRow":
+        """This row under a label that is not taken: more of its path, or else a number."""
+        parts = Path(self.key).parts if self.is_local and self.key and Path(self.key).is_absolute() else ()
+        longer = (str(Path(*parts[-it:])) for it in range(len(Path(self.model).parts) + 1, len(parts)))
+        stem = re.sub(r" \(\d+\)$", "", self.model)
+        labels = chain(longer, (f"{stem} ({number})" for number in count(2)))
+        return replace(self, model=next(label for label in labels if label not in taken))
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,10 @@ class SavedBoard:
     kl: bool = True
     rank_by: str | None = None
     by_position: bool = False
+    group_by: tuple[str, ...] = ()
+    last_turn: bool = False
+    # The folders in which any call has named a text or a model. Warnings may hold them, and a model card must not.
+    private_folders: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> "SavedBoard | None":
@@ -86,6 +107,7 @@ class SavedBoard:
             rows = tuple(
                 row for row in rows if not row.folder or (folder / files.MODELS / row.folder).exists()
             )
+            saved = {name: tuple(it) if isinstance(it, list) else it for name, it in saved.items()}
             return replace(cls(**saved), base=SavedRow(**saved["base"]), rows=rows)
 
     @classmethod
@@ -99,30 +121,37 @@ class SavedBoard:
         if not latest:
             return None
         has_own_base = (folder / files.BASE / files.RESULT).exists()
-        base = read_result(folder / files.BASE) if has_own_base else results[[*latest.values()][-1]]["base"]
+        last = results[[*latest.values()][-1]]
+        base = read_result(folder / files.BASE) if has_own_base else last["base"]
         rows = tuple(
-            SavedRow(model, is_local_name(model), folder=name)
+            SavedRow(model, not is_hub_model(model), folder=name)
             for model, name in latest.items()
             if has_own_base or results[name]["base"]["model"] == base["model"]
         )
-        return cls(SavedRow(base["model"], is_local_name(base["model"])), base, rows)
+        base_row = SavedRow(base["model"], not is_hub_model(base["model"]))
+        return cls(base_row, base, rows, group_by=tuple(last.get("groups") or ()))
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / files.BOARD, asdict(self), folder)
 
     def with_earlier_rows(self, earlier: "SavedBoard | None") -> "SavedBoard":
         """This board, and after its rows those of the other models that were scored against the same base."""
-        if earlier is None or not self._has_same_base(earlier):
+        if earlier is None or not self.has_same_base(earlier):
             return self
-        kept = (row for row in earlier.rows if row.folder and not any(map(row.is_same_model, self.rows)))
-        # A relative path that has been deleted since looks like a name on the hub.
+        kept = [row for row in earlier.rows if row.folder and not any(map(row.is_same_model, self.rows))]
+        # A relative path may have been named from another working directory.
         local = {row.model for row in (earlier.base, *earlier.rows) if row.is_local}
         base, *rows = (
             replace(it, is_local=it.is_local or it.model in local) for it in (self.base, *self.rows)
         )
-        return replace(self, base=base, rows=(*rows, *kept))
+        for at, row in enumerate(rows):
+            others = [*kept, base] if base.key and base.key != row.key else kept
+            if any(row.model == other.model for other in others):
+                rows[at] = row.named_apart({each.model for each in (base, *rows, *kept)})
+        folders = tuple(sorted({*self.private_folders, *earlier.private_folders}))
+        return replace(self, base=base, rows=(*rows, *kept), private_folders=folders)
 
-    def _has_same_base(self, other: "SavedBoard") -> bool:
+    def has_same_base(self, other: "SavedBoard") -> bool:
         """A base that was scored again, to mend its reference, may differ by rounding."""
         first, second = self.base_result, other.base_result
         is_close = math.isclose(float(first["nll"]), float(second["nll"]), rel_tol=1e-6)

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 import weakref
 from itertools import pairwise
@@ -184,7 +185,69 @@ def test_a_live_model_is_known_by_its_weights(loads):
     model.load_state_dict(noisy(0.3).state_dict())
     board = ppl.leaderboard([tiny.model(), model], FEW, tokenizer=TOKENIZER, out="out")
     assert_plain(board.comparisons[0], tiny.model(), model, IDS[:12])
-    assert len({row.model for row in board.rows}) == 2
+    assert_plain(board.comparisons[1], tiny.model(), noisy(0.002), IDS[:12])
+    assert [each.other.model for each in board.comparisons] == ["GPT2LMHeadModel (3)", "GPT2LMHeadModel (2)"]
+    assert ppl.leaderboard([tiny.model(), model], FEW, tokenizer=TOKENIZER, out="out").rows == board.rows
+
+
+def test_another_model_under_the_same_name_is_kept_beside_it_and_the_same_model_is_not(loads, monkeypatch):
+    work = Path.cwd()
+    for run, name in (("a", "far"), ("b", "near")):
+        shutil.copytree(name, f"{run}/final")
+    for run, dtype in (("a", None), ("b", None), ("b", "float32"), ("a", None)):
+        monkeypatch.chdir(work / run)
+        board = ppl.leaderboard([work / "base", "final"], FEW, out=work / "out", dtype=dtype)
+    assert [each.other.model for each in board.comparisons] == ["final", "b/final"]
+    for comparison, name in zip(board.comparisons, ("far", "near"), strict=True):
+        assert_plain(comparison, tiny.model(), MODELS[name](), IDS[:12])
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+def test_the_card_has_no_folder_from_an_error_or_a_warning(loads):
+    shutil.copytree("far", "alice secret/my model")
+    Path("bob private").mkdir()
+    Path("bob private/d.csv").write_text("My title\n\nid,text\n" + "1,the cold river\n" * 3)
+    config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    adapter = get_peft_model(tiny.model(), config)
+    adapter.peft_config["default"].base_model_name_or_path = "./carol/sft run"
+    adapter.save_pretrained("adapter")
+    models = ["base", "alice secret/my model", "adapter", "dave's/x/gone.gguf"]
+    ppl.leaderboard(models, ppl.read("bob private/d.csv", field="text"), out="out")
+    card = ppl.leaderboard("out").to_markdown()
+    assert not re.findall("alice|secret|bob|private|carol|dave", card)
+    for words in (
+        "| failed | gone.gguf |",
+        "\ngone.gguf could not be scored.\n",
+        "Warning: d.csv: the header",
+    ):
+        assert words in card
+    moved = ppl.read(shutil.copy("bob private/d.csv", "e.csv"), field="text")
+    assert "bob" not in ppl.leaderboard(["out/base", "far"], moved).to_markdown()
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+def test_the_words_agree_with_the_rows_and_say_what_was_scored(loads):
+    turns = [{"role": role, "content": "the river"} for role in ("user", "assistant") * 2]
+    Path("chats.jsonl").write_text(json.dumps({"messages": turns}) + "\n{bad\n")
+    source = ppl.read("chats.jsonl", last_turn=True, chat=True, skip_bad_rows=True)
+    template = "{% for it in messages %}{{ it.role }}: {{ it.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    board = ppl.leaderboard(
+        {"base": "base", "Iter3": "far", "Iter3-Q8": "near"}, source, chat_template=template
+    )
+    for form in (str(board), board.to_markdown()):
+        assert "in the last assistant turn of 1 document, with 1 bad row skipped" in form
+        assert "Step" not in form
+    header, *rows = csv.reader(board.to_csv().splitlines())
+    assert (header[-1], {"messages" in row[-1] for row in rows}) == ("fields", {True})
+
+
+@pytest.mark.filterwarnings("ignore::ppl.PplWarning")
+def test_a_model_without_a_size_is_not_overlooked_among_those_near_the_base(loads):
+    noisy(2).save_pretrained("far")
+    noisy(2).half().save_pretrained("near")
+    verdict = ppl.leaderboard(["base", "far", "near", tiny.model()], IDS[:12]).verdict
+    assert "equal to the base's. Of the models that can be compared by size, none is within 2%" in verdict
 
 
 def test_another_tokenizer_is_ranked_by_the_byte_against_the_base_on_every_byte(loads):
@@ -208,7 +271,7 @@ def test_another_tokenizer_is_ranked_by_the_byte_against_the_base_on_every_byte(
         "blunt": (by_token.other.nll - board.base.nll) / board.base.bytes,
     }
     assert [row.model for row in board.rows] == sorted(gaps, key=gaps.get)
-    assert "Bits/byte" in str(board)
+    assert ("Bits/byte" in str(board), "interval of the perplexity" in board.verdict) == (True, False)
     with pytest.warns(ppl.PplWarning, match='save it with `bos="document"`'):
         ppl.leaderboard(["out/base", "small"], texts)
     assert ppl.leaderboard(["out/base-every-byte", "small"], texts).comparisons[0].ratio == pytest.approx(
@@ -219,11 +282,12 @@ def test_another_tokenizer_is_ranked_by_the_byte_against_the_base_on_every_byte(
 def test_each_group_has_each_models_figures_even_if_the_folder_had_no_groups(loads):
     rows = [{"text": text, "lang": "ab"[at % 2]} for at, text in enumerate(FEW)]
     Path("rows.json").write_text(json.dumps(rows))
-    ppl.leaderboard(["base", "far"], ppl.read("rows.json"), out="out")
+    ppl.leaderboard(["base", "far", "near"], ppl.read("rows.json"), out="out")
     board = ppl.leaderboard(["base", "far"], ppl.read("rows.json", group_by=["lang"]), out="out")
     groups = board.comparisons[0].groups["lang"]
     assert_plain(groups["b"], tiny.model(), noisy(0.3), IDS[1:12:2])
     assert board.base.groups["lang"].keys() == {"a", "b"}
+    assert "The groups by lang leave out what was scored without them: near." in str(board)
     lines = [line.split() for line in str(board).partition("By lang")[2].splitlines()]
     cells = {" ".join(line[:3]): line for line in lines}
     assert cells[f"b far {groups['b'].other.tokens}"][5] == f"{groups['b'].ratio:.4f}"
@@ -267,10 +331,7 @@ def test_without_kl_each_model_is_scored_alone_and_nothing_of_the_base_is_stored
         *map(pytest.approx, nll),
     )
     (line,) = (line.split() for line in str(board).partition("\n\n")[0].splitlines() if "checkpoint" in line)
-    assert (line[2], float(line[6])) == (
-        "20",
-        pytest.approx(float(plain(model, model, ids).nll.mean()), abs=1e-4),
-    )
+    assert float(line[5]) == pytest.approx(float(plain(model, model, ids).nll.mean()), abs=1e-4)
     for texts, options, words in (
         (source, {"kl": True}, "saved without KL"),
         (source, {"rank_by": "kl"}, "needs the KL"),

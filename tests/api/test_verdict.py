@@ -14,6 +14,7 @@ from benchmarks.suites import gguf_file
 from ppl.api.model_lists import model_specs
 from ppl.core.options import Options
 from ppl.report.public_names import remove_paths, shorten_paths
+from ppl.storage.board import is_hub_model
 from tests import tiny
 from tests.analysis.reference import noisy, plain
 from tests.model import architectures
@@ -115,7 +116,7 @@ def test_the_card_says_how_it_was_measured_and_has_no_local_path(work):
         "| imatrix-Q4_0.gguf | Q4_0 | float32 |",
         "| base in bfloat16 (noise floor) | – | bfloat16 |",
         "| ids.jsonl | base (base) |",
-        "lost.gguf failed: ",
+        "lost.gguf could not be scored.",
         "Warning: The loss is above",
         f"The same holds for {len(KINDS) + 1} more models.",
         f"{63 * len(IDS):,} tokens of ids.jsonl",
@@ -130,10 +131,14 @@ def test_a_later_call_keeps_the_scored_rows_and_deleting_a_rows_folder_drops_it(
     folder, first, expected = work
     out = shutil.copytree(folder / "board", tmp_path / "board")
     shutil.rmtree(*out.glob("models/*Q5_1*"))
-    board = ppl.leaderboard([folder / "base", write(tmp_path / "new.gguf", kind="Q4_1")], IDS, out=out)
+    models = [folder / "base", write(tmp_path / "new.gguf", kind="Q4_1")]
+    with pytest.raises(ppl.PplError, match="has groups by file"):
+        ppl.leaderboard(models, IDS, out=out)
+    board = ppl.leaderboard(models, ppl.read(folder / "ids.jsonl", group_by="file"), out=out)
     kept = [name for name in expected if "Q5_1" not in name]
     assert [each.other.model for each in board.comparisons] == [str(tmp_path / "new.gguf"), *kept]
-    assert (board.noise_floor.kl, board.failures, board.base.groups) == (first.noise_floor.kl, {}, None)
+    assert (board.noise_floor.kl, board.failures) == (first.noise_floor.kl, {})
+    assert all(each.groups for each in board.comparisons)
     assert ppl.leaderboard(out).rows == board.rows
 
 
@@ -165,6 +170,13 @@ def test_a_pattern_leaves_out_what_is_no_language_model(tmp_path, is_expanded):
         "org/base",
         str(model),
     ]
+
+
+def test_a_name_is_the_hubs_only_if_it_has_resolved_there(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "models--org--m/snapshots").mkdir(parents=True)
+    names = ["org/m", "org/m@refs/pr/1", "org/m/q4.gguf", "org/m (2)", "org/other", "./org/m"]
+    assert list(filter(is_hub_model, names)) == names[:4]
 
 
 def test_paths_keep_only_the_folders_that_tell_them_apart():

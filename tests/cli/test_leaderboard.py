@@ -118,6 +118,31 @@ def test_a_gate_judges_only_the_models_that_are_named(rank, run, expected):
     assert run("leaderboard", "board", *limit).exit_code == 3
 
 
+def test_a_model_that_is_added_gets_the_boards_groups_and_other_ids_cost_no_row_its_own(run, tmp_path):
+    text, out = tmp_path / "rows.json", tmp_path / "board"
+    text.write_text(json.dumps([{"text": TEXTS[at], "lang": "ab"[at % 2], "n": at + 7} for at in range(6)]))
+    run(
+        "leaderboard",
+        "base",
+        "ft/checkpoint-200",
+        "-i",
+        text,
+        "--group-by",
+        "lang",
+        "--id-field",
+        "n",
+        "--out",
+        out,
+    )
+    run("leaderboard", out, "ft/checkpoint-1000", "-i", text)
+    rows = csv.DictReader(io.StringIO(run("leaderboard", out, "--csv").stdout))
+    assert {row["model"]: row["step"] for row in rows if row["group"] == "b"} == {
+        "base": "",
+        "ft/checkpoint-200": "200",
+        "ft/checkpoint-1000": "1000",
+    }
+
+
 def test_a_reference_says_its_size_and_takes_the_text_under_another_name(run, tmp_path):
     for name in ("first.txt", "second.txt"):
         (tmp_path / name).write_text(TEXTS[8], "utf-8")

@@ -2,12 +2,14 @@
 
 import json
 import math
+from itertools import combinations
 
 import pytest
 import torch
 
 import ppl
 from ppl.analysis.leaderboard_rows import find_last_step
+from ppl.report.html import charts, leaderboard
 from tests import tiny
 from tests.analysis.reference import TEXTS, noisy, plain
 from tests.report.reading import HOSTILE, HOSTILE_SHOWN, close, number, rows
@@ -109,6 +111,25 @@ def test_words_and_charts_give_the_smallest_model_near_the_base_and_the_tied_pai
     assert f"told apart: {'; '.join(map(' and '.join, marked))}. Every other pair can." in verdict
 
 
+def test_the_labels_of_close_points_keep_a_gap():
+    places = {
+        "mlx-4bit": (72, 44),
+        "Q4_0": (87, 25),
+        "GPTQ-4bit": (109, 32),
+        "Q6_K": (132, 0.6),
+        "base": (257, 0),
+    }
+    points = [(leaderboard._Point(x, y, (0.8 * y, 1.2 * y)), name) for name, (x, y) in places.items()]
+    with charts.open_axes("labels", (4.4, 3.6)) as axes:
+        for point, _ in points:
+            leaderboard._plot(axes, [point], color="black")
+        axes.margins(0.12)
+        leaderboard._set_up_change(axes, [y for _, y in places.values()])
+        leaderboard._label_points(axes, points)
+        boxes = [text.get_window_extent().padded(4, 0) for text in axes.texts if text.get_text()]
+    assert (len(boxes), any(first.overlaps(second) for first, second in combinations(boxes, 2))) == (5, False)
+
+
 def test_each_model_has_a_curve_of_kl_by_confidence_and_by_context(pages, visit):
     page = visit(pages / "sizes.html")
     for plot in ("kl-by-confidence", "kl-by-position"):
@@ -144,6 +165,11 @@ def test_checkpoints_are_plotted_by_perplexity_and_step_in_all_and_in_each_group
         ("step1000-sft/checkpoint-200", "200"),
         ("run/iter_0500/writer", "0500"),
         ("org/Jupiter-7B", None),
+        ("org/model@step1000-tokens4B", "1000"),
+        ("checkpoint-500.gguf", "500"),
+        ("checkpoint-500/ckpt-16bit.gguf", "500"),
+        ("ckpt-4-bit", None),
+        ("checkpoint-1.5B", None),
     ],
 )
 def test_a_names_step_is_its_last_and_no_part_of_another_word(name, step):

@@ -10,6 +10,7 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
 
 from ppl.analysis.leaderboard_rows import NEAR_RATIO, LeaderboardRow, Ranking, find_last_step
 from ppl.report import colours, verdict
@@ -58,7 +59,7 @@ def render_leaderboard(board: Ranking) -> bytes:
         comparison=None,
         count=sum(not (row.is_base or row.is_noise_floor) for row in board.rows),
         verdict=verdict.state_verdict(board),
-        measure=verdict.MEASURE_NAMES[board.rank_by],
+        measure=verdict.name_measure(board),
         plots=[*_draw_by_size(board, labels), *_draw_by_step(board)],
         tie_rows=[(row, labels[row.model]) for row in ranked] if shows_ties else [],
         divergence_plots=list(draw_divergence(compared)),
@@ -170,10 +171,12 @@ def _set_up_change(axes: Axes, changes: Sequence[float]) -> None:
 
 
 def _label_points(axes: Axes, points: Sequence[tuple[_Point, str]]) -> None:
-    """Put each label where it covers the fewest other labels and points, and stays in the chart."""
+    """Put each label where it covers the fewest other labels, points and bars, and stays in the chart."""
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     frame, taken = axes.get_window_extent().padded(6), list[Any]()
     marks = axes.transData.transform([(point.x, point.y) for point, _ in points])
+    ends = ([(point.x, y) for y in point.interval] for point, _ in points if point.interval)
+    bars = [Bbox(axes.transData.transform(each)).padded(1) for each in ends]
     for point, name in points:
         label = axes.annotate(
             name, (point.x, point.y), (0, 0), textcoords="offset points", va="center", size=10
@@ -184,13 +187,15 @@ def _label_points(axes: Axes, points: Sequence[tuple[_Point, str]]) -> None:
             label.set(position=(x, y), horizontalalignment=side)
             box = label.get_window_extent()
             is_outside = box.x0 < frame.x0 or box.x1 > frame.x1
-            faults = 3 * is_outside + box.count_overlaps(taken) + box.padded(4).count_contains(marks)
+            hidden = box.count_overlaps(taken) + box.padded(4).count_contains(marks)
+            faults = 9 * is_outside + 3 * hidden + box.count_overlaps(bars)
             tried.append((faults, (x, y), side, box))
             if not faults:
                 break
         _, position, side, box = min(tried, key=lambda each: each[0])
         label.set(position=position, horizontalalignment=side)
-        taken.append(box.padded(2))
+        # Two labels side by side need a gap, or they read as one.
+        taken.append(box.padded(10, 1))
         if position[1]:
             line = {"arrowstyle": "-", "color": colours.GREY, "linewidth": 0.6, "shrinkA": 0}
             axes.annotate("", (point.x, point.y), position, textcoords="offset points", arrowprops=line)
@@ -212,7 +217,7 @@ def _draw_groups(board: Ranking, field: str) -> Iterator[Chart]:
 
 
 def _draw_steps(id: str, rows: Sequence[LeaderboardRow]) -> Markup | None:
-    """A curve for the models whose names differ only in a step. None without two such models."""
+    """A curve for the models whose names differ only in a step. None without two steps."""
     runs = defaultdict(list)
     for row in rows:
         step, pair = find_last_step(row.model), row.comparison
@@ -223,7 +228,7 @@ def _draw_steps(id: str, rows: Sequence[LeaderboardRow]) -> Markup | None:
                 interval = low, high
             name = row.model[: step.start(1)] + "*" + row.model[step.end(1) :]
             runs[name].append(_Point(int(step[1]), row.result.perplexity, interval))
-    if sum(map(len, runs.values())) < 2:
+    if len({point.x for points in runs.values() for point in points}) < 2:
         return None
     with open_axes(id, size_with_legend(len(runs) * (len(runs) > 1))) as axes:
         lines = [

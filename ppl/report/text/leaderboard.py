@@ -9,7 +9,7 @@ from ppl.analysis.leaderboard_rows import LeaderboardRow, Ranking
 from ppl.core.signature import signature_fields
 from ppl.report.characters import escape_formula, make_printable
 from ppl.report.leaderboard_tables import list_groups, tabulate_leaderboard
-from ppl.report.notation import describe_documents
+from ppl.report.notation import describe_documents, format_count
 from ppl.report.public_names import remove_paths, shorten_paths
 from ppl.report.tables import shorten_group_name
 from ppl.report.verdict import list_notes, list_warnings, state_verdict
@@ -27,14 +27,16 @@ def format_text(board: Ranking) -> str:
     return "\n\n".join(filter(None, [ranking, "\n".join(state_verdict(board)), *others, "\n".join(notes)]))
 
 
-def _list_remarks(board: Ranking) -> list[str]:
+def _list_remarks(board: Ranking, with_errors: bool = True) -> list[str]:
     fields = [f"Fields read: {make_printable(board.base.fields_in_words)}"] if board.base.fields else []
-    return [*list_notes(board), *fields, *(f"Warning: {each}" for each in list_warnings(board))]
+    return [*list_notes(board, with_errors), *fields, *(f"Warning: {each}" for each in list_warnings(board))]
 
 
 def _describe_extent(board: Ranking) -> str:
     text = "" if board.text is None else f" of {make_printable(board.text)}"
-    return f"{board.base.tokens:,} tokens{text} scored in {describe_documents(board.base)}"
+    turns, skipped = "the last assistant turn of " * board.last_turn, board.base.skipped_rows
+    words = f"{board.base.tokens:,} tokens{text} scored in {turns}{describe_documents(board.base)}"
+    return words + f", with {format_count(skipped, 'bad row')} skipped" * (skipped > 0)
 
 
 def state_signature(board: Ranking) -> str:
@@ -48,7 +50,11 @@ def format_markdown(board: Ranking) -> str:
 
     def format_paragraph(words: str) -> str:
         # It may start with a name, which must not begin a list or a heading.
-        return re.sub(r"^( *\d*)([-+.)=])", r"\1\\\2", _escape(remove_paths(words, names).strip()))
+        return re.sub(
+            r"^( *\d*)([-+.)=])",
+            r"\1\\\2",
+            _escape(remove_paths(words, names, board.private_folders).strip()),
+        )
 
     def format_cell(cell: str) -> str:
         name, role = re.fullmatch(r"(.*?)( \(base\)| \(noise floor\)|)", cell).groups()  # type: ignore[union-attr]
@@ -60,7 +66,7 @@ def format_markdown(board: Ranking) -> str:
         rows = [map(_escape, table.header), rule, *(map(format_cell, row) for row in table.rows)]
         blocks += [f"**{_escape(table.title)}**", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
     blocks.insert(2, format_paragraph(" ".join(state_verdict(board))))
-    blocks += map(format_paragraph, _list_remarks(board))
+    blocks += map(format_paragraph, _list_remarks(board, with_errors=False))
     method = f"{_escape(_describe_method(board))} Signature: `{state_signature(board)}`"
     return "\n\n".join(filter(None, [*blocks, method])) + "\n"
 
@@ -103,11 +109,10 @@ def format_csv(board: Ranking) -> str:
         for value, group in list_groups(row, field).items()
     ]
     text = io.StringIO()
-    writer = csv.DictWriter(text, list((in_groups or records)[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, [*(in_groups or records)[0], "fields"], lineterminator="\n")
     writer.writeheader()
-    writer.writerows(
-        {name: _escape_cell(name, value) for name, value in each.items()} for each in records + in_groups
-    )
+    whole = (each | {"fields": board.base.fields_in_words} for each in records + in_groups)
+    writer.writerows({name: _escape_cell(name, value) for name, value in each.items()} for each in whole)
     return text.getvalue()
 
 
@@ -125,5 +130,8 @@ def _flatten(row: LeaderboardRow) -> dict[str, Any]:
 
 
 def _escape_cell(name: str, value: Any) -> Any:
-    is_users = name in ("model", "error", "warnings", "quantization", "field", "group") and value is not None
+    is_users = (
+        name in ("model", "error", "warnings", "quantization", "field", "group", "fields")
+        and value is not None
+    )
     return escape_formula(make_printable(value)) if is_users else value

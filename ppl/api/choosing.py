@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from ppl.analysis.documents import DocumentBuffer, DocumentTable
-from ppl.api.pairs import load_pair
+from ppl.api.pairs import find_live_adapter, load_pair
 from ppl.api.specs import ModelSpec
 from ppl.checkpoints.locating import is_name
 from ppl.core.options import Options
 from ppl.errors import BadRowError, PplError, option
-from ppl.inputs.chats import Chat, ChatReading
+from ppl.inputs.chats import BESIDE_CHAT, Chat, ChatReading, warn_of_chat_fields
 from ppl.inputs.documents import Document, utf8
 from ppl.inputs.item_fields import NOT_AN_ITEM
 from ppl.inputs.items import Choice, Item, list_choices
@@ -42,7 +42,10 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
     corpus = run.corpus(source, expand=expand)
     with start_jobs(corpus, [run], options.distributed, options.progress) as (job,):
         found = evaluate_in_order(job, DocumentBuffer(len(run.models)), _collect_items, counts="rows")
-        scored = [(replace(item, index=row), values) for row, (item, values) in found]
+        scored, has_chats = [], False
+        for row, (item, values, is_chat) in found:
+            scored.append((replace(item, index=row), values))
+            has_chats |= is_chat
     result = job.totals.result()
     job.totals.warn_of_reading()
     reference = run.engines[1].info.name if len(run.engines) > 1 else None
@@ -58,7 +61,7 @@ def choose(run: Run, options: Options, items: Any, separator: str | None, chat: 
         skipped_rows=result.skipped_rows,
         cut_documents=result.cut_documents,
         groups=groups,
-        fields=result.fields,
+        fields={role: name for role, name in result.fields.items() if has_chats or role not in BESIDE_CHAT},
     )
 
 
@@ -69,6 +72,11 @@ def add_reference(run: Run, spec: ModelSpec, reference: Any) -> Run:
     (own,) = run.models
     options = replace(spec.options, revision=None)
     other = ModelSpec(reference, None, options).for_its_kind().in_dtype(own.engine.info.dtype)
+    if find_live_adapter(spec, [other]):
+        raise PplError(
+            "The reference's adapter has been put into this scorer's model, so both would run with it. "
+            f"Make the scorer of the PEFT model, and give its base to {option('reference')}."
+        )
     if spec.is_saved_adapter or not is_name(spec.model):
         # As a pair, an adapter and its base share their weights. The adapter is loaded already.
         module: Any = own.engine.module if isinstance(own.engine, ResidentEngine) else None
@@ -100,6 +108,8 @@ def _make_documents(
         # The reward is that of the text on which TRL trained.
         separator = ""
     choices = list_choices(item, separator, chat)
+    if isinstance(choices[0].completion, str):
+        warn_of_chat_fields(item.extras, choices[0].prompt)
     score = ItemScore(
         index=0,
         logprobs=(),
@@ -133,8 +143,8 @@ def _make_document(
     return replace(document, ends_with_eos=True) if eos else document
 
 
-def _collect_items(table: DocumentTable) -> Iterator[tuple[int, tuple[ItemScore, tuple[str, ...]]]]:
-    """Each item's row, score and groups. Its choices are neighbouring documents."""
+def _collect_items(table: DocumentTable) -> Iterator[tuple[int, tuple[ItemScore, tuple[str, ...], bool]]]:
+    """Each item's row, score and groups, and whether it is a chat. Its choices are neighbouring documents."""
     logprobs = []
     for document, own, tokens in zip(table.documents, (0.0 - table.nll).tolist(), table.tokens, strict=True):
         if not tokens[0]:
@@ -144,5 +154,5 @@ def _collect_items(table: DocumentTable) -> Iterator[tuple[int, tuple[ItemScore,
         if len(logprobs) == len(document.item.bytes):
             model, *reference = zip(*logprobs, strict=True)
             item = replace(document.item, logprobs=model, reference_logprobs=next(iter(reference), None))
-            yield document.origin.row, (item, document.origin.groups)
+            yield document.origin.row, (item, document.origin.groups, document.kind == "chat")
             logprobs = []

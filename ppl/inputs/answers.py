@@ -11,7 +11,7 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs.documents import is_sequence
-from ppl.inputs.fields import as_list, nan_as_null, quote_name, squeeze_name
+from ppl.inputs.fields import as_list, nan_as_null, quote_name, split_name, squeeze_name
 from ppl.inputs.items import Item
 from ppl.inputs.joins import ROWS_SAMPLED
 from ppl.inputs.rows import Row
@@ -22,6 +22,9 @@ _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 # A row's own number is in range by chance, in a short file or an item that is judged by itself.
 _ROW_NUMBER = re.compile(
     r"(pair|question|q|row|item|example|sample|prompt|task|doc|u)?(id|idx|ind|index)|unnamed\d+"
+)
+_LIKE_AN_ANSWER = re.compile(
+    r"\b(answer(key)?|solution|(ground)?truth|gold(en)?|correct)s?\b(?!.* (type|format|source|category)$)"
 )
 FIRST_IS_RIGHT = ("answer_format", "the first choice is right")
 _NUMBERS = ("numbers from 0", "numbers from 1")
@@ -67,28 +70,51 @@ def _find_text(item: Item, answer: str) -> int | None:
     )
 
 
+def _find_loose_text(item: Item, answer: str) -> int | None:
+    """Find a choice's text in any letter case, and perhaps after its letter, as in "(C) a penguin"."""
+    if (exact := _find_text(item, answer)) is not None:
+        return exact
+    texts = [str(choice).strip().casefold() for choice in item.choices]
+    if texts.count(answer.casefold()) == 1:
+        return texts.index(answer.casefold())
+    parts = re.fullmatch(r"\(?([a-z])[.):]\s*(.+)", answer.casefold(), re.DOTALL)
+    at = _find_letter(item, parts[1]) if parts else None
+    return at if parts and at is not None and texts[at : at + 1] == [parts[2]] else None
+
+
 _NOTATIONS: dict[str, Callable[[Item, str], int | None]] = {
     "labels": _find_label,
     "letters": _find_letter,
     **{name: partial(_find_number, first) for first, name in enumerate(_NUMBERS)},
     "booleans": _find_truth,
     "text": _find_text,
+    "loose text": _find_loose_text,
 }
 
 
 def _find_right(notation: str, item: Item, answer: Any) -> tuple[int, ...]:
     """The choices that an answer means in this notation, or none if it is not written so."""
-    if notation != "text" and isinstance(answer, str) and answer.startswith("["):
-        answer = as_list(answer)
-    elif notation == "letters" and isinstance(answer, str) and re.fullmatch("[A-Z]([ ,]*[A-Z])+", answer):
+    if notation == "letters" and isinstance(answer, str) and re.fullmatch("[A-Z]([ ,]*[A-Z])+", answer):
         answer = re.findall("[A-Z]", answer)
-    answers = [_spell(each) for each in answer] if is_sequence(answer) else [_spell(answer)]
+    # A choice's own text may look like a list.
+    is_text = (
+        notation.endswith("text") and isinstance(answer, str) and _find_text(item, answer.strip()) is not None
+    )
+    answers = [_spell(answer)] if is_text else _list_answers(answer)
     places = range(len(item.choices))
-    if len(answers) == len(places) and set(answers) == {"0", "1"}:
-        # Such a list has a mark for each choice.
-        return tuple(at for at in places if answers[at] == "1" and notation == _NUMBERS[0])
+    if _are_marks(item, answers):
+        return tuple(at for at in places if answers[at] in ("1", "True") and notation == _NUMBERS[0])
     found = {_NOTATIONS[notation](item, each) if each else None for each in answers}
     return tuple(at for at in places if at in found) if found <= set(places) else ()
+
+
+def _list_answers(answer: Any) -> list[str]:
+    answer = as_list(answer) if isinstance(answer, str) and answer.startswith("[") else answer
+    return [_spell(each) for each in answer] if is_sequence(answer) else [_spell(answer)]
+
+
+def _are_marks(item: Item, answers: list[str]) -> bool:
+    return len(answers) == len(item.choices) and set(answers) in ({"0", "1"}, {"False", "True"})
 
 
 def _spell(answer: Any) -> str:
@@ -100,16 +126,22 @@ def _spell(answer: Any) -> str:
 
 def _list_notations(item: Item, answers_from: int | None) -> list[str]:
     """The notations that the item's file may have. Of those that fit equally well, the first is taken."""
-    if answers_from is not None and _find_number(0, item, _spell(item.answer)) is not None:
+    answers = _list_answers(item.answer)
+    is_number = any(_find_number(0, item, each) is not None for each in answers)
+    if answers_from is not None and is_number and not _are_marks(item, answers):
         return [_NUMBERS[answers_from]]
-    return [
-        "labels",
-        "letters",
-        _NUMBERS[item.answers_from],
-        _NUMBERS[1 - item.answers_from],
-        "booleans",
-        "text",
-    ]
+    if _is_known_text(item):
+        return ["text", "loose text"]
+    numbers = _NUMBERS[item.answers_from], _NUMBERS[1 - item.answers_from]
+    return ["labels", "letters", *numbers, "booleans", "text", "loose text"]
+
+
+def _is_known_text(item: Item) -> bool:
+    """Tell whether the answer is the text of the choice whose letter is in another field, as in MedQA."""
+    places = (
+        _find_letter(item, _spell(value)) for name, value in item.unread.items() if is_like_an_answer(name)
+    )
+    return any(at is not None and item.choices[at : at + 1] == [item.answer] for at in places)
 
 
 def _answer(row: Row, notation: str, may_be_text: bool) -> Row:
@@ -137,16 +169,28 @@ def _answer(row: Row, notation: str, may_be_text: bool) -> Row:
     return replace(row, content=replace(item, right=right), fields=(*row.fields, ("answer_format", notation)))
 
 
+def is_row_number(name: str) -> bool:
+    return bool(_ROW_NUMBER.fullmatch(squeeze_name(name.rpartition(".")[2])))
+
+
+def is_like_an_answer(name: str) -> bool:
+    return bool(_LIKE_AN_ANSWER.search(" ".join(split_name(name))))
+
+
 def could_be_answer(name: str, values: list[tuple[Item, Any]]) -> bool:
-    """Tell whether a field's values, each with its item, all mean a choice in one notation."""
-    filled = [(item, value) for item, value in values if _spell(value)]
-    if not filled or _ROW_NUMBER.fullmatch(squeeze_name(name)):
+    """Tell whether a field is named like an answer, or most of its values, each with its item, mean a choice."""
+    filled = [(item, value) for item, value in values if any(_list_answers(value))]
+    if not filled or is_like_an_answer(name):
+        return bool(filled)
+    if is_row_number(name):
         return False
-    return any(all(_find_right(notation, *pair) for pair in filled) for notation in _NOTATIONS)
+    return 2 * sum(any(_find_right(it, *pair) for it in _NOTATIONS) for pair in filled) > len(filled)
 
 
 def _find_possible_answer(items: list[Item]) -> str | None:
-    items = [item for item in items if not item.right]
+    # A 0 and then a 1 may be the choices' numbers just as well as their marks.
+    if any(item.right and list(item.labels) != ["0", "1"] for item in items):
+        items = [item for item in items if not item.right]
     for name in dict.fromkeys(name for item in items for name in item.unread):
         if could_be_answer(name, [(item, item.unread.get(name)) for item in items]):
             return name
@@ -156,19 +200,26 @@ def _find_possible_answer(items: list[Item]) -> str | None:
 def answer_alone(row: Row) -> Row:
     """Fill in the right choices of an item from Python, which has no file to show its notation."""
     item = row.content
+    if item.answer_field is None and (name := _find_possible_answer([item])):
+        raise BadRowError(
+            f'the field {quote_name(name)} could be the answer. To read it, rename it to "answer". '
+            'If the first choice is right, add "answer": 0.'
+        )
+    if item.left_out:
+        raise BadRowError(
+            f'the field {quote_name(item.left_out)} could be a part of the prompt. Put it into "prompt", or remove it.'
+        )
     if item.right:
         return _name_marks(row)
     if item.answer_field is None:
-        if name := _find_possible_answer([item]):
-            raise BadRowError(
-                f'the field {quote_name(name)} could be the answer. To read it, rename it to "answer". '
-                'If the first choice is right, add "answer": 0.'
-            )
         return _take_first(row)
     # By itself, a number that is out of range is a slip, and shows no other notation.
     usual = _NUMBERS[item.answers_from]
     is_number = isinstance(item.answer, Real) and not isinstance(item.answer, bool)
-    notations = ["labels", usual] if is_number else ["labels", "letters", usual, "booleans", "text"]
+    unusual = _NUMBERS[1 - item.answers_from]
+    notations = (
+        ["labels", usual] if is_number else [it for it in _list_notations(item, None) if it != unusual]
+    )
     notation = next((each for each in notations if _find_right(each, item, item.answer)), usual)
     return _answer(row, notation, may_be_text=True)
 
@@ -198,6 +249,7 @@ def answer_rows(rows: Iterator[Row], answers_from: int | None) -> Iterator[Row]:
             f"{sample[0].place.file}: the field {quote_name(name)} could be the answer. To read it, use "
             f"{option('answer_field', name)}. If the first choice is always right, use {option('answer_field', '')}."
         )
+    _check_prompts(items, sample)
     for row in chain(sample, rows):
         item = row.content
         if not isinstance(item, Item):
@@ -215,6 +267,17 @@ def answer_rows(rows: Iterator[Row], answers_from: int | None) -> Iterator[Row]:
                 yield _answer(row, notation, may_be_text=votes["text"] == votes[notation])
             except BadRowError as error:
                 yield Row(error, row.place)
+
+
+def _check_prompts(items: list[Item], sample: list[Row]) -> None:
+    """Refuse the whole file, since its rows with a short question would be scored without it."""
+    for name, count in Counter(item.left_out for item in items if item.left_out).most_common(1):
+        if 4 * count >= len(items):
+            raise PplError(
+                f"{sample[0].place.file}: the field {quote_name(name)} could be the prompt, or a part of it. If it "
+                f"is all of it, use {option('prompt_field', name)}. To join several fields, use {option('prompt')}. "
+                f"If there is no prompt, use {option('prompt_field', '')}."
+            )
 
 
 def _take_sample(rows: Iterator[Row], answers_from: int | None) -> tuple[list[Row], Counter[str]]:

@@ -1,13 +1,14 @@
 """A chat in the one form that templates take, from the forms in which people save it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ppl.errors import BadRowError, option
+from ppl.errors import BadRowError, option, warn
 from ppl.inputs.documents import is_sequence
 
 Message = dict[str, Any]
@@ -68,7 +69,7 @@ def read_chat(row: Mapping[str, Any], answer: Any, prompt: Any, reading: ChatRea
         first, messages, saved = len(context), context + messages, before + saved
     system = _read_system_prompt(row)
     is_unread = bool(system) and not any(
-        _holds_text(each, system) for each in messages[:1] + _list_system_turns(messages)
+        repeats(each, system) for each in messages[:1] + _list_system_turns(messages)
     )
     # ShareGPT's field always counts. Elsewhere it may only repeat a text that was merged into the first turn.
     if system and (is_unread or "from" in saved[0]) and messages[0]["role"] not in ("system", "developer"):
@@ -104,7 +105,7 @@ def ends_with_answer(messages: Any) -> bool:
 
 def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
     """Refuse a whole chat that lacks the text of its row's prompt, since it takes that prompt's place."""
-    if isinstance(prompt, str) and not any(_holds_text(message, prompt) for message in messages):
+    if isinstance(prompt, str) and not any(_holds_text(message["content"], prompt) for message in messages):
         raise BadRowError(
             "its messages begin with a user's turn of their own, and do not repeat its prompt. Put the prompt "
             f"into the messages. To score them without it, remove the field, or read the file with "
@@ -112,9 +113,33 @@ def check_repeats_prompt(messages: list[Message], prompt: Any) -> None:
         )
 
 
-def _holds_text(message: Message, text: str) -> bool:
-    content = str(message["content"])
-    return text in content or "".join(text.split()) in "".join(content.split())
+def _holds_text(content: Any, text: str) -> bool:
+    return text in str(content) or "".join(text.split()) in "".join(str(content).split())
+
+
+def repeats(turns: Any, text: str) -> bool:
+    """Tell whether a text, a message or one of several holds this text as whole words."""
+    if is_sequence(turns):
+        return any(repeats(turn, text) for turn in turns)
+    content = turns.get("content", turns.get("value")) if isinstance(turns, Mapping) else turns
+    if content is None or not _holds_text(content, text):
+        return False
+    whole, part = (" ".join(["", *re.findall(r"[A-Za-z0-9]+|\S", it), ""]) for it in (str(content), text))
+    return part in whole or not text.strip()
+
+
+def warn_of_chat_fields(beside: Mapping[str, Any], prompt: Any) -> None:
+    """Warn of the fields that only a chat template would write, in a row that is scored without one."""
+    for name, value in beside.items():
+        if (
+            value is not None
+            and str(value).strip() not in ("", "[]", "{}")
+            and not repeats(prompt, str(value))
+        ):
+            warn(
+                f'The field "{name}" is left out, since only a chat has a place for it. '
+                f"To read it, add {option('chat', True)}, or name it in {option('prompt')}."
+            )
 
 
 def _list_system_turns(messages: list[Message]) -> list[Message]:

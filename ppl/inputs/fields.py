@@ -14,9 +14,11 @@ from ppl.inputs.documents import is_sequence
 from ppl.inputs.readers import limits
 
 _NAMES_SHOWN, _CHARACTERS_SHOWN = 12, 60
-# NumPy puts no comma after a string or an object in an array, and wraps an inner array in a call.
+_DEEPEST = 8
+# NumPy puts no comma between the values of an array, and wraps an inner array in a call.
 _NUMPY_SYNTAX = re.compile(
-    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\})(\s+(?=['"{]))?|array\(|,\s*dtype=object\)"""
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[})]|\d\.?|True|False)(\s+(?=['"{\dTFa]))?"""
+    r"""|array(?=\()|,\s*dtype=[^)]*"""
 )
 # The role must be a chat's, since an answer may be JSON too, as in [{"name": "Ann", "role": "nurse"}].
 WRITTEN_MESSAGES = re.compile(
@@ -69,6 +71,11 @@ def merge_roles(readings: Iterable[Roles]) -> dict[str, str]:
 def squeeze_name(name: str) -> str:
     """A name in lower case, with nothing between its words."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def split_name(name: str) -> list[str]:
+    """The words of a name such as answer_key or answerKey, in lower case."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def list_columns(wanted: str) -> list[str]:
@@ -189,6 +196,16 @@ def as_list(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value
+
+
+def flatten(row: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """A row's values by their names, with each object opened into nested fields such as meta.answer."""
+    flat: dict[str, Any] = {}
+    for key, cell in row.items():
+        value = as_list(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+        is_opened = isinstance(value, Mapping) and prefix.count(".") < _DEEPEST
+        flat |= flatten(value, f"{prefix}{key}.") if is_opened else {f"{prefix}{key}": value}
+    return flat
 
 
 def _parse_literal(text: str) -> Any:

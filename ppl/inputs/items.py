@@ -29,7 +29,7 @@ class Item:
     answers_from: int = 0
     # The places of the right choices. If the row has a field for them, `answers.py` fills them in.
     right: tuple[int, ...] = ()
-    # If nothing says which is right: the values of the fields that were not read.
+    # The values of the fields that were not read, and may say which is right.
     unread: Mapping[str, Any] = field(default_factory=dict)
     # Whether the choices are "chosen" and "rejected".
     is_pair: bool = False
@@ -39,6 +39,8 @@ class Item:
     separator: str | None = None
     # The fields that go with a chat, such as "tools".
     extras: Mapping[str, Any] = field(default_factory=dict)
+    # A field that was not read, and seems to be a part of the prompt.
+    left_out: str | None = None
 
 
 @dataclass(frozen=True)

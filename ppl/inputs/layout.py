@@ -11,7 +11,14 @@ from typing import Any
 from ppl.errors import BadRowError, option
 from ppl.inputs import fields, item_fields
 from ppl.inputs.answers import list_numbers
-from ppl.inputs.chats import ends_with_answer, holds_messages, read_history
+from ppl.inputs.chats import (
+    BESIDE_CHAT,
+    ends_with_answer,
+    holds_messages,
+    read_history,
+    repeats,
+    warn_of_chat_fields,
+)
 from ppl.inputs.documents import Place, is_sequence
 from ppl.inputs.fields import GetValue, NestedField, Roles, fold_name, nan_as_null, quote_name
 from ppl.inputs.groups import read_group
@@ -60,6 +67,10 @@ class Layout:
         return tuple((role, str(name)) for role, name in named.items() if name)
 
     @cached_property
+    def _roles_outside_chat(self) -> Roles:
+        return tuple(pair for pair in self.roles if pair[0] not in (*BESIDE_CHAT, "history"))
+
+    @cached_property
     def names(self) -> list[str]:
         """The columns to read. Those by which the shape is known are among them."""
         needed = (*self._list_fields(), *self.others)
@@ -91,7 +102,8 @@ class Layout:
                 )
             id = None if self.id is None else fields.as_id(get(self.id))
             groups = [name and read_group(get, name) for name in self.groups]
-            return Row(content, place, id, tuple(groups), kind, self.roles)
+            roles = self._roles_outside_chat if kind == "completion" else self.roles
+            return Row(content, place, id, tuple(groups), kind, roles)
         except BadRowError as error:
             return Row(error, place)
 
@@ -141,6 +153,8 @@ class Layout:
             raise BadRowError(f'a mapping with text in "{self.scored[0]}" needs a "prompt" too.')
         if self.options and self.options.separator and prompt and completion:
             content["completion"] = self.options.separator + completion
+        if not self.options or self.options.strict:
+            warn_of_chat_fields(extras, prompt)
         return "completion", content
 
     @cached_property
@@ -154,6 +168,9 @@ class Layout:
             return prompt
         history = read_history(fields.as_list(nan_as_null(get(self.history)))) if self.history else []
         if self._is_chat:
+            if isinstance(system := extras.get("system"), str) and system and isinstance(prompt, str):
+                # As in LlamaFactory, it counts even if the instruction holds the same words.
+                history.insert(0, {"role": "system", "content": system})
             return [*history, {"role": "user", "content": prompt}] if history else prompt
         if (history or extras.get("system")) and not self._has_template:
             raise BadRowError(
@@ -202,15 +219,17 @@ class ItemLayout(Layout):
 
     @cached_property
     def roles(self) -> Roles:
-        return (*super().roles, *self.answer.roles)
+        fixed = [("choices", " and ".join(map(quote_name, self.shape.fixed_choices)))]
+        return (*super().roles, *(() if self.scored else fixed), *self.answer.roles)
 
     def _list_fields(self) -> Iterable[str | None]:
         return (*super()._list_fields(), self.answer.field, *self.doubtful)
 
     def _read_content(self, get: GetValue) -> tuple[Kind, Any]:
-        unread = {name: get(name) for name in self.others}
-        if not (self.scored or self.shape.fixed_choices):
-            raise item_fields.suggest_flags(unread)
+        row = {name: get(name) for name in self.others}
+        unread, answer = fields.flatten(row), self.answer.field and get(self.answer.field)
+        if not (self.scored or (self.shape.fixed_choices and item_fields.is_yes_or_no(answer, unread))):
+            raise item_fields.suggest_flags(row) if self.options else BadRowError(item_fields.NOT_AN_ITEM)
         choices, labels, right = self._read_choices(get)
         extras = self._read_extras(get)
         are_whole_chats = all(isinstance(choice, list) and len(choice) > 1 for choice in choices)
@@ -230,16 +249,45 @@ class ItemLayout(Layout):
             choices,
             labels,
             self.answer.field,
-            self.answer.field and get(self.answer.field),
+            answer,
             int(min(list_numbers(labels), default=0) == 1) if first is None else first,
-            right or ((0,) if self.answer.is_first else ()),
-            unread,
+            (0,) if self.answer.is_first else right,
+            {} if self.answer.choice or self.answer.is_first else unread,
             item_fields.is_pair(self.scored),
             self._is_chat,
             len(sentence) if isinstance(sentence, str) else 0,
             self.options.separator if self.options else None,
             extras,
+            None if are_whole_chats else self._find_left_out(unread, prompt, choices),
         )
+
+    def _find_left_out(self, unread: dict[str, Any], prompt: Any, choices: list[Any]) -> str | None:
+        if self.shape.prompt is not None:
+            return None
+        if item_fields.is_pair(self.scored):
+            needs_question = not item_fields.begin_alike(choices)
+        else:
+            # Minimal pairs are whole sentences.
+            needs_question = "good" not in fields.split_name(self.answer.choice or "")
+        lacks_question = needs_question and not item_fields.has_question(self.prompt)
+        return item_fields.find_left_out(unread, prompt, choices, lacks_question)
+
+    def _fill_prompt(self, get: GetValue) -> Any:
+        names = [str(name) for _, name in self.prompt]
+        if self.shape.prompt is None and len(names) == 2 and fold_name(names[1]) == "prompt":
+            passage, prompt = (
+                nan_as_null(get(names[0])),
+                self._read_turns(nan_as_null(get(names[1])), names[1]),
+            )
+            # A finished prompt may have its passage in it already.
+            if passage is None or repeats(prompt, str(passage)):
+                return prompt
+            if holds_messages(prompt) or not isinstance(passage, str):
+                raise BadRowError(
+                    f"its prompt lacks the text of {quote_name(names[0])}, and only texts can be joined. To leave "
+                    f"that field out, remove it, or read the file with {option('prompt_field', names[1])}."
+                )
+        return super()._fill_prompt(get)
 
     def _read_choices(self, get: GetValue) -> tuple[list[Any], list[str], tuple[int, ...]]:
         """The choices, their labels, and which are right if the row shows that without an answer."""
@@ -248,7 +296,7 @@ class ItemLayout(Layout):
         if len(self.scored) == 1:
             value = get(self.scored[0])
             value = fields.as_list(value) if self.options else value
-            choices, labels, marks = item_fields.split_choices(value, bool(self.answer.field))
+            choices, labels, marks = item_fields.split_choices(value, self.answer)
             choices, right = item_fields.read_marks(choices, marks) if marks else (choices, ())
             return item_fields.read_choices(choices), [str(label).strip() for label in labels], right
         choices, labels = [], []

@@ -7,7 +7,7 @@ from typing import Any
 
 from ppl.errors import BadRowError, PplError, option
 from ppl.inputs import fields, item_fields, shapes
-from ppl.inputs.answers import answer_alone
+from ppl.inputs.answers import answer_alone, is_like_an_answer
 from ppl.inputs.chats import BESIDE_CHAT
 from ppl.inputs.documents import BESIDE_IDS, Place, is_sequence
 from ppl.inputs.fields import find_field, fold_name, quote_name
@@ -118,8 +118,15 @@ def _assign_item_fields(layout: Layout, names: Sequence[str]) -> ItemLayout:
     answer = item_fields.find_answer(shape, layout.scored, free, given, is_in_file=options is not None)
     # A data set is read twice, the second time with these columns alone.
     others = [*filter(None, (find_field(name, names) for name in shape.needs))]
-    if answer.is_open:
-        others = [name for name in free if name not in layout.groups]
+    others += [name for name in free if name != answer.field and is_like_an_answer(name)]
+    if shape.fixed_choices:
+        others = list(names)
+    elif answer.is_open or (shape.prompt is None and not item_fields.has_question(prompt)):
+        # A template may quote the answer, and the user has not said that it is none.
+        quoted = [name for _, name in layout.prompt if name and name in names and name not in taken]
+        others += [name for name in (*free, *quoted) if name not in (*layout.groups, answer.field)]
+    elif shape.prompt is None:
+        others += filter(item_fields.is_like_a_passage, free)
     return ItemLayout(
         **vars(replace(layout, prompt=prompt, others=tuple(others))),
         answer=answer,
@@ -166,7 +173,18 @@ def _find_python_layout(keys: tuple[Any, ...], mode: Mode) -> Layout:
         if shape := _find_shape(candidates, names, names):
             return _assign_item_fields(_assign_fields(shape, names, find_field), names)
         raise BadRowError(NOT_AN_ITEM)
-    if shape := next((shape for shape in candidates if shape.fits(names.__contains__)), None):
+    fitting = [shape for shape in candidates if shape.fits(names.__contains__)]
+    rivals = [
+        it
+        for it in fitting
+        if it.kind == "chat" or it.is_alpaca or (it.kind == "completion" and "prompt" in names)
+    ]
+    if rivals and fitting[0].kind == "text":
+        raise BadRowError(
+            f'either "text" or "{rivals[0].scored[0]}" could be the one to score. To score the text, pass it alone. '
+            'Otherwise, remove "text".'
+        )
+    if shape := next(iter(fitting), None):
         return _assign_fields(shape, names, lambda name, among: name if name in among else None)
     raise BadRowError(
         'a mapping needs "text", "input_ids", "messages", "conversations", or "prompt" with "completion" or '

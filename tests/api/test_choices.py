@@ -110,6 +110,7 @@ def test_choices_may_bring_their_labels(scorer):
         *(({"choices": ["a", "b"], "answer": bad}, "none of its 2") for bad in (2, -1, 0.5, True, "C", [2])),
         *(({"choices": ["a", "b"], "answer": bad}, "no answer") for bad in (None, "")),
         ({"choices": ["a", "b"], "key": "B"}, '"key" could be the answer'),
+        ({"choices": ["a", "b"], "riddle": "What melts?"}, '"riddle" could be a part of the prompt'),
         ({"choices": ["a", "b"], "gold": 0, "label": 1}, "could each be the answer"),
         ({"choices": ["a", "b"], "question": "c", "premise": "d"}, "could each be the prompt"),
         ({"sentence": "a _ b", "option1": "c", "option2": "d", "answer": 0}, "a number from 1"),
@@ -233,6 +234,8 @@ def test_an_adapter_shares_its_weights_with_the_reference(tmp_path, monkeypatch)
         for logprobs, own in ((item.logprobs, adapted), (item.reference_logprobs, plain)):
             assert logprobs == pytest.approx([pair_logprob(own, prompt, it) for it in answers], abs=1e-3)
         assert item.logprobs != pytest.approx(item.reference_logprobs, abs=1e-2)
+    with pytest.raises(ppl.PplError, match="both would run with it"):
+        ppl.Scorer(model, TOKENIZER).choose(row, reference=adapted)
 
 
 def test_a_reference_with_another_vocabulary_is_refused(scorer, tmp_path):

@@ -130,6 +130,8 @@ def test_rows_that_share_a_token_get_no_surprisal(ppl_command, model):
     [
         ("the,1\nriver,1\n", ["--field", "word"], "--join-by.*--lines"),
         ("the,1\nriver,1\n", [], "--join-by.*--lines"),
+        ("the,1\n" * 20 + "New York,1\n", ["--field", "word"], "--join-by.*--lines"),
+        ("the,1\ncold,1\nriver,1\n" * 2, ["--join-by", "story"], "one sequence repeated"),
         ("the,1\nriver,\n", ["--join-by", "story"], "line 3: it has no value"),
         ("the,1\n" * 30 + "river,1\n" * 30, ["--join-by", "story"], "reading order"),
         ("the,1\n", ["--join-by", "story", "--skip-bad-rows"], "Leave it out"),
@@ -139,6 +141,21 @@ def test_words_are_not_scored_out_of_their_context(ppl_command, rows, flags, mes
     Path("a.csv").write_text("word,story\n" + rows)
     done = ppl_command("words", "./no-model", "a.csv", *flags)
     assert (done.exit_code, bool(re.search(message, done.stderr, re.DOTALL))) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_refused"),
+    [
+        (["the cold river ran north", "the river ran north", "the cold river ran"], True),
+        (["let it be", "let it be", "said the river"], False),
+        (["the cold river ran north", "the cold stone ran north"], False),
+    ],
+)
+def test_copies_with_missing_words_are_refused_and_a_refrain_is_not(ppl_command, model, parts, is_refused):
+    rows = (f"{word},1,{at}\n" for at, part in enumerate(parts) for word in part.split())
+    Path("a.csv").write_text("word,story,part\n" + "".join(rows))
+    done = ppl_command("words", model, "a.csv", "--join-by", "story")
+    assert (done.exit_code, "repeated" in done.stderr) == (2 * is_refused, is_refused)
 
 
 def test_a_table_from_a_pipe_loses_no_row_to_the_check(ppl_command, model):

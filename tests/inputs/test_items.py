@@ -111,6 +111,32 @@ TASKS = {
     "LlamaFactory as chats": (spread("chosen_messages rejected_messages", CHATS), None, CHATS, 0),
     "booleans": ({"prompt": Q, "choices": ["True", "False"], "answer": True}, Q, ["True", "False"], 0),
     "labels from 1": ({"prompt": Q, "choices": labelled("1234"), "answer": 1}, Q, FOUR, 0),
+    "marked objects": (
+        {"stem": Q, "choices": [{"text": it, "label": it[0], "is_correct": it == "tin"} for it in FOUR]},
+        *(Q, FOUR, 2),
+    ),
+    "labels as marks": ({"problem": Q, "choices": labelled([0, 0, 1, 0])}, Q, FOUR, 2),
+    "two marks": ({"choices": [{"text": "oak", "label": 0}, {"text": "ice", "label": 1}]}, None, TWO, 1),
+    "two numbers": ({"choices": {"text": TWO, "label": [0, 1]}, "answer": 0}, None, TWO, 0),
+    "marks beside an answer": ({"choices": labelled([0, 1, 0, 0]), "answer": "1"}, None, FOUR, 1),
+    "a context": ({"context": P, "prompt": Q, "choices": FOUR}, f"{P}\n{Q}", FOUR, 0),
+    "a context in the prompt": ({"context": P, "prompt": f"{P} {Q}", "choices": FOUR}, f"{P} {Q}", FOUR, 0),
+    "MedQA with numbers": (
+        {"options": spread("A B C D", "2103"), "answer": "2", "answer_idx": "A"},
+        *(None, list("2103"), 0),
+    ),
+    "MedQA with letters": (
+        {"options": spread("A B C", "BCA"), "answer": "A", "answer_idx": "C"},
+        *(None, list("BCA"), 2),
+    ),
+    "text in a list": ({"choices": FOUR, "answer": ["tin"]}, None, FOUR, 2),
+    "text in capitals": ({"choices": FOUR, "answer": "Tin"}, None, FOUR, 2),
+    "text after its letter": ({"choices": FOUR, "answer": "(C) tin"}, None, FOUR, 2),
+    "metadata": (
+        {"choices": TWO, "source": "A book of things that melt.", "meta": {"id": 1, "answer_type": "noun"}},
+        *(None, TWO, 0),
+    ),
+    "a described pair": ({**spread("good bad"), "description": "Nouns that do not agree."}, None, TWO, 0),
     "no answer": ({"id": 1, "prompt": Q, "choices": FOUR, "topic": "heat"}, Q, FOUR, 0),
 }
 
@@ -163,6 +189,21 @@ def test_a_data_set_is_read_as_its_file_is(datasets):
         assert (item.prompt, item.choices, list(item.right)) == (prompt, choices, right)
 
 
+def test_arrays_are_read_as_datasets_writes_them_to_csv(datasets, tmp_path):
+    for task in ("TruthfulQA", "AGIEval", "text in a list", "labels as marks", "marked objects"):
+        row, _, choices, *right = TASKS[task]
+        datasets.Dataset.from_list([row]).to_csv(tmp_path / "a.csv")
+        (item,) = (each.content for each in ppl.read(tmp_path / "a.csv", choices=True).rows())
+        assert (item.choices, list(item.right)) == (choices, right)
+
+
+def test_a_field_that_the_prompt_quotes_may_still_be_the_answer(tmp_path):
+    path = save(tmp_path, with_answers([2]))
+    with pytest.raises(ppl.PplError, match="could be the answer"):
+        read_answers(path, prompt="Not {answer}:")
+    assert read_answers(path, prompt="Not {answer}:", answer_field="answer") == [2]
+
+
 def test_mmlus_own_files_have_no_header(tmp_path):
     (tmp_path / "a.csv").write_text('"Two\nlines?",A,B,None,D,C\nWhich?,B,A,choices,4,A\n')
     items = [row.content for row in ppl.read(tmp_path / "a.csv", choices=True, prompt="Q: {question}").rows()]
@@ -173,6 +214,8 @@ def test_mmlus_own_files_have_no_header(tmp_path):
 
 
 def test_the_fields_that_were_read_are_named(tmp_path):
+    (row,) = ppl.read(save(tmp_path, [TASKS["BoolQ"][0]]), choices=True).rows()
+    assert dict(row.fields)["choices"] == '"no" and "yes"'
     rows = ppl.read(save(tmp_path, [TASKS["SIQA"][0]]), choices=True).rows()
     assert merge_roles(row.fields for row in rows) == {
         "prompt": "context, question",
@@ -201,6 +244,8 @@ def test_one_row_that_is_clear_settles_the_notation_of_all(tmp_path_factory, ite
     [
         ([1, 2], {}, [1, 2]),
         ([1, 2], {"answers_from": 1}, [0, 1]),
+        ([[1], [2], "[1]"], {"answers_from": 1}, [0, 1, 0]),
+        ([[0, 1, 0]], {"answers_from": 1}, [1]),
         ([1, 2, 3], {"limit": 1}, [0]),
         ([1] * 1001 + [3], {}, [0] * 1001 + [2]),
     ],
@@ -255,6 +300,26 @@ def test_a_row_that_does_not_fit_its_file_is_a_bad_row(tmp_path, rows, bad, caus
     ("rows", "cause"),
     [
         ([{"choices": THREE, "key": key} for key in "CA"], "--answer-field key"),
+        ([{"choices": THREE, "key": key} for key in ("C", "N/A", "A")], "--answer-field key"),
+        ([{"choices": THREE, "meta": {"key": "C"}}], "--answer-field meta.key"),
+        ([{"choices": THREE, "groundTruth": "the third"}], "--answer-field groundTruth"),
+        ([{"choices": {"text": TWO, "label": [0, 1]}, "key": 0}], "--answer-field key"),
+        ([{"choices": [{"text": it, "wrong": it != "ice"} for it in THREE]}] * 2, "could say which is right"),
+        ([{"passage": P, "question": Q, **spread("choice1 choice2"), "label": 1}] * 2, "choice1,choice2"),
+        ([{"passage": P, "question": Q, "answers": TWO, "answer": 1}] * 2, "--choices answers"),
+        ([{"passage": P, "question": Q, "answer": "B"}] * 2, "not those of a known task"),
+        ([{"riddle": it, "choices": THREE} for it in ("Heat", Q)], "--prompt-field riddle"),
+        ([{"context": P, "riddle": Q, "choices": THREE}], "--prompt-field riddle"),
+        ([{"wiki_passage": P, "question": Q, "choices": THREE}], "--prompt-field wiki_passage"),
+        ([{"riddle": Q, **spread("chosen rejected")}], "--prompt-field riddle"),
+        ([{"context": P, "prompt": ASKED, **spread("chosen rejected")}] * 2, "lacks the text"),
+        *(
+            (
+                [{name: P, "question": "cause", **spread("x1 x2"), "label": 1}] * 2,
+                rf"{{{name}}}..{{question}}",
+            )
+            for name in ("premise", "flores_passage")
+        ),
         (with_answers([-1, -1]), "split that has answers"),
         (with_answers(["", ""]), "split that has answers"),
         (with_answers(["heat", "cold", "ice"]), "split that has answers"),

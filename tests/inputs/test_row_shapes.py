@@ -92,6 +92,11 @@ SHAPES = {
     },
     "system": ({"messages": CHAT[:2], "system": "S"}, "<open>system:S<close>" + TEA),
     "system merged into a turn": ({"messages": CHAT[:2], "system": "Tea"}, TEA),
+    "system inside a word": ({"messages": CHAT[:2], "system": "T"}, "<open>system:T<close>" + TEA),
+    "Alpaca's system": (
+        {"instruction": "Tea?", "output": "Yes.", "system": "Tea"},
+        "<open>system:Tea<close>" + TEA,
+    ),
     "ShareGPT": (
         {"conversations": said(("human", "Tea?"), ("gpt", "Yes.")), "system": "S"},
         "<open>system:S<close>" + TEA,
@@ -185,6 +190,26 @@ def test_a_data_set_gives_no_call_the_arguments_of_another(tmp_path):
 def test_a_prompt_or_a_system_field_that_the_messages_repeat_gives_no_warning():
     row = {"system": "S", "prompt": "Tea?\n", "chosen": [{"role": "system", "content": "S"}, *CHAT[:2]]}
     assert shown(SCORER, row) == "<open>system:S<close>" + TEA
+
+
+def test_a_system_field_is_listed_only_where_it_is_read(tmp_path):
+    row = {"system": "S", "prompt": "Tea?", "chosen": "Yes.", "rejected": "No."}
+    path = saved(tmp_path, [row])
+    with pytest.warns(ppl.PplWarning, match='"system" is left out'):
+        plain = [SCORER.score(row), SCORER.score(ppl.read(path, prompt_field="prompt")), SCORER.choose(row)]
+    chats = [SCORER.score(ppl.read(path, chat=True)), SCORER.choose(row, chat=True)]
+    assert [("system" in it.fields, "is left out" in str(it.warnings)) for it in plain + chats] == [
+        *[(False, True)] * 3,
+        *[(True, False)] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "row", [{"instruction": "a", "output": "b"}, {"conversations": CHAT}, {"prompt": "a", "chosen": "b"}]
+)
+def test_a_text_beside_an_answer_is_refused_in_python(row):
+    with pytest.raises(ppl.PplError, match='either "text" or'):
+        SCORER.score([row | {"text": "a b"}])
 
 
 def test_an_array_of_chats_is_read_under_the_suffix_jsonl(tmp_path):

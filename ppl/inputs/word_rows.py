@@ -96,7 +96,7 @@ def _has_a_pipe(source: Source) -> bool:
 
 
 def refuse_single_words(source: Source) -> Source:
-    """Refuse a table in which nearly every text is one word. Returns the same rows, even if they can be read only once."""
+    """Refuse a table of single words. Returns the same rows, even if they can be read only once."""
     if source.join or not source.reading:
         return source
     is_pipe = _has_a_pipe(source)

@@ -32,7 +32,7 @@ def test_a_page_that_does_not_fit_leaves_the_old_one_and_the_result_is_printed(
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("page.html", old)]
 
 
-ITEM = json.dumps({"text": "the river", "choices": [" cold", " warm"]})
+ITEM = json.dumps({"text": "the river", "prompt": "the river", "choices": [" cold", " warm"]})
 
 
 def run_without_standard_output(folder, is_closed_pipe, words):

@@ -14,7 +14,7 @@ from tests.storage.corpus import Batches, contents, interrupted
 
 # A refusal must come first, or the message would be about this model.
 ABSENT = "./no-model"
-ROW = json.dumps({"text": "the river", "choices": [" cold", " warm"]}) + "\n"
+ROW = json.dumps({"text": "the river", "prompt": "the river", "choices": [" cold", " warm"]}) + "\n"
 # As version 0.2.0 wrote them.
 WORDS = "document\tid\tword\tstart\tend\tlogprob\tbits\ttokens\n0\t\told\t0\t3\t-1.5\t2.164\t1\n"
 ITEM = {"index": 0, "id": None, "answer": 0, "picked": 0, "picked_per_byte": 0, "margin": 1.0}

@@ -18,7 +18,7 @@ from ppl.cli import main, signals
 from tests import processes, tiny
 from tests.storage.corpus import TEXTS, Batches, assert_whole
 
-ROW = json.dumps({"text": "the river", "choices": [" cold", " warm"]}) + "\n"
+ROW = json.dumps({"text": "the river", "prompt": "the river", "choices": [" cold", " warm"]}) + "\n"
 HEADER = "document\tid\tword\tstart\tend\tlogprob\tbits\ttokens\n"
 NOISES = ("python", "original", "descriptor", "C", "exit")
 

@@ -21,9 +21,10 @@ from benchmarks.support import names
 from benchmarks.support.harness import Bench
 from benchmarks.support.rows import Entry
 from ppl.inputs import file_rows
+from ppl.inputs.documents import Document
+from ppl.scoring import windows
 from ppl.storage.files import RESULT, TOTALS
 from ppl.storage.saved_totals import SavedTotals
-from ppl.tokenizing.tokenizer import TextTokenizer
 
 WINDOW, BLOCK_DOCUMENTS = 64, 2000
 
@@ -56,21 +57,22 @@ def write_files(folder: Path, count: int, median_rows: int) -> tuple[int, int]:
 
 def watch_job(corpus: Path, shard: tuple[int, int]) -> tuple[list[str], int, ppl.Result]:
     """The files that a job opens, the bytes that it tokenizes, and its result."""
-    opened, tokenized, read_file, encode = [], [], file_rows.read_file, TextTokenizer.encode
+    opened, tokenized, read_file, tokenize = [], [], file_rows.read_file, windows.tokenize_gradually
     source = ppl.read(corpus, shard=shard)
 
     def reading(file: Any, *rest: Any) -> Any:
         opened.append(file.name)
         return read_file(file, *rest)
 
-    def encoding(self: TextTokenizer, given: list[bytes], *rest: Any, **named: Any) -> Any:
-        tokenized.extend(map(len, given))
-        return encode(self, given, *rest, **named)
+    def tokenizing(documents: list[Document], *rest: Any) -> Any:
+        tokenized.extend(document.size for document in documents)
+        return tokenize(documents, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(file_rows, "read_file", reading)
-        patch.setattr(TextTokenizer, "encode", encoding)
+        patch.setattr(windows, "tokenize_gradually", tokenizing)
         result = scorer().score(source)
+    assert sum(tokenized) >= (result.bytes or 0) > 0
     return opened, sum(tokenized), result
 
 

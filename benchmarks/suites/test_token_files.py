@@ -29,7 +29,7 @@ def peak():
 run = ppl.Scorer(load(TINY_MODEL, torch.device("cpu")).model, protocol="trainer", window=1024).run
 before, tokens = peak(), 0
 for chunk in run.corpus(ppl.read(sys.argv[1], token_dtype="uint16")).chunks():
-    tokens += WindowTable(tokenize(chunk.documents, run.tokenizer, run.rules), run.rules, chunk.start).scored_tokens
+    tokens += WindowTable(tokenize(chunk.documents, run.tokenizer, run.rules), run.rules).scored_tokens
 print(json.dumps([tokens, peak() - before]))
 """
 

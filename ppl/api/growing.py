@@ -32,7 +32,7 @@ def score_into_folder(run: Run, source: Source, options: Options, outputs: Outpu
     def score(source: Source, outputs: Outputs) -> Result:
         return score_one(run, source, options, outputs)
 
-    can_grow = run.corpus(source).is_by_file and source.can_repeat and not source.shard
+    can_grow = source.can_repeat and not source.shard and run.corpus(source).is_by_file
     names = [name for name, _ in source.files] if can_grow else []
     old = on_first_process(options.distributed, lambda: _find_old_files(folder, names, source, outputs))
     if not old:

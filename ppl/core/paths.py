@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -19,6 +19,6 @@ def is_url(path: Path) -> bool:
 
 def relative_names(names: Sequence[str]) -> list[str]:
     """The paths below their common folder, which machines may mount in different places."""
-    parts = [PurePath(name).parts for name in names]
+    parts = [name.replace(os.sep, "/").split("/") for name in names]
     common = len(os.path.commonprefix([each[:-1] for each in parts]))  # noqa: RUF071
     return ["/".join(each[common:]) for each in parts]

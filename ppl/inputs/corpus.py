@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any
 
@@ -127,7 +128,7 @@ class Corpus:
         # For the documents of the next chunk: a row of a `Grouping` for the whole, and then for each field.
         self._places: list[int] = []
 
-    @property
+    @cached_property
     def listing(self) -> list[str]:
         """Digests of the files' names below their common folder, and of their sizes."""
         names, sizes = [name for name, _ in self.source.files], [size for _, size in self.source.files]

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ppl.analysis.selection import MEASURES, Range, measured, selected
-from ppl.api.saved_runs import saved_result
 from ppl.core.options import METRICS, whole_number
 from ppl.core.paths import is_url, user_path
 from ppl.core.signature import signature_fields
@@ -33,6 +32,7 @@ from ppl.storage.files import DOCUMENTS
 from ppl.storage.manifest import Manifest, named_folder
 from ppl.storage.new_files import NewFiles, new_files
 from ppl.storage.row_scores import SKIPPED, RowScores
+from ppl.storage.saved_result import saved_result
 from ppl.storage.tables import read_reading
 
 # The readers settle a file's layout within this many rows.

@@ -12,7 +12,6 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from ppl.analysis.saved_sums import MergedSums, read_ledger
-from ppl.api.saved_runs import saved_result
 from ppl.errors import PplError, option
 from ppl.inputs.ledger import Ledger
 from ppl.results.corpus import Result
@@ -21,6 +20,7 @@ from ppl.storage.folder import lock_folder
 from ppl.storage.manifest import Manifest, named_folder, stored_rules
 from ppl.storage.merging import RunTables, merge_table
 from ppl.storage.overwriting import check_folder, run_names
+from ppl.storage.saved_result import saved_result
 from ppl.storage.saved_totals import SavedTotals
 from ppl.storage.tables import read_reading
 

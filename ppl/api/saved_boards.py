@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ppl.analysis.differences import pair
 from ppl.analysis.leaderboard_rows import Entry, LeaderboardRow, choose_measure, ranked
-from ppl.api.saved_runs import saved_result
 from ppl.ranking import Leaderboard
 from ppl.results.comparison import Comparison
 from ppl.results.corpus import Result
 from ppl.storage import files
 from ppl.storage.board import RowFacts, SavedBoard, SavedRow
 from ppl.storage.integrity import read_result
+from ppl.storage.saved_result import saved_result
 from ppl.storage.tables import read_blocks
 
 

@@ -16,7 +16,7 @@ from ppl.results.corpus import Result
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, named_folder
-from ppl.storage.migrate import warn_of_faults
+from ppl.storage.saved_result import saved_result
 from ppl.storage.tables import read_batches, read_blocks
 
 _WINDOWS = ("window", "stride", "longest_window", "bos", "prefix", "added")
@@ -45,24 +45,6 @@ def compare_runs(
 
         Page(html, []).write(comparison)
     return comparison
-
-
-def saved_result(folder: Path, with_tokens: bool = False) -> Result:
-    if not (folder / files.MANIFEST).is_file():
-        raise PplError(
-            f'"{folder}" holds no saved run. Score a model with {option("out", str(folder))} first.'
-        )
-    manifest = Manifest.read(folder)
-    if not (folder / files.RESULT).is_file():
-        raise PplError(f'The run in "{folder}" is not complete. Run its command again to finish it.')
-    saved = read_result(folder, with_tokens)
-    if "ratio" in saved:
-        sides = " and ".join(f'"{folder / side}"' for side in files.SIDES)
-        raise PplError(f'"{folder}" holds a comparison. Its two runs are {sides}.')
-    with files.reading(folder / files.RESULT):
-        result = Result.from_dict(saved)
-    warn_of_faults(folder, manifest, result.model)
-    return result
 
 
 def _check_comparable(folders: tuple[Path, Path], base: Result, other: Result) -> bool:

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import signal
+import subprocess
 import sys
 from itertools import compress, product
 from pathlib import Path
@@ -24,7 +25,7 @@ from ppl.inputs.copying.rows import FileRows, copy_rows
 from ppl.inputs.documents import Place
 from ppl.inputs.readers.options import ReadOptions
 from ppl.inputs.reading import find_input_files
-from tests import tiny
+from tests import processes, tiny
 from tests.chats import assistant, scorer_with, user
 
 if sys.version_info >= (3, 14):
@@ -389,3 +390,8 @@ def test_the_command_says_what_it_kept():
     done = CliRunner().invoke(app, ["filter", "run", "a.jsonl", "--keep", "20:80", "-o", "kept"])
     assert f"Rows kept         {KEPT.sum()} of 24" in done.stdout
     assert f"Tokens kept       {TOKENS[KEPT].sum()} of {TOKENS.sum()}" in done.stdout
+
+
+def test_filtering_imports_no_torch():
+    code = "import sys, ppl; ppl.filter_rows; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], env=processes.environment()).returncode == 0

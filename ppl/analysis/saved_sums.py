@@ -9,6 +9,7 @@ import numpy as np
 from ppl.analysis.positions import add_bins
 from ppl.analysis.sums import CorpusSums, ModelFacts, Sums
 from ppl.analysis.totals import Totals
+from ppl.core.arrays import group_places
 from ppl.core.intervals import FILE_SHIFT, BlockSums
 from ppl.core.protocols import Rules
 from ppl.inputs.ledger import Group, Ledger, Tally
@@ -87,10 +88,7 @@ class MergedSums(CorpusSums):
             for by_document in (False, True)
         }
         for rows in self._list_rows():
-            kinds = 2 * rows["group"] + rows["by_document"]
-            order = np.argsort(kinds, kind="stable")
-            found, starts = np.unique(kinds[order], return_index=True)
-            for kind, own in zip(found.tolist(), np.split(order, starts)[1:], strict=True):
+            for kind, own in group_places(2 * rows["group"] + rows["by_document"]):
                 group, by_document, unplaced = self._groups[kind // 2], bool(kind % 2), BlockSums()
                 unplaced.add(*(rows[name][own] for name in ("key", "nll", "tokens", "bytes")))
                 sums = self.sums(0, group).documents if by_document else self.sums(0, group).blocks

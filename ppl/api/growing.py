@@ -69,11 +69,7 @@ def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs:
     if not (names and (folder / files.MANIFEST).exists()):
         return []
     manifest = Manifest.read(folder)
-    if (
-        not manifest.files
-        or manifest.reference is not None
-        or len(manifest.runs[0]["models"]) + len(manifest.runs) > 2
-    ):
+    if not manifest.files or manifest.reference is not None or manifest.model_count > 1:
         return []
     is_complete = (folder / files.RESULT).exists()
     # A run whose result was deleted is scored afresh.
@@ -91,7 +87,7 @@ def _find_old_files(folder: Path, names: Sequence[str], source: Source, outputs:
             "group_by": list(source.group_by),
             "by_position": outputs.by_position,
             "save_tokens": outputs.save_tokens,
-            "metric": {metric.name: dict(metric.settings) for metric in outputs.metrics},
+            "metric": outputs.metric_settings,
         }
         saved = SavedRun.read(folder)
         changes = [f"another {option(name)}" for name, value in saved.outputs.items() if value != asked[name]]

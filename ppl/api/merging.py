@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from ppl.analysis.saved_sums import MergedSums, read_ledger
+from ppl.api.running import Location
 from ppl.errors import PplError, option
 from ppl.inputs.ledger import Ledger
 from ppl.results.corpus import Result
@@ -24,7 +25,6 @@ from ppl.storage.saved_result import saved_result
 from ppl.storage.saved_totals import SavedTotals
 from ppl.storage.tables import read_reading
 
-Location = str | os.PathLike[str]
 # A merged run is written here, inside its folder, and moved up once it is whole.
 _DRAFT = ".merged"
 # The run of the files that are being added to a folder.

@@ -42,6 +42,11 @@ class Outputs:
     # Whether `out` is deleted when the call ends.
     is_temporary: bool = False
 
+    @property
+    def metric_settings(self) -> dict[str, dict[str, Any]]:
+        """The metrics as a manifest records them."""
+        return {metric.name: dict(metric.settings) for metric in self.metrics}
+
     def __post_init__(self) -> None:
         if self.save_tokens and self.out is None:
             raise PplError(
@@ -109,7 +114,7 @@ def _store(runs: Sequence[Run], outputs: Outputs) -> RunStore:
         statistics=outputs.save_tokens or outputs.html is not None,
         reference=outputs.reference,
         is_temporary=outputs.is_temporary,
-        metrics={metric.name: dict(metric.settings) for metric in outputs.metrics},
+        metrics=outputs.metric_settings,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl.core.arrays import group_places
 from ppl.core.intervals import BLOCK_BYTES, FILE_SHIFT
 from ppl.inputs.documents import Document
 from ppl.inputs.ledger import Group
@@ -48,10 +49,7 @@ class Grouping:
 
     def split(self, documents: np.ndarray) -> Iterator[tuple[Group, np.ndarray]]:
         """Divide these places in the chunk among the groups."""
-        numbers = self.table[documents, 0]
-        order = np.argsort(numbers, kind="stable")
-        found, firsts = np.unique(numbers[order], return_index=True)
-        return zip((self.groups[at] for at in found), np.split(order, firsts)[1:], strict=True)
+        return ((self.groups[at], own) for at, own in group_places(self.table[documents, 0]))
 
 
 @dataclass(frozen=True)

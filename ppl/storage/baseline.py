@@ -1,7 +1,6 @@
 """The base of a leaderboard without KL: a plain run, with what it takes to score other models in the same way."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,10 +15,7 @@ from ppl.scoring.run import LoadedModel
 from ppl.storage import files
 from ppl.storage.integrity import read_result
 from ppl.storage.manifest import Manifest, stored_rules
-from ppl.storage.reference import Reference
-from ppl.tokenizing.loading import ModelTokenizer, read_tokenizer
-
-_TOKENIZER = "tokenizer"
+from ppl.storage.reference import TOKENIZER, Reference, describe_base
 
 
 class Baseline(Reference):
@@ -34,13 +30,9 @@ class Baseline(Reference):
             self.result = Result.from_dict(read_result(folder))
             self.info, self.chunks, self._width = ModelInfo(**facts["model"]), facts["chunks"], facts["width"]
             for name, checksum in facts["files"].items():
-                if files.checksum(folder / _TOKENIZER / name) != checksum:
-                    raise ValueError(f'"{_TOKENIZER}/{name}" is not as it was saved')
-        tokenizer = read_tokenizer(folder / _TOKENIZER, trust_remote_code) if facts["files"] else None
-        if tokenizer is not None:
-            tokenizer.digest = self._run["tokenizer"][0]
-            tokenizer.gguf_name = self.info.name if self.info.from_gguf else None
-        self.tokenizer = ModelTokenizer(tokenizer, **facts["tokenizer"])
+                if files.checksum(folder / TOKENIZER / name) != checksum:
+                    raise ValueError(f'"{TOKENIZER}/{name}" is not as it was saved')
+        self.tokenizer = self._read_tokenizer(folder / TOKENIZER, facts["tokenizer"], trust_remote_code)
 
     @staticmethod
     def write(
@@ -48,15 +40,10 @@ class Baseline(Reference):
     ) -> None:
         """Make a baseline of the complete run in `folder`."""
         for name, content in tokenizer_files.items():
-            with files.atomic(folder / _TOKENIZER / name, folder) as file:
+            with files.atomic(folder / TOKENIZER / name, folder) as file:
                 file.write(content)
-        facts = {
-            "model": asdict(loaded.engine.info),
-            "width": loaded.engine.head.width,
-            "tokenizer": {it: getattr(loaded.tokenizer, it) for it in ("bos", "prefix", "chat_template")},
-            "files": {name: files.checksum(folder / _TOKENIZER / name) for name in tokenizer_files},
-            "chunks": chunks,
-        }
+        checksums = {name: files.checksum(folder / TOKENIZER / name) for name in tokenizer_files}
+        facts = describe_base(loaded, chunks) | {"width": loaded.engine.head.width, "files": checksums}
         files.write_json(folder / files.BASELINE, facts, folder)
 
     def loaded(self, device: torch.device, backend: str) -> LoadedModel:

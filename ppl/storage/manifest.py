@@ -95,6 +95,10 @@ class Manifest:
         return replace(self, input=ledger.digest, files=names if is_by_file else None, digests=digests)
 
     @property
+    def model_count(self) -> int:
+        return sum(len(run["models"]) for run in self.runs)
+
+    @property
     def teams(self) -> dict[int, Team] | None:
         return None if self.job is None else {shard: Team(*team) for shard, *team in self.job["teams"]}
 
@@ -105,7 +109,7 @@ class Manifest:
 
     def differences(self, wanted: "Manifest") -> Iterator[str]:
         """How the saved run differs from this one, as phrases that go on from "the folder holds a run with"."""
-        counts = [sum(len(run["models"]) for run in side.runs) for side in (self, wanted)]
+        counts = self.model_count, wanted.model_count
         if counts[0] != counts[1]:
             yield "one model, not two" if counts[0] == 1 else "two models, not one"
             return

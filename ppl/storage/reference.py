@@ -33,12 +33,18 @@ from ppl.tokenizing.tokenizer import TextTokenizer
 
 _FACTS = "reference.json"
 _HEAD = "head.safetensors"
-_TOKENIZER = "tokenizer"
+TOKENIZER = "tokenizer"
 
 
 def text_digest(chunk: Chunk) -> str:
     """A digest of a chunk's text without its documents' ids, so that the file may be renamed."""
     return hashlib.sha256(b"".join(each.fingerprint() for each in chunk.documents if each.size)).hexdigest()
+
+
+def describe_base(loaded: LoadedModel, chunks: list[str]) -> dict[str, Any]:
+    """What is saved of a base so that other models can read its text as it did."""
+    tokenizer = {name: getattr(loaded.tokenizer, name) for name in ("bos", "prefix", "chat_template")}
+    return {"model": asdict(loaded.engine.info), "tokenizer": tokenizer, "chunks": chunks}
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,11 @@ class NewReference:
     def write(self, folder: Path) -> dict[str, str]:
         """Write the reference's files, and return the checksum of each."""
         own, scratch = folder / files.REFERENCE, folder / files.PARTS
-        head, tokenizer = self.head, self.loaded.tokenizer
-        facts = {
-            "model": asdict(self.loaded.engine.info),
-            "head": {"scale": head.scale, "softcap": head.softcap},
-            "tokenizer": {name: getattr(tokenizer, name) for name in ("bos", "prefix", "chat_template")},
-            "chunks": self.chunks,
+        head = self.head
+        facts = describe_base(self.loaded, self.chunks) | {
+            "head": {"scale": head.scale, "softcap": head.softcap}
         }
-        contents = {f"{_TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
+        contents = {f"{TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
         contents[_FACTS] = json.dumps(facts, indent=2).encode()
         for name, content in contents.items():
             with files.atomic(own / name, scratch) as file:
@@ -119,14 +122,19 @@ class Reference:
         self.chunks: list[str] = facts["chunks"]
         tensors = safetensors.torch.load_file(own / _HEAD)
         self._head = Head(tensors["weight"], tensors.get("bias"), **facts["head"])
+        self.tokenizer = self._read_tokenizer(own / TOKENIZER, facts["tokenizer"], trust_remote_code)
+        self.digest: str = self._run["digest"]
+
+    def _read_tokenizer(
+        self, folder: Path, settings: dict[str, Any], trust_remote_code: bool
+    ) -> ModelTokenizer:
         tokenizer = None
         if self._run["tokenizer"] is not None:
-            tokenizer = read_tokenizer(own / _TOKENIZER, trust_remote_code)
+            tokenizer = read_tokenizer(folder, trust_remote_code)
             # It is slow to work out, and was seen to be this one when the files were saved.
             tokenizer.digest = self._run["tokenizer"][0]
             tokenizer.gguf_name = self.info.name if self.info.from_gguf else None
-        self.tokenizer = ModelTokenizer(tokenizer, **facts["tokenizer"])
-        self.digest: str = self._run["digest"]
+        return ModelTokenizer(tokenizer, **settings)
 
     def completed(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options with the reference's protocol. One that was given must mean the same."""
